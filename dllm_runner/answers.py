@@ -1,0 +1,64 @@
+"""What the engine says about one request, as the journal stores it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["end", "stop", "length", "exact", "estimated"]
+
+
+@dataclass(slots=True)
+class Cost:
+    forward_passes: int = 0  # Sequences through the model.
+    shared_passes: int = 0  # Sequences that another request had already paid for.
+    tokens_fed: int = 0
+    reply_tokens: int = 0
+    seconds: float = 0.0
+
+    def add(self, other: "Cost") -> None:
+        self.forward_passes += other.forward_passes
+        self.shared_passes += other.shared_passes
+        self.tokens_fed += other.tokens_fed
+        self.reply_tokens += other.reply_tokens
+        self.seconds += other.seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """How a canvas was filled. A position that stayed masked is None in every list."""
+
+    tokens: list[int | None]
+    pieces: list[str | None]
+    steps: list[int | None]
+    confidences: list[float | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    finish_reason: FinishReason
+    cost: Cost = field(default_factory=Cost)
+    text: str | None = None
+    trace: Trace | None = None
+    loglikelihood: float | None = None
+    is_greedy: bool | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        common = {"finish_reason": self.finish_reason, "cost": _as_dict(self.cost)}
+        if self.text is None:
+            return common | {"loglikelihood": self.loglikelihood, "is_greedy": self.is_greedy}
+        return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)}
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Answer":
+        """The answer without its trace, which is bulky and plays no part in a score."""
+        return cls(
+            record["finish_reason"],
+            Cost(**record["cost"]),
+            text=record.get("text"),
+            loglikelihood=record.get("loglikelihood"),
+            is_greedy=record.get("is_greedy"),
+        )
+
+
+def _as_dict(record: Cost | Trace) -> dict[str, Any]:
+    # dataclasses.asdict would copy every element of every list.
+    return {name: getattr(record, name) for name in record.__slots__}

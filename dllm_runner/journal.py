@@ -1,0 +1,124 @@
+"""The append-only record of a run's answers. docs/run-folder.md describes the format."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dllm_runner.answers import Answer
+from dllm_runner.errors import UserError
+
+FORMAT_VERSION = 1
+JOURNAL = "journal.jsonl"
+SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power, at most this much.
+START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
+
+
+class Label(NamedTuple):
+    """Which request an answer belongs to."""
+
+    key: str
+    task: str
+    doc_id: int
+    index: int  # type: ignore[assignment]
+    repeat: int
+
+
+def check_version(version: Any, path: Path) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by dllm-eval: it has no format version. Choose another folder.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade dllm-eval."
+        )
+
+
+def read_journal(path: Path) -> Iterator[dict[str, Any]]:
+    """Every whole line of a journal, the header first."""
+    return (record for record, _ in _read_lines(path))
+
+
+def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each record, with the offset at which its line ends."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if not line.endswith(b"\n"):
+                return  # Torn by a crash or a full disk.
+            try:
+                record = dict(json.loads(line))
+            except (TypeError, ValueError):
+                if number > 1 and not file.read(1):
+                    return
+                raise UserError(
+                    f"Line {number} of {path} is damaged. Delete that line to keep the other answers, "
+                    "or pass --overwrite to start afresh."
+                ) from None
+            if number == 1:
+                check_version(record.get("format_version"), path)
+            yield record, file.tell()
+
+
+class Journal:
+    """Opens a journal for a run, refusing one that another model or other settings wrote."""
+
+    def __init__(self, path: Path, fingerprint: dict[str, Any], settings: dict[str, dict[str, Any]]) -> None:
+        self.path = path
+        self.saved: dict[str, Answer] = {}
+        header: dict[str, Any] | None = None
+        saved_settings: dict[str, dict[str, Any]] = {}
+        end = 0
+        for record, end in _read_lines(path) if path.exists() else ():  # noqa: B007
+            if header is None:
+                header = record
+            elif "answer" in record:
+                self.saved[record["key"]] = Answer.from_dict(record["answer"])
+            else:
+                saved_settings[record["task"]] = record["settings"]
+
+        if header is None or not self.saved:  # With no answer to protect, a corrected command may simply start.
+            header, saved_settings, end = None, {}, 0
+        else:
+            self._refuse_changes("another model", header["fingerprint"], fingerprint)
+            for task in settings.keys() & saved_settings.keys():
+                self._refuse_changes(f"other settings for {task}", saved_settings[task], settings[task])
+
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(end)
+        self._synced = time.monotonic()
+        if header is None:
+            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})
+        for task, values in settings.items():
+            if task not in saved_settings:
+                self._write({"task": task, "settings": values})
+
+    def append(self, label: Label, answer: Answer) -> None:
+        self._write(label._asdict() | {"answer": answer.to_dict()})
+
+    def close(self) -> None:
+        with self._file:
+            os.fsync(self._file.fileno())
+
+    def _write(self, record: dict[str, Any]) -> None:
+        line = (json.dumps(record, separators=(",", ":")) + "\n").encode()
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+            if time.monotonic() - self._synced > SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Make room, then run the same command to resume."
+            ) from error
+
+    def _refuse_changes(self, what: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
+        current = json.loads(json.dumps(current))
+        changes = [
+            f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
+            for name in saved | current
+            if saved.get(name) != current.get(name)
+        ]
+        if changes:
+            raise UserError(f"{self.path.parent} holds a run with {what}: {'; '.join(changes)}. {START_AFRESH}")

@@ -1,0 +1,121 @@
+"""How an option is declared, and how a value from a flag, a form or a program becomes its type."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dllm_runner.errors import UserError, did_you_mean
+
+Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """Everything that a flag, a form field or a docs page needs to know about one option."""
+
+    kind: Kind
+    help: str
+    section: str
+    default: Any = None
+    unset: str = ""  # What leaving it out means, when the default is None.
+    minimum: float | None = None
+    maximum: float | None = None
+    choices: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    per_task: bool = False  # May differ between the tasks of one run, so a recipe can set it.
+
+    def parse(self, name: str, value: Any) -> Any:
+        """The typed value. None and empty text both mean the default."""
+        if isinstance(value, str):
+            value = self.aliases.get(value.lower(), value)
+        if value is None or value == "":
+            return self.default
+        read, expected = _READERS[self.kind]
+        try:
+            parsed = read(value)
+        except (TypeError, ValueError):
+            raise UserError(f"{name} must be {expected}, not {value!r}.") from None
+        if self.kind == "choice":
+            return self._check_choice(name, parsed)
+        if self.minimum is not None and not self.minimum <= parsed <= (self.maximum or math.inf):
+            raise UserError(f"{name} must be {self.range}, not {value!r}.")
+        if self.kind == "amount" and isinstance(parsed, float) and parsed > 1:
+            raise UserError(f"{name} must be {expected}, not {value!r}.")
+        return parsed
+
+    @property
+    def range(self) -> str:
+        """The allowed values, in words."""
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
+        if self.kind == "amount":
+            return "above 0"
+        if self.minimum is None:
+            return ""
+        return f"at least {self.minimum:,}" if self.maximum is None else f"from {self.minimum:,} to {self.maximum:,}"
+
+    def _check_choice(self, name: str, value: str) -> str:
+        choice = value.lower()
+        if choice not in self.choices:
+            raise UserError(f"{name} must be {self.range}, not {value!r}.{did_you_mean(choice, self.choices)}")
+        return choice
+
+
+def _text(value: Any) -> str:
+    return os.fspath(value)  # Takes text and paths, and nothing else.
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _integer(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    return int(float(value))
+
+
+def _amount(value: Any) -> int | float:
+    """`1` is one document, and `1.0` is all of them."""
+    number = _number(value)
+    is_count = str(value).strip().isdigit() or (number > 1 and number.is_integer())
+    return int(number) if is_count else number
+
+
+def _switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
+        raise ValueError
+    return word in ("true", "on", "yes", "1")
+
+
+def _strings(value: Any) -> tuple[str, ...]:
+    """A list, a JSON list, or one string."""
+    if isinstance(value, str) and (value.startswith('["') or value == "[]"):
+        value = json.loads(value)
+    return (_text(value),) if isinstance(value, str | os.PathLike) else tuple(map(_text, value))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """Like strings, but commas separate too, unless they are part of a file's name."""
+    # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
+    items = ([item] if os.path.isfile(item) else item.split(",") for item in _strings(value))  # noqa: PTH113
+    parts = (part for item in items for part in item)
+    return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+_READERS: dict[Kind, tuple[Callable[[Any], Any], str]] = {
+    "text": (_text, "text or a path"),
+    "choice": (lambda value: str(value).removeprefix("torch."), "text"),
+    "names": (_names, "a list of names, or names separated by commas"),
+    "strings": (_strings, "a string or a list of strings"),
+    "integer": (_integer, "a whole number"),
+    "number": (_number, "a number"),
+    "amount": (_amount, "a whole number of documents, or a fraction up to 1.0"),
+    "switch": (_switch, "true or false"),
+}

@@ -1,0 +1,175 @@
+"""Every option, declared once. Flags, the hosts' forms and the options page are generated from here.
+
+What the user sets beats the recipe, which beats the task, which beats the default. An option that a recipe or a
+task can set is therefore None until someone does.
+"""
+
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import Kind, Spec
+
+# Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
+MAX_CANVAS = 32_768
+MAX_DRAWS = 65_536
+MAX_LENGTH = 1_048_576
+
+
+def _option(section: str, kind: Kind, description: str, **details: Any) -> Any:
+    spec = Spec(section=section, kind=kind, help=description, **details)
+    return field(default=spec.default, metadata={"spec": spec})
+
+
+_model = partial(_option, "Model")
+_tasks = partial(_option, "Tasks")
+_prompts = partial(_option, "Prompts", per_task=True)
+_decoding = partial(_option, "Decoding", per_task=True)
+_scoring = partial(_option, "Scoring")
+_hardware = partial(_option, "Hardware")
+_run = partial(_option, "Run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Values are parsed and checked on construction, so text from a flag or a form will do."""
+
+    # fmt: off
+    model: str | None = _model("text", "A model folder or Hub id. An adaptor's folder alone finds its base.")
+    adaptor: str | None = _model("text", "A PEFT LoRA adaptor: a folder or Hub id.", unset="none")
+    revision: str | None = _model("text", "The model's branch, tag or commit on the Hub.", unset="main")
+    model_type: str = _model(
+        "choice", "The model's family. Naming the wrong one is an error.",
+        default="auto", choices=("auto", "llada", "dream", "bert"),
+    )
+    max_length: int | None = _model(
+        "integer", "The most tokens in prompt and reply together. A longer prompt is cut from the left.",
+        unset="the model's own", minimum=4, maximum=MAX_LENGTH,
+    )
+
+    tasks: tuple[str, ...] = _tasks("names", "Tasks, groups, globs or task files, separated by commas.", default=())
+    include_path: tuple[str, ...] = _tasks("names", "Folders of further task files.", default=())
+    data_dir: str | None = _tasks("text", "A folder of data sets as ORG/NAME, tried before the Hub.", unset="none")
+    limit: int | float | None = _tasks(
+        "amount", "The first documents of each task: a whole number is a count, and a decimal up to 1.0 a fraction.",
+        unset="everything", minimum=1e-9,
+    )
+    max_samples: int | None = _tasks(
+        "integer", "At most this many documents of each task, from a seeded shuffle.", unset="off", minimum=1
+    )
+
+    num_fewshot: int | None = _prompts(
+        "integer", "Worked examples before each question.", unset="the task's own", minimum=0, maximum=1024
+    )
+    apply_chat_template: bool | None = _prompts("switch", "Wrap prompts in the chat template.", unset="off")
+    fewshot_as_multiturn: bool | None = _prompts(
+        "switch", "Under the chat template, give each example its own turns.", unset="on"
+    )
+    system_instruction: str | None = _prompts("text", "A system message before each prompt.", unset="none")
+    chat_template: str | None = _prompts(
+        "text", "A Jinja file to use as the chat template.", unset="the model's own", per_task=False
+    )
+
+    max_new_tokens: int | None = _decoding(
+        "integer", "Masks in the canvas: the longest reply.",
+        unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
+    )
+    steps: int | None = _decoding(
+        "integer", "Denoising steps for the whole canvas.", unset="one per token", minimum=1, maximum=MAX_CANVAS
+    )
+    block_length: int | None = _decoding(
+        "integer", "The canvas is filled in blocks of this length, left to right.",
+        unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
+    )
+    until: tuple[str, ...] | None = _decoding(
+        "strings", 'Stop strings: one string, or a JSON list such as ["\\n\\n", "Q:"].', unset="the task's own"
+    )
+    temperature: float | None = _decoding(
+        "number", "0 takes the likeliest token; more samples.", unset="the task's, else 0", minimum=0, maximum=100
+    )
+    top_p: float | None = _decoding(
+        "number", "Keep the likeliest tokens that together hold this much probability.",
+        unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
+    )
+    top_k: int | None = _decoding(
+        "integer", "Keep this many of the likeliest tokens; 0 keeps all.", unset="the task's, else 0", minimum=0
+    )
+    cfg_scale: float | None = _decoding(
+        "number", "Classifier-free guidance, in generation and likelihood. Doubles the passes.",
+        unset="0", minimum=0, maximum=100,
+    )
+    remasking: str | None = _decoding(
+        "choice", "What decides which masks are filled first.",
+        unset="entropy for Dream, else low_confidence",
+        choices=("low_confidence", "entropy", "topk_margin", "random"),
+        aliases={"maskgit_plus": "low_confidence", "origin": "random"},
+    )
+    logits_eos_inf: bool | None = _decoding("switch", "Never produce the end-of-text token.", unset="off")
+    confidence_eos_eot_inf: bool | None = _decoding(
+        "switch", "Commit end-of-text and end-of-turn tokens last.", unset="off"
+    )
+    threshold: float | None = _decoding(
+        "number", "Approximate: each step commits every token at least this probable, such as 0.9.",
+        unset="off", minimum=0, maximum=1,
+    )
+    factor: float | None = _decoding(
+        "number", "Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor.",
+        unset="off", minimum=0, maximum=1000,
+    )
+    cache: str | None = _decoding(
+        "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
+        unset="none", choices=("none", "prefix", "dual"),
+    )
+
+    mc_num: int | None = _scoring(
+        "integer", "The most masks tried for one likelihood. An answer of n tokens is exact when 2^n - 1 fit.",
+        unset="128", minimum=1, maximum=MAX_DRAWS, per_task=True,
+    )
+    primary_metric: str | None = _scoring(
+        "text", "The headline metric, such as acc_norm.", unset="the task's first", per_task=True
+    )
+    allow_code_execution: bool = _scoring("switch", "Let tasks run code that the model wrote.", default=False)
+
+    device: str | None = _hardware(
+        "text", "cpu, cuda or cuda:N. Several, separated by commas, run a replica each.",
+        unset="every GPU, else the CPU",
+    )
+    dtype: str = _hardware(
+        "choice", "The type of the weights. Automatic is bfloat16 on a GPU and float32 on the CPU.",
+        default="auto", choices=("auto", "float32", "bfloat16", "float16"),
+        aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
+    )
+    batch_size: int | None = _hardware(
+        "integer", "The most sequences in one pass. It changes no answer.",
+        unset="automatic", minimum=1, aliases={"auto": ""},
+    )
+
+    output: str | None = _run("text", "The run folder. The same command on the same folder resumes.")
+    overwrite: bool = _run("switch", "Discard the run that is in the folder, and start afresh.", default=False)
+    seed: int = _run(
+        "integer", "Drives sampling, likelihood draws and max_samples, but never prompts.",
+        default=0, minimum=0, maximum=2**32 - 1,
+    )
+    fail_on_error: bool = _run("switch", "Stop at the first task that fails.", default=False)
+    show_progress: bool = _run("switch", "Print each document's result, and a final table.", default=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, spec in SPECS.items():
+            object.__setattr__(self, name, spec.parse(name, getattr(self, name)))
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> "Options":
+        """Options from names that may be mistyped."""
+        for name in values:
+            if name not in SPECS:
+                raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help`.")
+        return cls(**values)
+
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {name: value for name, spec in SPECS.items() if (value := getattr(self, name)) != spec.default}
+
+
+SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(Options)}

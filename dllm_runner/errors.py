@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Something the user can fix. The message says what happened, then what to do."""
 
 
+class OtherRunError(UserError):
+    """The run folder holds answers from another model, or from other settings."""
+
+
 class Stopped(Exception):
     """The cancel flag was set."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dllm_runner.answers import Answer
-from dllm_runner.errors import UserError
+from dllm_runner.errors import OtherRunError, UserError
 
 FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
@@ -121,4 +121,4 @@ class Journal:
             if saved.get(name) != current.get(name)
         ]
         if changes:
-            raise UserError(f"{self.path.parent} holds a run with {what}: {'; '.join(changes)}. {START_AFRESH}")
+            raise OtherRunError(f"{self.path.parent} holds a run with {what}: {'; '.join(changes)}. {START_AFRESH}")

@@ -1,0 +1,84 @@
+"""What a stepper asks of the model, and what it gets back.
+
+A stepper never holds logits. It names the rows it needs and how to read them, so that the engine can read the rows of
+many requests at once, on the device, and fetch three numbers a row.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """What the maths needs to know about a model."""
+
+    mask_id: int
+    unspeakable_ids: Tokens = ()  # Ids that the head has and the tokenizer lacks.
+    eos_ids: Tokens = ()
+    end_ids: Tokens = ()  # End of text and end of turn.
+    # Dream's way: output i predicts position i + 1, steps follow a time grid, and confidence is read after
+    # temperature and top-p.
+    dream_style: bool = False
+
+    def row_of(self, position: int) -> int:
+        """The output row that predicts a position."""
+        return max(position - 1, 0) if self.dream_style else position
+
+
+@dataclass(frozen=True, kw_only=True)
+class Propose:
+    """Read a row by proposing a token. Its operand is `DRAW_LEVELS` uniform numbers, when sampling."""
+
+    cfg_scale: float
+    banned_ids: Tokens
+    delayed_ids: Tokens
+    temperature: float
+    top_p: float
+    top_k: int
+    confidence_after_filters: bool
+    remasking: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Read a row by scoring a known token. Its operand is that token."""
+
+    cfg_scale: float
+    banned_ids: Tokens
+    greedy: bool  # Also find the likeliest token.
+
+
+Readout = Propose | Score
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    tokens: Tokens
+    rows: list[int]
+    readout: Readout
+    operands: np.ndarray | None  # [rows, ...]
+    prompt_length: int  # Guidance masks this many tokens in a second sequence.
+    window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
+
+
+class Reading(NamedTuple):
+    """An entry for each row of a query."""
+
+    tokens: list[int]
+    probabilities: list[float]
+    scores: list[float]  # Propose: the higher, the sooner it is committed. Score: the known token's log-probability.
+
+
+Steps = Generator[list[Query], list[Reading], None]
+
+
+class Stepper(Protocol):
+    def progress(self, answered: float) -> float:
+        """The part of the work that is done, given the part of the latest queries that has its readings."""
+
+    def steps(self) -> Steps: ...

@@ -1,0 +1,1 @@
+"""The one loop: requests in, batched passes through the model, answers out as they finish."""

@@ -1,0 +1,155 @@
+"""Continuous batching: admit what fits, run a pass, hand out the readings, and give back what finished."""
+
+import gc
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple, Protocol
+
+import torch
+
+from dllm_runner.answers import Answer
+from dllm_runner.diffusion.queries import Reading
+from dllm_runner.engine.forward import run_pass
+from dllm_runner.engine.jobs import Job, JobFactory
+from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
+from dllm_runner.engine.requests import Generation, Request
+from dllm_runner.engine.scheduler import Input, Scheduler
+from dllm_runner.errors import Stopped, UserError
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.denoiser import Denoiser
+
+# Likelihood inputs wait a few passes deep, which gives the scheduler a choice of lengths. A generation request wants
+# every pass, so more of those in flight would only delay each.
+_LIKELIHOOD_DEPTH = 6
+
+Group = Mapping[str, Request]  # By key, requests that are likely to share inputs, such as one question's choices.
+
+
+class Update(NamedTuple):
+    finished: dict[str, Answer]
+    in_flight: dict[str, float]  # How far along each is, from 0 to 1.
+
+
+class Runner(Protocol):
+    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Iterator[Update]:
+        """An update after every pass. Takes groups only as it has room for them. Raises Stopped once cancelled."""
+
+
+class Engine:
+    def __init__(self, denoiser: Denoiser, jobs: JobFactory, batch_size: int | None = None) -> None:
+        self.denoiser, self._jobs, self._batch_size = denoiser, jobs, batch_size
+
+    @classmethod
+    def for_checkpoint(cls, denoiser: Denoiser, checkpoint: Checkpoint, batch_size: int | None = None) -> "Engine":
+        conventions = checkpoint.conventions(denoiser.vocabulary)
+        return cls(denoiser, JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn), batch_size)
+
+    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Iterator[Update]:
+        def check_cancel(*_: object) -> None:
+            if cancel and cancel.is_set():
+                raise Stopped
+
+        loop = _Loop(self.denoiser, self._jobs, Budget.measure(self.denoiser, self._batch_size), iter(groups))
+        with ExitStack() as hooks:
+            # On a CPU, one pass through a large model can take a minute, so look between its layers too.
+            if cancel and self.denoiser.device.type == "cpu":
+                for layer in self.denoiser.network.modules():
+                    if type(layer).__name__.endswith("Norm"):
+                        hooks.enter_context(layer.register_forward_pre_hook(check_cancel))
+            while True:
+                check_cancel()
+                if (update := loop.step()) is None:
+                    return
+                yield update
+
+
+class _Loop:
+    """The state of one call to `Engine.run`."""
+
+    def __init__(self, denoiser: Denoiser, jobs: JobFactory, budget: Budget, groups: Iterator[Group]) -> None:
+        self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
+        self._scheduler, self._pool = Scheduler(budget), CachePool(denoiser, budget)
+        self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
+        self._depth = 1
+        self._in_flight: dict[str, Job] = {}
+        self._finished: dict[str, Answer] = {}
+
+    def step(self) -> Update | None:
+        self._admit()
+        if self._scheduler:
+            for job, index, reading in self._run_next_pass():
+                if job.accept(index, reading):
+                    self._step_on(job)
+        elif not self._finished:
+            return None
+        finished, self._finished = self._finished, {}
+        return Update(finished, {key: job.progress for key, job in self._in_flight.items()})
+
+    def _admit(self) -> None:
+        while self._admitting or self._scheduler.passes_waiting < self._depth:
+            if not self._admitting:
+                if (group := next(self._groups, None)) is None:
+                    return
+                self._admitting.extend(group.items())
+                continue
+            key, request = self._admitting[0]
+            slot = None
+            if isinstance(request, Generation):
+                if self._scheduler.passes_waiting >= 1:
+                    return
+                if request.cache_length and not (slot := self._pool.take(request.cache_length)):
+                    return
+            self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
+            self._admitting.popleft()
+            self._step_on(self._jobs.start(key, request, slot))
+
+    def _step_on(self, job: Job) -> None:
+        if job.queries:
+            self._in_flight[job.key] = job
+            self._scheduler.add(job)
+            return
+        self._in_flight.pop(job.key, None)
+        self._finished[job.key] = job.answer()
+        if job.slot:
+            self._pool.release(job.slot)
+
+    def _run_next_pass(self) -> list[tuple[Job, int, Reading]]:
+        budget, mask_id = self._budget, self._jobs.conventions.mask_id
+        while True:
+            batch = self._scheduler.next_pass()
+            started = time.perf_counter()
+            try:
+                readings = run_pass(self._denoiser, batch, self._pool.cache, mask_id, budget.logit_rows)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(batch) == 1 and budget.logit_rows == 1:
+                    raise UserError(
+                        f"One request of {batch[0].length} tokens does not fit in the memory of {self._denoiser.device}."
+                        " Lower --max-length, --num-fewshot or --max-new-tokens, or pass --dtype bfloat16 or"
+                        " --load-in-4bit."
+                    ) from error
+            else:
+                self._scheduler.remove(batch)
+                _charge(batch, time.perf_counter() - started)
+                return readings
+            # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            budget.tokens = max(sum(entry.tokens for entry in batch) // 2, 1)
+            budget.logit_rows = max(budget.logit_rows // (2 if len(batch) > 1 else 8), 1)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _charge(batch: list[Input], seconds: float) -> None:
+    """The first request to want an input pays for it."""
+    tokens = sum(entry.tokens for entry in batch)
+    for entry in batch:
+        (payer, _), *others = entry.waiting
+        payer.cost.forward_passes += entry.sequences
+        payer.cost.tokens_fed += entry.tokens
+        payer.cost.seconds += seconds * entry.tokens / tokens
+        for job, _ in others:
+            job.cost.shared_passes += entry.sequences

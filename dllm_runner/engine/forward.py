@@ -1,0 +1,95 @@
+"""One pass: inputs through the body, wanted rows through the head, and a single transfer of readings back."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dllm_runner.diffusion import readout
+from dllm_runner.diffusion.queries import Query, Reading, Readout
+from dllm_runner.engine.jobs import Job
+from dllm_runner.engine.scheduler import Input
+from dllm_runner.errors import UserError
+from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+from dllm_runner.models.devices import dtype_name
+
+
+class _Wanted(NamedTuple):
+    job: Job
+    query_index: int
+    states: np.ndarray  # [sequences, rows]: where the query's rows are among the pass's hidden states.
+
+    @property
+    def query(self) -> Query:
+        return self.job.queries[self.query_index]
+
+
+@torch.inference_mode()
+def run_pass(
+    denoiser: Denoiser, batch: list[Input], cache: Cache | None, mask_id: int, logit_rows: int
+) -> list[tuple[Job, int, Reading]]:
+    """A reading for every query that waits on the batch. Changes no job, so it can be tried again."""
+    feeds: list[Feed] = []
+    by_readout: dict[Readout, list[_Wanted]] = defaultdict(list)
+    first_state = 0
+    for entry in batch:
+        rows = sorted({row for job, index in entry.waiting for row in job.queries[index].rows})
+        feeds += _feeds(entry, rows, mask_id)
+        firsts = first_state + len(rows) * np.arange(entry.sequences)[:, None]
+        first_state += len(rows) * entry.sequences
+        for job, index in entry.waiting:
+            query = job.queries[index]
+            by_readout[query.readout].append(_Wanted(job, index, firsts + np.searchsorted(rows, query.rows)))
+
+    hidden = denoiser.encode(feeds, cache if batch[0].slot else None)
+    chunks = [
+        chunk for kind, wanted in by_readout.items() for chunk in _read(denoiser, hidden, kind, wanted, logit_rows)
+    ]
+    values = torch.cat(chunks).cpu().numpy()
+    if np.isnan(values).any():
+        remedy = "bfloat16 or float32" if denoiser.dtype == torch.float16 else "float32"
+        raise UserError(
+            f"The model's logits are NaN or infinite in {dtype_name(denoiser.dtype)}. "
+            + ("" if denoiser.dtype == torch.float32 else f"Try --dtype {remedy}. ")
+            + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
+        )
+
+    columns = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
+    readings, start = [], 0
+    for job, index, states in (item for wanted in by_readout.values() for item in wanted):
+        stop = start + states.shape[1]
+        readings.append((job, index, Reading(*(column[start:stop] for column in columns))))
+        start = stop
+    return readings
+
+
+def _feeds(entry: Input, rows: list[int], mask_id: int) -> Iterator[Feed]:
+    query = entry.query
+    window = query.window or range(len(query.tokens))
+    for twin in range(entry.sequences):
+        tokens = (mask_id,) * query.prompt_length + query.tokens[query.prompt_length :] if twin else query.tokens
+        slot = entry.slot and entry.slot[twin * len(tokens) : (twin + 1) * len(tokens)]
+        yield Feed(tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot)
+
+
+def _read(denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wanted], most_rows: int) -> Iterator[Tensor]:
+    """[rows, 3] for the queries of one readout, a chunk at a time."""
+    states = np.concatenate([item.states for item in wanted], axis=1)
+    parts = [item.query.operands for item in wanted if item.query.operands is not None]
+    operands = upload(np.concatenate(parts), hidden.device) if parts else None
+    chunks = -(-states.size // most_rows)
+    size = -(-states.shape[1] // chunks)  # Even chunks: a short last one would read the whole head for a few rows.
+    for start in range(0, states.shape[1], size):
+        chunk = states[:, start : start + size].ravel()
+        distinct, repeats = np.unique(chunk, return_inverse=True)
+        if len(distinct) == len(chunk):
+            logits = denoiser.logits(hidden[upload(chunk, hidden.device)]).float()
+        else:  # The choices of a question share their rows.
+            logits = denoiser.logits(hidden[upload(distinct, hidden.device)])[upload(repeats, hidden.device)].float()
+        if kind.cfg_scale:
+            conditional, unconditional = logits.chunk(2)
+            logits = readout.guide(conditional, unconditional, kind.cfg_scale)
+        yield readout.read(logits, kind, None if operands is None else operands[start : start + size])

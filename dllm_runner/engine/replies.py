@@ -1,0 +1,59 @@
+"""Where a reply ends, and when its start already tells."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from dllm_runner.answers import FinishReason
+from dllm_runner.models.tokenizer import Tokenizer
+
+
+class Reply(NamedTuple):
+    text: str
+    finish_reason: FinishReason
+
+
+class ReplyReader:
+    """A reply runs up to its first end token, and then up to the earliest end marker or stop string in its text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, end_ids: Collection[int], end_markers: Sequence[str], stops: Sequence[str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        # Decoding drops special tokens, so a stop that is one has to match by id.
+        self._final_ids: dict[int, FinishReason] = {
+            tokenizer.special_ids[stop]: "stop" for stop in stops if stop in tokenizer.special_ids
+        }
+        self._final_ids |= dict.fromkeys(end_ids, "end")
+        # A lossy tokenizer can only say a marker its own way: uncased BERT's "[/Answer]" is " [ / answer ]".
+        respelled = [tokenizer.decode(tokenizer.encode(marker)) for marker in end_markers]
+        respelled += [f" {text}" for text in respelled if text and text not in end_markers]
+        self._endings: dict[str, FinishReason] = {stop: "stop" for stop in stops if stop}
+        self._endings |= {marker: "end" for marker in (*end_markers, *respelled) if marker.strip()}
+
+    def read(self, tokens: list[int]) -> Reply:
+        text, reason = self._up_to_final_token(tokens)
+        position, ending = self._earliest_ending(text)
+        return Reply(text[:position], self._endings[ending] if ending else reason)
+
+    def is_settled(self, tokens: list[int]) -> bool:
+        """Whether every canvas that starts with these tokens has the same reply."""
+        text, reason = self._up_to_final_token(tokens)
+        if reason != "length":
+            return True
+        text = text.rstrip("\ufffd")  # The bytes of an incomplete character may yet become anything.
+        position, ending = self._earliest_ending(text)
+        return ending is not None and not any(
+            longer.startswith(text[start:])
+            for longer in self._endings
+            for start in range(max(len(text) - len(longer) + 1, 0), position)
+        )
+
+    def _up_to_final_token(self, tokens: list[int]) -> Reply:
+        for position, token in enumerate(tokens):
+            if token in self._final_ids:
+                return Reply(self._tokenizer.decode(tokens[:position]), self._final_ids[token])
+        return Reply(self._tokenizer.decode(tokens), "length")
+
+    def _earliest_ending(self, text: str) -> tuple[int, str | None]:
+        found = [(position, ending) for ending in self._endings if (position := text.find(ending)) >= 0]
+        return min(found, default=(len(text), None))

@@ -1,0 +1,54 @@
+"""What the engine is asked. A request holds all that decides its answer, apart from the model."""
+
+from dataclasses import dataclass
+
+from dllm_runner.diffusion.likelihood import Span
+from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.diffusion.sampler import Sampling
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Generation:
+    prompt: Tokens
+    suffix: Tokens = ()
+    sampling: Sampling
+    stops: tuple[str, ...] = ()
+    seed: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.sampling.max_new_tokens + len(self.suffix)
+
+    @property
+    def cache_length(self) -> int:
+        """Positions of cache that it holds while in flight."""
+        return 0 if self.sampling.cache == "none" else self.length * (2 if self.sampling.cfg_scale else 1)
+
+    @property
+    def most_passes(self) -> int:
+        sampling = self.sampling
+        blocks = -(-sampling.max_new_tokens // sampling.block_length)
+        steps = sampling.max_new_tokens if sampling.adaptive else blocks * sampling.steps_per_block
+        return min(steps, sampling.max_new_tokens) * (2 if sampling.cfg_scale else 1)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Likelihood:
+    spans: tuple[Span, ...]
+    mc_num: int
+    cfg_scale: float = 0.0
+    check_greedy: bool = False
+    seed: int = 0
+
+    @property
+    def length(self) -> int:
+        return max((sum(map(len, span)) for span in self.spans), default=0)
+
+    @property
+    def most_passes(self) -> int:
+        """Before any sharing, and without the passes of `is_greedy`."""
+        masks = sum(min(2 ** len(span.answer) - 1, self.mc_num) for span in self.spans)
+        return masks * (2 if self.cfg_scale else 1)
+
+
+Request = Generation | Likelihood

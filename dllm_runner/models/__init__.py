@@ -1,0 +1,1 @@
+"""From a checkpoint and an adaptor to a denoiser and a tokenizer."""

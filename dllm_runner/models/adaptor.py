@@ -1,0 +1,187 @@
+"""Applying a PEFT LoRA adaptor: all of it, or none.
+
+The weights file is the truth about what was trained, since a config's `target_modules` can match more layers than
+were (LLaDA's head and its down projections are both `ff_out`). PEFT does the low-rank arithmetic.
+"""
+
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, Source, digest_files
+from dllm_runner.models.weights import read_shapes, read_tensors
+
+_PREFIX = "base_model.model."
+_LOW_RANK = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?)")
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter|default)(?=\.|$)")
+_NEW_ROWS = "trainable_tokens_delta"
+_ARITHMETIC = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
+# Settings that matter only in training, or that the weights file already reflects. Any other that is on is refused.
+_UNDERSTOOD = {
+    *_ARITHMETIC,
+    *("auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules"),
+    *("fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform"),
+    *("lora_dropout", "megatron_core", "modules_to_save", "peft_type", "peft_version", "qalora_group_size"),
+    *("revision", "runtime_config", "target_modules", "task_type", "trainable_token_indices"),
+}
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_INITS_THAT_PEFT_REPEATS = ("pissa", "olora")  # These subtract from the base, and do so again on loading.
+
+
+@dataclass
+class Adaptor:
+    source: Source
+
+    def __post_init__(self) -> None:
+        name = self.source.name
+        if not self.source.has(ADAPTOR_CONFIG):
+            raise UserError(f"{name} is not an adaptor: it has no {ADAPTOR_CONFIG}. Name the folder that has one.")
+        self.config = self.source.read_json(ADAPTOR_CONFIG)
+        unsupported = {key: value for key, value in self.config.items() if value and key not in _UNDERSTOOD}
+        if (kind := self.config.get("peft_type")) != "LORA":
+            unsupported = {"peft_type": kind}
+        if (init := self.config.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE + _INITS_THAT_PEFT_REPEATS:
+            unsupported["init_lora_weights"] = init
+        for key, value in unsupported.items():
+            raise UserError(
+                f"The adaptor {name} sets {key} to {value!r}, which is not supported. "
+                "Merge it into its base with PEFT, and evaluate the merged model."
+            )
+
+    @property
+    def base(self) -> str | None:
+        return self.config.get("base_model_name_or_path")
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return self.source.weight_files(ADAPTOR_WEIGHTS)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_files([*self.files, self.source.folder / ADAPTOR_CONFIG])
+
+    def check_fits(self, skeleton: nn.Module, model_name: str) -> None:
+        """Refuse a weight that has no place in the network. Only shapes are read, and `skeleton` is resized."""
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in read_shapes(self.files).items()}
+        if not tensors:
+            raise UserError(f"The adaptor {self.source.name} holds no weights. Save it again.")
+        try:
+            low_rank = self._set_whole_weights(skeleton, tensors)
+            for (path, part), tensor in low_rank.items():
+                layer = _find(skeleton, path, "layer")
+                if not isinstance(layer, nn.Embedding if "embedding" in part else nn.Linear | nn.Embedding):
+                    raise _Misfit(f"{path} is not a layer that takes {part}")
+                outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Embedding) else 1]
+                is_input = part.endswith(("A", "A.weight"))
+                if (tensor.shape[-1] != inputs) if is_input else (len(tensor) != outputs):
+                    raise _Misfit(f"its {path}.{part} is {list(tensor.shape)}, for a {outputs} x {inputs} layer")
+        except _Misfit as misfit:
+            raise UserError(
+                f"The adaptor {self.source.name} does not fit {model_name}: {misfit}. "
+                f"Use the base that it was trained on ({self.base or 'not recorded'})."
+            ) from None
+
+    def apply(self, network: nn.Module, *, merge: bool) -> None:
+        """Change the network's layers, but no tensor that it had: another network may share those."""
+        low_rank = self._set_whole_weights(network, dict(read_tensors(self.files)))
+        if not low_rank:
+            return
+        import peft  # Slow to import.
+
+        paths = sorted({path for path, _ in low_rank})
+        init = self.config.get("init_lora_weights")
+        if merge or init in _INITS_THAT_PEFT_REPEATS:
+            # A copy also unties the head from the embedding, so that an update to one does not reach the other.
+            for layer in map(network.get_submodule, paths):
+                layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
+        config = peft.LoraConfig(
+            target_modules="|".join(map(re.escape, paths)),
+            init_lora_weights=init if init in _INITS_THAT_PEFT_REPEATS else True,
+            **{key: self.config[key] for key in _ARITHMETIC if self.config.get(key) is not None},
+        )
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.filterwarnings("ignore", message=".*tie_word_embeddings")
+            adapted = peft.get_peft_model(network, config)
+            self._load_low_rank(network, low_rank)
+            if merge:
+                adapted.merge_and_unload()
+        network.eval().requires_grad_(False)
+
+    def _load_low_rank(self, network: nn.Module, low_rank: dict[tuple[str, str], Tensor]) -> None:
+        def identity(name: str) -> str:
+            return _WRAPPERS.sub("", name).removesuffix(".weight")
+
+        slots = {identity(name): slot for name, slot in network.named_parameters() if ".lora_" in name}
+        saved = {identity(f"{path}.{part}"): tensor for (path, part), tensor in low_rank.items()}
+        for name in sorted(slots.keys() | saved.keys()):
+            wanted, found = (list(side[name].shape) if name in side else "nothing" for side in (slots, saved))
+            if wanted != found:
+                raise UserError(
+                    f"The adaptor {self.source.name} has {found} for {name}, where its {ADAPTOR_CONFIG} calls for "
+                    f"{wanted}. Use the config and the weights of one checkpoint."
+                )
+            slots[name].data.copy_(saved[name])
+
+    def _set_whole_weights(self, network: nn.Module, tensors: dict[str, Tensor]) -> dict[tuple[str, str], Tensor]:
+        """Put in what was saved whole (embeddings, biases, `modules_to_save`). Returns the rest, by layer and part."""
+        low_rank, whole = {}, {}
+        # Where PEFT saved a frozen original beside its trained copy, the copy comes later and wins.
+        for key in sorted(tensors, key=lambda key: (".modules_to_save." in key, ".original_module." not in key)):
+            name = _WRAPPERS.sub("", key).removeprefix(_PREFIX)
+            if match := _LOW_RANK.fullmatch(name):
+                low_rank[match[1], match[2]] = tensors[key]
+            else:
+                whole[name] = tensors[key]
+
+        vocabulary = max(len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding))
+        # A module in `modules_to_save` was trained as a copy, tied to nothing. Any other weight keeps its ties.
+        for name in sorted(whole, key=lambda name: (name.endswith(_NEW_ROWS), self._was_copied(name))):
+            path, _, attribute = name.rpartition(".")
+            layer = _find(network, path, "layer")
+            if attribute == _NEW_ROWS:
+                rows = torch.tensor(self._trained_rows(path), device=layer.weight.device)
+                layer.weight.data = layer.weight.index_copy(0, rows, whole[name].to(layer.weight))
+                continue
+            old = _find(network, name, "weight")
+            new = whole[name].to(old)
+            if new.shape != old.shape and (new.shape[1:] != old.shape[1:] or len(old) != vocabulary):
+                raise _Misfit(f"its {name} is {list(new.shape)}, and the model's is {list(old.shape)}")
+            if self._was_copied(name):
+                setattr(layer, attribute, nn.Parameter(new, requires_grad=False))
+            else:
+                old.data = new
+
+        for layer in network.modules():  # PEFT sizes its matrices from these.
+            if isinstance(layer, nn.Embedding):
+                layer.num_embeddings = len(layer.weight)
+            elif type(layer) is nn.Linear:
+                layer.out_features = len(layer.weight)
+        return low_rank
+
+    def _was_copied(self, weight_name: str) -> bool:
+        return any(f"{module}." in weight_name for module in self.config.get("modules_to_save") or ())
+
+    def _trained_rows(self, path: str) -> list[int]:
+        rows = self.config["trainable_token_indices"]
+        if isinstance(rows, dict):  # A tied head is saved too, under its own name, with the embedding's rows.
+            return next((value for name, value in rows.items() if path.endswith(name)), next(iter(rows.values())))
+        return rows
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _find(network: nn.Module, path: str, what: str) -> Any:
+    try:
+        return attrgetter(path)(network)
+    except AttributeError:
+        raise _Misfit(f"the model has no {what} {path}") from None

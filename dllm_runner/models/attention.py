@@ -1,0 +1,101 @@
+"""Bidirectional attention over sequences laid end to end, with no padding and no mask."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+from itertools import accumulate, groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dllm_runner.models.denoiser import Feed, upload
+
+
+class Packing:
+    """Where each sequence's queries and keys lie. Keys are in the cache when the feeds have slots."""
+
+    def __init__(self, feeds: Sequence[Feed], device: torch.device) -> None:
+        self._feeds, self._device = feeds, device
+        bounds = list(accumulate((len(feed.tokens) for feed in feeds), initial=0))
+        self.queries = list(map(range, bounds, bounds[1:]))
+        self.keys = [feed.slot or queries for feed, queries in zip(feeds, self.queries, strict=True)]
+
+    def positions(self) -> Tensor:
+        """[tokens]: each token's position in its own sequence."""
+        return self._spread([feed.start for feed in self._feeds])
+
+    def wanted_rows(self) -> Tensor:
+        rows = [span.start + row for feed, span in zip(self._feeds, self.queries, strict=True) for row in feed.rows]
+        return upload(rows, self._device)
+
+    @cached_property
+    def cache_rows(self) -> Tensor:
+        """[tokens]: where each token's key and value belong in the cache."""
+        return self._spread([keys.start + feed.start for feed, keys in zip(self._feeds, self.keys, strict=True)])
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """[tokens, heads, head width] in and out. Keys and values may have fewer heads."""
+        has_flash = _has_flash(queries.device, queries.dtype, queries.shape[-1])
+        return (self._flash if has_flash else self._portable)(queries, keys, values)
+
+    def _portable(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        repeats = queries.shape[1] // keys.shape[1]
+        outputs = []
+        for count, query_span, key_span in self._runs:
+            # [sequences, key heads, positions, head width]. The query heads that share a key head are stacked along
+            # the positions, which bidirectional attention allows, and which spares copying the keys.
+            query = queries[query_span].unflatten(0, (count, -1)).unflatten(2, (-1, repeats)).transpose(1, 2)
+            key, value = (tensor[key_span].unflatten(0, (count, -1)).transpose(1, 2) for tensor in (keys, values))
+            output = functional.scaled_dot_product_attention(query.flatten(2, 3), key, value)
+            outputs.append(output.unflatten(2, (-1, repeats)).transpose(1, 2).reshape(-1, *queries.shape[1:]))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, slice, slice]]:
+        """Neighbours of equal lengths, which one call can take as a batch."""
+
+        def run_of(item: tuple[int, tuple[range, range]]) -> tuple[int, int, int]:
+            index, (queries, keys) = item
+            return len(queries), len(keys), keys.start - index * len(keys)  # The last is constant while keys adjoin.
+
+        runs = []
+        for _, run in groupby(enumerate(zip(self.queries, self.keys, strict=True)), run_of):
+            queries, keys = zip(*(spans for _, spans in run), strict=True)
+            runs.append((len(queries), slice(queries[0].start, queries[-1].stop), slice(keys[0].start, keys[-1].stop)))
+        return runs
+
+    def _flash(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        query_starts, key_starts, key_lengths, longest_query, longest_key = self._flash_layout
+        # The operator behind torch's varlen_attn. That is missing from torch 2.9, and we need gaps between the keys.
+        return torch.ops.aten._flash_attention_forward(
+            queries, keys, values, query_starts, key_starts, longest_query, longest_key, 0.0, False, False,
+            seqused_k=key_lengths,
+        )[0]  # fmt: skip
+
+    @cached_property
+    def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        def as_int32(values: list[int]) -> Tensor:
+            return upload(np.array(values, dtype=np.int32), self._device)
+
+        return (
+            as_int32([span.start for span in self.queries] + [self.queries[-1].stop]),
+            as_int32([span.start for span in self.keys] + [self.keys[-1].stop]),
+            as_int32([len(span) for span in self.keys]),
+            max(map(len, self.queries)),
+            max(map(len, self.keys)),
+        )
+
+    def _spread(self, firsts: list[int]) -> Tensor:
+        """For each sequence, as many consecutive numbers as it has tokens."""
+        shifts = [first - span.start for first, span in zip(firsts, self.queries, strict=True)]
+        return upload(np.arange(self.queries[-1].stop) + np.repeat(shifts, list(map(len, self.queries))), self._device)
+
+
+@cache
+def _has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    if device.type != "cuda" or torch.version.hip or head_width % 8:
+        return False
+    sample = torch.empty(1, 1, 8, head_width, device=device, dtype=dtype)
+    parameters = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
+    return torch.backends.cuda.can_use_flash_attention(parameters)

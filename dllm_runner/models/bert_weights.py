@@ -1,0 +1,85 @@
+"""Building and loading a masked language model through transformers."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.weights import read_shapes, read_tensors
+
+
+def build_skeleton(checkpoint: Checkpoint) -> nn.Module:
+    with torch.device("meta"):
+        return transformers.AutoModelForMaskedLM.from_config(_config(checkpoint), trust_remote_code=False)
+
+
+def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    saved = read_shapes(checkpoint.files)
+    with _quiet(), tempfile.TemporaryDirectory() as folder:
+        # transformers would apply an adaptor that it found in the same folder, unasked and unchecked.
+        for path in [*checkpoint.files, *checkpoint.source.folder.glob("*.index.json")]:
+            (Path(folder) / path.name).symlink_to(path)
+        network, report = transformers.AutoModelForMaskedLM.from_pretrained(
+            folder,
+            config=_config(checkpoint),
+            dtype=dtype,
+            device_map=None if device.type == "cpu" else {"": device},
+            trust_remote_code=False,
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # Reported below, with the remedy.
+            output_loading_info=True,
+        )
+    unusable = [
+        key if isinstance(key, str) else key[0] for key in (*report["missing_keys"], *report["mismatched_keys"])
+    ]
+    if unusable:
+        raise UserError(
+            f"{checkpoint.source.name} has no usable {sorted(unusable)[0]} ({len(unusable)} weights in all), so its "
+            "scores would be random. Save the whole masked language model, with any adaptor merged in, and its config."
+        )
+    _untie_trained_head(network, checkpoint, set(saved))
+    return network.eval().requires_grad_(False)
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    config = transformers.AutoConfig.from_pretrained(checkpoint.source.folder, trust_remote_code=False)
+    if hasattr(config, "reference_compile"):
+        config.reference_compile = False  # Under transformers 4, ModernBERT would compile again for every length.
+    # transformers 4 does not read ModernBERT's rotary bases where transformers 5 saves them.
+    for kind, key in (("full_attention", "global_rope_theta"), ("sliding_attention", "local_rope_theta")):
+        if hasattr(config, key) and kind in (checkpoint.config.get("rope_parameters") or {}):
+            setattr(config, key, checkpoint.config["rope_parameters"][kind]["rope_theta"])
+    return config
+
+
+def _untie_trained_head(network: Any, checkpoint: Checkpoint, saved: set[str]) -> None:
+    """A fused model may have trained its head apart from its embedding, while its config still ties them."""
+    head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
+    paths = {f"{path}.weight": layer for path, layer in network.named_modules() if layer in (head, embedding)}
+    if len(paths) == 2 and head.weight is embedding.weight and paths.keys() <= saved:
+        tensors = dict(read_tensors(checkpoint.files, only=set(paths)))
+        if not torch.equal(*tensors.values()):
+            for name, layer in paths.items():
+                layer.weight = nn.Parameter(tensors[name].to(layer.weight))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers reports unused weights, such as BERT's pooler, at length. We check what matters ourselves."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

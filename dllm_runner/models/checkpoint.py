@@ -1,0 +1,160 @@
+"""Everything about a model that can be known, and checked, before its weights load."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.diffusion.queries import Conventions, Tokens
+from dllm_runner.errors import UserError, explain
+from dllm_runner.models.adaptor import Adaptor
+from dllm_runner.models.architecture import read_architecture
+from dllm_runner.models.families import BERT, Family, detect_family
+from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
+from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
+from dllm_runner.options import Options
+
+# These number their positions from after the padding id, so the first two rows of their table are never used.
+_OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", "xmod", "ibert", "luke", "esm")
+
+
+@dataclass(kw_only=True)
+class Checkpoint:
+    source: Source
+    adaptor: Adaptor | None
+    config: dict[str, Any]
+    family: Family
+    tokenizer: Tokenizer
+    max_length: int
+    origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
+    warnings: list[str]
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return self.source.weight_files(MODEL_WEIGHTS)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_files([*self.files, self.source.folder / "config.json"])
+
+    def special(self, *roles: str | None) -> Tokens:
+        """The ids of those roles that the tokenizer has a token for."""
+        return tuple(id_ for role in roles if (id_ := self.tokenizer.special_id(role)) is not None)
+
+    def conventions(self, vocabulary: int) -> Conventions:
+        # A chat trainer may have made the end-of-turn token the tokenizer's EOS, so the config's counts too.
+        configured = self.config.get("eos_token_id")
+        configured = [configured] if isinstance(configured, int) else configured or []
+        eos_ids = {*self.special(*self.family.eos), *configured}
+        turn_ids = {self.tokenizer.backend.token_to_id(marker) for marker in self.family.end_of_turn} - {None}
+        return Conventions(
+            mask_id=self.tokenizer.mask_id,
+            unspeakable_ids=tuple(sorted(set(range(vocabulary)) - self.tokenizer.known_ids)),
+            eos_ids=tuple(sorted(id_ for id_ in eos_ids - turn_ids if id_ < vocabulary)),
+            end_ids=tuple(sorted(id_ for id_ in eos_ids | turn_ids if id_ < vocabulary)),
+            dream_style=self.family.dream_style,
+        )
+
+
+def open_checkpoint(options: Options) -> Checkpoint:
+    source, adaptor = _locate_both(options)
+    if not source.has("config.json"):
+        raise UserError(f"{source.name} is not a model: it has no config.json. Name the folder that has one.")
+    config = source.read_json("config.json")
+    family = detect_family(config, source.name)
+    if options.model_type not in ("auto", family.name):
+        raise UserError(
+            f"model_type is {options.model_type}, but {source.name} is a {family.name} model. Leave model_type at auto."
+        )
+
+    places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
+    tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
+    template_origin, template = _choose_template(options, places, family)
+    tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template)
+    warnings = _compare_bases(source, adaptor) if adaptor else []
+    return Checkpoint(
+        source=source,
+        adaptor=adaptor,
+        config=config,
+        family=family,
+        tokenizer=tokenizer,
+        max_length=choose_max_length(options, config, family, warnings),
+        origins={"tokenizer": tokenizer_origin, "chat_template": template_origin},
+        warnings=warnings,
+    )
+
+
+def _locate_both(options: Options) -> tuple[Source, Adaptor | None]:
+    adaptor = Adaptor(locate(options.adaptor, "adaptor")) if options.adaptor else None
+    if options.model:
+        source = locate(options.model, "model", options.revision)
+        if not source.has(ADAPTOR_CONFIG):
+            return source, adaptor
+        if source.has_weights(MODEL_WEIGHTS):
+            if not adaptor and source.has_weights(ADAPTOR_WEIGHTS):
+                raise UserError(
+                    f"{source.name} holds both a whole model and an adaptor. To apply the adaptor, name the folder "
+                    "as --adaptor too; if it is already merged in, move the adapter_* files away."
+                )
+            return source, adaptor
+        if adaptor:
+            raise UserError(f"{source.name} is an adaptor, not a base model. Name the base as --model.")
+        adaptor = Adaptor(source)
+    elif not adaptor:
+        raise UserError("No model was named. Pass --model with a folder or a Hub id.")
+    return _locate_base(adaptor, None if options.model else options.revision), adaptor
+
+
+def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
+    remedy = f"Name the base as --model, with --adaptor {adaptor.source.name}."
+    if not adaptor.base:
+        raise UserError(f"The adaptor {adaptor.source.name} does not record its base model. {remedy}")
+    beside = adaptor.source.folder.parent / adaptor.base  # An absolute path stays as it is.
+    if (beside / "config.json").is_file():
+        return locate(str(beside), "base model")
+    try:
+        return locate(adaptor.base, "base model", revision or adaptor.config.get("revision"))
+    except UserError as error:
+        raise UserError(f"The adaptor's base, {adaptor.base}, was not found. {remedy}") from error
+
+
+def _compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
+    """Folders get moved and renamed, so between them another name is only a hint. Between Hub ids it is proof."""
+    names = (source.folder.name.lower(), Path(source.name).name.lower())
+    if not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
+        return []
+    mismatch = f"The adaptor {adaptor.source.name} was trained on {adaptor.base}, and the model is {source.name}."
+    if source.revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", adaptor.base) and not Path(adaptor.base).exists():
+        raise UserError(f"{mismatch} Leave --model out to use its own base, or correct its {ADAPTOR_CONFIG}.")
+    return [f"{mismatch} Unless these are the same weights, the scores mean little."]
+
+
+def _choose_template(options: Options, places: dict[str, Source], family: Family) -> tuple[str | None, str | None]:
+    if options.chat_template:
+        return options.chat_template, read_template_file(options.chat_template)
+    for name, place in places.items():
+        if template := read_chat_template(place):
+            return name, template
+    return family.chat_template and "built-in", family.chat_template
+
+
+def read_template_file(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"chat_template must name a Jinja file in UTF-8 ({explain(error)}).") from error
+
+
+def choose_max_length(options: Options, config: dict[str, Any], family: Family, warnings: list[str]) -> int:
+    if family is BERT:
+        offset = 2 if any(name in config["model_type"] for name in _OFFSET_POSITIONS) else 0
+        trained = config.get("max_position_embeddings", 512) - offset
+    else:
+        trained = read_architecture(config).max_length
+    if options.max_length and options.max_length > trained:
+        excess = f"max_length is {options.max_length}, and the model was made for {trained} tokens."
+        if family is BERT:
+            raise UserError(f"{excess} Lower it, or leave it out.")
+        warnings.append(f"{excess} It may do poorly beyond that.")
+    return options.max_length or trained

@@ -1,0 +1,53 @@
+"""What the engine needs from a network, whatever its family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dllm_runner.diffusion.queries import Tokens
+
+Cache = list[Tensor]  # For each layer, [keys and values, positions, key heads, head width].
+
+
+class Feed(NamedTuple):
+    """One sequence of a pass."""
+
+    tokens: Tokens
+    rows: list[int]  # The outputs that are wanted, as indices into `tokens`.
+    # With a cache, `tokens` are a window that begins at `start`, and `slot` holds the whole sequence's keys and values.
+    start: int = 0
+    slot: range | None = None
+
+
+class Denoiser(ABC):
+    """The body and the head are separate calls, so that logits exist only for a few wanted rows at a time."""
+
+    def __init__(self, network: nn.Module, embedding: nn.Module) -> None:
+        self.network = network
+        table = next(embedding.parameters())
+        self.device, self.dtype, self.vocabulary = table.device, table.dtype, len(table)
+
+    @abstractmethod
+    def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
+        """[rows, width]: the hidden state of every wanted row, in order. No sequence sees another."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], in the model's dtype."""
+
+    @property
+    @abstractmethod
+    def working_bytes_per_token(self) -> int:
+        """A generous estimate of the activations alive at once."""
+
+    def new_cache(self, positions: int, device: str | None = None) -> Cache:
+        raise NotImplementedError
+
+
+def upload(values: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
+    """Without waiting for the device to finish its queue."""
+    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)

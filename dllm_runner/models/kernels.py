@@ -1,0 +1,46 @@
+"""Faster forms of the same arithmetic, where the hardware has them."""
+
+import platform
+
+import torch
+from torch import Tensor, nn
+
+# Below this many weights, the cost of a call outweighs its arithmetic.
+_SMALLEST_PACKED = 256 * 256
+
+
+class PackedLinear(nn.Module):
+    """A float32 linear layer on oneDNN, with its weight laid out once for the CPU's registers.
+
+    torch's default goes through MKL, which lays the weight out again on every call and is slower on AMD processors.
+    """
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few model classes that reach into their layers."""
+        return self._packed.to_dense()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, "none", [], "")
+
+
+def pack_linear_layers(network: nn.Module) -> None:
+    """Replace layers one at a time, so that each plain weight is freed before the next is packed."""
+    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
+        return
+    for name in [name for name, layer in network.named_modules() if _can_pack(layer)]:
+        network.set_submodule(name, PackedLinear(network.get_submodule(name)))  # type: ignore[arg-type]
+
+
+def _can_pack(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Linear
+        and layer.weight.is_cpu
+        and layer.weight.dtype == torch.float32
+        and layer.weight.numel() >= _SMALLEST_PACKED
+    )

@@ -1,0 +1,134 @@
+"""From a checkpoint to a denoiser."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.architecture import Architecture, read_architecture
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.denoiser import Denoiser
+from dllm_runner.models.families import BERT
+from dllm_runner.models.kernels import pack_linear_layers
+from dllm_runner.models.masked_lm import MaskedLM
+from dllm_runner.models.transformer import Transformer, build_network
+from dllm_runner.models.weights import read_shapes, read_tensors
+
+
+def check_weights(checkpoint: Checkpoint) -> None:
+    """Refuse weights that do not fit the config, the adaptor or the tokenizer. Reads shapes only."""
+    shapes = read_shapes(checkpoint.files)
+    if checkpoint.family is not BERT:
+        architecture = _architecture(checkpoint, shapes)
+        skeleton = build_network(architecture)
+        check_names(skeleton, shapes, checkpoint.source.name)
+        embedding, head = map(skeleton.get_submodule, (architecture.names.embedding, architecture.names.head))
+    elif checkpoint.adaptor:
+        from dllm_runner.models.bert_weights import build_skeleton  # Imports transformers, which is slow.
+
+        skeleton = build_skeleton(checkpoint)
+        embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    else:
+        return
+    if checkpoint.adaptor:
+        checkpoint.adaptor.check_fits(skeleton, checkpoint.source.name)
+    if len(embedding.weight) != len(head.weight):
+        raise UserError(
+            f"The embedding has {len(embedding.weight)} tokens and the head has {len(head.weight)}. "
+            "After resizing, save both: list them in modules_to_save."
+        )
+    _check_tokenizer(checkpoint, len(embedding.weight))
+
+
+def check_names(skeleton: nn.Module, shapes: dict[str, tuple[int, ...]], model_name: str) -> None:
+    """Every saved weight has a place of its shape, and every place has a weight."""
+    wanted = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+    for name in sorted(wanted.keys() | shapes.keys()):
+        if wanted.get(name) != shapes.get(name):
+            found, needed = (list(side[name]) if name in side else "nothing" for side in (shapes, wanted))
+            raise UserError(
+                f"{model_name} has {found} for {name}, where its config.json calls for {needed}. "
+                "Use the config and the weights of one whole model, with any adaptor merged in."
+            )
+
+
+class Loader:
+    """Loads denoisers. With `keep_base`, the next one on the same base reads only its adaptor."""
+
+    def __init__(self, keep_base: bool = False) -> None:
+        self._keep_base = keep_base
+        self._bases: dict[tuple[object, ...], nn.Module] = {}
+
+    def load(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Denoiser:
+        try:
+            network = self._base(checkpoint, device, dtype)
+            if checkpoint.adaptor:
+                # In 16 bits, merging would round small updates away.
+                checkpoint.adaptor.apply(network, merge=dtype == torch.float32)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"The weights of {checkpoint.source.name} do not fit on {device}. "
+                "Free it, or pass --dtype bfloat16, --load-in-4bit or --model-parallel."
+            ) from error
+        pack_linear_layers(network)
+        return make_denoiser(network, checkpoint)
+
+    def _base(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        if not self._keep_base:
+            return _load_base(checkpoint, device, dtype)
+        key = (checkpoint.digest, device, dtype)
+        if key not in self._bases:
+            self._bases.clear()  # First, so that two bases are never in memory together.
+            self._bases[key] = _load_base(checkpoint, device, dtype)
+        return _share(self._bases[key])
+
+
+def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
+    denoiser: Denoiser
+    if checkpoint.family is BERT:
+        denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
+    else:
+        denoiser = Transformer(network, read_architecture(checkpoint.config))
+    _check_tokenizer(checkpoint, denoiser.vocabulary)
+    return denoiser
+
+
+def _load_base(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    if checkpoint.family is BERT:
+        from dllm_runner.models.bert_weights import load_network
+
+        return load_network(checkpoint, device, dtype)
+    network = build_network(_architecture(checkpoint, read_shapes(checkpoint.files)))
+    for name, tensor in read_tensors(checkpoint.files):
+        # Swapping in place keeps a tied head tied. The copy lets go of the file, which a trainer may overwrite.
+        weight = nn.Parameter(tensor.to(device, dtype, copy=True), requires_grad=False)
+        torch.utils.swap_tensors(network.get_parameter(name), weight)
+    return network
+
+
+def _architecture(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> Architecture:
+    """After resizing or untying, trainers leave LLaDA's config behind, so there the weights decide."""
+    architecture = read_architecture(checkpoint.config)
+    names = architecture.names
+    return replace(
+        architecture,
+        vocabulary=shapes.get(f"{names.embedding}.weight", (architecture.vocabulary,))[0],
+        tied_head=architecture.tied_head and f"{names.head}.weight" not in shapes,
+    )
+
+
+def _check_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> None:
+    if (highest := max(checkpoint.tokenizer.mask_id, *checkpoint.tokenizer.known_ids)) >= vocabulary:
+        raise UserError(
+            f"The {checkpoint.origins['tokenizer']}'s tokenizer has ids up to {highest}, and the embedding has only "
+            f"{vocabulary} rows. If tokens were added in training, save the resized embedding and head too."
+        )
+
+
+def _share(network: nn.Module) -> nn.Module:
+    """New layers and parameters over the same storage."""
+    memo = {id(buffer): buffer for buffer in network.buffers()}
+    memo |= {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    return copy.deepcopy(network, memo)

@@ -1,0 +1,195 @@
+"""Text to token ids and back, and the chat template."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import jinja2
+import tokenizers
+import xxhash
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.errors import UserError, explain
+from dllm_runner.models.families import BERT, Family
+from dllm_runner.models.sources import Source
+
+_SPECIALS = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")
+# How Qwen2, and so Dream, splits text before byte-pair encoding.
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class Tokenizer:
+    """Encodes without adding special tokens. `specials` maps a role such as "bos" to its text."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, specials: dict[str, str], mask_id: int | None, chat_template: str | None
+    ) -> None:
+        # Trainers save their own truncation and padding into tokenizer.json.
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend, self.specials, self.chat_template = backend, specials, chat_template
+        if mask_id is None and (mask_id := self.special_id("mask")) is None:
+            raise UserError("The model has no mask token. Set mask_token_id in its config.json.")
+        self.mask_id: int = mask_id
+
+    def special_id(self, role: str | None) -> int | None:
+        return self.backend.token_to_id(self.specials[role]) if role in self.specials else None
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """Every token that decoding leaves out, by its text."""
+        return {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def known_ids(self) -> frozenset[int]:
+        return frozenset(self.backend.get_vocab().values())
+
+    @cached_property
+    def digest(self) -> str:
+        # Not the whole serialised form, which changes between library versions.
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.backend.get_vocab(), self.specials], sort_keys=True).encode())
+
+    def encode(self, text: str) -> Tokens:
+        """Text that spells the mask token stays text."""
+        # Rust strings cannot hold the lone surrogates that JSON data sometimes does.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        ids = self.backend.encode(text, add_special_tokens=False).ids
+        if self.mask_id in ids:
+            ids = self._maskless.encode(text, add_special_tokens=False).ids
+        return tuple(ids)
+
+    def decode(self, ids: list[int] | Tokens, *, keep_special: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Each token's text as it reads after the tokens before it. A character split over several goes to the last."""
+        pieces: list[str] = []
+        start = 0
+        for end in range(1, len(ids) + 1):
+            context = max(start - 1, 0)  # One token of context decides a leading space.
+            before = self.decode(ids[context:start], keep_special=True)
+            text = self.decode(ids[context:end], keep_special=True)
+            if text.endswith("\ufffd") and end - start < 4 and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(before) :])
+                start = end
+        return pieces
+
+    def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, a last assistant turn is left open for the model to continue."""
+        if self.chat_template is None:
+            raise UserError("The model has no chat template. Pass --chat-template FILE, or turn the template off.")
+        from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
+
+        try:
+            (rendered,), _ = render_jinja_template(
+                conversations=[messages],
+                chat_template=self.chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt and messages[-1]["role"] == "assistant",
+                **{f"{role}_token": text for role, text in self.specials.items()},
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The chat template failed ({explain(error)}). Mend it, or pass --chat-template."
+            ) from error
+        return str(rendered)
+
+    @cached_property
+    def _maskless(self) -> tokenizers.Tokenizer:
+        """A copy that spells out its special tokens, of which the mask is the only one."""
+        state = json.loads(self.backend.to_str())
+        for token in state["added_tokens"]:
+            token["special"] = token["id"] == self.mask_id
+        copy = tokenizers.Tokenizer.from_str(json.dumps(state))
+        copy.encode_special_tokens = True
+        return copy
+
+
+def has_tokenizer(source: Source) -> bool:
+    return any(map(source.has, ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "spm.model")))
+
+
+def read_chat_template(source: Source) -> str | None:
+    if source.has("chat_template.jinja"):
+        return (source.folder / "chat_template.jinja").read_text(encoding="utf-8")
+    template = _optional_json(source, "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
+def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_template: str | None) -> Tokenizer:
+    if not has_tokenizer(source):
+        raise UserError(f"{source.name} has no tokenizer. Copy the tokenizer's files there from the base model.")
+    try:
+        backend, specials = _load_for_bert(source, config) if family is BERT else _load_directly(source)
+    except UserError:
+        raise
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise UserError(f"Cannot read the tokenizer in {source.name} ({explain(error)}). Save it again.") from error
+    for role in _SPECIALS:
+        token_id = config.get(f"{role}_token_id")
+        if role not in specials and isinstance(token_id, int) and (text := backend.id_to_token(token_id)):
+            specials[role] = text
+    return Tokenizer(backend, specials, None if family is BERT else config.get("mask_token_id"), chat_template)
+
+
+def unwrap(tokenizer: Any) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """A copy of a transformers tokenizer's backend, and its special tokens."""
+    specials = {role: str(text) for role in _SPECIALS if (text := tokenizer.special_tokens_map.get(f"{role}_token"))}
+    return tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), specials
+
+
+def _load_for_bert(source: Source, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    if source.has("tokenizer.json") and "mask" in _read_specials(source):
+        return _load_directly(source)
+    # Older checkpoints leave their special tokens to the defaults of a transformers class.
+    from transformers import AutoConfig, AutoTokenizer
+
+    model_config = AutoConfig.for_model(config["model_type"])
+    return unwrap(AutoTokenizer.from_pretrained(source.folder, config=model_config, trust_remote_code=False))
+
+
+def _load_directly(source: Source) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Dream's tokenizer class is checkpoint code, and files saved by one transformers may not open in another."""
+    if source.has("tokenizer.json"):
+        backend = tokenizers.Tokenizer.from_file(str(source.folder / "tokenizer.json"))
+    else:
+        files = (str(source.folder / name) for name in ("vocab.json", "merges.txt"))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files))
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), behavior="isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        backend.decoder = decoders.ByteLevel()
+
+    added = {
+        id_: {"content": text, "special": True} for text, id_ in _optional_json(source, "added_tokens.json").items()
+    }
+    declared = _optional_json(source, "tokenizer_config.json").get("added_tokens_decoder", {})
+    added |= {int(id_): token for id_, token in declared.items()}
+    present = backend.get_added_tokens_decoder()
+    for id_ in sorted(added.keys() - present.keys()):
+        token = tokenizers.AddedToken(**added[id_])
+        (backend.add_special_tokens if token.special else backend.add_tokens)([token])
+        if backend.token_to_id(token.content) != id_:
+            raise UserError(f"The tokenizer files in {source.name} disagree on {token.content!r}. Save them again.")
+    return backend, _read_specials(source)
+
+
+def _read_specials(source: Source) -> dict[str, str]:
+    settings = _optional_json(source, "special_tokens_map.json") | _optional_json(source, "tokenizer_config.json")
+    tokens = {role: settings.get(f"{role}_token") for role in _SPECIALS}
+    return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items() if token}
+
+
+def _optional_json(source: Source, file_name: str) -> dict[str, Any]:
+    return source.read_json(file_name) if source.has(file_name) else {}

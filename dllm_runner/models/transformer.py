@@ -1,0 +1,139 @@
+"""The bidirectional transformer behind LLaDA and Dream.
+
+The network is only a tree of layers under the checkpoint's own names, and the arithmetic lives outside it. So PEFT
+and bitsandbytes find what they would in the authors' classes, and those classes' layers can stand in for ours.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dllm_runner.models.architecture import Architecture
+from dllm_runner.models.attention import Packing
+from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+
+
+def build_network(shape: Architecture) -> nn.Module:
+    """The layers, without storage."""
+    names, width, kv_width = shape.names, shape.width, shape.kv_heads * shape.head_width
+    with torch.device("meta"):
+        # Given a weight, an embedding skips its random initialisation, which on this device imports the compiler.
+        embedding = nn.Embedding(shape.vocabulary, width, _weight=torch.empty(shape.vocabulary, width))
+        layers: dict[str, nn.Module] = {
+            names.embedding: embedding,
+            names.final_norm: nn.RMSNorm(width, shape.norm_eps),
+            names.head: nn.Linear(width, shape.vocabulary, bias=False),
+        }
+        for index in range(shape.layers):
+            block = {
+                names.attention_norm: nn.RMSNorm(width, shape.norm_eps),
+                names.query: nn.Linear(width, width, bias=shape.qkv_bias),
+                names.key: nn.Linear(width, kv_width, bias=shape.qkv_bias),
+                names.value: nn.Linear(width, kv_width, bias=shape.qkv_bias),
+                names.attention_out: nn.Linear(width, width, bias=False),
+                names.mlp_norm: nn.RMSNorm(width, shape.norm_eps),
+                names.gate: nn.Linear(width, shape.mlp_width, bias=False),
+                names.up: nn.Linear(width, shape.mlp_width, bias=False),
+                names.down: nn.Linear(shape.mlp_width, width, bias=False),
+            }
+            layers |= {f"{names.blocks}.{index}.{name}": layer for name, layer in block.items()}
+    if shape.tied_head:
+        layers[names.head].weight = embedding.weight
+
+    network = nn.Module()
+    for path, layer in layers.items():
+        *parents, name = path.split(".")
+        node = network
+        for parent in parents:
+            if not hasattr(node, parent):
+                node.add_module(parent, nn.Module())
+            node = getattr(node, parent)
+        node.add_module(name, layer)
+    return network.eval()
+
+
+class _Block(NamedTuple):
+    attention_norm: nn.Module
+    query: nn.Module
+    key: nn.Module
+    value: nn.Module
+    attention_out: nn.Module
+    mlp_norm: nn.Module
+    gate: nn.Module
+    up: nn.Module
+    down: nn.Module
+
+
+class Transformer(Denoiser):
+    def __init__(self, network: nn.Module, shape: Architecture) -> None:
+        names = shape.names
+        self._shape = shape
+        self._embedding, self._final_norm, self._head = map(
+            network.get_submodule, (names.embedding, names.final_norm, names.head)
+        )
+        self._blocks = [
+            _Block(
+                *(network.get_submodule(f"{names.blocks}.{index}.{getattr(names, role)}") for role in _Block._fields)
+            )
+            for index in range(shape.layers)
+        ]
+        self._devices = [next(block.attention_norm.parameters()).device for block in self._blocks]
+        self._head_device = next(self._final_norm.parameters()).device
+        super().__init__(network, self._embedding)
+        exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32) / shape.head_width
+        self._frequencies = {device: (1 / shape.rope_theta**exponents).to(device) for device in self._devices}
+        self.rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = _rotate
+        self.gated: Callable[[Tensor, Tensor], Tensor] = _gated
+
+    @property
+    def working_bytes_per_token(self) -> int:
+        return 4 * (8 * self._shape.width + 3 * self._shape.mlp_width)
+
+    def new_cache(self, positions: int, device: str | None = None) -> Cache:
+        size = (2, positions, self._shape.kv_heads, self._shape.head_width)
+        return [torch.empty(size, dtype=self.dtype, device=device or own) for own in self._devices]
+
+    def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
+        ids = np.fromiter(chain.from_iterable(feed.tokens for feed in feeds), dtype=np.int64)
+        hidden = self._embedding(upload(ids, self.device))  # [tokens, width]
+        for index, (block, device) in enumerate(zip(self._blocks, self._devices, strict=True)):
+            if index == 0 or device != hidden.device:
+                hidden, packing = hidden.to(device), Packing(feeds, device)
+                angles = packing.positions()[:, None, None] * self._frequencies[device]
+                cos, sin = angles.cos(), angles.sin()
+
+            normed = block.attention_norm(hidden)
+            heads = (len(hidden), -1, self._shape.head_width)
+            queries = self.rotate(block.query(normed).view(heads), cos, sin)
+            keys = self.rotate(block.key(normed).view(heads), cos, sin)
+            values = block.value(normed).view(heads)
+            if cache:
+                keys = cache[index][0].index_copy_(0, packing.cache_rows, keys)
+                values = cache[index][1].index_copy_(0, packing.cache_rows, values)
+            attended = packing.attend(queries, keys, values).flatten(1)
+
+            if index == len(self._blocks) - 1:  # From here on no position looks at another.
+                rows = packing.wanted_rows()
+                hidden, attended = hidden[rows], attended[rows]
+            hidden = hidden + block.attention_out(attended)
+            normed = block.mlp_norm(hidden)
+            hidden = hidden + block.down(self.gated(block.gate(normed), block.up(normed)))
+        return self._final_norm(hidden.to(self._head_device))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions, in float32: heads [tokens, heads, head width], by angles [tokens, 1, head width / 2]."""
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Tests run in parallel, on models too small to gain from threads. Set before torch is imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of benchmark data and Hub files beside the repository, where there is one."""
+    folder = Path(os.environ.get("DLLM_SHARED", SHARED))
+    if not (folder / "datasets").is_dir():
+        pytest.skip("needs ../shared")
+    return folder

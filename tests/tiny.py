@@ -1,0 +1,86 @@
+"""The tiny models and their expected outputs."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+TINY = Path(__file__).parent / "tiny-models"
+FAMILIES = ("llada", "dream", "bert")
+
+
+def model(family):
+    return str(TINY / f"tiny-{family}")
+
+
+def adaptor(family):
+    return str(TINY / f"tiny-{family}-lora")
+
+
+def task(name):
+    return str(TINY / "tasks" / f"{name}.yaml")
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def cases(kind, family, with_adaptor):
+    lines = read_lines(TINY / "expected" / f"{kind}.jsonl")
+    return [case for case in lines if case["model"] == f"tiny-{family}" and bool(case["adaptor"]) == with_adaptor]
+
+
+@cache
+def load(model_folder, adaptor_folder=None, dtype="float32", device="cpu"):
+    """A checkpoint and its denoiser."""
+    import torch
+
+    from dllm_runner.models.checkpoint import open_checkpoint
+    from dllm_runner.models.loading import Loader, check_weights
+    from dllm_runner.options import Options
+
+    checkpoint = open_checkpoint(Options(model=model_folder, adaptor=adaptor_folder))
+    check_weights(checkpoint)
+    return checkpoint, Loader().load(checkpoint, torch.device(device), getattr(torch, dtype))
+
+
+def engine(family, with_adaptor=False, batch_size=None, **placement):
+    from dllm_runner.engine.engine import Engine
+
+    checkpoint, denoiser = load(model(family), adaptor(family) if with_adaptor else None, **placement)
+    return Engine.for_checkpoint(denoiser, checkpoint, batch_size)
+
+
+def answers(runner, requests, together=False):
+    """The answers to a list of requests, in its order."""
+    keyed = {str(index): request for index, request in enumerate(requests)}
+    groups = [keyed] if together else [{key: request} for key, request in keyed.items()]
+    finished = {key: answer for update in runner.run(groups) for key, answer in update.finished.items()}
+    return [finished[key] for key in keyed]
+
+
+def logits(denoiser, ids):
+    """[positions, vocabulary] for one sequence."""
+    import torch
+
+    from dllm_runner.models.denoiser import Feed
+
+    with torch.inference_mode():
+        return denoiser.logits(denoiser.encode([Feed(tuple(ids), list(range(len(ids))))])).float().cpu()
+
+
+def generation(case, **changes):
+    """The request for a case of generation.jsonl."""
+    from dllm_runner.diffusion.sampler import Sampling
+    from dllm_runner.engine.requests import Generation
+
+    settings = {"block_length": case["settings"]["max_new_tokens"]} | case["settings"] | changes
+    return Generation(prompt=tuple(case["prompt_ids"]), suffix=tuple(case["suffix_ids"]), sampling=Sampling(**settings))
+
+
+def likelihood(case, **settings):
+    """The request for a case of likelihood.jsonl."""
+    from dllm_runner.diffusion.likelihood import Span
+    from dllm_runner.engine.requests import Likelihood
+
+    span = Span(*(tuple(case[part]) for part in ("prompt_ids", "target_ids", "suffix_ids")))
+    return Likelihood(spans=(span,), cfg_scale=case["cfg_scale"], **settings)

@@ -30,7 +30,12 @@ def plan_masks(length: int, budget: int, rng: np.random.Generator) -> Plan:
     # Walking an order scores each token once, and a consistent model gives every order the same sum, so little noise
     # is left. Most of that is about which of two neighbours comes first, and walking the reverse order cancels it.
     pairs = (budget - 1) // (2 * (length - 1))  # All walks share their first mask.
-    orders = [rng.permutation(length).tolist() for _ in range(max(pairs, 1))]
+    # Better still are all the rotations of an order: they and their reverses share n(n - 1) masks, the arcs of a
+    # circle, and take every token at every step.
+    circles = (budget - 1) // (length * (length - 1))
+    orders = [rng.permutation(length).tolist() for _ in range(circles or pairs or 1)]
+    if circles:
+        orders = [order[turn:] + order[:turn] for order in orders for turn in range(length)]
     if budget > 1:
         orders += [order[::-1] for order in orders]
     strides = length if pairs else budget // len(orders)

@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
@@ -34,7 +34,7 @@ class Update(NamedTuple):
 
 
 class Runner(Protocol):
-    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Iterator[Update]:
+    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         """An update after every pass. Takes groups only as it has room for them. Raises Stopped once cancelled."""
 
 
@@ -47,7 +47,7 @@ class Engine:
         conventions = checkpoint.conventions(denoiser.vocabulary)
         return cls(denoiser, JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn), batch_size)
 
-    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Iterator[Update]:
+    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         def check_cancel(*_: object) -> None:
             if cancel and cancel.is_set():
                 raise Stopped
@@ -128,7 +128,7 @@ class _Loop:
                     raise
                 if len(batch) == 1 and budget.logit_rows == 1:
                     raise UserError(
-                        f"One request of {batch[0].length} tokens does not fit in the memory of {self._denoiser.device}."
+                        f"One request of {batch[0].length} tokens runs out of memory on {self._denoiser.device}."
                         " Lower --max-length, --num-fewshot or --max-new-tokens, or pass --dtype bfloat16 or"
                         " --load-in-4bit."
                     ) from error

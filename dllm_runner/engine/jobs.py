@@ -66,7 +66,7 @@ class JobFactory:
     def _reply(self, sampler: Sampler, reader: ReplyReader, cost: Cost) -> Answer:
         text, finish_reason = reader.read(sampler.canvas[: sampler.unbroken])
         cost.reply_tokens = len(self._tokenizer.encode(text))
-        trace = Trace(*([None] * len(sampler.canvas) for _ in range(4)))
+        trace = Trace.masked(len(sampler.canvas))
         positions = sorted(sampler.commits)
         pieces = self._tokenizer.pieces([sampler.canvas[position] for position in positions])
         for position, piece in zip(positions, pieces, strict=True):

@@ -100,7 +100,7 @@ class Adaptor:
         init = self.config.get("init_lora_weights")
         if merge or init in _INITS_THAT_PEFT_REPEATS:
             # A copy also unties the head from the embedding, so that an update to one does not reach the other.
-            for layer in map(network.get_submodule, paths):
+            for layer in (_find(network, path, "layer") for path in paths):
                 layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
         config = peft.LoraConfig(
             target_modules="|".join(map(re.escape, paths)),

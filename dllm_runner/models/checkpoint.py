@@ -38,6 +38,13 @@ class Checkpoint:
     def digest(self) -> str:
         return digest_files([*self.files, self.source.folder / "config.json"])
 
+    @cached_property
+    def chat_openings(self) -> tuple[str, ...]:
+        """Text that begins a rendered chat, and that no plain prompt begins with."""
+        template = self.tokenizer.chat_template or ""
+        markers = tuple(text for text in self.tokenizer.special_ids if text in template)
+        return markers + (self.family.chat_openings if template == self.family.chat_template else ())
+
     def special(self, *roles: str | None) -> Tokens:
         """The ids of those roles that the tokenizer has a token for."""
         return tuple(id_ for role in roles if (id_ := self.tokenizer.special_id(role)) is not None)
@@ -47,7 +54,7 @@ class Checkpoint:
         configured = self.config.get("eos_token_id")
         configured = [configured] if isinstance(configured, int) else configured or []
         eos_ids = {*self.special(*self.family.eos), *configured}
-        turn_ids = {self.tokenizer.backend.token_to_id(marker) for marker in self.family.end_of_turn} - {None}
+        turn_ids = {id_ for id_ in map(self.tokenizer.backend.token_to_id, self.family.end_of_turn) if id_ is not None}
         return Conventions(
             mask_id=self.tokenizer.mask_id,
             unspeakable_ids=tuple(sorted(set(range(vocabulary)) - self.tokenizer.known_ids)),

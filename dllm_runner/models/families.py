@@ -26,6 +26,7 @@ class Family:
     eos: tuple[Special, ...] = ("eos",)
     end_of_turn: tuple[str, ...]  # As text: a base model may lack the token, and its chat adaptor spells it out.
     chat_template: str | None = None  # For checkpoints that have none.
+    chat_openings: tuple[str, ...] = ()  # How that template's text begins.
     dream_style: bool = False
     can_cache: bool = True
     top_p: float = 1.0
@@ -49,6 +50,7 @@ BERT = Family(
     eos=("sep", "pad"),
     end_of_turn=("\n[/Answer]", "[/Answer]"),
     chat_template=_BERT_TEMPLATE,
+    chat_openings=("[SYS]\n", "[Question]\n"),
     can_cache=False,
 )
 

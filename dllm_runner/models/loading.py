@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from dllm_runner.models.weights import read_shapes, read_tensors
 def check_weights(checkpoint: Checkpoint) -> None:
     """Refuse weights that do not fit the config, the adaptor or the tokenizer. Reads shapes only."""
     shapes = read_shapes(checkpoint.files)
+    skeleton: Any
     if checkpoint.family is not BERT:
         architecture = _architecture(checkpoint, shapes)
         skeleton = build_network(architecture)

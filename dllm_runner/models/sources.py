@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from dllm_runner.errors import UserError, explain
 
@@ -76,9 +77,15 @@ def locate(name: str, what: str, revision: str | None = None) -> Source:
     return Source(name, snapshot, revision=snapshot.name)
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"disable": True})
+
+
 def _download(repo_id: str, revision: str | None, patterns: list[str]) -> Path:
+    bar = _NoBar if patterns == _SMALL_FILES else None
     try:
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except (OSError, hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(
@@ -92,7 +99,7 @@ def digest_files(paths: list[Path]) -> str:
 
     def digest_one(path: Path) -> bytes:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
     with ThreadPoolExecutor() as pool:
         return xxhash.xxh3_128_hexdigest(b"".join(pool.map(digest_one, paths)))

@@ -34,6 +34,7 @@ class Tokenizer:
         if mask_id is None and (mask_id := self.special_id("mask")) is None:
             raise UserError("The model has no mask token. Set mask_token_id in its config.json.")
         self.mask_id: int = mask_id
+        self._interned: dict[int, int] = {}
 
     def special_id(self, role: str | None) -> int | None:
         return self.backend.token_to_id(self.specials[role]) if role in self.specials else None
@@ -59,7 +60,8 @@ class Tokenizer:
         ids = self.backend.encode(text, add_special_tokens=False).ids
         if self.mask_id in ids:
             ids = self._maskless.encode(text, add_special_tokens=False).ids
-        return tuple(ids)
+        # A large task holds millions of tokens, so they share their int objects.
+        return tuple(map(self._interned.setdefault, ids, ids))
 
     def decode(self, ids: list[int] | Tokens, *, keep_special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
@@ -171,7 +173,7 @@ def _load_directly(source: Source) -> tuple[tokenizers.Tokenizer, dict[str, str]
         )
         backend.decoder = decoders.ByteLevel()
 
-    added = {
+    added: dict[int, dict[str, Any]] = {
         id_: {"content": text, "special": True} for text, id_ in _optional_json(source, "added_tokens.json").items()
     }
     declared = _optional_json(source, "tokenizer_config.json").get("added_tokens_decoder", {})

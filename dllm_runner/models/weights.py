@@ -15,7 +15,7 @@ from dllm_runner.errors import UserError
 
 def read_shapes(paths: list[Path]) -> dict[str, tuple[int, ...]]:
     """Each tensor's shape, without reading its values."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in paths:
         with _reading(path):
             if path.suffix == ".safetensors":

@@ -1,3 +1,27 @@
 """Benchmark text-diffusion language models on lm-eval."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "1.0.0"
+
+# Imported on first use, so that `--help` does not wait for torch.
+_EXPORTS = {
+    "evaluate": "run.evaluate",
+    "DiffusionLM": "harness.lm",
+    "Stopped": "errors",
+    "TaskError": "errors",
+    "UserError": "errors",
+}
+__all__ = ["DiffusionLM", "Stopped", "TaskError", "UserError", "evaluate"]
+
+if TYPE_CHECKING:
+    from dllm_runner.errors import Stopped, TaskError, UserError
+    from dllm_runner.harness.lm import DiffusionLM
+    from dllm_runner.run.evaluate import evaluate
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)

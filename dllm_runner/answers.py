@@ -31,6 +31,10 @@ class Trace:
     steps: list[int | None]
     confidences: list[float | None]
 
+    @classmethod
+    def masked(cls, length: int) -> "Trace":
+        return cls([None] * length, [None] * length, [None] * length, [None] * length)
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:

@@ -1,4 +1,4 @@
-"""The two ways a run ends early on purpose, and the wording of their messages."""
+"""The ways a run ends early on purpose, and the wording of their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class UserError(ValueError):
 
 class OtherRunError(UserError):
     """The run folder holds answers from another model, or from other settings."""
+
+
+class TaskError(RuntimeError):
+    """A task failed, and `fail_on_error` is on."""
 
 
 class Stopped(Exception):
@@ -24,4 +28,4 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def explain(error: BaseException) -> str:
     """An error as a message. One that we did not word needs its type to make sense."""
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, UserError | TaskError) else f"{type(error).__name__}: {error}"

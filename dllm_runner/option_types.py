@@ -57,6 +57,12 @@ class Spec:
             return ""
         return f"at least {self.minimum:,}" if self.maximum is None else f"from {self.minimum:,} to {self.maximum:,}"
 
+    @property
+    def default_in_words(self) -> str:
+        if isinstance(self.default, bool):
+            return "on" if self.default else "off"
+        return str(self.default or self.unset)
+
     def _check_choice(self, name: str, value: str) -> str:
         choice = value.lower()
         if choice not in self.choices:

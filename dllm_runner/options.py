@@ -147,9 +147,9 @@ class Options:
 
     output: str | None = _run("text", "The run folder. The same command on the same folder resumes.")
     overwrite: bool = _run("switch", "Discard the run that is in the folder, and start afresh.", default=False)
-    seed: int = _run(
+    seed: int | None = _run(
         "integer", "Drives sampling, likelihood draws and max_samples, but never prompts.",
-        default=0, minimum=0, maximum=2**32 - 1,
+        unset="0", minimum=0, maximum=2**32 - 1,
     )
     fail_on_error: bool = _run("switch", "Stop at the first task that fails.", default=False)
     show_progress: bool = _run("switch", "Print each document's result, and a final table.", default=True)

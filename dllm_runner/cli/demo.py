@@ -1,0 +1,18 @@
+"""dllm-eval demo"""
+
+import argparse
+
+from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.cli.run import evaluate_and_report
+from dllm_runner.options import Options
+
+_DEMO = {"model": "answerdotai/ModernBERT-base", "tasks": "quiz_choice,quiz_short_answer"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"Downloads {_DEMO['model']} (600 MB). The quiz is model-written, and is no benchmark."
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return evaluate_and_report(Options.parse(_DEMO | given_options(arguments)))

@@ -1,0 +1,68 @@
+"""Flags, generated from the options."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import Spec
+from dllm_runner.options import SPECS
+
+_PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Errors are one line, a mistyped flag gets a suggestion, and underscores work as dashes."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(allow_abbrev=False, **arguments)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        words = [self._with_dashes(word) for word in words]
+        for flag in (word.partition("=")[0] for word in words if word.startswith("--") and " " not in word):
+            if flag not in self._option_string_actions and flag != "--":
+                nearest = did_you_mean(flag, self._option_string_actions)
+                raise UserError(f"Unknown option {flag}.{nearest} See `{self.prog} --help`.")
+        return self.parse_args(words)
+
+    @staticmethod
+    def _with_dashes(word: str) -> str:
+        flag, equals, value = word.partition("=")
+        return flag.replace("_", "-") + equals + value if flag.startswith("--") else word
+
+
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = SPECS) -> None:
+    sections: dict[str, Any] = {}
+    for name in names:
+        spec = SPECS[name]
+        if spec.section not in sections:
+            sections[spec.section] = parser.add_argument_group(spec.section)
+        details: dict[str, Any]
+        if spec.kind == "switch":
+            details = {"action": argparse.BooleanOptionalAction}
+        else:
+            details = {"metavar": "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, "TEXT")}
+            details["action"] = "append" if spec.kind in ("names", "strings") else "store"
+        sections[spec.section].add_argument(flag_of(name), default=argparse.SUPPRESS, help=_help(spec), **details)
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that were typed, by name."""
+    given = {name: value for name, value in vars(arguments).items() if name in SPECS}
+    # A flag that may be repeated: each occurrence can itself hold several values.
+    return given | {
+        name: [item for word in words for item in SPECS[name].parse(name, word) or ()]
+        for name, words in given.items()
+        if isinstance(words, list)
+    }
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _help(spec: Spec) -> str:
+    return (f"{spec.help} Default: {spec.default_in_words}." if spec.default_in_words else spec.help).replace("%", "%%")

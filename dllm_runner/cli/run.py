@@ -1,0 +1,33 @@
+"""dllm-eval run"""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.options import Options
+from dllm_runner.report.plain_text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return evaluate_and_report(Options.parse(given_options(arguments)))
+
+
+def evaluate_and_report(options: Options) -> int:
+    if not options.output:  # Hours of work should never depend on a flag that was forgotten.
+        options = replace(options, output=str(Path("runs") / time.strftime("%Y-%m-%d-%H%M%S")))
+    from dllm_runner.run.evaluate import run_evaluation
+
+    results = run_evaluation(options)
+    if not options.show_progress:
+        for task, message in results["failures"].items():
+            print(printable(f"dllm-eval: {task} failed: {message}"), file=sys.stderr)
+    return EXIT_STATUS[results["status"]]

@@ -1,0 +1,1 @@
+"""Tasks, prompts and metrics, through the unmodified lm-eval."""

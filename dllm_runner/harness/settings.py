@@ -1,0 +1,50 @@
+"""Settling the decoding options: the user's and the recipe's, then the task's, then the family's defaults."""
+
+from dataclasses import fields
+from typing import Any
+
+from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.errors import UserError
+from dllm_runner.models.families import Family
+from dllm_runner.options import SPECS, Options
+
+DEFAULT_MC_NUM = 128
+_DEFAULT_CANVAS = 256
+_DEFAULT_BLOCK = 32
+_SAMPLING = tuple(field.name for field in fields(Sampling))
+_LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
+
+
+def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: Family) -> Sampling:
+    from_task = {name: task_arguments.get(name) for name in _SAMPLING}
+    from_task["max_new_tokens"] = next(
+        (task_arguments[name] for name in _LENGTH_NAMES if task_arguments.get(name)), None
+    )
+    if task_arguments.get("do_sample") is False:
+        from_task["temperature"] = 0
+
+    chosen: dict[str, Any] = {"max_new_tokens": _DEFAULT_CANVAS, "top_p": family.top_p, "remasking": family.remasking}
+    for name in _SAMPLING:
+        value = getattr(options, name)
+        if value is None:
+            value = SPECS[name].parse(f"The task's {name}", from_task[name])
+        if value is not None:
+            chosen[name] = value
+
+    if chosen.get("cache", "none") != "none" and not family.can_cache:
+        raise UserError(f"cache is for LLaDA and Dream; {family.name} models have none. Pass --cache none.")
+    canvas = chosen["max_new_tokens"]
+    approximate = "threshold" in chosen or "factor" in chosen or chosen.get("cache", "none") != "none"
+    chosen.setdefault("steps", canvas)
+    chosen.setdefault("block_length", canvas if family.dream_style and not approximate else _DEFAULT_BLOCK)
+    return Sampling(**chosen | {"block_length": min(chosen["block_length"], canvas)})
+
+
+def resolve_stops(options: Options, task_arguments: dict[str, Any]) -> tuple[str, ...]:
+    stops = task_arguments.get("until") if options.until is None else options.until
+    return (stops,) if isinstance(stops, str) else tuple(stops or ())
+
+
+def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
+    """Generation arguments of a task that have no meaning for a diffusion model."""
+    return sorted(task_arguments.keys() - {*_SAMPLING, *_LENGTH_NAMES, "until", "do_sample", "suffix"})

@@ -1,0 +1,69 @@
+"""From a leaf to an lm-eval task with its data."""
+
+import glob
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from lm_eval import defaults
+from lm_eval.api.task import Task
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Entry, Kind
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from dllm_runner.errors import UserError
+from dllm_runner.harness.catalog import Leaf
+from dllm_runner.options import Options
+
+
+def check_task(leaf: Leaf, options: Options) -> None:
+    """What the file alone can tell, before any of its code or data loads."""
+    config = read_config(leaf, resolve_functions=False)
+    if config.get("unsafe_code") and not options.allow_code_execution:
+        raise UserError(
+            f"{leaf.task_name} runs code that the model writes. To allow that, pass --allow-code-execution."
+        )
+    if config.get("doc_to_image") or config.get("doc_to_audio"):
+        raise UserError(f"{leaf.task_name} needs images or sound, and these models read only text. Leave it out.")
+
+
+def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
+    """Unresolved, a `!function` is a string and its module is not imported."""
+    config = {} if leaf.inline else load_yaml(leaf.path, resolve_func=resolve_functions)
+    return config | deepcopy(leaf.overrides) | {"task": leaf.task_name}
+
+
+def load_task(leaf: Leaf, options: Options) -> Task:
+    config = read_config(leaf, resolve_functions=True)
+    if leaf.path:
+        _anchor_data_paths(config, leaf.path.parent)
+    if options.data_dir and config.get("dataset_path"):
+        local = Path(options.data_dir).expanduser() / config["dataset_path"]
+        if local.is_dir():
+            config["dataset_path"] = str(local.resolve())
+    task = TaskFactory().build(Entry(leaf.task_name, Kind.TASK, None, cfg=config), registry={})
+
+    # As lm-eval has it: a task that says 0 shots keeps 0.
+    shots = task.get_config("num_fewshot")
+    if shots != 0 and options.num_fewshot is not None:
+        shots = options.num_fewshot
+    task.set_config("num_fewshot", shots or 0)
+    task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
+    return task
+
+
+def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
+    """Paths are relative to the task's file. One that is not there is left to lm-eval and the working folder."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {split: anchor(files) for split, files in value.items()}
+        if isinstance(value, list):
+            return [anchor(file) for file in value]
+        return str(folder / value) if isinstance(value, str) and glob.glob(value, root_dir=folder) else value  # noqa: PTH207
+
+    arguments = config.get("dataset_kwargs") or {}
+    for key in arguments.keys() & {"data_files", "data_dir"}:
+        arguments[key] = anchor(arguments[key])
+    if not arguments.keys() & {"data_files", "data_dir"} and config.get("dataset_path"):
+        config["dataset_path"] = anchor(config["dataset_path"])

@@ -1,0 +1,1 @@
+"""Run folders in; tables, comparisons and pages out."""

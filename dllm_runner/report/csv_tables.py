@@ -1,0 +1,50 @@
+"""Scores and samples for spreadsheets."""
+
+import csv
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.atomic import replacing
+from dllm_runner.report.score_rows import score_rows
+
+_LONGEST_CELL = 32_000  # Excel's limit is 32,767. samples.jsonl has the whole text.
+
+
+def write_scores_csv(path: Path, results: dict[str, Any]) -> None:
+    rows = (
+        (row.task, row.metric, row.score, row.stderr, row.documents, ", ".join(row.notes))
+        for row in score_rows(results)
+    )
+    write_csv(path, ("task", "metric", "score", "stderr", "documents", "notes"), rows)
+
+
+def write_samples_csv(path: Path, results: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
+    def row(sample: dict[str, Any]) -> tuple[Any, ...]:
+        metric = results["primary_metrics"].get(sample["task"], "")
+        replies = sample["replies"]
+        return (
+            *(sample["task"], sample["doc_id"], metric, sample["metrics"].get(metric), sample["target"]),
+            sample["extracted"].get(metric.rpartition(",")[2]),
+            replies[0] if len(replies) == 1 else replies,
+            sample["prompt"],
+        )
+
+    write_csv(path, ("task", "doc_id", "metric", "score", "target", "extracted", "reply", "prompt"), map(row, samples))
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with replacing(path) as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([as_cell(value) for value in row] for row in rows)
+
+
+def as_cell(value: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_LONGEST_CELL]
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return ("'" if is_formula else "") + text.replace("\0", "\ufffd")

@@ -1,0 +1,52 @@
+"""Ending a run, however it went: results.json, the other files, and the last event."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from dllm_runner import events
+from dllm_runner.errors import Stopped, TaskError, explain
+from dllm_runner.harness.catalog import Selection
+from dllm_runner.harness.scorer import as_json
+from dllm_runner.harness.session import Session
+from dllm_runner.harness.summary import summarise
+from dllm_runner.journal import FORMAT_VERSION
+from dllm_runner.options import Options
+from dllm_runner.run.folder import write_results
+from dllm_runner.run.log import RunLog
+
+
+def conclude_run(
+    session: Session,
+    selection: Selection,
+    options: Options,
+    about: dict[str, Any],
+    log: RunLog,
+    folder: Path | None,
+    error: BaseException | None,
+) -> dict[str, Any]:
+    """`about` has the model, adaptor and environment. `error` is what cut the session short, if anything did."""
+    unfinished = [name for name, tally in session.tallies.items() if not tally.complete]
+    if error and not isinstance(error, KeyboardInterrupt | Stopped | TaskError):
+        log.failures |= dict.fromkeys(unfinished, explain(error))
+    summary = summarise(session.tallies, selection.groups, log.record_failure)
+    left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
+    results = {
+        "format_version": FORMAT_VERSION,
+        "status": "failed" if log.failures else "stopped" if unfinished else "complete",
+        "partial": left_out or bool(log.failures),
+        **summary,
+        "failures": log.failures,
+        "warnings": log.warnings,
+        **about,
+        "options": as_json(options.given()),
+        "started": log.began.isoformat(timespec="seconds"),
+        "seconds": (datetime.now(UTC) - log.began).total_seconds(),
+    }
+    if folder:
+        samples = [scored.sample for tally in session.tallies.values() for scored in tally.in_order()]
+        write_results(folder, results, samples)
+    log.emit(events.Finished(results, str(folder) if folder else None))
+    if not error:
+        log.raise_if_asked()
+    return results

@@ -1,0 +1,114 @@
+"""The main verb: a model and some tasks in, a run folder out."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dllm_runner import events
+from dllm_runner.engine.engine import Engine, Runner
+from dllm_runner.harness.session import Session
+from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.journal import JOURNAL, Journal
+from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.options import Options
+from dllm_runner.report.console import console_listener
+from dllm_runner.run import record
+from dllm_runner.run.conclusion import conclude_run
+from dllm_runner.run.folder import claim_folder
+from dllm_runner.run.log import RunLog
+from dllm_runner.run.plan import Plan, make_plan
+
+Check = Callable[[events.Started], Iterable[str]]
+
+
+def evaluate(
+    model: Any = None,
+    tasks: Any = None,
+    output: Any = None,
+    *,
+    listeners: Iterable[events.Listener] = (),
+    cancel: threading.Event | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Evaluate a model, and return results.json as a dict. docs/options.md lists the options.
+
+    Without `output`, nothing is written and nothing can be resumed. `listeners` are called with each event of
+    `dllm_runner.events`. Setting `cancel` ends the run with the status "stopped", or raises Stopped if it has not
+    begun. A task that fails gives the status "failed", or with `fail_on_error` raises TaskError. Bad input raises
+    UserError.
+    """
+    parsed = Options.parse({"model": model, "tasks": tasks, "output": output, **options})
+    return run_evaluation(parsed, listeners=listeners, cancel=cancel)
+
+
+def run_evaluation(
+    options: Options,
+    *,
+    listeners: Iterable[events.Listener] = (),
+    cancel: threading.Event | None = None,
+    checks: Iterable[Check] = (),
+    loader: Loader | None = None,
+) -> dict[str, Any]:
+    """`checks` add warnings once the settings are resolved. A `loader` can keep a base model between runs."""
+    cancel = cancel or threading.Event()
+    with ExitStack() as stack:
+        console = [stack.enter_context(console_listener())] if options.show_progress else []
+        log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
+        stack.enter_context(quiet_harness(log.warn))
+        plan = make_plan(options, log, cancel)
+        log.note(f"Checking the weights of {plan.checkpoint.source.name}")
+        check_weights(plan.checkpoint)
+
+        folder = journal = None
+        if options.output:
+            folder = stack.enter_context(claim_folder(Path(options.output).expanduser(), overwrite=options.overwrite))
+            settings = {task.name: task.settings for task in plan.tasks}
+            journal = Journal(folder / JOURNAL, record.fingerprint(plan.checkpoint, plan.dtype), settings)
+            stack.callback(journal.close)
+        started = _announce(plan, journal, log)
+        for warning in (warning for check in checks for warning in check(started)):
+            log.warn(warning)
+
+        session = Session(plan.tasks, journal.saved if journal else {}, journal, log.emit, log.fail)
+        about = {
+            "model": started.model,
+            "adaptor": started.adaptor,
+            "environment": record.describe_environment(plan.devices),
+        }
+        conclude = partial(conclude_run, session, plan.selection, options, about, log, folder)
+        try:
+            session.run(partial(_open_runner, plan, loader or Loader(), log), cancel)
+        except (Exception, KeyboardInterrupt) as error:
+            conclude(error)  # What was finished is written first.
+            raise
+        return conclude(None)
+
+
+def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:
+    documents = [document for task in plan.tasks for document in task.documents]
+    started = events.Started(
+        model=record.describe_model(plan.checkpoint, plan.dtype),
+        adaptor=record.describe_adaptor(plan.checkpoint),
+        settings={task.name: task.reported_settings for task in plan.tasks},
+        documents=len(documents),
+    )
+    log.emit(started)
+    saved = journal.saved if journal else {}
+    requests = [item for document in documents for item in document.requests.items()]
+    missing = [request for label, request in requests if label.key not in saved]
+    if len(missing) < len(requests):
+        log.note(f"Resuming: {len(requests) - len(missing):,} of {len(requests):,} answers are in the journal")
+    if missing:
+        passes = sum(request.most_passes for request in missing)
+        log.note(f"To do: {len(missing):,} requests, in {passes:,} forward passes or fewer")
+    return started
+
+
+@contextmanager
+def _open_runner(plan: Plan, loader: Loader, log: RunLog) -> Iterator[Runner]:
+    log.note(f"Loading the weights on {', '.join(map(str, plan.devices))}")
+    denoiser = loader.load(plan.checkpoint, plan.devices[0], plan.dtype)
+    yield Engine.for_checkpoint(denoiser, plan.checkpoint, plan.options.batch_size)

@@ -1,0 +1,65 @@
+"""The run folder: one writer at a time, and only our own files are ever touched."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from dllm_runner.atomic import TEMPORARY_SUFFIX, replacing
+from dllm_runner.errors import UserError
+from dllm_runner.journal import JOURNAL, START_AFRESH, check_version
+from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
+
+# results.json comes first: whatever is interrupted, the files that it speaks of are there while it is.
+_OWN_FILES = ("results.json", "samples.jsonl", "scores.csv", "samples.csv", "report.html", "recipe.yaml", JOURNAL)
+_LOCK = ".lock"
+
+
+@contextmanager
+def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    lock = FileLock(path / _LOCK, timeout=0)  # Held by the kernel, so a killed run leaves no stale lock.
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --output.") from None
+    except OSError as error:
+        raise UserError(f"Cannot use {path} as the run folder: {error.strerror}. Choose another --output.") from error
+    try:
+        _refuse_foreign_files(path, overwrite)
+        for leftover in path.glob(f".*{TEMPORARY_SUFFIX}"):
+            leftover.unlink()
+        for name in _OWN_FILES if overwrite else ():
+            (path / name).unlink(missing_ok=True)
+        yield path
+    finally:
+        lock.release()
+
+
+def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    with replacing(folder / "samples.jsonl") as file:
+        file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+    write_scores_csv(folder / "scores.csv", results)
+    write_samples_csv(folder / "samples.csv", results, samples)
+    with replacing(folder / "results.json") as file:
+        file.write(json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def _refuse_foreign_files(path: Path, overwrite: bool) -> None:
+    """Without a journal, a file with one of our names is someone else's."""
+    if (path / JOURNAL).exists():
+        return
+    try:
+        version = json.loads((path / "results.json").read_bytes())["format_version"]
+    except (OSError, KeyError, TypeError, ValueError):
+        if taken := [name for name in _OWN_FILES if (path / name).exists()]:
+            raise UserError(
+                f"{path} holds a {taken[0]} that is not from a run of dllm-eval. Move it, or choose another --output."
+            ) from None
+    else:
+        if not overwrite:
+            check_version(version, path / "results.json")
+            raise UserError(f"{path} holds results but no journal to resume from. {START_AFRESH}")

@@ -1,0 +1,89 @@
+"""Everything that is settled and checked before the weights load."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dllm_runner.errors import Stopped, UserError, did_you_mean
+from dllm_runner.harness.catalog import Leaf, Selection, select
+from dllm_runner.harness.preparation import PreparedTask, prepare_task
+from dllm_runner.harness.settings import resolve_sampling
+from dllm_runner.harness.task_loading import check_task
+from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
+from dllm_runner.models.devices import choose_devices, choose_dtype
+from dllm_runner.options import Options
+from dllm_runner.run.log import RunLog
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    devices: list[torch.device]
+    dtype: torch.dtype
+    checkpoint: Checkpoint
+    selection: Selection
+    tasks: list[PreparedTask]  # Without those that failed to load.
+
+
+def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
+    """The quickest checks come first. Reads no weights."""
+    devices = choose_devices(options.device)
+    if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
+        raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
+    selection = select(options.tasks, options.include_path)
+    task_options = {name: _options_for(leaf, options) for name, leaf in selection.leaves.items()}
+    for name, leaf in selection.leaves.items():
+        check_task(leaf, task_options[name])
+    checkpoint = open_checkpoint(options)
+    resolve_sampling(options, {}, checkpoint.family)
+    _check_output(options, checkpoint)
+    for warning in checkpoint.warnings:
+        log.warn(warning)
+
+    names = ", ".join(options.tasks)
+    log.note(f"Loading {names}" + (f" ({len(selection.leaves)} tasks)" if len(selection.leaves) > 1 else ""))
+    tasks = []
+    for name, leaf in selection.leaves.items():
+        if cancel.is_set():
+            raise Stopped
+        try:
+            tasks.append(prepare_task(leaf, task_options[name], checkpoint))
+        except UserError as error:  # A setting is wrong, which the user will want to mend before anything runs.
+            raise UserError(f"{name}: {error}") from error
+        except Exception as error:
+            log.fail(name, error)
+    if not tasks:
+        name, cause = next(iter(log.failures.items()))
+        raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
+    _check_primary_metric(options.primary_metric, tasks, log)
+    for warning in (warning for task in tasks for warning in task.warnings):
+        log.warn(warning)
+    return Plan(options, devices, choose_dtype(options.dtype, devices[0]), checkpoint, selection, tasks)
+
+
+def _options_for(leaf: Leaf, options: Options) -> Options:
+    return options
+
+
+def _check_output(options: Options, checkpoint: Checkpoint) -> None:
+    inputs = [checkpoint.source.folder, checkpoint.adaptor and checkpoint.adaptor.source.folder, options.data_dir]
+    if options.output and Path(options.output).expanduser().resolve() in [
+        Path(folder).expanduser().resolve() for folder in inputs if folder
+    ]:
+        raise UserError(f"{options.output} holds the model or the data, which are never written to. Choose another.")
+
+
+def _check_primary_metric(wanted: str | None, tasks: list[PreparedTask], log: RunLog) -> None:
+    if not wanted:
+        return
+    offered = {task.name: task.metric_names for task in tasks}
+    lacking = [name for name, metrics in offered.items() if wanted not in metrics]
+    if len(lacking) == len(tasks):
+        known = sorted(set().union(*offered.values()))
+        raise UserError(
+            f"No task has the metric {wanted!r}.{did_you_mean(wanted, known)} They have: {'; '.join(known)}."
+        )
+    if lacking:
+        log.warn(f"The primary metric {wanted} is not among those of {', '.join(lacking)}, which keep their first.")

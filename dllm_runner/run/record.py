@@ -1,0 +1,61 @@
+"""What results.json says about the model and the machine."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import dllm_runner
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.devices import dtype_name
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "datasets", "lm_eval")
+
+
+def describe_model(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "name": checkpoint.source.name,
+        "path": str(checkpoint.source.folder),
+        "family": checkpoint.family.name,
+        "revision": checkpoint.source.revision,
+        "digest": checkpoint.digest,
+        "dtype": dtype_name(dtype),
+        "max_length": checkpoint.max_length,
+        **checkpoint.origins,
+    }
+
+
+def describe_adaptor(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if not (adaptor := checkpoint.adaptor):
+        return None
+    return {
+        "name": adaptor.source.name,
+        "path": str(adaptor.source.folder),
+        "base": adaptor.base,
+        "digest": adaptor.digest,
+    }
+
+
+def fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+    """What every saved answer is tied to."""
+    return {
+        "model": checkpoint.digest,
+        "adaptor": checkpoint.adaptor and checkpoint.adaptor.digest,
+        "tokenizer": checkpoint.tokenizer.digest,
+        "dtype": dtype_name(dtype),
+    }
+
+
+def describe_environment(devices: list[torch.device]) -> dict[str, Any]:
+    return {
+        "devices": [
+            f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+            for device in devices
+        ],
+        "cuda": torch.version.cuda,
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "dllm_eval": dllm_runner.__version__,
+        **{name: metadata.version(name) for name in _LIBRARIES},
+    }

@@ -6,7 +6,8 @@ log-probability. That is the sum, over k from 1 to n, of the mean log-probabilit
 
 import math
 from collections import defaultdict
-from itertools import combinations, pairwise
+from collections.abc import Iterator
+from itertools import combinations, islice, pairwise
 
 import numpy as np
 
@@ -29,25 +30,42 @@ def plan_masks(length: int, budget: int, rng: np.random.Generator) -> Plan:
 
     # Walking an order scores each token once, and a consistent model gives every order the same sum, so little noise
     # is left. Most of that is about which of two neighbours comes first, and walking the reverse order cancels it.
-    pairs = (budget - 1) // (2 * (length - 1))  # All walks share their first mask.
-    # Better still are all the rotations of an order: they and their reverses share n(n - 1) masks, the arcs of a
-    # circle, and take every token at every step.
-    circles = (budget - 1) // (length * (length - 1))
-    orders = [rng.permutation(length).tolist() for _ in range(circles or pairs or 1)]
-    if circles:
-        orders = [order[turn:] + order[:turn] for order in orders for turn in range(length)]
-    if budget > 1:
-        orders += [order[::-1] for order in orders]
-    strides = length if pairs else budget // len(orders)
+    if budget >= 2 * length - 1:
+        orders, strides = _whole_walks(length, budget, rng), length
+    else:
+        order = rng.permutation(length).tolist()
+        orders = [order, order[::-1]][:budget]
+        strides = budget // len(orders)
 
     plan: Plan = defaultdict(lambda: defaultdict(float))
     for order in orders:
         for start, stop in pairwise(length * stride // strides for stride in range(strides + 1)):
             # One pass stands for the steps from `start` to `stop`, so it takes the mask size of one of them at random.
             # The tokens that the stride scores stay masked longest; which others are shown is a matter of chance.
-            mask = order[start : length - int(rng.integers(stop - start))]
+            mask = order[start : length - (int(rng.integers(stop - start)) if stop - start > 1 else 0)]
             scored = mask[: stop - start]
             weights = plan[frozenset(mask)]
             for position in scored:
                 weights[position] += (stop - start) / (len(scored) * len(orders))
     return plan
+
+
+def _whole_walks(length: int, budget: int, rng: np.random.Generator) -> list[list[int]]:
+    """Orders and their reverses, while their distinct masks fit. The rule favours no position, so it adds no bias."""
+    orders: list[list[int]] = []
+    masks: set[Mask] = set()
+    for order in islice(_orders(length, budget, rng), budget):
+        masks.update(frozenset(walk[step:]) for walk in (order, order[::-1]) for step in range(length))
+        if len(masks) > budget:
+            break
+        orders += [order, order[::-1]]
+    return orders
+
+
+def _orders(length: int, budget: int, rng: np.random.Generator) -> Iterator[list[int]]:
+    # All the rotations of an order, with their reverses, take every token at every step and need only the n(n - 1) + 1
+    # arcs of a circle as masks. A few rotations alone are too much alike.
+    turns = length if length * (length - 1) < budget else 1
+    while True:
+        order = rng.permutation(length).tolist()
+        yield from (order[turn:] + order[:turn] for turn in range(turns))

@@ -53,11 +53,12 @@ class Answer:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Answer":
-        """The answer without its trace, which is bulky and plays no part in a score."""
+        trace = record.get("trace")
         return cls(
             record["finish_reason"],
             Cost(**record["cost"]),
             text=record.get("text"),
+            trace=trace and Trace(**trace),
             loglikelihood=record.get("loglikelihood"),
             is_greedy=record.get("is_greedy"),
         )

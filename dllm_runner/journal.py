@@ -73,7 +73,8 @@ class Journal:
             if header is None:
                 header = record
             elif "answer" in record:
-                self.saved[record["key"]] = Answer.from_dict(record["answer"])
+                # The trace is bulky, and plays no part in a score.
+                self.saved[record["key"]] = Answer.from_dict(record["answer"] | {"trace": None})
             else:
                 saved_settings[record["task"]] = record["settings"]
 

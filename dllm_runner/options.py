@@ -140,6 +140,12 @@ class Options:
         default="auto", choices=("auto", "float32", "bfloat16", "float16"),
         aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
     )
+    model_parallel: bool = _hardware(
+        "switch", "Spread one LLaDA or Dream model over the devices, instead of a replica on each.", default=False
+    )
+    load_in_4bit: bool | None = _hardware(
+        "switch", "Quantise the base as QLoRA trainers do (NF4), and leave the adaptor unmerged.", unset="off"
+    )
     batch_size: int | None = _hardware(
         "integer", "The most sequences in one pass. It changes no answer.",
         unset="automatic", minimum=1, aliases={"auto": ""},

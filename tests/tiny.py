@@ -30,17 +30,17 @@ def cases(kind, family, with_adaptor):
 
 
 @cache
-def load(model_folder, adaptor_folder=None, dtype="float32", device="cpu"):
+def load(model_folder, adaptor_folder=None, dtype="float32", device="cpu", **options):
     """A checkpoint and its denoiser."""
-    import torch
-
     from dllm_runner.models.checkpoint import open_checkpoint
     from dllm_runner.models.loading import Loader, check_weights
+    from dllm_runner.models.placement import choose_placements
     from dllm_runner.options import Options
 
-    checkpoint = open_checkpoint(Options(model=model_folder, adaptor=adaptor_folder))
+    options = Options(model=model_folder, adaptor=adaptor_folder, dtype=dtype, device=device, **options)
+    checkpoint = open_checkpoint(options)
     check_weights(checkpoint)
-    return checkpoint, Loader().load(checkpoint, torch.device(device), getattr(torch, dtype))
+    return checkpoint, Loader().load(checkpoint, choose_placements(options)[0])
 
 
 def engine(family, with_adaptor=False, batch_size=None, **placement):

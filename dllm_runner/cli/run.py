@@ -27,6 +27,8 @@ def evaluate_and_report(options: Options) -> int:
     from dllm_runner.run.evaluate import run_evaluation
 
     results = run_evaluation(options)
+    if not results:  # This rank only served another.
+        return EXIT_STATUS["complete"]
     if not options.show_progress:
         for task, message in results["failures"].items():
             print(printable(f"dllm-eval: {task} failed: {message}"), file=sys.stderr)

@@ -25,7 +25,8 @@ from dllm_runner.models.denoiser import Denoiser
 # every pass, so more of those in flight would only delay each.
 _LIKELIHOOD_DEPTH = 6
 
-Group = Mapping[str, Request]  # By key, requests that are likely to share inputs, such as one question's choices.
+# By key, requests that are likely to share inputs, such as one question's choices. An empty one means "none just now".
+Group = Mapping[str, Request]
 
 
 class Update(NamedTuple):
@@ -73,7 +74,7 @@ class _Loop:
         self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
         self._scheduler, self._pool = Scheduler(budget), CachePool(denoiser, budget)
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
-        self._depth = 1
+        self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
 
@@ -83,7 +84,7 @@ class _Loop:
             for job, index, reading in self._run_next_pass():
                 if job.accept(index, reading):
                     self._step_on(job)
-        elif not self._finished:
+        elif self._exhausted and not self._finished:
             return None
         finished, self._finished = self._finished, {}
         return Update(finished, {key: job.progress for key, job in self._in_flight.items()})
@@ -91,7 +92,8 @@ class _Loop:
     def _admit(self) -> None:
         while self._admitting or self._scheduler.passes_waiting < self._depth:
             if not self._admitting:
-                if (group := next(self._groups, None)) is None:
+                if not (group := next(self._groups, None)):
+                    self._exhausted = group is None
                     return
                 self._admitting.extend(group.items())
                 continue

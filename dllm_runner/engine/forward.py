@@ -14,7 +14,7 @@ from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.scheduler import Input
 from dllm_runner.errors import UserError
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
-from dllm_runner.models.devices import dtype_name
+from dllm_runner.models.placement import dtype_name
 
 
 class _Wanted(NamedTuple):

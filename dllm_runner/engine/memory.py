@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.denoiser import Cache, Denoiser
+from dllm_runner.models.placement import free_bytes
 
 # Larger passes are no faster: a CPU's activations fall out of its caches, and a GPU is already full.
 _ACTIVATION_BYTES = {"cpu": 2**27, "cuda": 2**32}
@@ -16,13 +16,8 @@ _BYTES_PER_LOGIT = 48  # Guidance, filters and a sort each hold their own copies
 _MOST_CACHED_REQUESTS = 64
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    # torch's own limit, when the process has one, can be tighter than the card's.
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
-    return int(allowed - torch.cuda.memory_allocated(device))
+def _least_free(denoiser: Denoiser) -> int:
+    return min(map(free_bytes, denoiser.devices))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -40,7 +35,7 @@ class Budget:
 
     @classmethod
     def measure(cls, denoiser: Denoiser, batch_size: int | None) -> "Budget":
-        kind, share = denoiser.device.type, free_bytes(denoiser.device) // 4
+        kind, share = denoiser.device.type, _least_free(denoiser) // 4
         tokens = min(_ACTIVATION_BYTES[kind], share) // denoiser.working_bytes_per_token
         tokens = max(min(tokens, _MOST_TOKENS[kind]), 1)
         logits = min(_MOST_LOGITS[kind], share // _BYTES_PER_LOGIT)
@@ -75,7 +70,7 @@ class CachePool:
         self.cache = None
         position_bytes = sum(layer.nbytes for layer in self._denoiser.new_cache(1, "meta"))
         # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
-        spare = free_bytes(self._denoiser.device) // (4 if self._denoiser.device.type == "cpu" else 2)
+        spare = _least_free(self._denoiser) // (4 if self._denoiser.device.type == "cpu" else 2)
         requests = min(_MOST_CACHED_REQUESTS, self._budget.sequences)
         self._capacity = max(min(requests * length, spare // position_bytes), length)
         while self.cache is None:

@@ -1,6 +1,7 @@
 """What the engine is asked. A request holds all that decides its answer, apart from the model."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.queries import Tokens
@@ -52,3 +53,16 @@ class Likelihood:
 
 
 Request = Generation | Likelihood
+
+
+def request_to_dict(request: Request) -> dict[str, Any]:
+    values = {field.name: getattr(request, field.name) for field in fields(request)}
+    return values | {"sampling": asdict(request.sampling)} if isinstance(request, Generation) else values
+
+
+def request_from_dict(values: dict[str, Any]) -> Request:
+    """The reverse, after a trip through JSON."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+    if "spans" in values:
+        return Likelihood(spans=tuple(Span(*map(tuple, span)) for span in values.pop("spans")), **values)
+    return Generation(sampling=Sampling(**values.pop("sampling")), **values)

@@ -17,8 +17,8 @@ from dllm_runner.errors import UserError
 from dllm_runner.harness.encoding import Encoder, Origin
 from dllm_runner.harness.scorer import harness_response
 from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.devices import choose_devices, choose_dtype, dtype_name
 from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import SPECS, Options
 
 logger = logging.getLogger(__name__)
@@ -37,16 +37,16 @@ class DiffusionLM(LM):
         for name in self.options.given():
             if SPECS[name].section not in _SECTIONS and name not in _ALSO:
                 raise UserError(f"{name} is an option of a run, not of a model. Pass it to lm-eval, or use evaluate.")
-        devices = choose_devices(self.options.device)
-        if "," in (self.options.device or ""):
-            raise UserError("DiffusionLM runs on one device. Name one, or use evaluate for a replica on each.")
-        self._device, self._dtype = devices[0], choose_dtype(self.options.dtype, devices[0])
+        self._placement, *others = choose_placements(self.options)
+        if others and "," in (self.options.device or ""):
+            raise UserError("DiffusionLM runs one replica. Name one device, or use evaluate for a replica on each.")
+        self._device = self._placement.devices[0]
         self._checkpoint = open_checkpoint(self.options)
         check_weights(self._checkpoint)
         for warning in self._checkpoint.warnings:
             logger.warning(warning)
         self._encoder = Encoder(self._checkpoint, self.options)
-        denoiser = Loader().load(self._checkpoint, self._device, self._dtype)
+        denoiser = Loader().load(self._checkpoint, self._placement)
         self._engine = Engine.for_checkpoint(denoiser, self._checkpoint, self.options.batch_size)
         self._rendered: set[int] = set()
 
@@ -77,7 +77,7 @@ class DiffusionLM(LM):
         return {
             "model_family": self._checkpoint.family.name,
             "model_revision": self._checkpoint.source.revision,
-            "model_dtype": dtype_name(self._dtype),
+            "model_dtype": self._placement.dtype_name,
             "dllm_options": self.options.given(),
         }
 

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 
 from dllm_runner import events
@@ -45,14 +45,14 @@ class Session:
         self._decoder = Decoder(self._documents, answers, journal, self._queue)
         self._resumed = {doc for doc in self._documents if all(label.key in answers for label in doc.requests)}
 
-    def run(self, open_runner: Callable[[], AbstractContextManager[Runner]], cancel: threading.Event) -> None:
+    def run(self, open_runner: Callable[[], Runner], cancel: threading.Event) -> None:
         """The runner is opened only if some answer is missing."""
         with ExitStack() as stack:
             stack.callback(self._close_pools)
             for document in filter(self._resumed.__contains__, self._documents):
                 self._queue(document)
             if self._decoder.has_work and not cancel.is_set():
-                self._decoder.start_with(stack.enter_context(open_runner()))
+                self._decoder.start_with(open_runner())
                 stack.callback(self._decoder.join)
                 stack.callback(self._decoder.halt.set)
             self._do_chores(cancel)

@@ -91,13 +91,20 @@ class Adaptor:
 
     def apply(self, network: nn.Module, *, merge: bool) -> None:
         """Change the network's layers, but no tensor that it had: another network may share those."""
-        low_rank = self._set_whole_weights(network, dict(read_tensors(self.files)))
+        init = self.config.get("init_lora_weights")
+        try:
+            if init in _INITS_THAT_PEFT_REPEATS and getattr(network, "is_loaded_in_4bit", False):
+                raise _Misfit(f"{init} changes the base's weights")
+            low_rank = self._set_whole_weights(network, dict(read_tensors(self.files)))
+        except _Misfit as misfit:  # It fitted the plain base.
+            raise UserError(
+                f"The adaptor {self.source.name} does not fit a 4-bit base: {misfit}. Leave load_in_4bit off."
+            ) from None
         if not low_rank:
             return
         import peft  # Slow to import.
 
         paths = sorted({path for path, _ in low_rank})
-        init = self.config.get("init_lora_weights")
         if merge or init in _INITS_THAT_PEFT_REPEATS:
             # A copy also unties the head from the embedding, so that an update to one does not reach the other.
             for layer in (_find(network, path, "layer") for path in paths):

@@ -11,7 +11,9 @@ import transformers
 from torch import nn
 
 from dllm_runner.errors import UserError
+from dllm_runner.models import four_bit
 from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.placement import Placement
 from dllm_runner.models.weights import read_shapes, read_tensors
 
 
@@ -20,7 +22,11 @@ def build_skeleton(checkpoint: Checkpoint) -> nn.Module:
         return transformers.AutoModelForMaskedLM.from_config(_config(checkpoint), trust_remote_code=False)
 
 
-def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
+    if len(placement.devices) > 1:
+        raise UserError("model_parallel is for LLaDA and Dream. Leave it out, and each device runs a replica.")
+    (device,), dtype = placement.devices, placement.dtype
+    quantisation = {"quantization_config": four_bit.transformers_config(dtype)} if placement.load_in_4bit else {}
     saved = read_shapes(checkpoint.files)
     with _quiet(), tempfile.TemporaryDirectory() as folder:
         # transformers would apply an adaptor that it found in the same folder, unasked and unchecked.
@@ -30,11 +36,12 @@ def load_network(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
             folder,
             config=_config(checkpoint),
             dtype=dtype,
-            device_map=None if device.type == "cpu" else {"": device},
+            device_map=None if device.type == "cpu" and not quantisation else {"": device},
             trust_remote_code=False,
             weights_only=True,
             ignore_mismatched_sizes=True,  # Reported below, with the remedy.
             output_loading_info=True,
+            **quantisation,
         )
     unusable = [
         key if isinstance(key, str) else key[0] for key in (*report["missing_keys"], *report["mismatched_keys"])

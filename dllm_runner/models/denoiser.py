@@ -30,6 +30,7 @@ class Denoiser(ABC):
         self.network = network
         table = next(embedding.parameters())
         self.device, self.dtype, self.vocabulary = table.device, table.dtype, len(table)
+        self.devices = {weight.device for weight in network.parameters()}
 
     @abstractmethod
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:

@@ -1,9 +1,13 @@
 """Faster forms of the same arithmetic, where the hardware has them."""
 
+import logging
 import platform
 
 import torch
 from torch import Tensor, nn
+
+from dllm_runner.errors import explain
+from dllm_runner.models.transformer import Transformer
 
 # Below this many weights, the cost of a call outweighs its arithmetic.
 _SMALLEST_PACKED = 256 * 256
@@ -44,3 +48,18 @@ def _can_pack(layer: nn.Module) -> bool:
         and layer.weight.dtype == torch.float32
         and layer.weight.numel() >= _SMALLEST_PACKED
     )
+
+
+def fuse_elementwise_steps(transformer: Transformer) -> None:
+    """Each step otherwise reads and writes its activations several times over."""
+    if not all(device.type == "cuda" for device in transformer.devices):
+        return
+    try:
+        from dllm_runner.models import triton_kernels
+
+        trial = torch.ones(1, 16, device=transformer.device, dtype=transformer.dtype)
+        triton_kernels.gated(trial, trial)
+    except Exception as error:  # Triton is missing on some platforms, and needs a C compiler on the others.
+        logging.getLogger(__name__).warning("Running slower, without Triton's kernels. %s", explain(error))
+    else:
+        transformer.rotate, transformer.gated = triton_kernels.rotate, triton_kernels.gated

@@ -1,20 +1,23 @@
 """From a checkpoint to a denoiser."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
+from dllm_runner.models import four_bit
 from dllm_runner.models.architecture import Architecture, read_architecture
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
 from dllm_runner.models.families import BERT
-from dllm_runner.models.kernels import pack_linear_layers
+from dllm_runner.models.kernels import fuse_elementwise_steps, pack_linear_layers
 from dllm_runner.models.masked_lm import MaskedLM
-from dllm_runner.models.transformer import Transformer, build_network
+from dllm_runner.models.placement import Placement, free_bytes, spread_layers
+from dllm_runner.models.transformer import Block, Transformer, build_network
 from dllm_runner.models.weights import read_shapes, read_tensors
 
 
@@ -60,30 +63,30 @@ class Loader:
     """Loads denoisers. With `keep_base`, the next one on the same base reads only its adaptor."""
 
     def __init__(self, keep_base: bool = False) -> None:
-        self._keep_base = keep_base
+        self.keep_base = keep_base
         self._bases: dict[tuple[object, ...], nn.Module] = {}
 
-    def load(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Denoiser:
+    def load(self, checkpoint: Checkpoint, placement: Placement) -> Denoiser:
         try:
-            network = self._base(checkpoint, device, dtype)
+            network = self._base(checkpoint, placement)
             if checkpoint.adaptor:
-                # In 16 bits, merging would round small updates away.
-                checkpoint.adaptor.apply(network, merge=dtype == torch.float32)
+                # In 16 bits or 4, merging would round small updates away.
+                checkpoint.adaptor.apply(network, merge=placement.dtype == torch.float32 and not placement.load_in_4bit)
         except torch.OutOfMemoryError as error:
             raise UserError(
-                f"The weights of {checkpoint.source.name} do not fit on {device}. "
+                f"The weights of {checkpoint.source.name} do not fit on {placement}. "
                 "Free it, or pass --dtype bfloat16, --load-in-4bit or --model-parallel."
             ) from error
         pack_linear_layers(network)
         return make_denoiser(network, checkpoint)
 
-    def _base(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
-        if not self._keep_base:
-            return _load_base(checkpoint, device, dtype)
-        key = (checkpoint.digest, device, dtype)
+    def _base(self, checkpoint: Checkpoint, placement: Placement) -> nn.Module:
+        if not self.keep_base:
+            return _load_base(checkpoint, placement)
+        key = (checkpoint.digest, placement)
         if key not in self._bases:
             self._bases.clear()  # First, so that two bases are never in memory together.
-            self._bases[key] = _load_base(checkpoint, device, dtype)
+            self._bases[key] = _load_base(checkpoint, placement)
         return _share(self._bases[key])
 
 
@@ -93,20 +96,36 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
         denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
     else:
         denoiser = Transformer(network, read_architecture(checkpoint.config))
+        fuse_elementwise_steps(denoiser)
     _check_tokenizer(checkpoint, denoiser.vocabulary)
     return denoiser
 
 
-def _load_base(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if checkpoint.family is BERT:
         from dllm_runner.models.bert_weights import load_network
 
-        return load_network(checkpoint, device, dtype)
-    network = build_network(_architecture(checkpoint, read_shapes(checkpoint.files)))
-    for name, tensor in read_tensors(checkpoint.files):
+        return load_network(checkpoint, placement)
+    architecture = _architecture(checkpoint, read_shapes(checkpoint.files))
+    return fill_network(architecture, read_tensors(checkpoint.files), placement)
+
+
+def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]], placement: Placement) -> nn.Module:
+    """Each tensor goes straight to its device, in its final form."""
+    network, devices = build_network(architecture), placement.devices
+    homes = spread_layers(network, Block, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
+    for name, tensor in tensors:
+        device = next(devices[home] for path, home in homes.items() if not path or f"{name}.".startswith(f"{path}."))
+        path, _, attribute = name.rpartition(".")
+        layer = network.get_submodule(path)
+        in_block = path.startswith(architecture.names.blocks)
+        if placement.load_in_4bit and in_block and isinstance(layer, nn.Linear) and attribute == "weight":
+            network.set_submodule(path, four_bit.quantised(layer, tensor.to(placement.dtype), device))
+            continue
         # Swapping in place keeps a tied head tied. The copy lets go of the file, which a trainer may overwrite.
-        weight = nn.Parameter(tensor.to(device, dtype, copy=True), requires_grad=False)
+        weight = nn.Parameter(tensor.to(device, placement.dtype, copy=True), requires_grad=False)
         torch.utils.swap_tensors(network.get_parameter(name), weight)
+    network.is_loaded_in_4bit = placement.load_in_4bit  # type: ignore[assignment]  # PEFT looks for this.
     return network
 
 
@@ -132,5 +151,6 @@ def _check_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> None:
 def _share(network: nn.Module) -> nn.Module:
     """New layers and parameters over the same storage."""
     memo = {id(buffer): buffer for buffer in network.buffers()}
-    memo |= {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    for weight in network.parameters():  # A quantised weight is of its own class, and no adaptor replaces it.
+        memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False) if type(weight) is nn.Parameter else weight
     return copy.deepcopy(network, memo)

@@ -18,17 +18,17 @@ from dllm_runner.models.attention import Packing
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 
 
+class Block(nn.Module):
+    """Layers that stay together on one device."""
+
+
 def build_network(shape: Architecture) -> nn.Module:
     """The layers, without storage."""
     names, width, kv_width = shape.names, shape.width, shape.kv_heads * shape.head_width
     with torch.device("meta"):
         # Given a weight, an embedding skips its random initialisation, which on this device imports the compiler.
         embedding = nn.Embedding(shape.vocabulary, width, _weight=torch.empty(shape.vocabulary, width))
-        layers: dict[str, nn.Module] = {
-            names.embedding: embedding,
-            names.final_norm: nn.RMSNorm(width, shape.norm_eps),
-            names.head: nn.Linear(width, shape.vocabulary, bias=False),
-        }
+        layers: dict[str, nn.Module] = {names.embedding: embedding}
         for index in range(shape.layers):
             block = {
                 names.attention_norm: nn.RMSNorm(width, shape.norm_eps),
@@ -41,7 +41,10 @@ def build_network(shape: Architecture) -> nn.Module:
                 names.up: nn.Linear(width, shape.mlp_width, bias=False),
                 names.down: nn.Linear(shape.mlp_width, width, bias=False),
             }
+            layers[f"{names.blocks}.{index}"] = Block()
             layers |= {f"{names.blocks}.{index}.{name}": layer for name, layer in block.items()}
+        layers[names.final_norm] = nn.RMSNorm(width, shape.norm_eps)
+        layers[names.head] = nn.Linear(width, shape.vocabulary, bias=False)
     if shape.tied_head:
         layers[names.head].weight = embedding.weight
 
@@ -57,7 +60,7 @@ def build_network(shape: Architecture) -> nn.Module:
     return network.eval()
 
 
-class _Block(NamedTuple):
+class _Layers(NamedTuple):
     attention_norm: nn.Module
     query: nn.Module
     key: nn.Module
@@ -77,13 +80,14 @@ class Transformer(Denoiser):
             network.get_submodule, (names.embedding, names.final_norm, names.head)
         )
         self._blocks = [
-            _Block(
-                *(network.get_submodule(f"{names.blocks}.{index}.{getattr(names, role)}") for role in _Block._fields)
+            _Layers(
+                *(network.get_submodule(f"{names.blocks}.{index}.{getattr(names, role)}") for role in _Layers._fields)
             )
             for index in range(shape.layers)
         ]
         self._devices = [next(block.attention_norm.parameters()).device for block in self._blocks]
-        self._head_device = next(self._final_norm.parameters()).device
+        self._norm_device = next(self._final_norm.parameters()).device
+        self._head_device = next(self._head.parameters(), self._final_norm.weight).device
         super().__init__(network, self._embedding)
         exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32) / shape.head_width
         self._frequencies = {device: (1 / shape.rope_theta**exponents).to(device) for device in self._devices}
@@ -123,7 +127,7 @@ class Transformer(Denoiser):
             hidden = hidden + block.attention_out(attended)
             normed = block.mlp_norm(hidden)
             hidden = hidden + block.down(self.gated(block.gate(normed), block.up(normed)))
-        return self._final_norm(hidden.to(self._head_device))
+        return self._final_norm(hidden.to(self._norm_device)).to(self._head_device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

@@ -1,14 +1,15 @@
 """The main verb: a model and some tasks in, a run folder out."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.engine.engine import Engine, Runner
+from dllm_runner.engine.engine import Runner
+from dllm_runner.engine.team import led_by_first_rank, open_runner
 from dllm_runner.harness.session import Session
 from dllm_runner.harness.surroundings import quiet_harness
 from dllm_runner.journal import JOURNAL, Journal
@@ -38,12 +39,13 @@ def evaluate(
     Without `output`, nothing is written and nothing can be resumed. `listeners` are called with each event of
     `dllm_runner.events`. Setting `cancel` ends the run with the status "stopped", or raises Stopped if it has not
     begun. A task that fails gives the status "failed", or with `fail_on_error` raises TaskError. Bad input raises
-    UserError.
+    UserError. Under torchrun and its like, ranks other than 0 serve that one, and return an empty dict.
     """
     parsed = Options.parse({"model": model, "tasks": tasks, "output": output, **options})
     return run_evaluation(parsed, listeners=listeners, cancel=cancel)
 
 
+@led_by_first_rank
 def run_evaluation(
     options: Options,
     *,
@@ -66,7 +68,7 @@ def run_evaluation(
         if options.output:
             folder = stack.enter_context(claim_folder(Path(options.output).expanduser(), overwrite=options.overwrite))
             settings = {task.name: task.settings for task in plan.tasks}
-            journal = Journal(folder / JOURNAL, record.fingerprint(plan.checkpoint, plan.dtype), settings)
+            journal = Journal(folder / JOURNAL, record.fingerprint(plan.checkpoint, plan.placements[0]), settings)
             stack.callback(journal.close)
         started = _announce(plan, journal, log)
         for warning in (warning for check in checks for warning in check(started)):
@@ -76,7 +78,7 @@ def run_evaluation(
         about = {
             "model": started.model,
             "adaptor": started.adaptor,
-            "environment": record.describe_environment(plan.devices),
+            "environment": record.describe_environment(plan.placements),
         }
         conclude = partial(conclude_run, session, plan.selection, options, about, log, folder)
         try:
@@ -90,7 +92,7 @@ def run_evaluation(
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:
     documents = [document for task in plan.tasks for document in task.documents]
     started = events.Started(
-        model=record.describe_model(plan.checkpoint, plan.dtype),
+        model=record.describe_model(plan.checkpoint, plan.placements[0]),
         adaptor=record.describe_adaptor(plan.checkpoint),
         settings={task.name: task.reported_settings for task in plan.tasks},
         documents=len(documents),
@@ -107,8 +109,6 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
     return started
 
 
-@contextmanager
-def _open_runner(plan: Plan, loader: Loader, log: RunLog) -> Iterator[Runner]:
-    log.note(f"Loading the weights on {', '.join(map(str, plan.devices))}")
-    denoiser = loader.load(plan.checkpoint, plan.devices[0], plan.dtype)
-    yield Engine.for_checkpoint(denoiser, plan.checkpoint, plan.options.batch_size)
+def _open_runner(plan: Plan, loader: Loader, log: RunLog) -> Runner:
+    log.note(f"Loading the weights on {', '.join(map(str, plan.placements))}")
+    return open_runner(plan.checkpoint, plan.options, plan.placements, loader)

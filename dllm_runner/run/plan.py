@@ -4,15 +4,14 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from dllm_runner.engine.worker import own_placements
 from dllm_runner.errors import Stopped, UserError, did_you_mean
 from dllm_runner.harness.catalog import Leaf, Selection, select
 from dllm_runner.harness.preparation import PreparedTask, prepare_task
 from dllm_runner.harness.settings import resolve_sampling
 from dllm_runner.harness.task_loading import check_task
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
-from dllm_runner.models.devices import choose_devices, choose_dtype
+from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
 from dllm_runner.run.log import RunLog
 
@@ -20,8 +19,7 @@ from dllm_runner.run.log import RunLog
 @dataclass(frozen=True)
 class Plan:
     options: Options
-    devices: list[torch.device]
-    dtype: torch.dtype
+    placements: list[Placement]  # One for each replica that this process starts. All have one dtype.
     checkpoint: Checkpoint
     selection: Selection
     tasks: list[PreparedTask]  # Without those that failed to load.
@@ -29,7 +27,7 @@ class Plan:
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
     """The quickest checks come first. Reads no weights."""
-    devices = choose_devices(options.device)
+    placements = own_placements(options)
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
     selection = select(options.tasks, options.include_path)
@@ -60,7 +58,7 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
     _check_primary_metric(options.primary_metric, tasks, log)
     for warning in (warning for task in tasks for warning in task.warnings):
         log.warn(warning)
-    return Plan(options, devices, choose_dtype(options.dtype, devices[0]), checkpoint, selection, tasks)
+    return Plan(options, placements, checkpoint, selection, tasks)
 
 
 def _options_for(leaf: Leaf, options: Options) -> Options:

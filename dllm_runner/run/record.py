@@ -7,20 +7,22 @@ from typing import Any
 import torch
 
 import dllm_runner
+from dllm_runner.engine.store import current_launch
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.models.devices import dtype_name
+from dllm_runner.models.placement import Placement
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "datasets", "lm_eval")
 
 
-def describe_model(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+def describe_model(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     return {
         "name": checkpoint.source.name,
         "path": str(checkpoint.source.folder),
         "family": checkpoint.family.name,
         "revision": checkpoint.source.revision,
         "digest": checkpoint.digest,
-        "dtype": dtype_name(dtype),
+        "dtype": placement.dtype_name,
+        "load_in_4bit": placement.load_in_4bit,
         "max_length": checkpoint.max_length,
         **checkpoint.origins,
     }
@@ -37,22 +39,25 @@ def describe_adaptor(checkpoint: Checkpoint) -> dict[str, Any] | None:
     }
 
 
-def fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     """What every saved answer is tied to."""
     return {
         "model": checkpoint.digest,
         "adaptor": checkpoint.adaptor and checkpoint.adaptor.digest,
         "tokenizer": checkpoint.tokenizer.digest,
-        "dtype": dtype_name(dtype),
+        "dtype": placement.dtype_name,
+        "load_in_4bit": placement.load_in_4bit,
     }
 
 
-def describe_environment(devices: list[torch.device]) -> dict[str, Any]:
+def describe_environment(placements: list[Placement]) -> dict[str, Any]:
+    devices = [device for placement in placements for device in placement.devices]
     return {
         "devices": [
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
             for device in devices
         ],
+        "replicas": launch.size if (launch := current_launch()) else len(placements),
         "cuda": torch.version.cuda,
         "platform": platform.platform(),
         "python": platform.python_version(),

@@ -13,7 +13,7 @@ class OtherRunError(UserError):
 
 
 class TaskError(RuntimeError):
-    """A task failed, and `fail_on_error` is on."""
+    """A task failed. It ends the run only under `fail_on_error`."""
 
 
 class Stopped(Exception):

@@ -51,6 +51,12 @@ class Options:
     tasks: tuple[str, ...] = _tasks("names", "Tasks, groups, globs or task files, separated by commas.", default=())
     include_path: tuple[str, ...] = _tasks("names", "Folders of further task files.", default=())
     data_dir: str | None = _tasks("text", "A folder of data sets as ORG/NAME, tried before the Hub.", unset="none")
+    question_column: str = _tasks("text", "In a CSV, TSV or JSON task, the column of questions.", default="question")
+    answer_column: str = _tasks("text", "In a CSV, TSV or JSON task, the column of answers.", default="answer")
+    choice_columns: tuple[str, ...] = _tasks(
+        "names", "In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.",
+        default=(), unset="choices, or A, B and so on",
+    )
     limit: int | float | None = _tasks(
         "amount", "The first documents of each task: a whole number is a count, and a decimal up to 1.0 a fraction.",
         unset="everything", minimum=1e-9,

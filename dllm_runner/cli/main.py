@@ -15,7 +15,7 @@ from dllm_runner.report.plain_text import printable
 COMMANDS = {
     "run": "Evaluate a model on some tasks",
     "demo": "Score ModernBERT on a small quiz, to see how it all works",
-    "tasks": "List the tasks",
+    "tasks": "List the tasks, or copy one to edit",
 }
 
 

@@ -13,7 +13,10 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError, did_you_mean, explain
-from dllm_runner.harness.index import build_index
+from dllm_runner.harness.index import build_index, stock_index
+from dllm_runner.harness.table_task import is_table
+from dllm_runner.harness.task_checks import check_readable, check_task_file
+from dllm_runner.harness.user_index import index_folder
 
 _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
 
@@ -28,6 +31,10 @@ class Leaf:
     inline: bool = False
     reached_through: tuple[str, ...] = ()  # Groups and tags, outermost first.
 
+    @property
+    def is_table(self) -> bool:
+        return self.path is not None and is_table(self.path.name)
+
 
 Task.register(Leaf)  # So that lm-eval's groups count a leaf among their tasks.
 
@@ -39,7 +46,7 @@ class Selection:
 
 
 def select(names: Sequence[str], include_path: Sequence[str] = ()) -> Selection:
-    """Names may be tasks, groups, tags, globs or YAML files. A task that is reached twice runs once."""
+    """Names may be tasks, groups, tags, globs, YAML files or tables. A task that is reached twice runs once."""
     if not names:
         raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
     index = build_index(include_path)
@@ -68,6 +75,8 @@ def _is_glob(name: str) -> bool:
 def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
     if name.lower().endswith((".yaml", ".yml")):
         yield _entry_from_file(Path(name).expanduser(), index)
+    elif is_table(name):
+        yield Entry(Path(name).stem, Kind.TASK, Path(name).expanduser().absolute())
     elif name in index:
         yield index[name]
     elif _is_glob(name) and (matches := sorted(fnmatch.filter(index, name))):
@@ -79,6 +88,7 @@ def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
 def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
     if not path.is_file():
         raise UserError(f"The task file {path} does not exist. Check the path.")
+    check_readable(path)
     try:
         config = load_yaml(path, resolve_func=False)
         found: dict[str, Entry] = {}
@@ -87,7 +97,8 @@ def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
         raise UserError(f"{path} is not a task file ({explain(error)}). It needs a `task` or `group` key.") from error
     entry = next(iter(found.values()))
     if entry.kind is Kind.GROUP:  # Its members are usually the files beside it.
-        index.update(TaskIndex.build([path.resolve().parent]))
+        check_task_file(path)
+        index.update(index_folder(path.resolve().parent, stock_index))
     return entry
 
 

@@ -15,6 +15,7 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
+from dllm_runner.harness.user_index import index_folder
 
 STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
 OWN_TASKS = Path(__file__).parent / "tasks"
@@ -26,7 +27,7 @@ def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"include_path names {folder}, which is not a folder. Check the path.")
-    layers = [TaskIndex.build([folder.resolve()]) for folder in reversed(folders)]
+    layers = [index_folder(folder.resolve(), stock_index) for folder in reversed(folders)]
     return ChainMap({}, *layers, _own_index(), _LazyStockIndex())
 
 

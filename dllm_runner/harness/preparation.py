@@ -16,6 +16,7 @@ from dllm_runner.harness.catalog import Leaf
 from dllm_runner.harness.encoding import Encoder, Origin, request_key
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.harness.surroundings import stock_seeds
+from dllm_runner.harness.task_errors import naming_the_key
 from dllm_runner.harness.task_loading import load_task
 from dllm_runner.journal import Label
 from dllm_runner.models.checkpoint import Checkpoint
@@ -83,7 +84,7 @@ def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> Prepar
 
 def build_documents(leaf: Leaf, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
     """The part that needs no model: the documents, with the prompts that they have in a full run of lm-eval."""
-    with stock_seeds():
+    with stock_seeds(), naming_the_key(leaf):
         task = load_task(leaf, options)
         total = len(getattr(task, "task_docs", None) or task.eval_docs)
         chosen = _choose_documents(leaf.task_name, total, options)

@@ -13,11 +13,14 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
+from dllm_runner.harness.table_task import table_task
+from dllm_runner.harness.task_errors import check_loaded, check_syntax
 from dllm_runner.options import Options
 
 
 def check_task(leaf: Leaf, options: Options) -> None:
     """What the file alone can tell, before any of its code or data loads."""
+    check_syntax(leaf)
     config = read_config(leaf, resolve_functions=False)
     if config.get("unsafe_code") and not options.allow_code_execution:
         raise UserError(
@@ -29,19 +32,21 @@ def check_task(leaf: Leaf, options: Options) -> None:
 
 def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
     """Unresolved, a `!function` is a string and its module is not imported."""
-    config = {} if leaf.inline else load_yaml(leaf.path, resolve_func=resolve_functions)
+    config = {} if leaf.inline or leaf.is_table else load_yaml(leaf.path, resolve_func=resolve_functions)
     return config | deepcopy(leaf.overrides) | {"task": leaf.task_name}
 
 
 def load_task(leaf: Leaf, options: Options) -> Task:
     config = read_config(leaf, resolve_functions=True)
     if leaf.path:
+        config |= table_task(leaf.path, options) if leaf.is_table else {}
         _anchor_data_paths(config, leaf.path.parent)
     if options.data_dir and config.get("dataset_path"):
         local = Path(options.data_dir).expanduser() / config["dataset_path"]
         if local.is_dir():
             config["dataset_path"] = str(local.resolve())
     task = TaskFactory().build(Entry(leaf.task_name, Kind.TASK, None, cfg=config), registry={})
+    check_loaded(leaf, task)
 
     # As lm-eval has it: a task that says 0 shots keeps 0.
     shots = task.get_config("num_fewshot")

@@ -12,6 +12,7 @@ from dllm_runner.engine.engine import Runner
 from dllm_runner.engine.team import led_by_first_rank, open_runner
 from dllm_runner.harness.session import Session
 from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.harness.task_errors import locate_error
 from dllm_runner.journal import JOURNAL, Journal
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
@@ -74,7 +75,7 @@ def run_evaluation(
         for warning in (warning for check in checks for warning in check(started)):
             log.warn(warning)
 
-        session = Session(plan.tasks, journal.saved if journal else {}, journal, log.emit, log.fail)
+        session = Session(plan.tasks, journal.saved if journal else {}, journal, log.emit, partial(_fail, plan, log))
         about = {
             "model": started.model,
             "adaptor": started.adaptor,
@@ -87,6 +88,10 @@ def run_evaluation(
             conclude(error)  # What was finished is written first.
             raise
         return conclude(None)
+
+
+def _fail(plan: Plan, log: RunLog, task_name: str, error: Exception) -> None:
+    log.fail(task_name, locate_error(plan.selection.leaves[task_name], error))
 
 
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:

@@ -1,0 +1,34 @@
+"""dllm-eval compare"""
+
+import argparse
+import json
+from pathlib import Path
+
+from dllm_runner.cli.outcome import EXIT_STATUS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="Run folders, ours or lm-eval's. The first is the baseline."
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON, with every subtask and flipped document.")
+    form.add_argument("--markdown", action="store_true", help="Print Markdown.")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="Also write a page.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from dllm_runner.report.comparison import compare
+    from dllm_runner.report.comparison_views import comparison_blocks, write_comparison_page
+    from dllm_runner.report.layout import print_blocks, to_markdown
+
+    comparison = compare(arguments.runs)
+    if arguments.html:
+        write_comparison_page(comparison, arguments.html.expanduser())
+    if arguments.json:
+        print(json.dumps(comparison, indent=2))
+    elif arguments.markdown:
+        print(to_markdown(comparison_blocks(comparison)), end="")
+    else:
+        print_blocks(comparison_blocks(comparison))
+    return EXIT_STATUS["complete"]

@@ -1,0 +1,51 @@
+"""A run's scores beside those that its recipe's authors published."""
+
+from collections.abc import Iterator
+
+from dllm_runner.report.layout import Block, Heading, Paragraph, Table
+from dllm_runner.report.runs import Results
+from dllm_runner.report.scores import metric_label, show
+
+_NOISE = {True: "within noise", False: "beyond noise", None: "not tested"}
+
+
+def published_blocks(results: Results) -> Iterator[Block]:
+    recipe = results.get("recipe")
+    if not recipe or not recipe["scores"]:
+        return
+    yield Heading(f"Against the recipe {recipe['name']}")
+    rows = [
+        (
+            task,
+            metric_label(metric := entry["metric"]),
+            show(metric, entry["score"]),
+            show(metric, entry["published"]),
+            show(metric, entry["gap"], signed=True),
+            _NOISE[entry["within_noise"]],
+        )
+        for task, entry in recipe["scores"].items()
+    ]
+    yield Table(("Task", "Metric", "This run", "Published", "Gap", "Verdict"), rows, numeric=(2, 3, 4))
+
+    tasks_of: dict[str, list[str]] = {}
+    for task, entry in recipe["scores"].items():
+        for deviation in entry["deviations"]:
+            tasks_of.setdefault(deviation, []).append(task)
+    for deviation, tasks in tasks_of.items():
+        where = "" if len(tasks) == len(recipe["scores"]) else f" in {', '.join(tasks)}"
+        yield Paragraph(f"Deviation{where}: {deviation}")
+    if not tasks_of:
+        yield Paragraph("No deviation from the recipe.")
+    sources = dict.fromkeys(entry["source"] for entry in recipe["scores"].values() if entry["source"])
+    yield from (Paragraph(f"Source: {source}") for source in sources)
+
+
+def published_lines(results: Results) -> list[str]:
+    """The same for a log."""
+    lines = []
+    for block in published_blocks(results):
+        if isinstance(block, Table):
+            lines += ["{} {}: {} against the published {} ({}, {})".format(*row) for row in block.rows]
+        elif isinstance(block, Paragraph):
+            lines.append(block.text)
+    return lines

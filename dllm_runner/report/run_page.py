@@ -1,0 +1,164 @@
+"""report.html: everything about one run, in one file."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.report import plots
+from dllm_runner.report.layout import Block, Heading, Paragraph, Table
+from dllm_runner.report.pages import write_page
+from dllm_runner.report.published import published_blocks
+from dllm_runner.report.runs import Results, read_run
+from dllm_runner.report.sample_data import packed_samples
+from dllm_runner.report.samples import as_text
+from dllm_runner.report.scores import (
+    headline_tasks,
+    is_share,
+    metric_label,
+    metrics_of,
+    read_score,
+    show,
+    show_interval,
+    some_of,
+)
+
+REPORT = "report.html"
+FIRST_WARNINGS = 6
+FEWEST_TO_PLOT = 3  # Fewer scores read as well from the table.
+MOST_TO_PLOT = 40
+
+_COSTS = {
+    "forward_passes": ("Forward passes", ",d"),
+    "tokens_fed": ("Tokens fed", ",d"),
+    "reply_tokens": ("Reply tokens", ",d"),
+    "tokens_per_forward": ("TPF", ".2f"),
+    "tokens_per_second": ("Tokens/s", ",.1f"),
+    "seconds": ("Seconds", ",.1f"),
+}
+
+
+def write_report(folder: str | os.PathLike[str], path: Path | None = None) -> Path:
+    """Writes the page of a run, by default into its folder."""
+    run = read_run(folder)
+    path = path or run.folder / REPORT
+    names = [(run.results.get(part) or {}).get("name") for part in ("model", "adaptor")]
+    write_page(
+        path,
+        "page.html",
+        scripts=("elements.js", "replay.js", "browser.js"),
+        title=" + ".join(_short(name) for name in names if name) or run.name,
+        blocks=[*_status(run.results), *_scores(run.results), *published_blocks(run.results)],
+        sample_data=packed_samples(run),
+        appendix=[*_cost(run.results), *_setup(run.results)],
+    )
+    return path
+
+
+def _short(name: str) -> str:
+    return Path(name).name if name.count("/") != 1 else name
+
+
+def _status(results: Results) -> Iterator[Block]:
+    documents = sum(size["effective"] for size in results.get("n-samples", {}).values())
+    facts = [f"{documents:,} documents"]
+    if "started" in results:
+        facts += [f"started {results['started'][:16].replace('T', ' at ')}", f"{results['seconds']:,.0f} s"]
+    yield Paragraph(" · ".join(facts))
+    if results["status"] != "complete":
+        yield Paragraph(f"This run is not complete: it {results['status']}.", warning=True)
+    warnings = [f"{task} failed: {cause}" for task, cause in results.get("failures", {}).items()]
+    warnings += results.get("warnings", ())
+    yield from (Paragraph(warning, warning=True) for warning in warnings[:FIRST_WARNINGS])
+    if rest := warnings[FIRST_WARNINGS:]:
+        yield Table(("Warning",), [(warning,) for warning in rest], f"{len(rest)} more warnings", folded=True)
+
+
+def _scores(results: Results) -> Iterator[Block]:
+    headlines = headline_tasks(results)
+    if not headlines:
+        return
+    yield Heading("Scores")
+    yield _score_table(results, headlines)
+    if parts := [task for task in results["results"] if task not in headlines and metrics_of(results, task)]:
+        yield _score_table(results, parts, title=f"All {len(parts)} subtasks and subgroups", folded=True)
+
+    published = (results.get("recipe") or {}).get("scores", {})
+    bars = []
+    for task in headlines:
+        score = read_score(results, task, metrics_of(results, task)[0])
+        if score.value is not None and is_share(score.metric, score.value):
+            entry = published.get(task, {})
+            theirs = entry["published"] if entry.get("metric") == score.metric else None
+            bars.append(plots.Bar(task, score.value, score.interval, theirs))
+    if FEWEST_TO_PLOT <= len(bars) <= MOST_TO_PLOT:
+        key = "; ◇ published" if any(bar.published is not None for bar in bars) else ""
+        yield plots.intervals(bars, f"Score in percent, with its 95% interval{key}")
+
+
+def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:
+    rows = [
+        (
+            "" if position else task,
+            metric_label(metric),
+            show(metric, (score := read_score(results, task, metric)).value),
+            ", ".join(score.marks),
+            show_interval(metric, score.interval),
+            f"{score.documents:,}",
+        )
+        for task in tasks
+        for position, metric in enumerate(metrics_of(results, task))
+    ]
+    return Table(("Task", "Metric", "Score", "", "95% interval", "Documents"), rows, numeric=(2, 4, 5), **style)
+
+
+def _cost(results: Results) -> Iterator[Block]:
+    if not (costs := results.get("cost")):
+        return
+    yield Heading("Cost")
+    total = {key: sum(cost[key] for cost in costs.values()) for key in ("forward_passes", "tokens_fed", "seconds")}
+    yield Paragraph(
+        "{forward_passes:,} forward passes over {tokens_fed:,} tokens, in {seconds:,.1f} s.".format(**total)
+    )
+    counts = results.get("counts", {})
+    counted = list(dict.fromkeys(name for task in counts.values() for name, count in task.items() if count))
+    rows = [
+        (
+            task,
+            *(format(cost[key], style) if cost.get(key) else "" for key, (_, style) in _COSTS.items()),
+            *(str(counts.get(task, {}).get(name, "")) for name in counted),
+        )
+        for task, cost in costs.items()
+    ]
+    columns = (
+        "Task",
+        *(title for title, _ in _COSTS.values()),
+        *(name.replace("_", " ").capitalize() for name in counted),
+    )
+    folded = len(rows) > 12
+    yield Table(columns, rows, "By task" if folded else "", numeric=range(1, len(columns)), folded=folded)
+
+
+def _setup(results: Results) -> Iterator[Block]:
+    yield Heading("Settings and environment")
+    settings = results.get("settings", {})
+    tasks_with: dict[str, dict[str, list[str]]] = {}
+    for task, values in settings.items():
+        for name, value in values.items():
+            if value is not None:
+                tasks_with.setdefault(name, {}).setdefault(_literal(value), []).append(task)
+    rows = [
+        (name, value, "all" if len(tasks) == len(settings) else some_of(tasks))
+        for name, values in tasks_with.items()
+        for value, tasks in values.items()
+    ]
+    yield Table(("Setting", "Value", "Tasks"), rows)
+    for part in ("model", "adaptor", "options", "environment"):
+        if facts := results.get(part):
+            listed = [(name, _literal(value)) for name, value in facts.items() if value is not None]
+            yield Table(("Name", "Value"), listed, part.capitalize(), folded=True)
+
+
+def _literal(value: Any) -> str:
+    # Unwrapping a list of one stop string would hide its line breaks.
+    return repr(value) if isinstance(value, list) else as_text(value)

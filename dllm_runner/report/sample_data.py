@@ -1,0 +1,109 @@
+"""Packs a run's samples and traces for the page's browser.
+
+They go in gzipped parts that the page opens on demand, so that it loads as quickly for all of MMLU as for ten
+documents, and so that writing it holds one part in memory at a time.
+"""
+
+import base64
+import gzip
+import json
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.journal import JOURNAL
+from dllm_runner.report.runs import Run, Sample
+from dllm_runner.report.samples import as_text, is_right, question_of
+from dllm_runner.report.scores import metric_label, metrics_of
+
+PART_SIZE = 200
+_ENDINGS = {"end": "ended by the model", "stop": "ended by a stop string", "length": "cut off by the canvas"}
+
+
+class _Traces:
+    """Finds traces in a journal without holding them: for BBH they take 150 MB."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._offsets: dict[str, int] = {}
+        if journal.exists():
+            with journal.open("rb") as file:
+                for line in file:
+                    if b'"pieces"' in line and line.endswith(b"\n") and "answer" in (record := _parsed(line)):
+                        self._offsets[record["key"]] = file.tell() - len(line)
+
+    def read(self, key: str) -> dict[str, Any] | None:
+        if key not in self._offsets:
+            return None
+        with self._journal.open("rb") as file:
+            file.seek(self._offsets[key])
+            trace = json.loads(file.readline())["answer"]["trace"]
+        end = max((position + 1 for position, step in enumerate(trace["steps"]) if step is not None), default=0)
+        percents = [None if share is None else round(100 * share) for share in trace["confidences"][:end]]
+        return {"pieces": trace["pieces"][:end], "steps": trace["steps"][:end], "confidences": percents}
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(line))
+    except ValueError:  # A torn line is no answer: resuming drops it too.
+        return {}
+
+
+def packed_samples(run: Run) -> Iterator[tuple[str, str]]:
+    """Each part's element id and text, and last an index of them all."""
+    traces = _Traces(run.folder / JOURNAL)
+    samples = run.samples()
+    index = []
+    for part in count():
+        if not (batch := list(islice(samples, PART_SIZE))):
+            break
+        for place, sample in enumerate(batch):
+            metric = next(iter(metrics_of(run.results, sample["task"]) or sample["metrics"]), "")
+            index.append([sample["task"], sample["doc_id"], _tags(sample, metric), part, place])
+        yield f"samples-{part}", _pack([_shown(sample) for sample in batch])
+        yield (
+            f"traces-{part}",
+            _pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch]),
+        )
+    yield "sample-index", _pack(index)
+
+
+def _tags(sample: Sample, metric: str) -> list[str]:
+    """What the sample can be filtered by."""
+    right = is_right(sample, metric)
+    tags = [] if right is None else ["right" if right else "wrong"]
+    if any(isinstance(reply, str) and not reply.strip() for reply in sample["replies"]):
+        tags.append("empty")
+    if "length" in sample.get("finish_reasons", ()):
+        tags.append("cut off")
+    verdicts = (sample.get("details") or {}).get("verdicts") or []
+    if isinstance(verdicts, dict):  # By filter.
+        verdicts = verdicts.get(metric.partition(",")[2], [])
+    return list(dict.fromkeys([*tags, *map(as_text, verdicts)]))
+
+
+def _shown(sample: Sample) -> dict[str, Any]:
+    shown: dict[str, Any] = {"question": question_of(sample), "prompt": as_text(sample["prompt"])}
+    sections = [("Target", as_text(sample["target"]))]
+    if choices := sample.get("choices"):
+        if contexts := sample.get("contexts"):
+            choices = [f"…{context[-80:]}{choice}" for context, choice in zip(contexts, choices, strict=True)]
+        likelihoods = (value if value is not None and math.isfinite(value) else None for value in sample["replies"])
+        shown["choices"] = list(zip(choices, likelihoods, strict=False))
+    else:
+        shown["replies"] = [as_text(reply) for reply in sample["replies"]]
+        shown["endings"] = [_ENDINGS.get(reason) for reason in sample.get("finish_reasons", ())]
+        extracted = sample.get("extracted", {}).items()
+        sections[:0] = [(f"Extracted by {name}", as_text(value)) for name, value in extracted if name != "none"]
+    scores = (f"{metric_label(metric)}: {as_text(value)}" for metric, value in sample["metrics"].items())
+    sections.append(("Scores", "\n".join(scores)))
+    sections += [(name, as_text(value)) for name, value in (sample.get("details") or {}).items()]
+    return shown | {"sections": sections}
+
+
+def _pack(data: Any) -> str:
+    text = json.dumps(data, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()

@@ -1,0 +1,87 @@
+"""95% intervals for a score, and for the difference between two."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy  # Loads each part when first used. A single run needs only `special`: `stats` takes most of a second.
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+TAIL = 0.025
+RESAMPLES = 2000
+FEWEST_TO_RESAMPLE = 10  # Below this, a bootstrap interval is far too narrow.
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    def holds(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+
+def share_interval(right: int, documents: int) -> Interval:
+    """Wilson's interval, which keeps its width at 0% and 100%."""
+    z = float(scipy.special.ndtri(1 - TAIL))
+    centre, reach = right + z**2 / 2, z * math.sqrt(right * (documents - right) / documents + z**2 / 4)
+    low, high = ((centre + sign * reach) / (documents + z**2) for sign in (-1, 1))
+    return Interval(low if right else 0.0, high if right < documents else 1.0)
+
+
+def stderr_interval(value: float, stderr: float, documents: int) -> Interval | None:
+    if documents < 2 or stderr <= 0:
+        return None
+    reach = float(scipy.special.stdtrit(documents - 1, 1 - TAIL)) * stderr
+    return Interval(value - reach, value + reach)
+
+
+def flips_interval(gained: int, lost: int, documents: int) -> Interval:
+    """The change in accuracy on the same documents: the melded interval of Fay and Lumbard (2021).
+
+    It leaves out zero exactly when McNemar's exact test is significant, and holds for a handful of documents.
+    """
+    return Interval(_lowest_change(gained, lost, documents), 0.0 - _lowest_change(lost, gained, documents))
+
+
+def _lowest_change(gained: int, lost: int, documents: int) -> float:
+    # The change is F(2G - 1), where F is the share of documents that flip, and G the share of flips that gain.
+    # Each is drawn from the beta distribution behind the pessimistic end of its Clopper-Pearson interval.
+    flips = gained + lost
+    fewest, most = (flips, documents - flips + 1), (flips + 1, documents - flips)
+    if gained == 0:
+        return -1.0 if flips == documents else -float(scipy.stats.beta.ppf(1 - TAIL, *most))
+    surely_gains = scipy.stats.beta.cdf(0.5, gained, lost + 1) <= TAIL
+    quantiles = (np.arange(512) + 0.5) / 512
+    shape = fewest if surely_gains else most
+    flip_shares = scipy.stats.beta.ppf(quantiles, *shape) if shape[1] else np.ones(1)
+
+    def excess_tail(change: float) -> float:
+        return float(scipy.stats.beta.cdf((1 + change / flip_shares) / 2, gained, lost + 1).mean()) - TAIL
+
+    return float(scipy.optimize.brentq(excess_tail, -1, 1, xtol=1e-9))
+
+
+def paired_mean_interval(before: Values, after: Values) -> Interval | None:
+    """The paired t interval. Changes that are all alike say nothing about their spread."""
+    if np.ptp(after - before) < 1e-12:
+        return None
+    return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(1 - 2 * TAIL)))
+
+
+def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents: int) -> Interval | None:
+    """A paired bootstrap. `change` takes rows of document numbers, and gives the difference on each row."""
+    if documents < FEWEST_TO_RESAMPLE:
+        return None
+    low, high = scipy.stats.bootstrap(
+        (np.arange(documents),),
+        lambda rows, axis: change(rows.astype(np.int64)),
+        n_resamples=RESAMPLES,
+        batch=100,
+        confidence_level=1 - 2 * TAIL,
+        method="percentile",
+        random_state=0,
+    ).confidence_interval
+    return Interval(float(low), float(high)) if math.isfinite(low) and math.isfinite(high) else None

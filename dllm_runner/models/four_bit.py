@@ -29,3 +29,10 @@ def transformers_config(dtype: torch.dtype) -> Any:
         bnb_4bit_use_double_quant=SETTINGS["compress_statistics"],
         bnb_4bit_compute_dtype=dtype,
     )
+
+
+def keep_trained_arithmetic(network: nn.Module) -> None:
+    """On some CPUs bitsandbytes would repack the weights for a bfloat16 kernel, which fails on widths such as 96."""
+    for layer in network.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

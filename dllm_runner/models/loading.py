@@ -77,6 +77,7 @@ class Loader:
                 f"The weights of {checkpoint.source.name} do not fit on {placement}. "
                 "Free it, or pass --dtype bfloat16, --load-in-4bit or --model-parallel."
             ) from error
+        four_bit.keep_trained_arithmetic(network)
         pack_linear_layers(network)
         return make_denoiser(network, checkpoint)
 

@@ -1,0 +1,46 @@
+"""LLaDA-shaped models with random weights, for benchmarks that need no network."""
+
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.engine.requests import Generation
+from dllm_runner.models.architecture import Architecture
+from dllm_runner.models.transformer import build_network
+
+SHAPES = {
+    "100M": {"d_model": 768, "n_heads": 12, "n_layers": 12, "mlp_hidden_size": 2304, "vocab_size": 8192},
+    "8B": {"d_model": 4096, "n_heads": 32, "n_layers": 32, "mlp_hidden_size": 12_288, "vocab_size": 126_464},
+}
+MASK_ID = 1
+
+
+def write_config(folder: Path, shape: str) -> None:
+    """A config and a tokenizer. It has no end token, so no reply stops early."""
+    config = SHAPES[shape] | {"model_type": "llada", "mask_token_id": MASK_ID, "weight_tying": False}
+    config |= {"max_sequence_length": 4096, "rms_norm_eps": 1e-5, "rope_theta": 500_000.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    words = {f"w{index}": index for index in range(config["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+
+
+def random_weights(architecture: Architecture, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator(device).manual_seed(0)
+    for name, weight in build_network(architecture).named_parameters():
+        values = torch.randn(weight.shape, generator=generator, device=device, dtype=torch.bfloat16).mul_(0.02)
+        yield name, values if weight.ndim > 1 else values + 1
+
+
+def random_requests(count: int, shortest: int, longest: int, canvas: int, cache: str = "none") -> list[Generation]:
+    """Prompt lengths are spread evenly over their range. Blocks are of 32, and a step commits one token."""
+    rng = random.Random(0)
+    lengths = [round(shortest + (longest - shortest) * (index + 0.5) / count) for index in range(count)]
+    rng.shuffle(lengths)
+    sampling = Sampling(max_new_tokens=canvas, steps=canvas, block_length=32, cache=cache)
+    return [Generation(prompt=tuple(rng.choices(range(2, 8192), k=length)), sampling=sampling) for length in lengths]

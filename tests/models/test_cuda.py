@@ -1,0 +1,89 @@
+"""What differs on a GPU, against the portable path."""
+
+import pytest
+import torch
+
+from dllm_runner.models import transformer
+from dllm_runner.models.attention import Packing
+from dllm_runner.models.denoiser import Feed
+from tests import tiny
+
+pytestmark = pytest.mark.cuda
+GPU = torch.device("cuda", 0)
+
+
+def relative_error(found, expected):
+    return float((found.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())
+
+
+@pytest.mark.parametrize(("heads", "width"), [(32, 128), (28, 128), (6, 16), (3, 24)])
+def test_triton_kernels_match_the_portable_ones(heads, width):
+    from dllm_runner.models import triton_kernels
+
+    states, up = torch.randn(2, 37, heads, width, device=GPU)
+    angles = torch.randn(37, 1, width // 2, device=GPU)
+    turn = (angles.cos(), angles.sin())
+
+    assert relative_error(triton_kernels.rotate(states.clone(), *turn), transformer._rotate(states, *turn)) < 1e-6
+    gate, up = states.flatten(1), up.flatten(1)
+    assert relative_error(triton_kernels.gated(gate.clone(), up), transformer._gated(gate, up)) < 1e-5
+
+
+@pytest.mark.parametrize("key_heads", [8, 2])
+@pytest.mark.parametrize("windows", [(5, 32, 17), (1, 1, 1)])
+def test_fused_attention_reads_only_each_sequences_slot(key_heads, windows):
+    slots = [range(400, 700), range(3, 50), range(90, 300)]
+    feeds = [Feed((0,) * window, [0], 0, slot) for window, slot in zip(windows, slots, strict=True)]
+    queries = torch.randn(sum(windows), 8, 64, device=GPU, dtype=torch.bfloat16)
+    cache = torch.full((2, 800, key_heads, 64), torch.nan, device=GPU, dtype=torch.bfloat16)
+    for slot in slots:
+        cache[:, slot.start : slot.stop].normal_()
+    packing = Packing(feeds, GPU)
+
+    assert relative_error(packing._flash(queries, *cache), packing._portable(queries.float(), *cache.float())) < 1e-2
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_give_nearly_all_the_published_replies(family, dtype):
+    cases = tiny.cases("generation", family, False)
+    answers = tiny.answers(tiny.engine(family, dtype=dtype, device="cuda"), map(tiny.generation, cases))
+
+    assert sum(answer.text == case["reply"] for case, answer in zip(cases, answers, strict=True)) >= 0.8 * len(cases)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_sampled_replies_are_those_of_the_cpu(family):
+    cases = tiny.cases("generation", family, False)
+    requests = [tiny.generation(case, temperature=0.8, top_p=0.9) for case in cases]
+    on_cpu, on_gpu = (tiny.answers(tiny.engine(family, device=device), requests) for device in ("cpu", "cuda"))
+
+    assert [answer.text for answer in on_gpu] == [answer.text for answer in on_cpu]
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_one_model_over_two_devices(family):
+    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+    engine = tiny.engine(family, True, device=f"cuda:0,{second}", model_parallel=True)
+    cases = tiny.cases("generation", family, True)
+    requests = [tiny.generation(case, cache=cache) for case in cases for cache in ("none", "dual")]
+
+    assert engine.denoiser.devices == {GPU, torch.device(second)}
+    assert [answer.text for answer in tiny.answers(engine, requests)] == [
+        answer.text for answer in tiny.answers(tiny.engine(family, True), requests)
+    ]
+
+
+def test_a_pass_waits_for_the_gpu_once_however_many_requests_it_holds():
+    engine = tiny.engine("llada", dtype="bfloat16", device="cuda")
+    cases = tiny.cases("generation", "llada", False)
+    groups = [{str(index): tiny.generation(case, cache="dual")} for index, case in enumerate(cases)]
+    list(engine.run(groups))  # Constants go to the device the first time.
+
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            passes = len(list(engine.run(groups)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) <= passes

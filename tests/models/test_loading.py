@@ -1,0 +1,185 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.architecture import read_architecture
+from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.denoiser import Feed
+from dllm_runner.models.kernels import PackedLinear, pack_linear_layers
+from dllm_runner.models.loading import Loader
+from dllm_runner.models.placement import choose_placements, spread_layers
+from dllm_runner.models.transformer import Block, build_network
+from dllm_runner.options import Options
+from tests import tiny
+
+HUB_FILES = ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B"]
+
+
+def expected_logits(family):
+    return load_file(tiny.TINY / "expected" / f"logits-{family}.safetensors")
+
+
+def copy_with_config(family, folder, **changes):
+    shutil.copytree(tiny.model(family), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("key", ["logits", "logits_with_adaptor"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_logits_are_the_authors(family, key, device):
+    expected = expected_logits(family)
+    _, denoiser = tiny.load(tiny.model(family), tiny.adaptor(family) if "adaptor" in key else None, device=device)
+
+    found = tiny.logits(denoiser, expected["input_ids"].flatten().tolist())
+    torch.testing.assert_close(found, expected[key].squeeze(0), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_sequence_sees_its_neighbours_or_their_padding(family):
+    _, denoiser = tiny.load(tiny.model(family))
+    sequences = [tuple(range(start, start + length)) for start, length in [(0, 100), (50, 99), (7, 100), (300, 3)]]
+
+    with torch.inference_mode():
+        together = denoiser.logits(denoiser.encode([Feed(ids, [0, len(ids) - 1]) for ids in sequences]))
+    alone = torch.cat([tiny.logits(denoiser, ids)[[0, -1]] for ids in sequences])
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+
+
+def test_bert_batches_hold_a_few_percent_of_padding_at_most():
+    _, denoiser = tiny.load(tiny.model("bert"))
+    feeds = [Feed((1,) * length, [0]) for length in range(20, 220, 3)]
+
+    batches = [[len(feeds[index].tokens) for index in batch] for batch in denoiser._similar_lengths(feeds)]
+    assert len(batches) < len(feeds) / 2
+    assert sum(max(batch) * len(batch) for batch in batches) <= 1.03 * sum(map(sum, batches))
+
+
+@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "bert-base-uncased", "roberta-base"])
+def test_hub_models_give_the_logits_of_transformers(name):
+    from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+    checkpoint, denoiser = tiny.load.__wrapped__(name)
+    text = "The capital of France is"
+    ids = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    with torch.no_grad():
+        expected = AutoModelForMaskedLM.from_pretrained(name)(torch.tensor([ids])).logits[0]
+
+    assert [*checkpoint.special("cls"), *checkpoint.tokenizer.encode(text), *checkpoint.special("sep")] == ids
+    assert checkpoint.max_length == (8192 if "Modern" in name else 512)
+    assert checkpoint.source.revision
+    torch.testing.assert_close(tiny.logits(denoiser, ids), expected, atol=1e-3, rtol=0)
+
+
+def test_packed_layers_compute_the_same():
+    network = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 256, bias=False))
+    inputs, weight = torch.randn(256, 7).T[None], network[0].weight.detach()
+    with torch.no_grad():
+        expected = network(inputs)
+        pack_linear_layers(network)
+        if not isinstance(network[0], PackedLinear):
+            pytest.skip("needs oneDNN on x86")
+        torch.testing.assert_close(network(inputs), expected)
+    assert torch.equal(network[0].weight, weight)
+
+
+@pytest.mark.parametrize("name", HUB_FILES)
+def test_published_configs_give_the_published_weights(shared, name):
+    folder = shared / "hub-files" / name
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    network = build_network(read_architecture(json.loads((folder / "config.json").read_text())))
+
+    assert dict(network.named_parameters()).keys() == index["weight_map"].keys()
+    assert sum(weight.numel() for weight in network.parameters()) == index["metadata"]["total_size"] // 2
+
+
+@pytest.mark.parametrize("name", HUB_FILES)
+@pytest.mark.parametrize("free", [[1, 1], [1, 1, 1, 1], [1, 3]])
+def test_a_published_model_spreads_in_proportion_to_free_memory(shared, name, free):
+    network = build_network(read_architecture(json.loads((shared / "hub-files" / name / "config.json").read_text())))
+
+    homes = spread_layers(network, Block, free)
+    sizes = [0] * len(free)
+    for path, home in homes.items():
+        sizes[home] += sum(weight.numel() for weight in network.get_submodule(path).parameters())
+    assert sum(sizes) == sum(weight.numel() for weight in network.parameters())
+    assert [size / sum(sizes) for size in sizes] == pytest.approx([room / sum(free) for room in free], abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llada", {"num_experts": 64}, "num_experts to 64"),
+        ("llada", {"alibi": True}, "alibi"),
+        ("llada", {"rope": False}, "rope to False"),
+        ("llada", {"n_layers": 2}, "blocks.2.attn_norm"),
+        ("dream", {"rope_scaling": {"type": "yarn"}}, "rope_scaling to 'yarn'"),
+        ("dream", {"intermediate_size": 64}, "calls for"),
+        ("dream", {"model_type": "qwen2"}, "autoregressive"),
+        ("dream", {"model_type": "llada2_moe"}, "not supported"),
+        ("bert", {"intermediate_size": 64}, "no usable"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, family, changes, message):
+    with pytest.raises(UserError, match=message):
+        tiny.load(copy_with_config(family, tmp_path, **changes))
+
+
+def test_a_missing_or_short_shard_is_named(tmp_path):
+    folder = copy_with_config("llada", tmp_path)
+    shard = tmp_path / "model-00002-of-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"00002\.safetensors.*cut short"):
+        tiny.load(folder)
+    shard.unlink()
+    with pytest.raises(UserError, match="lacks model-00002"):
+        tiny.load(folder)
+
+
+def test_a_fused_head_that_left_its_embedding_is_used(tmp_path):
+    folder = copy_with_config("bert", tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["decoder.weight"] = torch.zeros_like(weights["model.embeddings.tok_embeddings.weight"])
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+
+    _, denoiser = tiny.load(folder)
+    assert torch.equal(tiny.logits(denoiser, [1, 2, 3]), weights["decoder.bias"].float().expand(3, -1))
+    assert denoiser.network.get_input_embeddings().weight.any()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_a_kept_base_is_not_changed_by_an_adaptor(family, load_in_4bit):
+    loader, found = Loader(keep_base=True), []
+    for adaptor in (None, tiny.adaptor(family), None):
+        options = Options(model=tiny.model(family), adaptor=adaptor, device="cpu", load_in_4bit=load_in_4bit)
+        found.append(tiny.logits(loader.load(open_checkpoint(options), choose_placements(options)[0]), range(20)))
+
+    assert torch.equal(found[0], found[2])
+    assert not torch.allclose(found[0], found[1], atol=0.1)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_four_bits_are_nf4_weights_under_an_unmerged_adaptor(family, device):
+    from bitsandbytes import functional, nn
+
+    _, ours = tiny.load.__wrapped__(tiny.model(family), tiny.adaptor(family), device=device, load_in_4bit=True)
+    quantised = [name for name, layer in ours.network.named_modules() if isinstance(layer, nn.Linear4bit)]
+    checkpoint, plain = tiny.load.__wrapped__(tiny.model(family), device=device)
+    for name in quantised:
+        weight = plain.network.get_submodule(name.removesuffix(".base_layer")).weight
+        packed = functional.quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True, blocksize=64)
+        weight.data = functional.dequantize_4bit(*packed)
+    open_checkpoint(Options(adaptor=tiny.adaptor(family))).adaptor.apply(plain.network, merge=True)
+
+    assert len(quantised) == (13 if checkpoint.family.name == "bert" else 21)
+    assert all(name.endswith("base_layer") for name in quantised)
+    ids = expected_logits(family)["input_ids"].flatten().tolist()
+    torch.testing.assert_close(tiny.logits(ours, ids), tiny.logits(plain, ids), atol=1e-3, rtol=0)

@@ -48,7 +48,11 @@ class Options:
         unset="the model's own", minimum=4, maximum=MAX_LENGTH,
     )
 
-    tasks: tuple[str, ...] = _tasks("names", "Tasks, groups, globs or task files, separated by commas.", default=())
+    tasks: tuple[str, ...] = _tasks("names", "Tasks, groups, suites, globs or files, separated by commas.", default=())
+    recipe: str | None = _tasks(
+        "text", "A paper's settings by name, or a recipe file. With no tasks named, it runs all its own.",
+        unset="none",
+    )
     include_path: tuple[str, ...] = _tasks("names", "Folders of further task files.", default=())
     data_dir: str | None = _tasks("text", "A folder of data sets as ORG/NAME, tried before the Hub.", unset="none")
     question_column: str = _tasks("text", "In a CSV, TSV or JSON task, the column of questions.", default="question")

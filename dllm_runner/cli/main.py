@@ -16,6 +16,10 @@ COMMANDS = {
     "run": "Evaluate a model on some tasks",
     "demo": "Score ModernBERT on a small quiz, to see how it all works",
     "tasks": "List the tasks, or copy one to edit",
+    "recipes": "List the published settings and the suites",
+    "compare": "Compare runs, document by document",
+    "sweep": "Try several settings on one loaded model, and weigh accuracy against speed",
+    "report": "Write a run's report.html again",
 }
 
 

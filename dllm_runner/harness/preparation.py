@@ -78,7 +78,7 @@ def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> Prepar
                 key = request_key(request, origin, instance.idx)
                 document.requests[Label(key, prepared.name, document.doc_id, instance.idx, repeat)] = request
                 document.truncated |= truncated
-    _settle(prepared, checkpoint)
+    settle(prepared, checkpoint)
     return prepared
 
 
@@ -122,7 +122,7 @@ def _reads_is_greedy(task: Task) -> bool:
     return ("acc" if task.OUTPUT_TYPE == "loglikelihood" else "exact_match") in task.aggregation()
 
 
-def _settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
+def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
     """Record the settings, and warn of those that will not do what they seem to."""
     task, options, first = prepared.task, prepared.options, prepared.documents[0].instances[0]
     chat, template = bool(options.apply_chat_template), checkpoint.tokenizer.chat_template or ""

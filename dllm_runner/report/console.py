@@ -16,6 +16,7 @@ from rich.text import Text
 
 from dllm_runner import events
 from dllm_runner.report.plain_text import printable
+from dllm_runner.report.published import published_lines
 from dllm_runner.report.score_rows import ScoreRow, score_rows
 
 _QUIET_SECONDS = 5.0  # After this long with no line, a log says how far the slow sample has come.
@@ -151,6 +152,7 @@ def _closing_lines(event: events.Finished) -> Iterator[str]:
                 f"{task}: {cost['forward_passes']:,} forward passes, {cost['tokens_per_forward']:.2f} tokens per pass, "
                 f"{cost['tokens_per_second']:.1f} tokens per second"
             )
+    yield from published_lines(results)
     outcome = {
         "complete": "Complete",
         "stopped": "Stopped" + (" (the same command resumes)" if event.output else ""),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from dllm_runner.report.scores import metrics_of, read_score
+
 
 class ScoreRow(NamedTuple):
     task: str
@@ -33,22 +35,7 @@ def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
 
 
 def _rows(results: dict[str, Any], name: str, depth: int) -> Iterator[ScoreRow]:
-    scores = results["results"].get(name, {})
-    keys = [key for key in scores if "," in key and "_stderr," not in key]
-    leaves = _leaves(results, name)
-    counts = [results["n-samples"][leaf] for leaf in leaves if leaf in results["n-samples"]]
-    notes = ["partial"] * any(count["effective"] < count["original"] for count in counts)
-    notes += ["approximate"] * any(not results["settings"].get(leaf, {}).get("exact", True) for leaf in leaves)
-    for key in sorted(keys, key=lambda key: key != results["primary_metrics"].get(name)):
-        metric, _, filter_name = key.rpartition(",")
-        stderr = scores.get(f"{metric}_stderr,{filter_name}")
-        bound = results["bounds"].get(name, {}).get(metric)
-        stderr = None if stderr == "N/A" else stderr
-        yield ScoreRow(
-            name, key, scores[key], stderr, scores.get("sample_len"), [bound, *notes] if bound else notes, depth
-        )
-
-
-def _leaves(results: dict[str, Any], name: str) -> list[str]:
-    children = results["group_subtasks"].get(name)
-    return [leaf for child in children for leaf in _leaves(results, child)] if children else [name]
+    for metric in metrics_of(results, name):
+        score = read_score(results, name, metric)
+        documents = results["results"][name].get("sample_len")
+        yield ScoreRow(name, metric, score.value, score.stderr, documents, list(score.marks), depth)

@@ -1,5 +1,6 @@
 """Ending a run, however it went: results.json, the other files, and the last event."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ def conclude_run(
     log: RunLog,
     folder: Path | None,
     error: BaseException | None,
+    extend: Callable[[dict[str, Any], Path | None], None] | None = None,
 ) -> dict[str, Any]:
     """`about` has the model, adaptor and environment. `error` is what cut the session short, if anything did."""
     unfinished = [name for name, tally in session.tallies.items() if not tally.complete]
@@ -43,6 +45,8 @@ def conclude_run(
         "started": log.began.isoformat(timespec="seconds"),
         "seconds": (datetime.now(UTC) - log.began).total_seconds(),
     }
+    if extend:
+        extend(results, folder)
     if folder:
         samples = [scored.sample for tally in session.tallies.values() for scored in tally.in_order()]
         write_results(folder, results, samples)

@@ -22,6 +22,7 @@ from dllm_runner.run.conclusion import conclude_run
 from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Plan, make_plan
+from dllm_runner.run.reproduction import conclude_recipe
 
 Check = Callable[[events.Started], Iterable[str]]
 
@@ -81,7 +82,8 @@ def run_evaluation(
             "adaptor": started.adaptor,
             "environment": record.describe_environment(plan.placements),
         }
-        conclude = partial(conclude_run, session, plan.selection, options, about, log, folder)
+        extend = partial(conclude_recipe, plan)
+        conclude = partial(conclude_run, session, plan.selection, options, about, log, folder, extend=extend)
         try:
             session.run(partial(_open_runner, plan, loader or Loader(), log), cancel)
         except (Exception, KeyboardInterrupt) as error:

@@ -12,6 +12,7 @@ from dllm_runner.atomic import TEMPORARY_SUFFIX, replacing
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version
 from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
+from dllm_runner.report.run_page import write_report
 
 # results.json comes first: whatever is interrupted, the files that it speaks of are there while it is.
 _OWN_FILES = ("results.json", "samples.jsonl", "scores.csv", "samples.csv", "report.html", "recipe.yaml", JOURNAL)
@@ -46,6 +47,7 @@ def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str,
     write_samples_csv(folder / "samples.csv", results, samples)
     with replacing(folder / "results.json") as file:
         file.write(json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_report(folder)
 
 
 def _refuse_foreign_files(path: Path, overwrite: bool) -> None:

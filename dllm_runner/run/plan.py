@@ -6,13 +6,14 @@ from pathlib import Path
 
 from dllm_runner.engine.worker import own_placements
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.harness.catalog import Leaf, Selection, select
+from dllm_runner.harness.catalog import Selection, select
 from dllm_runner.harness.preparation import PreparedTask, prepare_task
 from dllm_runner.harness.settings import resolve_sampling
 from dllm_runner.harness.task_loading import check_task
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
+from dllm_runner.run.following import Following, follow_recipe
 from dllm_runner.run.log import RunLog
 
 
@@ -23,15 +24,18 @@ class Plan:
     checkpoint: Checkpoint
     selection: Selection
     tasks: list[PreparedTask]  # Without those that failed to load.
+    following: Following
 
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
     """The quickest checks come first. Reads no weights."""
+    following = follow_recipe(options)
+    options = following.options
     placements = own_placements(options)
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
     selection = select(options.tasks, options.include_path)
-    task_options = {name: _options_for(leaf, options) for name, leaf in selection.leaves.items()}
+    task_options = {name: following.options_for(leaf) for name, leaf in selection.leaves.items()}
     for name, leaf in selection.leaves.items():
         check_task(leaf, task_options[name])
     checkpoint = open_checkpoint(options)
@@ -56,13 +60,10 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
         name, cause = next(iter(log.failures.items()))
         raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
     _check_primary_metric(options.primary_metric, tasks, log)
+    following.check(tasks, checkpoint.source.name, log)
     for warning in (warning for task in tasks for warning in task.warnings):
         log.warn(warning)
-    return Plan(options, placements, checkpoint, selection, tasks)
-
-
-def _options_for(leaf: Leaf, options: Options) -> Options:
-    return options
+    return Plan(options, placements, checkpoint, selection, tasks, following)
 
 
 def _check_output(options: Options, checkpoint: Checkpoint) -> None:

@@ -1,0 +1,40 @@
+"""dllm-eval sweep"""
+
+import argparse
+from pathlib import Path
+
+from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.options import Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model M --tasks T --output DIR --vary OPTION=V1,V2 [--vary ...] [--OPTION VALUE ...]"
+    parser.add_argument(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="OPTION=V1,V2",
+        help="An option and its values; `off` leaves it unset. Every combination is run.",
+    )
+    parser.add_argument(
+        "--y-max",
+        type=float,
+        metavar="PERCENT",
+        help="For AUP, the best accuracy of any method compared. Default: the best in the sweep.",
+    )
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = Options.parse(given_options(arguments))
+    from dllm_runner.report.layout import print_blocks
+    from dllm_runner.report.tradeoff import sweep_blocks
+    from dllm_runner.run.sweep import sweep
+
+    summary = sweep(options, arguments.vary, y_max=arguments.y_max)
+    if not summary:  # Under a launcher, only rank 0 has one.
+        return EXIT_STATUS["complete"]
+    print_blocks(sweep_blocks(summary))
+    print(f"Plots: {Path(str(options.output)) / 'sweep.html'}")
+    return EXIT_STATUS[summary["status"]]

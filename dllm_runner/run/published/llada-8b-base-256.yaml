@@ -1,0 +1,11 @@
+description: LLaDA-8B-Base with no guidance and 256 tokens
+include: llada-8b-base
+options:
+  max_new_tokens: 256
+  block_length: 256
+tasks:
+  bbh: {num_fewshot: 3, primary_metric: exact_match, published: 45.0}
+  gsm8k: {num_fewshot: 5, primary_metric: "exact_match,strict-match", published: 70.0}
+  minerva_math: {num_fewshot: 4, primary_metric: exact_match, published: 30.3}
+  humaneval: {num_fewshot: 0, primary_metric: "pass@1,create_test", published: 32.9}
+  mbpp: {num_fewshot: 3, primary_metric: "pass_at_1,none", published: 40.2}

@@ -1,0 +1,192 @@
+"""Reads recipes: the options and published scores of a set of tasks. docs/recipes.md describes the form."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.options import SPECS
+
+_SHIPPED = Path(__file__).with_name("published")
+_KEYS = ("description", "source", "measured_on", "deviations", "include", "options", "tasks")
+_ENTRY_KEYS = ("published", "source", "deviations")
+_MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
+_PATHS = ("model", "adaptor", "chat_template", "data_dir", "include_path", "tasks")
+
+PER_TASK = tuple(name for name, spec in SPECS.items() if spec.per_task)
+# What decides a score. Consent to run code, the hardware and the output are never a recipe's to give.
+RUN_WIDE = (
+    *(
+        name
+        for name, spec in SPECS.items()
+        if spec.section in ("Model", "Tasks", "Prompts") and name not in (*PER_TASK, "recipe")
+    ),
+    *("seed", "dtype", "load_in_4bit"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where published scores come from. An entry keeps its own when another recipe includes it."""
+
+    source: str | None = None
+    deviations: tuple[str, ...] = ()  # What differs from the source whatever the options.
+    measured_on: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Entry:
+    options: dict[str, Any]
+    published: float | None  # In percent, where the metric is a share.
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Recipe:
+    description: str = ""
+    origin: Origin = Origin()
+    entries: dict[str, Entry] = field(default_factory=dict)  # By task or group.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.origin.options
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def recipe_path(name: str, folder: Path = Path()) -> Path:
+    """A shipped recipe's file, or the user's."""
+    if name.lower() in recipe_names():
+        return _SHIPPED / f"{name.lower()}.yaml"
+    path = folder / Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(
+            f"There is no recipe or file named {name}.{did_you_mean(name.lower(), recipe_names())} "
+            "`dllm-eval recipes` lists them."
+        )
+    return path.resolve()
+
+
+def load_recipe(name: str) -> Recipe:
+    return _load(recipe_path(name), including=())
+
+
+def recipe_text(name: str) -> str:
+    """The file as it was written, once it has been found valid."""
+    load_recipe(name)
+    data = recipe_path(name).read_bytes()
+    return data.decode(json.detect_encoding(data))  # YAML allows the encodings that JSON does.
+
+
+def recipes_for(model: str) -> list[str]:
+    """The shipped recipes of a checkpoint, given as a Hub id, or as a folder that is named after it."""
+    # A folder of the Hub's cache ends in models--ORG--NAME/snapshots/COMMIT.
+    stem = model.lower().partition("/snapshots/")[0].rstrip("/")
+    return [name for name in recipe_names() if stem.endswith(load_recipe(name).options["model"].lower().split("/")[-1])]
+
+
+def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
+    try:
+        if path in including:
+            raise UserError("it includes itself. Remove the `include`.")
+        data = _mapping(_parse_yaml(path), "the file", _KEYS)
+        parent = Recipe()
+        if "include" in data:
+            parent = _load(recipe_path(str(data["include"]), path.parent), (*including, path))
+        return _extend(parent, data, path.parent)
+    except UserError as error:
+        raise UserError(f"In the recipe {path}: {error}") from None
+
+
+def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
+    options = _options(_mapping(data.get("options"), "options", (*PER_TASK, *RUN_WIDE)), "options")
+    measured_on = _mapping(data.get("measured_on"), "measured_on", _MEASURED_ON)
+    origin = replace(
+        _with_notes(parent.origin, data, "the file"),
+        measured_on=parent.origin.measured_on | {key: str(value) for key, value in measured_on.items()},
+        options=parent.options | {name: anchored(folder, name, value) for name, value in options.items()},
+    )
+    entries = {
+        anchored(folder, "tasks", task): _entry(task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), origin)
+        for task, values in _mapping(data.get("tasks"), "tasks").items()
+    }
+    return Recipe(str(data.get("description") or ""), origin, parent.entries | entries)
+
+
+def _entry(task: str, values: dict[str, Any], origin: Origin) -> Entry:
+    options = _options({name: value for name, value in values.items() if name in PER_TASK}, task)
+    published = values.get("published")
+    if published is not None:
+        if type(published) not in (int, float) or not math.isfinite(published):
+            raise UserError(f"under {task}, published must be a number such as 45.9, not {published!r}.")
+        if "primary_metric" not in origin.options | options:
+            raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
+    return Entry(options, published, _with_notes(origin, values, task))
+
+
+def _with_notes(origin: Origin, values: dict[str, Any], where: str) -> Origin:
+    deviations = values.get("deviations") or []
+    if not isinstance(deviations, list) or not all(isinstance(sentence, str) for sentence in deviations):
+        raise UserError(f"in {where}, deviations must be a list of sentences. Quote any that has a colon.")
+    source = str(values["source"]) if values.get("source") else origin.source
+    return replace(origin, source=source, deviations=(*origin.deviations, *deviations))
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a repeated key, of which YAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise UserError(f"line {key.start_mark.line + 1} repeats {key.value}. Keep one of the two.")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return yaml.load(file, _Loader)
+    except yaml.reader.ReaderError:
+        raise UserError("the file is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{' '.join(str(error).split())}. Correct the file.") from None
+
+
+def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise UserError(f"{where} must be lines of `name: value`. `dllm-eval recipes llada-1.5` prints an example.")
+    mapping = {str(key): item for key, item in (value or {}).items()}
+    for key in mapping:
+        if keys is not None and key not in keys:
+            if key in SPECS:
+                place = "under `options`" if key in (*PER_TASK, *RUN_WIDE) else "with the command, not in a recipe"
+                raise UserError(f"{where} cannot set {key}. Give it {place}.")
+            raise UserError(f"{where} has the unknown key {key!r}.{did_you_mean(key, keys)}")
+    return mapping
+
+
+def _options(values: dict[str, Any], where: str) -> dict[str, Any]:
+    try:
+        return {name: SPECS[name].parse(name, value) for name, value in values.items() if value is not None}
+    except UserError as error:
+        raise UserError(f"under {where}, {error}") from None
+
+
+def anchored(folder: Path, name: str, value: Any) -> Any:
+    """An option's value, with its paths made absolute. What is not in `folder` is a Hub id or a task's name."""
+    if name not in _PATHS or not value:
+        return value
+    if isinstance(value, tuple):
+        return tuple(anchored(folder, name, item) for item in value)
+    path = folder / Path(value).expanduser()
+    return str(path.resolve()) if (path.is_file() if name == "tasks" else path.exists()) else value

@@ -1,0 +1,150 @@
+"""The sweep verb: a run for each combination of some options' values, on a model that is loaded once."""
+
+import itertools
+import json
+import math
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from dllm_runner import events
+from dllm_runner.atomic import replacing
+from dllm_runner.engine.team import led_by_first_rank
+from dllm_runner.errors import Stopped, UserError, did_you_mean
+from dllm_runner.harness.settings import resolve_sampling
+from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
+from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.options import SPECS, Options
+from dllm_runner.report.pages import write_page
+from dllm_runner.report.plain_text import printable
+from dllm_runner.report.tradeoff import Setting, label, sweep_blocks, tradeoffs
+from dllm_runner.run.evaluate import run_evaluation
+from dllm_runner.run.following import follow_recipe
+from dllm_runner.run.recipes import PER_TASK
+
+FORMAT_VERSION = 1
+MOST_SETTINGS = 1000
+VARIABLE = (*(name for name in PER_TASK if name != "primary_metric"), "adaptor", "seed", "batch_size")
+
+
+@led_by_first_rank
+def sweep(
+    options: Options,
+    vary: Sequence[str],
+    *,
+    y_max: float | None = None,
+    listeners: Iterable[events.Listener] = (),
+    cancel: threading.Event | None = None,
+) -> dict[str, Any]:
+    """Returns sweep.json as a dict. Each of `vary` is like "threshold=0.5,0.9". Listeners hear every run in turn."""
+    if not options.output:
+        raise UserError("A sweep needs a folder for its runs. Pass --output.")
+    if y_max is not None and not 1 < y_max <= 100:
+        raise UserError(f"y_max is an accuracy in percent, above 1 and up to 100, not {y_max}.")
+    folder, listeners = Path(options.output).expanduser(), list(listeners)
+    settings = [Setting(values, folder / _folder_name(values)) for values in _combinations(vary)]
+    runs = [_options_of(setting, options) for setting in settings]
+    _check_all(runs)
+
+    loader = Loader(keep_base=True)
+    statuses: list[str] = []
+    try:
+        for number, (setting, run) in enumerate(zip(settings, runs, strict=True), start=1):
+            note = events.Note(f"Setting {number} of {len(settings)}: {label(setting.values)}")
+            if options.show_progress:
+                print(printable(note.text), flush=True)
+            for listener in listeners:
+                listener(note)
+            statuses.append(run_evaluation(run, listeners=listeners, cancel=cancel, loader=loader)["status"])
+            if statuses[-1] == "stopped":
+                break
+    except Stopped:  # Between two runs.
+        if not statuses:
+            raise
+    finally:
+        if statuses:  # Whatever went wrong, what was finished is written.
+            summary = _conclude(folder, settings, statuses, y_max)
+    return summary
+
+
+def _combinations(vary: Sequence[str]) -> list[dict[str, str]]:
+    choices: dict[str, list[str]] = {}
+    for text in vary:
+        name, _, listed = text.partition("=")
+        name, values = name.strip().replace("-", "_"), [value.strip() for value in listed.split(",")]
+        if name not in VARIABLE:
+            advice = did_you_mean(name, VARIABLE) or f" Choose from {', '.join(VARIABLE)}."
+            raise UserError(f"Cannot vary {name!r}.{advice}")
+        if not all(values):
+            raise UserError(f"{text!r} lacks a value. Write it as threshold=0.5,0.9, with `off` for no value.")
+        if name in choices or len({_parse(name, value) for value in values}) < len(values):
+            raise UserError(f"{text!r} repeats an option or a value. Name each once.")
+        choices[name] = values
+    if not choices:
+        raise UserError("Nothing is varied. Pass --vary, as in --vary threshold=0.5,0.9.")
+    if (count := math.prod(map(len, choices.values()))) > MOST_SETTINGS:
+        raise UserError(f"That is {count:,} runs, and a sweep has at most {MOST_SETTINGS:,}. Vary less.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def _parse(name: str, value: str) -> Any:
+    if SPECS[name].kind not in ("switch", "choice") and value.lower() in ("off", "none"):
+        return None
+    return SPECS[name].parse(name, value)
+
+
+def _folder_name(values: dict[str, str]) -> str:
+    """The same whatever else is swept, so that a wider sweep reuses a narrower one's runs."""
+
+    def safe(value: str) -> str:
+        if re.fullmatch(r"[\w.-]{1,32}", value):
+            return value
+        ending = re.sub(r"[^\w.-]", "_", Path(value).name)[-24:]
+        return f"{ending}-{xxhash.xxh32_hexdigest(value.encode())}"
+
+    return "+".join(f"{name}={safe(value)}" for name, value in sorted(values.items()))
+
+
+def _options_of(setting: Setting, options: Options) -> Options:
+    values = {name: _parse(name, value) for name, value in setting.values.items()}
+    run = replace(options, **values, output=str(setting.folder))
+    following = follow_recipe(run)
+    from_recipe = following.recipe.options.keys() | {name for e in following.entries.values() for name in e.options}
+    for name in from_recipe & {name for name, value in values.items() if value is None}:
+        if name != "adaptor" or following.options.adaptor:
+            raise UserError(f"{name} cannot be off, as the recipe sets it. Give it a value, or edit the recipe.")
+    return run
+
+
+def _check_all(runs: list[Options]) -> None:
+    """A mistake in the last setting should not wait for the others to finish."""
+    checkpoints: dict[str | None, Checkpoint] = {}
+    for run in runs:
+        if run.adaptor not in checkpoints:
+            checkpoints[run.adaptor] = open_checkpoint(follow_recipe(run).options)
+            check_weights(checkpoints[run.adaptor])
+        resolve_sampling(run, {}, checkpoints[run.adaptor].family)
+
+
+def _conclude(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:
+    runs = [
+        {"setting": label(setting.values), "folder": setting.folder.name, "status": status}
+        for setting, status in zip(settings, itertools.chain(statuses, itertools.repeat("unfinished")), strict=False)
+    ]
+    stopped = "stopped" in statuses or len(statuses) < len(settings)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "status": "failed" if "failed" in statuses else "stopped" if stopped else "complete",
+        "runs": runs,
+        "tasks": tradeoffs(settings[: len(statuses)], y_max),
+    }
+    with replacing(folder / "sweep.json") as file:
+        file.write(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    title = f"Sweep of {' and '.join(settings[0].values)}"
+    write_page(folder / "sweep.html", "page.html", title=title, blocks=sweep_blocks(summary, plot=True))
+    return summary

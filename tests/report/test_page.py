@@ -1,0 +1,119 @@
+"""The pages, in headless Chromium."""
+
+import json
+import shutil
+
+import pytest
+
+from dllm_runner import evaluate
+from dllm_runner.report.comparison import compare
+from dllm_runner.report.comparison_views import write_comparison_page
+from dllm_runner.report.run_page import write_report
+from tests import tiny
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+FLAGS = (
+    "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update "
+    "--disable-sync"
+)
+MARKUP = "</script><img src=x onerror=\"document.title='changed'\"><b>bold</b> \ud83d"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=FLAGS.split())
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file on a phone's screen. The page may log no error, and load nothing else."""
+    page = browser.new_page(viewport={"width": 360, "height": 740})
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
+
+    def go(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield go
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.close()
+    assert problems == []
+
+
+def test_samples_can_be_filtered_searched_and_paged(make_run, visit):
+    special = {
+        3: {"replies": [" "]},
+        250: {"finish_reasons": ["length"], "replies": ["a Needle"]},
+        449: {"details": {"verdicts": ["timeout"]}, "prompt": "needle"},
+    }
+    folder = make_run("run", {"quiz": [1, 1, 0] * 150, "exam": [0]}, sample=lambda i: special.get(i, {}))
+    page = visit(write_report(folder))
+    ids = page.locator(".sample summary .note")
+    expect(page.locator("#count")).to_have_text("1 to 20 of 451")
+    page.click("#next")
+    expect(ids.first).to_have_text("quiz 20")
+    for tag, found in {"empty": "quiz 3", "cut off": "quiz 250", "timeout": "quiz 449"}.items():
+        page.select_option("#filter", tag)
+        expect(ids).to_have_text([found])
+    page.select_option("#filter", "")
+    page.fill("#search", "NEEDLE")
+    expect(ids).to_have_text(["quiz 250", "quiz 449"])
+    page.select_option("#filter", "wrong")
+    expect(ids).to_have_text(["quiz 449"])
+    page.select_option("#task", "exam")
+    expect(page.locator("#count")).to_have_text("No sample matches.")
+
+
+def test_text_from_a_model_or_a_data_set_is_shown_as_text(make_run, visit, tmp_path):
+    texts = {"prompt": MARKUP, "replies": [MARKUP], "extracted": {"none": MARKUP}, "target": MARKUP, "keys": ["k"]}
+    tasks = {"<b>$x$": [0], "中文": [0], "c": [0]}
+    folder = make_run("run", tasks, sample=lambda _: texts, warnings=[MARKUP], model={"name": "<b>model"})
+    trace = {"pieces": [MARKUP], "steps": [0], "confidences": [0.5]}
+    (folder / "journal.jsonl").write_text(json.dumps({"key": "k", "answer": {"trace": trace}}) + "\n")
+    page = visit(write_report(folder))
+    page.click(".sample summary")
+    expect(page.locator(".canvas")).to_contain_text("<b>bold</b>")
+    expect(page.locator(".warning")).to_contain_text("<b>bold</b>")
+    assert (page.title(), page.locator("b, img:not(.plot)").count()) == ("<b>model", 0)
+    assert page.locator(".plot").evaluate("image => image.naturalWidth") > 0
+
+    write_comparison_page(compare([folder, make_run("right", {"<b>$x$": [1]})]), tmp_path / "comparison.html")
+    page = visit(tmp_path / "comparison.html")
+    expect(page.locator("table").last).to_contain_text("<b>bold</b>")
+    assert page.locator("b, img:not(.plot)").count() == 0
+    assert page.locator(".plot").evaluate("image => image.naturalWidth") > 0
+
+
+def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp_path):
+    tasks = [tiny.task("toy_add"), tiny.task("toy_colour")]
+    evaluate(tiny.model("llada"), tasks, tmp_path, limit=2, factor=0.001, show_progress=False)
+    reply, _, choice, _ = tiny.read_lines(tmp_path / "samples.jsonl")
+    journal = tiny.read_lines(tmp_path / "journal.jsonl")
+    trace = next(line["answer"]["trace"] for line in journal if line.get("key") == reply["keys"][0])
+    page = visit(tmp_path / "report.html")
+    expect(page.locator("tbody tr").first).to_contain_text("partial, approximate")
+
+    page.locator(".sample summary").first.click()
+    expect(page.locator(".canvas")).to_contain_text(reply["replies"][0])
+    committed = page.locator(".canvas span:not(.masked)")
+    page.locator("[type=range]").fill("3")
+    early = [position for position, step in enumerate(trace["steps"]) if step is not None and step < 3]
+    assert 0 < len(early) < len(trace["steps"])
+    assert committed.all_text_contents() == [trace["pieces"][position] for position in early]
+    step, confidence = trace["steps"][early[0]], trace["confidences"][early[0]]
+    expect(committed.first).to_have_attribute("title", f"Step {step + 1}, confidence {confidence:.0%}")
+    page.get_by_role("button", name="Play").click()
+    expect(committed.nth(len(early))).to_be_attached()
+
+    page.locator(".sample summary").nth(2).click()
+    expect(page.locator(".sample td:last-child")).to_have_text([f"{value:.3f}" for value in choice["replies"]])

@@ -1,0 +1,73 @@
+import json
+import threading
+from unittest import mock
+
+import pytest
+
+from dllm_runner import UserError, evaluate, events
+from dllm_runner.cli.main import main
+from dllm_runner.models import loading
+from dllm_runner.options import Options
+from dllm_runner.report.aup import aup
+from dllm_runner.run.sweep import sweep
+from tests import tiny
+
+
+def options(folder, task="toy_add", **more):
+    values = {"model": tiny.model("llada"), "tasks": tiny.task(task), "limit": 8, "show_progress": False}
+    return Options(output=folder, **values | more)
+
+
+def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
+    vary, cancel = ["threshold=off,0.9", "cache=none,dual"], threading.Event()
+    first = sweep(
+        options(tmp_path), vary, cancel=cancel, listeners=[lambda e: isinstance(e, events.Finished) and cancel.set()]
+    )
+    assert (first["status"], [run["status"] for run in first["runs"]]) == ("stopped", ["complete"] + ["unfinished"] * 3)
+    journal = tmp_path / first["runs"][0]["folder"] / "journal.jsonl"
+    saved = journal.read_bytes()
+
+    words = ["sweep", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "8", "--y-max", "90"]
+    with mock.patch.object(loading, "_load_base", wraps=loading._load_base) as load:
+        assert main([*words, "--output", str(tmp_path), "--vary", vary[0], "--vary", vary[1]]) == 0
+    assert (load.call_count, journal.read_bytes()) == (1, saved)
+
+    found = json.loads((tmp_path / "sweep.json").read_text())["tasks"]["toy_add"]
+    points = {point["setting"]: point for point in found["points"]}
+    alone = evaluate(tiny.model("llada"), tiny.task("toy_add"), limit=8, threshold=0.9, cache="dual")
+    assert points["threshold=0.9 cache=dual"]["tokens_per_forward"] == alone["cost"]["toy_add"]["tokens_per_forward"]
+    curve = [(p["tokens_per_forward"], 100 * p["score"]) for p in points.values() if p["values"]["cache"] == "none"]
+    assert (found["y_max"], list(found["aup"])) == (90, ["cache=none", "cache=dual"])
+    assert found["aup"]["cache=none"]["value"] == pytest.approx(aup(curve, 90))
+    assert "The fastest setting within noise of the best is" in capsys.readouterr().out
+    assert (tmp_path / "sweep.html").read_text().count('class="plot"') == 2
+
+
+def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
+    summary = sweep(options(tmp_path, "toy_colour"), [f"adaptor={tiny.adaptor('llada')},none"])
+    found = summary["tasks"]["toy_colour"]
+    assert [(point["score"], point["verdict"]) for point in found["points"]] == [(0, "worse"), (1, "best")]
+    assert (found["fastest_within_noise"], found["aup"]) == ("adaptor=none", {})
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ([], "Nothing is varied"),
+        (["treshold=0.5"], "Did you mean 'threshold'"),
+        (["threshold"], "lacks a value"),
+        (["threshold=0.5,2"], "threshold must be from 0 to 1"),
+        (["threshold=0.5,0.50"], "repeats"),
+        (["steps=4", "steps=8"], "repeats"),
+        (["adaptor=none,./missing"], "does not exist"),
+    ],
+)
+def test_a_mistake_in_any_setting_is_refused_before_the_first_runs(tmp_path, vary, message):
+    with pytest.raises(UserError, match=message):
+        sweep(options(tmp_path), vary)
+    assert not list(tmp_path.iterdir())
+
+
+def test_off_is_refused_where_the_recipe_would_fill_it_in(tmp_path):
+    with pytest.raises(UserError, match="max_new_tokens cannot be off"):
+        sweep(options(tmp_path, recipe="llada-8b-base"), ["max_new_tokens=off,8"])

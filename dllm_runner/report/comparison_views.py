@@ -8,7 +8,7 @@ from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.samples import as_text
-from dllm_runner.report.scores import is_share, metric_label, show, show_interval, some_of
+from dllm_runner.report.scores import Notation, metric_label, some_of
 
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.
@@ -42,7 +42,7 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         yield from map(Paragraph, _sentences(pair))
         yield from (Paragraph(warning, warning=True) for warning in pair["warnings"])
         headlines = [score for score in pair["scores"] if score["headline"]]
-        shares = [score for score in headlines if score["interval"] and is_share(score["metric"], score["other"])]
+        shares = [score for score in headlines if score["interval"] and _notation(score).percent]
         if plot and shares:
             bars = [
                 plots.Bar(
@@ -60,15 +60,19 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         yield from _flip_tables(pair)
 
 
+def _notation(score: dict[str, Any]) -> Notation:
+    return Notation(score["metric"], score["baseline"], score["other"])
+
+
 def _sentences(pair: dict[str, Any]) -> Iterator[str]:
     for score in pair["scores"]:
         if not (score["headline"] and score["primary"]):
             continue
-        metric = score["metric"]
+        metric, write = score["metric"], _notation(score)
         claim = _VERDICTS.get(score["verdict"], "{other} is {verdict} than {baseline}")
-        facts = [f"{show(metric, score['other'])} against {show(metric, score['baseline'])}"]
+        facts = [f"{write.score(score['other'])} against {write.score(score['baseline'])}"]
         if score["interval"] and score["verdict"] != "identical":
-            facts.append(f"95% interval of the difference {show_interval(metric, score['interval'], signed=True)}")
+            facts.append(f"95% interval of the difference {write.changes(score['interval'])}")
         facts += [f"{score['documents']:,} documents" if score["documents"] else "unpaired", *score["marks"]]
         claim = claim.format(other=pair["other"], baseline=pair["baseline"], verdict=score["verdict"])
         yield f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}."
@@ -78,11 +82,11 @@ def _score_table(pair: dict[str, Any], scores: list[dict[str, Any]], **style: An
     rows = [
         (
             score["task"] if score["primary"] else "",
-            metric_label(metric := score["metric"]),
-            show(metric, score["baseline"]),
-            show(metric, score["other"]),
-            show(metric, score["difference"], signed=True),
-            show_interval(metric, score["interval"], signed=True),
+            metric_label(score["metric"]),
+            (write := _notation(score)).score(score["baseline"]),
+            write.score(score["other"]),
+            write.change(score["difference"]),
+            write.changes(score["interval"]),
             score["verdict"] + ("" if score["documents"] else " (unpaired)"),
         )
         for score in scores

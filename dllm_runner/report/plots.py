@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dllm_runner.report.layout import Plot
@@ -53,7 +54,7 @@ def intervals(bars: Sequence[Bar], caption: str, *, around_zero: bool = False) -
             axes.axvline(0, color="#1c2430", linewidth=0.8)
         else:
             axes.set_xlim(0, 100)
-        axes.set_yticks(range(len(bars)), [printable(bar.label)[:48] for bar in bars])
+        axes.set_yticks(range(len(bars)), [_fitted(bar.label) for bar in bars])
         axes.set(xlabel=caption, ylim=(len(bars) - 0.5, -0.5))
         return _image(axes, caption)
 
@@ -64,11 +65,11 @@ def curves(lines: Mapping[str, Sequence[Dot]], x_label: str, y_label: str) -> Pl
         for name, dots in lines.items():
             ordered = sorted(dots, key=lambda dot: dot.x)
             xs, ys = [dot.x for dot in ordered], [100 * dot.value for dot in ordered]
-            (line,) = axes.plot(xs, ys, "o-", label=printable(name))
+            (line,) = axes.plot(xs, ys, "o-", label=_fitted(name))
             for dot, y in zip(ordered, ys, strict=True):
                 axes.errorbar(dot.x, y, yerr=_reach(dot), color=line.get_color(), alpha=0.3, capsize=3)
                 axes.annotate(
-                    printable(dot.label),
+                    _fitted(dot.label),
                     (dot.x, y),
                     (4, 4),
                     textcoords="offset points",
@@ -77,9 +78,18 @@ def curves(lines: Mapping[str, Sequence[Dot]], x_label: str, y_label: str) -> Pl
                 )
         if len(lines) > 1:
             axes.legend(frameon=False)
+        all_xs = [dot.x for dot in chain(*lines.values())]
+        if max(all_xs) > 10 * min(all_xs) > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel=x_label, ylabel=printable(y_label))
         axes.margins(x=0.1)
         return _image(axes, f"{y_label} against {x_label.lower()}")
+
+
+def _fitted(label: str) -> str:
+    """A longer label would squeeze the plot away."""
+    return printable(label if len(label) <= 44 else f"{label[:21]}…{label[-22:]}")
 
 
 def _reach(mark: Bar | Dot) -> list[list[float]] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.runs import Results
-from dllm_runner.report.scores import metric_label, show
+from dllm_runner.report.scores import Notation, metric_label
 
 _NOISE = {True: "within noise", False: "beyond noise", None: "not tested"}
 
@@ -17,10 +17,10 @@ def published_blocks(results: Results) -> Iterator[Block]:
     rows = [
         (
             task,
-            metric_label(metric := entry["metric"]),
-            show(metric, entry["score"]),
-            show(metric, entry["published"]),
-            show(metric, entry["gap"], signed=True),
+            metric_label(entry["metric"]),
+            (write := Notation(entry["metric"], entry["score"], entry["published"])).score(entry["score"]),
+            write.score(entry["published"]),
+            write.change(entry["gap"]),
             _NOISE[entry["within_noise"]],
         )
         for task, entry in recipe["scores"].items()

@@ -13,13 +13,12 @@ from dllm_runner.report.runs import Results, read_run
 from dllm_runner.report.sample_data import packed_samples
 from dllm_runner.report.samples import as_text
 from dllm_runner.report.scores import (
+    Notation,
     headline_tasks,
     is_share,
     metric_label,
     metrics_of,
     read_score,
-    show,
-    show_interval,
     some_of,
 )
 
@@ -97,18 +96,13 @@ def _scores(results: Results) -> Iterator[Block]:
 
 
 def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:
-    rows = [
-        (
-            "" if position else task,
-            metric_label(metric),
-            show(metric, (score := read_score(results, task, metric)).value),
-            ", ".join(score.marks),
-            show_interval(metric, score.interval),
-            f"{score.documents:,}",
-        )
-        for task in tasks
-        for position, metric in enumerate(metrics_of(results, task))
-    ]
+    rows = []
+    for task in tasks:
+        for position, metric in enumerate(metrics_of(results, task)):
+            score = read_score(results, task, metric)
+            write = Notation(metric, score.value)
+            figures = write.score(score.value), ", ".join(score.marks), write.scores(score.interval)
+            rows.append(("" if position else task, metric_label(metric), *figures, f"{score.documents:,}"))
     return Table(("Task", "Metric", "Score", "", "95% interval", "Documents"), rows, numeric=(2, 4, 5), **style)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dllm_runner.report.runs import Results
 from dllm_runner.report.statistics import Interval, share_interval, stderr_interval
 
-_SHARES = re.compile(r"acc|match|pass[@_]|math_verify|judge|^(f1|em|contains|correct)$")
+_SHARES = re.compile(r"acc|match|pass[@_]|math_verify|judge")
 
 
 @dataclass(frozen=True)
@@ -106,18 +106,23 @@ def metric_label(metric: str) -> str:
     return metric.removesuffix(",none").replace(",", ", ")
 
 
-def show(metric: str, value: float | None, *, signed: bool = False) -> str:
-    """A score as text: `45.9%`, or for a difference `+1.2`, in points."""
-    if value is None:
-        return "n/a"
-    sign = "+" if signed else ""
-    if is_share(metric, value):
-        return f"{100 * value:{sign}.1f}{'' if signed else '%'}"
-    return f"{value:{sign}.4g}"
+class Notation:
+    """How one metric's figures are written: shares as `45.9%`, and their differences as `+1.2`, in points."""
 
+    def __init__(self, metric: str, *scores: float | None) -> None:
+        self.percent = all(is_share(metric, score or 0) for score in scores)
 
-def show_interval(metric: str, interval: Any, *, signed: bool = False) -> str:
-    return " to ".join(show(metric, end, signed=signed) for end in interval) if interval else ""
+    def score(self, value: float | None) -> str:
+        return "n/a" if value is None else f"{value:.1%}" if self.percent else f"{value:.5g}"
+
+    def change(self, value: float | None) -> str:
+        return "n/a" if value is None else f"{100 * value:+.1f}" if self.percent else f"{value:+.4g}"
+
+    def scores(self, interval: Sequence[float] | None) -> str:
+        return " to ".join(map(self.score, interval or ()))
+
+    def changes(self, interval: Sequence[float] | None) -> str:
+        return " to ".join(map(self.change, interval or ()))
 
 
 def some_of(tasks: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pairing import Side, difference
 from dllm_runner.report.runs import Run, read_run
 from dllm_runner.report.scores import (
+    Notation,
     headline_tasks,
     higher_is_better,
     is_finished,
@@ -20,8 +21,6 @@ from dllm_runner.report.scores import (
     metric_label,
     metrics_of,
     read_score,
-    show,
-    show_interval,
 )
 
 # A curve joins runs that differ only in these, as d3LLM's curves do. The other options tell curves apart.
@@ -29,7 +28,7 @@ _PARALLELISM = ("threshold", "factor", "steps")
 
 
 class Setting(NamedTuple):
-    values: Mapping[str, str]  # The varied options, as the user wrote them.
+    values: Mapping[str, str]  # The varied options, as text for labels.
     folder: Path
 
 
@@ -131,7 +130,8 @@ def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Blo
     for task, found in summary["tasks"].items():
         metric, points = found["metric"], found["points"]
         yield Heading(f"{task} ({metric_label(metric)})")
-        yield Paragraph(_advice(found))
+        write = Notation(metric, *(point["score"] for point in points))
+        yield Paragraph(_advice(found, write))
         for curve, area in found["aup"].items():
             sentence = f"AUP of {curve}: {area['value']:.1f}, with y_max {found['y_max']:.4g} and alpha {ALPHA:g}."
             if area["left_out"]:
@@ -139,13 +139,13 @@ def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Blo
                     f" Left out, as over {CUT_OFF:g} points below the least parallel: {'; '.join(area['left_out'])}."
                 )
             yield Paragraph(sentence)
-        if plot and all(is_share(metric, point["score"]) for point in points):
-            yield from _plots(points, f"{metric_label(metric)} in percent")
+        if plot and write.percent:
+            yield from _plots(points, "Score in percent")
         rows = [
             (
                 point["setting"],
-                show(metric, point["score"]),
-                show_interval(metric, point["interval"]),
+                write.score(point["score"]),
+                write.scores(point["interval"]),
                 "" if point["tokens_per_forward"] is None else f"{point['tokens_per_forward']:.2f}",
                 f"{point['seconds']:,.2f}",
                 ", ".join([point["verdict"], *point["marks"]]),
@@ -159,16 +159,16 @@ def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Blo
         )
 
 
-def _advice(found: dict[str, Any]) -> str:
-    metric, by_setting = found["metric"], {point["setting"]: point for point in found["points"]}
+def _advice(found: dict[str, Any], write: Notation) -> str:
+    by_setting = {point["setting"]: point for point in found["points"]}
     best, fastest = by_setting[found["best"]], by_setting[found["fastest_within_noise"]]
 
     def described(point: dict[str, Any]) -> str:
-        return f"{point['setting']} ({show(metric, point['score'])} in {point['seconds']:,.2f} s)"
+        return f"{point['setting']} ({write.score(point['score'])} in {point['seconds']:,.2f} s)"
 
     if fastest is best:
         return f"The fastest setting within noise of the best is the best itself: {described(best)}."
-    gap = show_interval(metric, fastest["gap_interval"], signed=True)
+    gap = write.changes(fastest["gap_interval"])
     return f"The fastest setting within noise of the best is {described(fastest)}. The best is {described(best)}" + (
         f"; the 95% interval of the gap is {gap}." if gap else "."
     )

@@ -1,7 +1,6 @@
 """Reads recipes: the options and published scores of a set of tasks. docs/recipes.md describes the form."""
 
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,12 +9,14 @@ from typing import Any
 import yaml
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import Spec
 from dllm_runner.options import SPECS
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "deviations", "include", "options", "tasks")
 _ENTRY_KEYS = ("published", "source", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
+_SPECS = SPECS | {"published": Spec(kind="number", help="The score to compare with.", section="")}
 _PATHS = ("model", "adaptor", "chat_template", "data_dir", "include_path", "tasks")
 
 PER_TASK = tuple(name for name, spec in SPECS.items() if spec.per_task)
@@ -107,7 +108,7 @@ def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
 
 
 def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
-    options = _options(_mapping(data.get("options"), "options", (*PER_TASK, *RUN_WIDE)), "options")
+    options = _parsed(_mapping(data.get("options"), "options", (*PER_TASK, *RUN_WIDE)), "options")
     measured_on = _mapping(data.get("measured_on"), "measured_on", _MEASURED_ON)
     origin = replace(
         _with_notes(parent.origin, data, "the file"),
@@ -122,13 +123,10 @@ def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
 
 
 def _entry(task: str, values: dict[str, Any], origin: Origin) -> Entry:
-    options = _options({name: value for name, value in values.items() if name in PER_TASK}, task)
-    published = values.get("published")
-    if published is not None:
-        if type(published) not in (int, float) or not math.isfinite(published):
-            raise UserError(f"under {task}, published must be a number such as 45.9, not {published!r}.")
-        if "primary_metric" not in origin.options | options:
-            raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
+    options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, "published")}, task)
+    published = options.pop("published", None)
+    if published is not None and "primary_metric" not in origin.options | options:
+        raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
     return Entry(options, published, _with_notes(origin, values, task))
 
 
@@ -175,9 +173,9 @@ def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[
     return mapping
 
 
-def _options(values: dict[str, Any], where: str) -> dict[str, Any]:
+def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
     try:
-        return {name: SPECS[name].parse(name, value) for name, value in values.items() if value is not None}
+        return {name: _SPECS[name].parse(name, value) for name, value in values.items() if value is not None}
     except UserError as error:
         raise UserError(f"under {where}, {error}") from None
 

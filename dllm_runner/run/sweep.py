@@ -23,7 +23,7 @@ from dllm_runner.options import SPECS, Options
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.plain_text import printable
 from dllm_runner.report.tradeoff import Setting, label, sweep_blocks, tradeoffs
-from dllm_runner.run.evaluate import run_evaluation
+from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.following import follow_recipe
 from dllm_runner.run.recipes import PER_TASK
 
@@ -40,6 +40,7 @@ def sweep(
     y_max: float | None = None,
     listeners: Iterable[events.Listener] = (),
     cancel: threading.Event | None = None,
+    checks: Sequence[Check] = (),
 ) -> dict[str, Any]:
     """Returns sweep.json as a dict. Each of `vary` is like "threshold=0.5,0.9". Listeners hear every run in turn."""
     if not options.output:
@@ -47,8 +48,11 @@ def sweep(
     if y_max is not None and not 1 < y_max <= 100:
         raise UserError(f"y_max is an accuracy in percent, above 1 and up to 100, not {y_max}.")
     folder, listeners = Path(options.output).expanduser(), list(listeners)
-    settings = [Setting(values, folder / _folder_name(values)) for values in _combinations(vary)]
-    runs = [_options_of(setting, options) for setting in settings]
+    combinations = _combinations(vary)
+    runs = [_options_of(values, options, folder / _folder_name(values)) for values in combinations]
+    settings = [
+        Setting(values, Path(str(run.output))) for values, run in zip(_shortened(combinations), runs, strict=True)
+    ]
     _check_all(runs)
 
     loader = Loader(keep_base=True)
@@ -60,7 +64,8 @@ def sweep(
                 print(printable(note.text), flush=True)
             for listener in listeners:
                 listener(note)
-            statuses.append(run_evaluation(run, listeners=listeners, cancel=cancel, loader=loader)["status"])
+            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=checks, loader=loader)
+            statuses.append(results["status"])
             if statuses[-1] == "stopped":
                 break
     except Stopped:  # Between two runs.
@@ -110,9 +115,19 @@ def _folder_name(values: dict[str, str]) -> str:
     return "+".join(f"{name}={safe(value)}" for name, value in sorted(values.items()))
 
 
-def _options_of(setting: Setting, options: Options) -> Options:
-    values = {name: _parse(name, value) for name, value in setting.values.items()}
-    run = replace(options, **values, output=str(setting.folder))
+def _shortened(combinations: list[dict[str, str]]) -> list[dict[str, str]]:
+    """For labels: each adaptor by as little of the end of its path as tells them all apart."""
+    paths = {values["adaptor"] for values in combinations if "adaptor" in values}
+    for depth in range(1, max((len(Path(path).parts) for path in paths), default=0) + 1):
+        names = {path: "/".join(Path(path).parts[-depth:]) or path for path in paths}
+        if len(set(names.values())) == len(paths):
+            return [values | {"adaptor": names[values["adaptor"]]} for values in combinations]
+    return combinations
+
+
+def _options_of(texts: dict[str, str], options: Options, folder: Path) -> Options:
+    values = {name: _parse(name, text) for name, text in texts.items()}
+    run = replace(options, **values, output=str(folder))
     following = follow_recipe(run)
     from_recipe = following.recipe.options.keys() | {name for e in following.entries.values() for name in e.options}
     for name in from_recipe & {name for name, value in values.items() if value is None}:

@@ -121,6 +121,11 @@ def test_a_score_that_the_documents_do_not_add_up_to_is_not_paired(make_run):
     )
 
 
+def test_a_small_change_in_a_metric_that_is_already_in_percent_is_not_scaled(make_run):
+    runs = [make_run(name, {"t": [40, 50, last]}, metric="exact_match,none") for name, last in (("a", 60), ("b", 61.5))]
+    assert "| 50 | 50.5 | +0.5 |" in to_markdown(comparison_blocks(compare(runs)))
+
+
 def test_what_a_model_wrote_stays_text(make_run, capsys):
     reply = "\x1b[2J[bold]<b>|x"
     wrong = make_run("a", {"quiz": [0]}, sample=lambda _: {"extracted": {"none": reply}})

@@ -109,7 +109,8 @@ def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp
     page.locator("[type=range]").fill("3")
     early = [position for position, step in enumerate(trace["steps"]) if step is not None and step < 3]
     assert 0 < len(early) < len(trace["steps"])
-    assert committed.all_text_contents() == [trace["pieces"][position] for position in early]
+    pieces = [trace["pieces"][position].replace("<|endoftext|>", "∎") for position in early]
+    assert committed.all_text_contents() == pieces
     step, confidence = trace["steps"][early[0]], trace["confidences"][early[0]]
     expect(committed.first).to_have_attribute("title", f"Step {step + 1}, confidence {confidence:.0%}")
     page.get_by_role("button", name="Play").click()

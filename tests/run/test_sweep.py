@@ -47,6 +47,7 @@ def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
     summary = sweep(options(tmp_path, "toy_colour"), [f"adaptor={tiny.adaptor('llada')},none"])
     found = summary["tasks"]["toy_colour"]
     assert [(point["score"], point["verdict"]) for point in found["points"]] == [(0, "worse"), (1, "best")]
+    assert found["points"][0]["setting"] == "adaptor=tiny-llada-lora"
     assert (found["fastest_within_noise"], found["aup"]) == ("adaptor=none", {})
 
 

@@ -3,12 +3,15 @@ const PLAY_MILLISECONDS = 5000;
 /** From 0, the first step, to 1, the last. Light throughout, so that the text on it stays legible. */
 const stepColour = (share) => `hsl(${225 - 190 * share} 85% 80%)`;
 
+/** Spelled out, the special tokens that pad a canvas would crowd out the reply. */
+const glyphs = (piece) => (/^(<\|\w+\|>|\[SEP]|\[PAD])$/.test(piece) ? "∎" : piece.replaceAll("\n", "↵\n"));
+
 /** How one reply was denoised: its canvas, and a slider that replays the steps. */
 function replay({ pieces, steps, confidences }) {
   const last = steps.reduce((latest, step) => Math.max(latest, step ?? 0), 0);
   const hint = element("p", { className: "note" }, "Point at a token for its step and confidence.");
   const tokens = pieces.map((piece, position) => {
-    const token = element("span", {}, (piece ?? " ").replaceAll("\n", "↵\n"));
+    const token = element("span", {}, glyphs(piece ?? " "));
     token.title = piece === null ? "Left masked" : `Step ${steps[position] + 1}, confidence ${confidences[position]}%`;
     token.style.setProperty("--step", stepColour(steps[position] / (last || 1)));
     token.style.setProperty("--confidence", `${confidences[position]}%`);
@@ -54,7 +57,7 @@ function replay({ pieces, steps, confidences }) {
   return [
     element("pre", { className: "canvas" }, ...tokens),
     element("div", { className: "controls" }, play, slider, position),
-    element("p", { className: "note" }, "First step", ramp, "last step. The bar under a token is its confidence."),
+    element("p", { className: "note" }, "First step", ramp, "last step. The bar under a token is its confidence; ∎ is a special token."),
     hint,
   ];
 }

@@ -1,0 +1,50 @@
+"""`dllm-eval install-plugin`: puts the plugin where Transformer Lab finds it."""
+
+import argparse
+import os
+from pathlib import Path
+
+from dllm_runner.errors import UserError
+from dllm_runner.hosts.bundle import CLASSIC_FILES, PLUGIN_ID, TASK_FILES, write_bundle
+
+# Below the app's home folder, an installed app's source folder, and a checkout.
+_STORES = ("src/transformerlab/plugins", "transformerlab/plugins", "api/transformerlab/plugins")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--app",
+        metavar="DIR",
+        type=Path,
+        help="Transformer Lab 0.30's home folder, or a checkout of it. Default: $TFL_HOME_DIR, else ~/.transformerlab.",
+    )
+    where.add_argument(
+        "--task", metavar="DIR", type=Path, help="Write a folder to upload as a task to Transformer Lab 0.40 instead."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.task:
+        target = arguments.task.expanduser()
+        write_bundle(target, TASK_FILES)
+        print(f"Wrote the task to {target}.\nIn the app, choose Tasks > New > Upload from your Computer, and pick it.")
+    else:
+        target = _find_store(arguments.app) / PLUGIN_ID
+        write_bundle(target, CLASSIC_FILES)
+        print(
+            f"Copied the plugin to {target}.\n"
+            "In the app, open Plugins > Plugin Script Store, and install or reinstall Diffusion LLM Evaluator."
+        )
+    return 0
+
+
+def _find_store(app: Path | None) -> Path:
+    home = Path(app or os.environ.get("TFL_HOME_DIR") or "~/.transformerlab").expanduser()
+    for store in _STORES:
+        if (home / store).is_dir():
+            return home / store
+    raise UserError(
+        f"{home} holds no Transformer Lab with a plugin store. Name the app's folder with --app DIR. "
+        "Transformer Lab 0.40 has tasks in place of plugins: use --task DIR for it."
+    )

@@ -1,0 +1,25 @@
+"""The tasks that the classic form offers to pick. Any other can be typed."""
+
+_BENCHMARKS = """
+arc_easy arc_challenge arc_challenge_chat hellaswag piqa winogrande truthfulqa_mc1 truthfulqa_mc2
+gpqa_main_zeroshot gpqa_main_n_shot gpqa_diamond_zeroshot gpqa_diamond_generative_n_shot
+mmlu mmlu_generative mmlu_pro cmmlu ceval-valid bbh leaderboard_bbh
+gsm8k gsm8k_cot minerva_math hendrycks_math ifeval lambada_openai race wikitext
+humaneval humaneval_instruct humaneval_plus mbpp mbpp_instruct mbpp_plus
+"""
+
+_MMLU_SUBJECTS = """
+abstract_algebra anatomy astronomy business_ethics clinical_knowledge college_biology college_chemistry
+college_computer_science college_mathematics college_medicine college_physics computer_security
+conceptual_physics econometrics electrical_engineering elementary_mathematics formal_logic global_facts
+high_school_biology high_school_chemistry high_school_computer_science high_school_european_history
+high_school_geography high_school_government_and_politics high_school_macroeconomics high_school_mathematics
+high_school_microeconomics high_school_physics high_school_psychology high_school_statistics
+high_school_us_history high_school_world_history human_aging human_sexuality international_law jurisprudence
+logical_fallacies machine_learning management marketing medical_genetics miscellaneous moral_disputes
+moral_scenarios nutrition philosophy prehistory professional_accounting professional_law
+professional_medicine professional_psychology public_relations security_studies sociology us_foreign_policy
+virology world_religions
+"""
+
+TASK_MENU = (*_BENCHMARKS.split(), *(f"mmlu_{subject}" for subject in _MMLU_SUBJECTS.split()))

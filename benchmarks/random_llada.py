@@ -34,6 +34,8 @@ def random_weights(architecture: Architecture, device: torch.device) -> Iterator
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in build_network(architecture).named_parameters():
         values = torch.randn(weight.shape, generator=generator, device=device, dtype=torch.bfloat16).mul_(0.02)
+        if name == f"{architecture.names.head}.weight":
+            values[MASK_ID] = 0  # The published loops would commit a mask, and then try that position for ever.
         yield name, values if weight.ndim > 1 else values + 1
 
 

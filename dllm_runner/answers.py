@@ -56,7 +56,7 @@ class Answer:
         trace = record.get("trace")
         return cls(
             record["finish_reason"],
-            Cost(**record["cost"]),
+            Cost(*(record["cost"][name] for name in Cost.__slots__)),  # A later release may add keys.
             text=record.get("text"),
             trace=trace and Trace(**trace),
             loglikelihood=record.get("loglikelihood"),

@@ -1,7 +1,15 @@
 """The ways a run ends early on purpose, and the wording of their messages."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterable
+
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+# A Hub token, a URL's user and password, and a key or signature in its query.
+_SECRET_TEXT = re.compile(
+    r"\bhf_[A-Za-z\d]{30,}|(?<=://)[^/\s]+(?=@)|(?i:(?<=token=)|(?<=key=)|(?<=signature=))[\w%.-]{8,}"
+)
 
 
 class UserError(ValueError):
@@ -28,4 +36,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def explain(error: BaseException) -> str:
     """An error as a message. One that we did not word needs its type to make sense."""
-    return str(error) if isinstance(error, UserError | TaskError) else f"{type(error).__name__}: {error}"
+    return redact(str(error) if isinstance(error, UserError | TaskError) else f"{type(error).__name__}: {error}")
+
+
+def redact(text: str) -> str:
+    """Libraries quote the request that failed, credentials included."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _SECRET_TEXT.sub("***", text)

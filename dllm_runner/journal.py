@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
 SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power, at most this much.
 START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
+_OPENING = b'{"format_version":'
 
 
 class Label(NamedTuple):
@@ -35,6 +36,14 @@ def check_version(version: Any, path: Path) -> None:
         )
 
 
+def is_journal(path: Path) -> bool:
+    """Whether the file starts as ours do, or was torn before it could."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _OPENING.startswith(file.read(len(_OPENING)).rstrip(b"\0"))
+
+
 def read_journal(path: Path) -> Iterator[dict[str, Any]]:
     """Every whole line of a journal, the header first."""
     return (record for record, _ in _read_lines(path))
@@ -48,7 +57,9 @@ def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 return  # Torn by a crash or a full disk.
             try:
                 record = dict(json.loads(line))
-            except (TypeError, ValueError):
+                if number > 1:
+                    _check_record(record)
+            except (KeyError, TypeError, ValueError):
                 if number > 1 and not file.read(1):
                     return
                 raise UserError(
@@ -60,6 +71,14 @@ def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             yield record, file.tell()
 
 
+def _check_record(record: dict[str, Any]) -> None:
+    if "answer" in record:
+        Answer.from_dict(record["answer"] | {"trace": None})
+    kinds = {"task": str, "key": str} if "answer" in record else {"task": str, "settings": dict}
+    if not all(isinstance(record[name], kind) for name, kind in kinds.items()):
+        raise TypeError
+
+
 class Journal:
     """Opens a journal for a run, refusing one that another model or other settings wrote."""
 
@@ -68,6 +87,7 @@ class Journal:
         self.saved: dict[str, Answer] = {}
         header: dict[str, Any] | None = None
         saved_settings: dict[str, dict[str, Any]] = {}
+        answered: set[str] = set()
         end = 0
         for record, end in _read_lines(path) if path.exists() else ():  # noqa: B007
             if header is None:
@@ -75,6 +95,7 @@ class Journal:
             elif "answer" in record:
                 # The trace is bulky, and plays no part in a score.
                 self.saved[record["key"]] = Answer.from_dict(record["answer"] | {"trace": None})
+                answered.add(record["task"])
             else:
                 saved_settings[record["task"]] = record["settings"]
 
@@ -82,7 +103,7 @@ class Journal:
             header, saved_settings, end = None, {}, 0
         else:
             self._refuse_changes("another model", header["fingerprint"], fingerprint)
-            for task in settings.keys() & saved_settings.keys():
+            for task in sorted(settings.keys() & saved_settings.keys() & answered):
                 self._refuse_changes(f"other settings for {task}", saved_settings[task], settings[task])
 
         self._file = path.open("ab", buffering=0)
@@ -91,7 +112,7 @@ class Journal:
         if header is None:
             self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})
         for task, values in settings.items():
-            if task not in saved_settings:
+            if saved_settings.get(task) != json.loads(json.dumps(values)):
                 self._write({"task": task, "settings": values})
 
     def append(self, label: Label, answer: Answer) -> None:

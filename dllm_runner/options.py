@@ -15,6 +15,7 @@ from dllm_runner.option_types import Kind, Spec
 MAX_CANVAS = 32_768
 MAX_DRAWS = 65_536
 MAX_LENGTH = 1_048_576
+MAX_PROMPT_CHARACTERS = 8_388_608
 
 
 def _option(section: str, kind: Kind, description: str, **details: Any) -> Any:

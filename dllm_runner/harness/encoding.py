@@ -13,7 +13,7 @@ from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, resolve_sampling, resolve_stops
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.options import Options
+from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
 
 _LONGEST_WINDOW = 1024
 _TAIL_CHARACTERS, _TAIL_TOKENS = 160, 6
@@ -40,6 +40,11 @@ class Encoder:
 
     def encode(self, kind: str, arguments: tuple[Any, ...], origin: Origin, *, chat: bool, greedy: bool) -> Encoded:
         """`chat` says that the prompt has been rendered by the chat template, which brings its own special tokens."""
+        if (length := sum(len(part) for part in arguments if isinstance(part, str))) > MAX_PROMPT_CHARACTERS:
+            raise UserError(
+                f"The prompt of document {origin.doc_id} has {length:,} characters, and the limit is "
+                f"{MAX_PROMPT_CHARACTERS:,}. Split or shorten it."
+            )
         if kind == "generate_until":
             return self._generation(arguments[0], arguments[1], origin, chat)
         if kind == "loglikelihood_rolling":

@@ -12,6 +12,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.engine.requests import Request
+from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
 from dllm_runner.harness.encoding import Encoder, Origin, request_key
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
@@ -20,7 +21,7 @@ from dllm_runner.harness.task_errors import naming_the_key
 from dllm_runner.harness.task_loading import load_task
 from dllm_runner.journal import Label
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.options import Options
+from dllm_runner.options import MAX_DRAWS, Options
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +71,8 @@ def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> Prepar
     encoder, greedy = Encoder(checkpoint, options), _reads_is_greedy(prepared.task)
     for document in prepared.documents:
         for instance in document.instances:
+            if not 1 <= instance.repeats <= MAX_DRAWS:
+                raise UserError(f"The task's repeats must be from 1 to {MAX_DRAWS:,}, not {instance.repeats}.")
             for repeat in range(instance.repeats):
                 origin = Origin(prepared.name, document.doc_id, repeat)
                 request, truncated = encoder.encode(

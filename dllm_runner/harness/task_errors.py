@@ -2,9 +2,10 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from dllm_runner.errors import TaskError, UserError, did_you_mean, explain
 from dllm_runner.harness.catalog import Leaf
@@ -41,7 +42,9 @@ def naming_the_key(leaf: Leaf) -> Iterator[None]:
         except UserError as error:
             raise TaskError(str(error)) from None
     try:
-        yield
+        # Importing a task's module would leave __pycache__ in the folder that holds its data.
+        with mock.patch("sys.dont_write_bytecode", True) if path else nullcontext():
+            yield
     except Exception as error:
         if (located := locate_error(leaf, error)) is error:
             raise

@@ -50,8 +50,11 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        # Not the whole serialised form, which changes between library versions.
-        return xxhash.xxh3_128_hexdigest(json.dumps([self.backend.get_vocab(), self.specials], sort_keys=True).encode())
+        # Not the whole serialised form, which changes between library versions. Requests' keys cover the encoding,
+        # and a sample of the vocabulary stands for the decoding.
+        decoded = self.decode(sorted(self.known_ids)[:: len(self.known_ids) // 1000 + 1])
+        parts = [self.backend.get_vocab(), self.specials, self.special_ids, decoded]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def encode(self, text: str) -> Tokens:
         """Text that spells the mask token stays text."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from dllm_runner.atomic import TEMPORARY_SUFFIX, replacing
 from dllm_runner.errors import UserError
-from dllm_runner.journal import JOURNAL, START_AFRESH, check_version
+from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, is_journal
 from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
 from dllm_runner.report.run_page import write_report
 
@@ -37,22 +37,26 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             (path / name).unlink(missing_ok=True)
         yield path
     finally:
+        with suppress(OSError):  # Windows refuses, and removes it on release. filelock rechecks a removed file.
+            (path / _LOCK).unlink()
         lock.release()
 
 
 def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-    with replacing(folder / "samples.jsonl") as file:
-        file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
     write_scores_csv(folder / "scores.csv", results)
     write_samples_csv(folder / "samples.csv", results, samples)
-    with replacing(folder / "results.json") as file:
-        file.write(json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    # Both are written before either is replaced, so a full disk cannot leave one run's results with another's samples.
+    with replacing(folder / "results.json") as results_file:
+        results_file.write(json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+        results_file.flush()
+        with replacing(folder / "samples.jsonl") as file:
+            file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
     write_report(folder)
 
 
 def _refuse_foreign_files(path: Path, overwrite: bool) -> None:
     """Without a journal, a file with one of our names is someone else's."""
-    if (path / JOURNAL).exists():
+    if is_journal(path / JOURNAL):
         return
     try:
         version = json.loads((path / "results.json").read_bytes())["format_version"]

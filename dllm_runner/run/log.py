@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from threading import current_thread
 
 from dllm_runner import events
-from dllm_runner.errors import TaskError, explain
+from dllm_runner.errors import TaskError, explain, redact
 
 
 class RunLog:
@@ -35,7 +35,7 @@ class RunLog:
         self.emit(events.Note(text))
 
     def warn(self, text: str) -> None:
-        self.emit(events.Warned(text))
+        self.emit(events.Warned(redact(text)))
 
     def fail(self, task_name: str, error: Exception) -> None:
         self.record_failure(task_name, error)

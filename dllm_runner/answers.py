@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["end", "stop", "length", "exact", "estimated"]
+FinishReason = Literal["end", "stop", "length", "exact", "estimated", "given"]
 
 
 @dataclass(slots=True)

@@ -62,6 +62,9 @@ class Options:
         "names", "In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.",
         default=(), unset="choices, or A, B and so on",
     )
+    reversal_pairs: str | None = _tasks(
+        "text", "For the reversal tasks: a CSV or JSON file with the columns first and second.", unset="none"
+    )
     limit: int | float | None = _tasks(
         "amount", "The first documents of each task: a whole number is a count, and a decimal up to 1.0 a fraction.",
         unset="everything", minimum=1e-9,
@@ -141,6 +144,14 @@ class Options:
         "text", "The headline metric, such as acc_norm.", unset="the task's first", per_task=True
     )
     allow_code_execution: bool = _scoring("switch", "Let tasks run code that the model wrote.", default=False)
+    sandbox: str = _scoring(
+        "choice", "What confines that code. A subprocess is limited too, but can reach your files and the network.",
+        default="bubblewrap", choices=("bubblewrap", "subprocess"),
+    )
+    judge_url: str | None = _scoring(
+        "text", "For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.", unset="none"
+    )
+    judge_model: str | None = _scoring("text", "For judged tasks: the model at that endpoint.", unset="none")
 
     device: str | None = _hardware(
         "text", "cpu, cuda or cuda:N. Several, separated by commas, run a replica each.",

@@ -14,6 +14,7 @@ from dllm_runner.report.plain_text import printable
 # Each has a module here with `add_arguments(parser)` and `run(arguments)`, which returns the exit status.
 COMMANDS = {
     "run": "Evaluate a model on some tasks",
+    "score": "Score a run's answers again, or replies made elsewhere, with no model",
     "demo": "Score ModernBERT on a small quiz, to see how it all works",
     "tasks": "List the tasks, or copy one to edit",
     "recipes": "List the published settings and the suites",

@@ -5,6 +5,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dllm_runner.cli.flags import add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
@@ -14,21 +15,37 @@ from dllm_runner.report.plain_text import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Print the first prompt and the cost. No weights are loaded."
+    )
     add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return evaluate_and_report(Options.parse(given_options(arguments)))
+    options = Options.parse(given_options(arguments))
+    if not arguments.dry_run:
+        return evaluate_and_report(options)
+    from dllm_runner.run.dry_run import dry_run
+
+    return EXIT_STATUS["complete" if dry_run(options, print) else "failed"]
 
 
 def evaluate_and_report(options: Options) -> int:
     if not options.output:  # Hours of work should never depend on a flag that was forgotten.
-        options = replace(options, output=str(Path("runs") / time.strftime("%Y-%m-%d-%H%M%S")))
+        options = replace(options, output=default_output())
     from dllm_runner.run.evaluate import run_evaluation
 
     results = run_evaluation(options)
     if not results:  # This rank only served another.
         return EXIT_STATUS["complete"]
+    return exit_status(results, options)
+
+
+def default_output() -> str:
+    return str(Path("runs") / time.strftime("%Y-%m-%d-%H%M%S"))
+
+
+def exit_status(results: dict[str, Any], options: Options) -> int:
     if not options.show_progress:
         for task, message in results["failures"].items():
             print(printable(f"dllm-eval: {task} failed: {message}"), file=sys.stderr)

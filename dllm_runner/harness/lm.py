@@ -15,6 +15,7 @@ from dllm_runner.engine.engine import Engine, Group
 from dllm_runner.engine.requests import Request
 from dllm_runner.errors import UserError
 from dllm_runner.harness.encoding import Encoder, Origin
+from dllm_runner.harness.prompt_guard import guarded_renderer
 from dllm_runner.harness.scorer import harness_response
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader, check_weights
@@ -60,7 +61,7 @@ class DiffusionLM(LM):
         return self._answer("loglikelihood_rolling", requests)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        prompt = self._checkpoint.tokenizer.render_chat(chat_history, add_generation_prompt)
+        prompt = guarded_renderer(self._checkpoint)(chat_history, add_generation_prompt)
         self._rendered.add(hash(prompt))
         return prompt
 

@@ -15,8 +15,10 @@ from dllm_runner.engine.requests import Request
 from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
 from dllm_runner.harness.encoding import Encoder, Origin, request_key
+from dllm_runner.harness.prompt_guard import fit_warnings, guarded_renderer
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.harness.surroundings import stock_seeds
+from dllm_runner.harness.task_building import check_scorer, scoring_warnings
 from dllm_runner.harness.task_errors import naming_the_key
 from dllm_runner.harness.task_loading import load_task
 from dllm_runner.journal import Label
@@ -63,11 +65,15 @@ class PreparedTask:
             "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,
             "repeats": self.documents[0].instances[0].repeats,
             "exact": exact,
+            **getattr(self.task, "scoring_settings", {}),
         }
 
 
 def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> PreparedTask:
-    prepared = build_documents(leaf, options, checkpoint.tokenizer.render_chat)
+    prepared = build_documents(leaf, options, guarded_renderer(checkpoint))
+    check_scorer(prepared.task)
+    prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
+    prepared.warnings += scoring_warnings(prepared.name, prepared.task, options)
     encoder, greedy = Encoder(checkpoint, options), _reads_is_greedy(prepared.task)
     for document in prepared.documents:
         for instance in document.instances:

@@ -41,6 +41,7 @@ class Session:
         self._documents = [document for task in tasks for document in task.documents]
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._stoppers = [task.task.stop_scoring for task in tasks if hasattr(task.task, "stop_scoring")]
         self._in_pools = self._done = 0
         self._decoder = Decoder(self._documents, answers, journal, self._queue)
         self._resumed = {doc for doc in self._documents if all(label.key in answers for label in doc.requests)}
@@ -122,3 +123,5 @@ class Session:
     def _close_pools(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+        for stop_scoring in self._stoppers:
+            stop_scoring()

@@ -1,6 +1,7 @@
 """A task's scored documents so far, and the harness's aggregation of them."""
 
 import io
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -33,7 +34,7 @@ class Tally:
     def __init__(self, prepared: PreparedTask) -> None:
         self.prepared = prepared
         self.scored: list[ScoredDocument] = []
-        self.diagnosis = Diagnosis(prepared.name)
+        self.diagnosis = Diagnosis(prepared.name, getattr(prepared.task, "is_finished", None))
         self.primary = ""
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
@@ -57,7 +58,7 @@ class Tally:
     @property
     def cost(self) -> dict[str, Any]:
         total = Cost()
-        for answer in (answer for scored in self.scored for answer in scored.answers):
+        for answer in (answer for scored in self.in_order() for answer in scored.answers):
             total.add(answer.cost)
         passes = total.forward_passes + total.shared_passes
         if not (self.prepared.generates and passes):
@@ -71,9 +72,8 @@ class Tally:
         self.scored.append(scored)
         if not self.primary:
             declared = list(self.prepared.task.aggregation())
-            ranked = sorted(
-                scored.values, key=lambda key: declared.index(key[0]) if key[0] in declared else len(declared)
-            )
+            keys = [*scored.values, *getattr(self.prepared.task, "optional_values", ())]
+            ranked = sorted(keys, key=lambda key: declared.index(key[0]) if key[0] in declared else len(declared))
             self.primary = choose_primary(map(",".join, ranked), self.prepared.options.primary_metric) or ""
         metric, _, filter_name = self.primary.rpartition(",")
         self.diagnosis.add(scored.sample, filter_name)
@@ -98,6 +98,8 @@ class Tally:
             mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
         ):
             scores, length = _compute_task_aggregations(task, values, resamples)
+        for key in getattr(task, "optional_values", ()):
+            scores.setdefault(",".join(key), math.nan)
         return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}
 
     def _update_running_score(self, metric: str, value: Any) -> None:

@@ -2,18 +2,19 @@
 
 import glob
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_eval import defaults
 from lm_eval.api.task import Task
-from lm_eval.tasks._factory import TaskFactory
-from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
+from dllm_runner.harness.stock_code import stock_code_defused
 from dllm_runner.harness.table_task import table_task
+from dllm_runner.harness.task_building import build_task
 from dllm_runner.harness.task_errors import check_loaded, check_syntax
 from dllm_runner.options import Options
 
@@ -37,15 +38,14 @@ def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
 
 
 def load_task(leaf: Leaf, options: Options) -> Task:
-    config = read_config(leaf, resolve_functions=True)
+    with stock_code_defused():
+        config = read_config(leaf, resolve_functions=True)
     if leaf.path:
         config |= table_task(leaf.path, options) if leaf.is_table else {}
         _anchor_data_paths(config, leaf.path.parent)
-    if options.data_dir and config.get("dataset_path"):
-        local = Path(options.data_dir).expanduser() / config["dataset_path"]
-        if local.is_dir():
-            config["dataset_path"] = str(local.resolve())
-    task = TaskFactory().build(Entry(leaf.task_name, Kind.TASK, None, cfg=config), registry={})
+    if config.get("dataset_path"):
+        config["dataset_path"] = _locate_dataset(options, config["dataset_path"])
+    task = build_task(config, options, partial(_locate_dataset, options))
     check_loaded(leaf, task)
 
     # As lm-eval has it: a task that says 0 shots keeps 0.
@@ -55,6 +55,11 @@ def load_task(leaf: Leaf, options: Options) -> Task:
     task.set_config("num_fewshot", shots or 0)
     task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
     return task
+
+
+def _locate_dataset(options: Options, name: str) -> str:
+    local = Path(options.data_dir or "").expanduser() / name
+    return str(local.resolve()) if options.data_dir and local.is_dir() else name
 
 
 def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:

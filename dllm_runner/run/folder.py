@@ -12,6 +12,7 @@ from dllm_runner.atomic import TEMPORARY_SUFFIX, replacing
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, is_journal
 from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
+from dllm_runner.report.evalplus_export import EVALPLUS_FILES, write_evalplus
 from dllm_runner.report.run_page import write_report
 
 # results.json comes first: whatever is interrupted, the files that it speaks of are there while it is.
@@ -35,6 +36,8 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             leftover.unlink()
         for name in _OWN_FILES if overwrite else ():
             (path / name).unlink(missing_ok=True)
+        for export in path.glob(EVALPLUS_FILES) if overwrite else ():
+            export.unlink()
         yield path
     finally:
         with suppress(OSError):  # Windows refuses, and removes it on release. filelock rechecks a removed file.
@@ -43,6 +46,7 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    write_evalplus(folder, samples)
     write_scores_csv(folder / "scores.csv", results)
     write_samples_csv(folder / "samples.csv", results, samples)
     # Both are written before either is replaced, so a full disk cannot leave one run's results with another's samples.

@@ -8,6 +8,7 @@ from dllm_runner.engine.worker import own_placements
 from dllm_runner.errors import Stopped, UserError, did_you_mean
 from dllm_runner.harness.catalog import Selection, select
 from dllm_runner.harness.preparation import PreparedTask, prepare_task
+from dllm_runner.harness.prompt_guard import system_instruction_warnings
 from dllm_runner.harness.settings import resolve_sampling
 from dllm_runner.harness.task_loading import check_task
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
@@ -41,7 +42,8 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
     checkpoint = open_checkpoint(options)
     resolve_sampling(options, {}, checkpoint.family)
     _check_output(options, checkpoint)
-    for warning in checkpoint.warnings:
+    instruction = options.system_instruction or following.recipe.options.get("system_instruction")
+    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, selection.leaves.values())):
         log.warn(warning)
 
     names = ", ".join(options.tasks)
@@ -59,7 +61,7 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
     if not tasks:
         name, cause = next(iter(log.failures.items()))
         raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
-    _check_primary_metric(options.primary_metric, tasks, log)
+    check_primary_metric(options.primary_metric, tasks, log)
     following.check(tasks, checkpoint.source.name, log)
     for warning in (warning for task in tasks for warning in task.warnings):
         log.warn(warning)
@@ -74,7 +76,7 @@ def _check_output(options: Options, checkpoint: Checkpoint) -> None:
         raise UserError(f"{options.output} holds the model or the data, which are never written to. Choose another.")
 
 
-def _check_primary_metric(wanted: str | None, tasks: list[PreparedTask], log: RunLog) -> None:
+def check_primary_metric(wanted: str | None, tasks: list[PreparedTask], log: RunLog) -> None:
     if not wanted:
         return
     offered = {task.name: task.metric_names for task in tasks}

@@ -17,7 +17,7 @@ _KEYS = ("description", "source", "measured_on", "deviations", "include", "optio
 _ENTRY_KEYS = ("published", "source", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
 _SPECS = SPECS | {"published": Spec(kind="number", help="The score to compare with.", section="")}
-_PATHS = ("model", "adaptor", "chat_template", "data_dir", "include_path", "tasks")
+_PATHS = ("model", "adaptor", "chat_template", "data_dir", "include_path", "tasks", "reversal_pairs")
 
 PER_TASK = tuple(name for name, spec in SPECS.items() if spec.per_task)
 # What decides a score. Consent to run code, the hardware and the output are never a recipe's to give.

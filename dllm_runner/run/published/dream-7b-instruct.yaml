@@ -24,5 +24,5 @@ tasks:
   humaneval_instruct:
     {num_fewshot: 0, max_new_tokens: 768, primary_metric: "pass@1,sanitized", published: 55.5,
      deviations: ["The authors sanitise the code with their own script, and we with ours."]}
-  mbpp_instruct: {num_fewshot: 0, max_new_tokens: 1024, primary_metric: "pass_at_1,none", published: 58.8}
+  mbpp_instruct: {num_fewshot: 0, max_new_tokens: 1024, primary_metric: "pass_at_1,extract_code", published: 58.8}
   ifeval: {num_fewshot: 0, max_new_tokens: 1280, primary_metric: prompt_level_strict_acc, published: 62.5}

@@ -1,0 +1,46 @@
+"""Our sections of a task file, which lm-eval leaves alone because they are under `metadata`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+from lm_eval.utils import apply_template
+
+from dllm_runner.errors import UserError, did_you_mean
+
+_TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "a mapping"}
+
+
+def read_section(config: dict[str, Any], name: str, types: dict[str, type], required: str) -> dict[str, Any] | None:
+    metadata = config.get("metadata")
+    if not isinstance(metadata, dict) or name not in metadata:
+        return None
+    section = metadata[name]
+    if not isinstance(section, dict) or required not in section:
+        raise UserError(f"metadata.{name} in the task file needs the key `{required}`. Add it.")
+    for key, value in section.items():
+        if key not in types:
+            raise UserError(f"metadata.{name} has the unknown key {key!r}.{did_you_mean(str(key), types)}")
+        if type(value) is not types[key]:
+            raise UserError(f"metadata.{name}.{key} must be {_TYPE_NAMES[types[key]]}, not {value!r}.")
+    if config.get("output_type", "generate_until") != "generate_until":
+        raise UserError(f"metadata.{name} scores written replies. Set output_type to generate_until.")
+    return section
+
+
+def fill_in(template: str, values: Mapping[str, Any], *, is_name: bool = False) -> str:
+    """As elsewhere in a task file: a column's name, or a Jinja template. A list is its items, a line each.
+
+    One word is a misspelt column, unless the value `is_name`.
+    """
+    if template in values:
+        value = values[template]
+        return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    if template.isidentifier() and not is_name:
+        raise UserError(f"The data has no column {template!r}.{did_you_mean(template, values)}")
+    try:
+        return apply_template(template, dict(values))
+    except jinja2.TemplateError as error:
+        raise UserError(
+            f"The task's template {template[:60]!r} failed: {error}. It can use {', '.join(values)}."
+        ) from None

@@ -1,0 +1,63 @@
+"""What a run would feed the model and what that would cost, with no weights loaded and nothing written."""
+
+import threading
+from collections.abc import Callable, Iterator
+
+from dllm_runner.engine.requests import Generation, Request
+from dllm_runner.harness.preparation import PreparedTask
+from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.models.tokenizer import Tokenizer
+from dllm_runner.options import Options
+from dllm_runner.report.console import PlainLog
+from dllm_runner.report.plain_text import printable
+from dllm_runner.run.log import RunLog
+from dllm_runner.run.plan import make_plan
+
+
+def dry_run(options: Options, write: Callable[[str], object]) -> bool:
+    """Makes a run's checks and writes its plan, a line at a time. Returns whether every task loaded."""
+    log = RunLog([PlainLog(write)], fail_on_error=options.fail_on_error)
+    with quiet_harness(log.warn):
+        plan = make_plan(options, log, threading.Event())
+    shown = set()
+    for task in plan.tasks:
+        # The subjects of a group look alike, so the first stands for them all.
+        benchmark = (*plan.selection.leaves[task.name].reached_through, task.name)[0]
+        if benchmark not in shown:
+            shown.add(benchmark)
+            for line in _first_input(task, plan.checkpoint.tokenizer):
+                write("\t".join(map(printable, line.split("\t"))))
+    write("")
+    for task in plan.tasks:
+        write(printable(f"{task.name}: {_cost([task])}"))
+    if len(plan.tasks) > 1:
+        write(f"In all: {_cost(plan.tasks)}")
+    return not log.failures
+
+
+def _first_input(task: PreparedTask, tokenizer: Tokenizer) -> Iterator[str]:
+    """Decoded from the request's tokens, so that it shows special tokens and any cut."""
+    request = next(iter(task.documents[0].requests.values()))
+    if isinstance(request, Generation):
+        before, after, gap = request.prompt, request.suffix, f"{request.sampling.max_new_tokens} masks"
+    elif request.spans:
+        before, answer, after = request.spans[0]
+        gap = f"scored: {tokenizer.decode(answer, keep_special=True)!r}"
+    else:  # An empty text has no window to score.
+        return
+    opening, closing = (tokenizer.decode(ids, keep_special=True) for ids in (before, after))
+    yield ""
+    yield f"--- {task.name}, document {task.documents[0].doc_id}: {len(before):,} tokens of prompt ---"
+    yield from f"{opening}[[{gap}]]{closing}".split("\n")
+    yield "---"
+
+
+def _cost(tasks: list[PreparedTask]) -> str:
+    documents = [document for task in tasks for document in task.documents]
+    requests: list[Request] = [request for document in documents for request in document.requests.values()]
+    passes = sum(request.most_passes for request in requests)
+    tokens = sum(request.most_passes * request.length for request in requests)
+    return (
+        f"{len(documents):,} documents, {len(requests):,} requests, "
+        f"at most {passes:,} forward passes and {tokens:,} tokens fed"
+    )

@@ -1,0 +1,1 @@
+"""What happens to a reply after generation: extraction, the sandbox and the judge."""

@@ -1,0 +1,98 @@
+"""The script that runs in the sandbox: it limits itself, runs one program and its tests, and reports.
+
+Standard input is the job, as JSON. The report goes to the descriptor that the job names: a first line once the
+limits hold, and a second with the verdict. The second starts with the job's secret, so neither an exit status
+nor anything that the program prints can pass for it.
+"""
+
+import json
+import os
+import random
+import resource
+import signal
+import site
+import sys
+import types
+
+_NEW_PROCESS_EVENTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+_REASON_LENGTH = 300
+
+
+def _refuse_new_processes(event: str, _arguments: tuple) -> None:
+    if event in _NEW_PROCESS_EVENTS:
+        raise PermissionError("a program may not start other processes")
+
+
+def _lower_limit(kind: int, value: int, *, final: bool = True) -> None:
+    _, ceiling = resource.getrlimit(kind)
+    if ceiling != resource.RLIM_INFINITY:
+        value = min(value, ceiling)
+    resource.setrlimit(kind, (value, value if final else ceiling))
+
+
+def _limit_self(job: dict) -> None:
+    # Only the soft limit: the hard one sends SIGKILL, which would read as the kernel's out-of-memory killer.
+    _lower_limit(resource.RLIMIT_CPU, job["cpu_seconds"], final=False)
+    _lower_limit(resource.RLIMIT_FSIZE, job["output_bytes"])
+    _lower_limit(resource.RLIMIT_NOFILE, 64)
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    if sys.platform != "darwin":  # macOS rejects this limit.
+        _lower_limit(resource.RLIMIT_AS, job["memory_bytes"])
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    signal.alarm(job["wall_seconds"])  # Ends a sleeper even when the evaluator has been killed.
+    sys.addaudithook(_refuse_new_processes)
+
+
+def _describe(error: BaseException, tests: str) -> str:
+    """The exception, and the line of the tests that led to it."""
+    line, frame = "", error.__traceback__
+    while frame:
+        if frame.tb_frame.f_code.co_filename == "<tests>":
+            line = tests.split("\n")[frame.tb_lineno - 1].strip()
+        frame = frame.tb_next
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")[:_REASON_LENGTH]
+    return f"{message} in `{line[:_REASON_LENGTH]}`" if line else message
+
+
+def _judge(job: dict) -> tuple[str, str]:
+    try:
+        program = compile(job["program"], "<program>", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return "syntax error", _describe(error, "")
+    try:
+        tests = compile(job["tests"], "<tests>", "exec")
+    except SyntaxError as error:
+        return "invalid tests", str(error)
+
+    # Not `__main__`: as in other harnesses, a program's own demonstration stays off.
+    module = sys.modules["solution"] = types.ModuleType("solution")
+    testing = False
+    try:
+        exec(program, vars(module))
+        testing = True
+        exec(tests, dict(vars(module)) if job["own_globals"] else vars(module))
+    except MemoryError:
+        return "out of memory", ""
+    except BaseException as error:
+        wrong = testing and isinstance(error, AssertionError)
+        return "wrong answer" if wrong else "error", _describe(error, job["tests"])
+    return "passed", ""
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    report, secret = job.pop("report"), job.pop("secret")
+    write, dumps, leave = os.write, json.dumps, os._exit  # The program may replace these.
+    sys.path += job["packages"]
+    site.setquit()
+    random.seed(0)  # Some tests draw their inputs.
+    _limit_self(job)
+    write(report, b"started\n")
+    verdict = _judge(job)
+    write(report, f"\n{secret}{dumps(verdict)}\n".encode())
+    leave(0)  # Waits for none of the program's threads or exit handlers.
+
+
+if __name__ == "__main__":
+    main()

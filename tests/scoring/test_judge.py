@@ -1,0 +1,91 @@
+import pytest
+
+from dllm_runner.errors import UserError
+from dllm_runner.scoring.judge import Endpoint, Judge, read_verdict
+
+KEY = "sk-made-up-for-this-test"
+VERDICTS = ["correct", "incorrect"]
+
+
+def judge_of(server, saved=None, **changes):
+    settings = {"url": server.url, "model": "m", "key": KEY, "attempts": 3, "first_pause": 0.001}
+    return Judge(Endpoint(**settings | changes), saved)
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("It matches.\nVerdict: correct", "correct"),
+        ("It looks correct, but is not.\n**Verdict:** Incorrect.", "incorrect"),
+        ('The answer says "Verdict: correct".\nVerdict: incorrect\nThanks!', "incorrect"),
+        ('{"verdict": "correct"}', "correct"),
+        ("Correct.", "correct"),
+        ("Verdict: not correct", None),
+        ("Verdict: correct or incorrect", None),
+        ("The answer may be correct", None),
+        ("", None),
+    ],
+)
+def test_a_verdict_is_read_and_never_guessed(reply, verdict):
+    assert read_verdict(reply, VERDICTS) == verdict
+
+
+def test_the_request_is_a_chat_completion(judge_server):
+    assert judge_of(judge_server).judge("Is it right?", VERDICTS).verdict == "correct"
+    (request,) = judge_server.requests
+    assert (request["path"], request["model"], request["temperature"]) == ("/v1/chat/completions", "m", 0)
+    assert request["authorization"] == f"Bearer {KEY}"
+    assert request["messages"][0]["content"].startswith("Is it right?")
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [(429, "", {}), (503, "", {}), (200, "<html>", {}), (400, "temperature is unsupported", {}), "Hard to say.", None],
+)
+def test_passing_trouble_is_tried_again(judge_server, trouble):
+    judge_server.script = [trouble]
+    assert judge_of(judge_server, timeout=1).judge("?", VERDICTS).verdict == "correct"
+
+
+def test_a_rate_limit_is_waited_out(judge_server, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(Judge, "_pause", lambda _, seconds: pauses.append(seconds))
+    judge_server.script = [(429, "", {"Retry-After": "7"})]
+    assert judge_of(judge_server).judge("?", VERDICTS).verdict == "correct"
+    assert 7 in pauses
+
+
+@pytest.mark.parametrize(("trouble", "requests"), [((500, "", {}), 3), ((400, "too long", {}), 1), ("Hmm.", 2)])
+def test_lasting_trouble_gives_no_verdict_and_is_not_saved(judge_server, tmp_path, trouble, requests):
+    judge_server.rule = lambda _: trouble
+    assert judge_of(judge_server, tmp_path / "saved").judge("?", VERDICTS).verdict is None
+    assert len(judge_server.requests) == requests
+    assert not (tmp_path / "saved").exists()
+
+
+def test_saved_verdicts_survive_a_torn_line_and_belong_to_one_model(judge_server, tmp_path):
+    saved = tmp_path / "saved"
+    judge_of(judge_server, saved).judge("one", VERDICTS)
+    saved.write_text(saved.read_text() + '{"key": "to')
+    judge_of(judge_server, saved).judge("two", VERDICTS)
+    judge_server.rule = lambda _: "Verdict: incorrect"
+    assert [judge_of(judge_server, saved).judge(q, VERDICTS).verdict for q in ("one", "two")] == ["correct"] * 2
+    assert judge_of(judge_server, saved, model="other").judge("one", VERDICTS).verdict == "incorrect"
+
+
+@pytest.mark.parametrize("quoted", [KEY, "sk-made-****test"])
+def test_a_refused_key_is_reported_without_the_key(judge_server, quoted):
+    judge_server.rule = lambda _: (401, f"Incorrect API key: {quoted}.", {})
+    judge = judge_of(judge_server)
+    with pytest.raises(UserError, match=r"HTTP 401, 'Incorrect API key: \[key\]\.'.*JUDGE_API_KEY"):
+        judge.check()
+    assert "made" not in judge.judge("?", VERDICTS).explanation + repr(vars(judge))
+
+
+def test_a_bad_address_or_key_is_refused(judge_server):
+    with pytest.raises(UserError, match="not a web address"):
+        judge_of(judge_server, url="127.0.0.1/v1")
+    with pytest.raises(UserError, match="must hold no key"):
+        judge_of(judge_server, url=f"{judge_server.url}?api-key=1")
+    with pytest.raises(UserError, match="JUDGE_API_KEY holds"):
+        judge_of(judge_server, key="two\nlines")

@@ -1,0 +1,126 @@
+import functools
+
+import nltk
+import pytest
+import yaml
+
+from dllm_runner import evaluate
+from dllm_runner.cli.main import main
+from dllm_runner.errors import UserError
+from dllm_runner.harness import judged_task, reversal
+from dllm_runner.models.loading import Loader
+from tests import tiny
+from tests.scoring.small_sets import read_run, scores, write_lines
+
+KEY = "sk-made-up-for-this-test"
+
+
+def test_gsm8k_has_a_tolerant_metric_beside_its_own(score):
+    texts = ["#### 1", "The answer is 2. That took 9 steps.", "It is $3.00", "The answer is 7, not 4"]
+    results, _ = score("gsm8k", [{"doc_id": row, "reply": text} for row, text in enumerate(texts)])
+    assert scores(results, "gsm8k") == {
+        "exact_match,strict-match": 0.25,
+        "exact_match,flexible-extract": 0.5,
+        "exact_match,tolerant": 0.75,
+    }
+    assert results["primary_metrics"]["gsm8k"] == "exact_match,strict-match"
+
+
+def test_math_has_a_tolerant_metric_beside_its_own(score, shared):
+    reply = "So the answer is $\\frac{4}{2}$.\n\nQ: And 1 + 2?\nA: $\\boxed{3}$"
+    results, _ = score("minerva_math_algebra", [{"doc_id": 0, "reply": reply}], "--data-dir", shared / "datasets")
+    expected = {"exact_match,none": 0, "math_verify,none": 0, "exact_match,tolerant": 1}
+    assert scores(results, "minerva_math_algebra") == expected
+
+
+def test_missing_nltk_data_is_reported_before_the_weights_load(monkeypatch):
+    monkeypatch.delattr(Loader, "load")
+    monkeypatch.setattr(nltk.data, "path", [])
+    monkeypatch.setattr(nltk, "download", lambda *_: False)
+    with pytest.raises(UserError, match=r"nltk\.downloader punkt_tab"):
+        evaluate(tiny.model("llada"), "ifeval")
+
+
+@pytest.fixture
+def judged(tmp_path, judge_server, monkeypatch):
+    """Runs a judged task of three sums, into tmp_path/run."""
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+    monkeypatch.setattr(judged_task, "Endpoint", functools.partial(judged_task.Endpoint, first_pause=0.001))
+    write_lines(tmp_path / "open.jsonl", [{"number": n, "question": f"What is {n} + 1?"} for n in range(3)])
+
+    def run(judge=None, **options):
+        section = {"rubric": "#{{number}} {{prompt}} {{reply}}", "verdicts": {"good": 1, "partly": 0.5, "bad": 0}}
+        config = {"task": "open", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "open.jsonl"}}}
+        config |= {"test_split": "test", "doc_to_text": "question", "doc_to_target": "{{number + 1}}"}
+        (tmp_path / "open.yaml").write_text(yaml.safe_dump(config | {"metadata": {"judge": section | (judge or {})}}))
+        options = {"judge_url": judge_server.url, "judge_model": "m", "max_new_tokens": 16} | options
+        return evaluate(tiny.model("llada"), str(tmp_path / "open.yaml"), tmp_path / "run", **options)
+
+    return run
+
+
+def test_a_failed_judgement_is_missing_and_only_it_is_asked_again(judged, judge_server, tmp_path, capsys):
+    answers = {"#0": (500, f"No luck with {KEY}", {}), "#1": "Verdict: good", "#2": "Verdict: partly"}
+    judge_server.rule = lambda question: answers.get(question[:2], "OK")
+    results = judged()
+    assert scores(results, "open") == {"judge_score,none": 0.75, "judge_missing,none": pytest.approx(1 / 3)}
+    assert results["primary_metrics"]["open"] == "judge_score,none"
+    assert any("judgements failed" in warning for warning in results["warnings"])
+    samples = read_run(tmp_path / "run")[1]
+    assert [sample["details"]["verdicts"] for sample in samples] == [["missing"], ["good"], ["partly"]]
+    assert KEY not in "".join([*capsys.readouterr(), *(file.read_text() for file in (tmp_path / "run").iterdir())])
+
+    answers["#0"], judge_server.requests = "Verdict: bad", []
+    assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 0
+    assert scores(read_run(tmp_path / "again")[0], "open") == {"judge_score,none": 0.5, "judge_missing,none": 0}
+    (request,) = judge_server.requests
+    assert request["messages"][0]["content"].startswith(f"#0 What is 0 + 1? {samples[0]['replies'][0].rstrip()}")
+
+
+def test_with_no_verdict_at_all_there_is_no_score(judged, judge_server):
+    judge_server.rule = lambda _: "OK"
+    assert scores(judged(), "open") == {"judge_score,none": None, "judge_missing,none": 1}
+
+
+def test_the_judge_is_checked_before_the_weights_load(judged, judge_server, monkeypatch):
+    monkeypatch.delattr(Loader, "load")
+    judge_server.rule = lambda _: (404, "No such model", {})
+    for arguments, message in [
+        ({}, "No such model"),
+        ({"judge_url": None}, "--judge-url"),
+        ({"judge": {"rubric": "Is {{target}} right?"}}, "never shows the judge the reply"),
+        ({"judge": {"verdicts": {"good": 1}}}, "two or more verdicts"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            judged(**arguments)
+
+
+def test_the_reversal_test_asks_both_ways(tmp_path, score):
+    pairs = tmp_path / "pairs.csv"
+    pairs.write_text("first,second\n春天来了,花都开了\nUp the hill,Down the dale\n", encoding="utf-8")
+    tasks = ["reversal_forward", "reversal_backward"]
+    results = evaluate(tiny.model("llada"), tasks, tmp_path / "run", reversal_pairs=pairs)
+    assert [(sample["prompt"], sample["target"]) for sample in read_run(tmp_path / "run")[1]] == [
+        ("春天来了的下一句是什么？ 直接输出句子即可。", "花都开了"),
+        ('What is the line after "Up the hill"? Just output the line.', "Down the dale"),
+        ("花都开了的上一句是什么？ 直接输出句子即可。", "春天来了"),
+        ('What is the line before "Down the dale"? Just output the line.', "Up the hill"),
+    ]
+    settings = results["settings"]["reversal_forward"]
+    assert [settings[name] for name in ("max_new_tokens", "steps", "block_length", "logits_eos_inf")] == [
+        28,
+        28,
+        28,
+        True,
+    ]
+    replies = [{"doc_id": 0, "reply": "是：春天来了。"}, {"doc_id": 1, "reply": "Down the dale"}]
+    results, _ = score("reversal_backward", replies, "--reversal-pairs", pairs)
+    assert scores(results, "reversal_backward") == {"contains,none": 0.5}
+
+
+def test_the_reversal_test_needs_whole_pairs(tmp_path):
+    with pytest.raises(UserError, match="--reversal-pairs"):
+        evaluate(tiny.model("llada"), "reversal_forward")
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"first": "a", "second": "b"}, {"first": "a", "second": ""}])
+    with pytest.raises(UserError, match="line 2: a pair needs"):
+        reversal.load_pairs(str(pairs))

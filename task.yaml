@@ -175,6 +175,10 @@ parameters:
     title: Choice columns
     description: In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.
     type: string
+  reversal_pairs:
+    title: Reversal pairs
+    description: 'For the reversal tasks: a CSV or JSON file with the columns first and second. Empty: none.'
+    type: string
   fewshot_as_multiturn:
     title: Fewshot as multiturn
     description: 'Under the chat template, give each example its own turns. Auto: on.'
@@ -255,6 +259,22 @@ parameters:
   primary_metric:
     title: Primary metric
     description: 'The headline metric, such as acc_norm. Empty: the task''s first.'
+    type: string
+  sandbox:
+    title: Sandbox
+    description: What confines that code. A subprocess is limited too, but can reach your files and the network.
+    type: enum
+    options:
+    - bubblewrap
+    - subprocess
+    default: bubblewrap
+  judge_url:
+    title: Judge url
+    description: 'For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY. Empty: none.'
+    type: string
+  judge_model:
+    title: Judge model
+    description: 'For judged tasks: the model at that endpoint. Empty: none.'
     type: string
   device:
     title: Device

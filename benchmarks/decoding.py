@@ -3,6 +3,7 @@
 A LLaDA shape of 105M random weights in float32, 8 prompts of 512 tokens, a canvas of 128 and blocks of 32.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -26,25 +27,30 @@ def write_model(folder: Path) -> None:
 
 
 @led_by_first_rank
-def measure(folder: Path, device: str, threads: int, cache: str) -> dict[str, float]:
+def measure(folder: Path, device: str, threads: int, cache: str, count: int = 8) -> dict[str, float]:
     """`threads` is for all the replicas together. A first job lets each of them start and load."""
     torch.set_num_threads(threads)
     options, loader = Options(model=folder, device=device), Loader(keep_base=True)
-    for requests in (random_requests(8, 512, 512, 32, "dual"), random_requests(8, 512, 512, 128, cache)):
+    for requests in (random_requests(8, 512, 512, 32, "dual"), random_requests(count, 512, 512, 128, cache)):
         runner = open_runner(open_checkpoint(options), options, choose_placements(options), loader)
         seconds, _ = timed(answer_all, runner, [[request] for request in requests])
     return {"seconds": seconds / len(requests)}
 
 
-def main() -> None:
+def main(exact_requests: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_model(folder)
-        exact, dual = measure(folder, "cpu", 2, "none")["seconds"], measure(folder, "cpu", 2, "dual")["seconds"]
+        exact, dual = (
+            measure(folder, "cpu", 2, "none", exact_requests)["seconds"],
+            measure(folder, "cpu", 2, "dual")["seconds"],
+        )
         print(f"Exact: {exact:.2f} s a request. Dual cache: {dual:.2f} s, {exact / dual:.1f}x")
         one, two = measure(folder, "cpu", 1, "dual")["seconds"], measure(folder, "cpu,cpu", 2, "dual")["seconds"]
         print(f"One replica of one thread: {one:.2f} s a request. Two: {two:.2f} s, {one / two:.2f}x")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--exact-requests", type=int, default=8, help="Each takes about a minute.")
+    main(parser.parse_args().exact_requests)

@@ -21,6 +21,7 @@ COMMANDS = {
     "compare": "Compare runs, document by document",
     "sweep": "Try several settings on one loaded model, and weigh accuracy against speed",
     "report": "Write a run's report.html again",
+    "install-plugin": "Put the plugin into Transformer Lab",
 }
 
 

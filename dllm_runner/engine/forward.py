@@ -27,7 +27,7 @@ class _Wanted(NamedTuple):
         return self.job.queries[self.query_index]
 
 
-@torch.inference_mode()
+@torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
 def run_pass(
     denoiser: Denoiser, batch: list[Input], cache: Cache | None, mask_id: int, logit_rows: int
 ) -> list[tuple[Job, int, Reading]]:

@@ -12,6 +12,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
+from dllm_runner.harness.index import STOCK_TASKS
 from dllm_runner.harness.stock_code import stock_code_defused
 from dllm_runner.harness.table_task import table_task
 from dllm_runner.harness.task_building import build_task
@@ -75,5 +76,10 @@ def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
     arguments = config.get("dataset_kwargs") or {}
     for key in arguments.keys() & {"data_files", "data_dir"}:
         arguments[key] = anchor(arguments[key])
-    if not arguments.keys() & {"data_files", "data_dir"} and config.get("dataset_path"):
+    # A stock task means the Hub's data set, even where one of the harness's own folders has its name.
+    if (
+        not arguments.keys() & {"data_files", "data_dir"}
+        and STOCK_TASKS not in folder.parents
+        and "dataset_path" in config
+    ):
         config["dataset_path"] = anchor(config["dataset_path"])

@@ -43,7 +43,8 @@ class MaskedLM(Denoiser):
         given = replace(self._body_output, last_hidden_state=hidden[None])
         placeholder = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
         with mock.patch.object(self._body, "forward", lambda *_, **__: given):
-            return self._model(input_ids=placeholder).logits[0]
+            # The class's forward, since a trainer wraps the instance's in mixed precision.
+            return type(self._model).forward(self._model, input_ids=placeholder).logits[0]
 
     def _similar_lengths(self, feeds: Sequence[Feed]) -> Iterator[list[int]]:
         """Batches of indices, longest first, each with only a few percent of padding."""

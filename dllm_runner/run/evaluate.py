@@ -1,5 +1,6 @@
 """The main verb: a model and some tasks in, a run folder out."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.engine.engine import Runner
+from dllm_runner.engine.engine import Engine, Runner
 from dllm_runner.engine.team import led_by_first_rank, open_runner
+from dllm_runner.errors import UserError
 from dllm_runner.harness.session import Session
-from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.harness.surroundings import quiet_harness, stock_seeds
 from dllm_runner.harness.task_errors import locate_error
-from dllm_runner.journal import JOURNAL, Journal
+from dllm_runner.journal import JOURNAL, Journal, read_journal
+from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
 from dllm_runner.report.console import console_listener
@@ -32,19 +35,27 @@ def evaluate(
     tasks: Any = None,
     output: Any = None,
     *,
+    tokenizer: Any = None,
     listeners: Iterable[events.Listener] = (),
     cancel: threading.Event | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Evaluate a model, and return results.json as a dict. docs/options.md lists the options.
 
+    `model` is a folder, a Hub id, or a live model with its `tokenizer`.
+
     Without `output`, nothing is written and nothing can be resumed. `listeners` are called with each event of
     `dllm_runner.events`. Setting `cancel` ends the run with the status "stopped", or raises Stopped if it has not
     begun. A task that fails gives the status "failed", or with `fail_on_error` raises TaskError. Bad input raises
     UserError. Under torchrun and its like, ranks other than 0 serve that one, and return an empty dict.
     """
-    parsed = Options.parse({"model": model, "tasks": tasks, "output": output, **options})
-    return run_evaluation(parsed, listeners=listeners, cancel=cancel)
+    options |= {"tasks": tasks, "output": output}
+    if model is None or isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise UserError("tokenizer goes with a live model. A saved model brings its own, so leave it out.")
+        return run_evaluation(Options.parse(options | {"model": model}), listeners=listeners, cancel=cancel)
+    with stock_seeds(), borrow(model, tokenizer) as live:  # The first puts the trainer's random state back.
+        return _run(Options.parse(options | {"model": live.name}), listeners, cancel, (), live)
 
 
 @led_by_first_rank
@@ -57,18 +68,31 @@ def run_evaluation(
     loader: Loader | None = None,
 ) -> dict[str, Any]:
     """`checks` add warnings once the settings are resolved. A `loader` can keep a base model between runs."""
-    cancel = cancel or threading.Event()
+    return _run(options, listeners, cancel, checks, loader or Loader())
+
+
+def _run(
+    options: Options,
+    listeners: Iterable[events.Listener],
+    cancel: threading.Event | None,
+    checks: Iterable[Check],
+    supplier: Loader | LiveModel,
+) -> dict[str, Any]:
+    cancel, live = cancel or threading.Event(), supplier if isinstance(supplier, LiveModel) else None
     with ExitStack() as stack:
         console = [stack.enter_context(console_listener())] if options.show_progress else []
         log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
         stack.enter_context(quiet_harness(log.warn))
-        plan = make_plan(options, log, cancel)
-        log.note(f"Checking the weights of {plan.checkpoint.source.name}")
-        check_weights(plan.checkpoint)
+        plan = make_plan(options, log, cancel, live)
+        if not live:
+            log.note(f"Checking the weights of {plan.checkpoint.source.name}")
+            check_weights(plan.checkpoint)
 
         folder = journal = None
         if options.output:
-            folder = stack.enter_context(claim_folder(Path(options.output).expanduser(), overwrite=options.overwrite))
+            folder = Path(options.output).expanduser()
+            overwrite = options.overwrite or (live is not None and _holds_live_run(folder))
+            stack.enter_context(claim_folder(folder, overwrite=overwrite))
             settings = {task.name: task.settings for task in plan.tasks}
             journal = Journal(folder / JOURNAL, record.fingerprint(plan.checkpoint, plan.placements[0]), settings)
             stack.callback(journal.close)
@@ -80,12 +104,12 @@ def run_evaluation(
         about = {
             "model": started.model,
             "adaptor": started.adaptor,
-            "environment": record.describe_environment(plan.placements),
+            "environment": record.describe_environment(plan.placements, alone=live is not None),
         }
         extend = partial(conclude_recipe, plan)
         conclude = partial(conclude_run, session, plan.selection, options, about, log, folder, extend=extend)
         try:
-            session.run(partial(_open_runner, plan, loader or Loader(), log), cancel)
+            session.run(partial(_open_runner, plan, supplier, log), cancel)
         except (Exception, KeyboardInterrupt) as error:
             conclude(error)  # What was finished is written first.
             raise
@@ -116,6 +140,14 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
     return started
 
 
-def _open_runner(plan: Plan, loader: Loader, log: RunLog) -> Runner:
+def _holds_live_run(folder: Path) -> bool:
+    """An earlier round's answers can never be resumed, so the next round takes their place."""
+    header = next(read_journal(folder / JOURNAL), {}) if (folder / JOURNAL).is_file() else {}
+    return str(header.get("fingerprint", {}).get("model")).startswith(LIVE_DIGEST)
+
+
+def _open_runner(plan: Plan, supplier: Loader | LiveModel, log: RunLog) -> Runner:
+    if isinstance(supplier, LiveModel):
+        return Engine.for_checkpoint(supplier.make_denoiser(plan.checkpoint), plan.checkpoint, plan.options.batch_size)
     log.note(f"Loading the weights on {', '.join(map(str, plan.placements))}")
-    return open_runner(plan.checkpoint, plan.options, plan.placements, loader)
+    return open_runner(plan.checkpoint, plan.options, plan.placements, supplier)

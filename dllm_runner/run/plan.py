@@ -12,6 +12,7 @@ from dllm_runner.harness.prompt_guard import system_instruction_warnings
 from dllm_runner.harness.settings import resolve_sampling
 from dllm_runner.harness.task_loading import check_task
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
+from dllm_runner.models.live import LiveModel
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
 from dllm_runner.run.following import Following, follow_recipe
@@ -28,18 +29,18 @@ class Plan:
     following: Following
 
 
-def make_plan(options: Options, log: RunLog, cancel: threading.Event) -> Plan:
+def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
     """The quickest checks come first. Reads no weights."""
     following = follow_recipe(options)
     options = following.options
-    placements = own_placements(options)
+    placements = [live.placement] if live else own_placements(options)
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
     selection = select(options.tasks, options.include_path)
     task_options = {name: following.options_for(leaf) for name, leaf in selection.leaves.items()}
     for name, leaf in selection.leaves.items():
         check_task(leaf, task_options[name])
-    checkpoint = open_checkpoint(options)
+    checkpoint = live.open_checkpoint(options) if live else open_checkpoint(options)
     resolve_sampling(options, {}, checkpoint.family)
     _check_output(options, checkpoint)
     instruction = options.system_instruction or following.recipe.options.get("system_instruction")

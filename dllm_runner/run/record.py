@@ -50,14 +50,14 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     }
 
 
-def describe_environment(placements: list[Placement]) -> dict[str, Any]:
+def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:
     devices = [device for placement in placements for device in placement.devices]
     return {
         "devices": [
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
             for device in devices
         ],
-        "replicas": launch.size if (launch := current_launch()) else len(placements),
+        "replicas": launch.size if not alone and (launch := current_launch()) else len(placements),
         "cuda": torch.version.cuda,
         "platform": platform.platform(),
         "python": platform.python_version(),

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+TORCH := $(shell grep '^torch==' constraints.txt)
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+SDKS := 0.0.83 0.1.46
+
+.PHONY: demo test test-hosts test-wheel test-integrations lint generated
+
+demo: .venv/ready
+	.venv/bin/dllm-eval demo
+
+test: .venv/ready
+	.venv/bin/python $(PYTEST)
+
+# The models and the plugin again, on the libraries that Transformer Lab installs.
+test-hosts: .venv-hosts/ready
+	.venv-hosts/bin/python $(PYTEST) tests/models tests/hosts tests/engine/test_published_outputs.py \
+		tests/harness/test_against_stock.py tests/run/test_live.py
+
+test-wheel: .venv/ready
+	PYTHON=$(PYTHON) tests/check-install.sh wheel
+
+test-integrations: .venv/ready
+	tests/integrations/run-external.sh
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Files made from options.py. A test fails when they drift.
+generated: .venv/ready
+	.venv/bin/python -m dllm_runner.hosts.forms
+	.venv/bin/python -m dllm_runner.cli.options_page > docs/options.md
+
+.venv/ready: CONSTRAINTS := constraints.txt
+.venv-hosts/ready: CONSTRAINTS := constraints-hosts.txt
+
+# Transformer Lab's two SDKs share a package name, so each gets a folder of its own, which the tests put on the path.
+.venv/ready .venv-hosts/ready: pyproject.toml constraints.txt constraints-hosts.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -c $(CONSTRAINTS) -e '.[dev]'
+	for sdk in $(SDKS); do \
+		$(@D)/bin/pip install -q --no-deps --upgrade --target $(@D)/transformerlab/$$sdk transformerlab==$$sdk || exit; \
+	done
+	touch $@

@@ -1,0 +1,105 @@
+"""A model that is already in memory, such as one in training. It is borrowed, and given back as it was."""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dllm_runner.errors import UserError, explain
+from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
+from dllm_runner.models.denoiser import Denoiser, Feed
+from dllm_runner.models.loading import make_denoiser
+from dllm_runner.models.placement import Placement
+from dllm_runner.options import Options
+
+LIVE_DIGEST = "live-"
+_ITS_OWN = ("adaptor", "revision", "device", "dtype", "load_in_4bit", "model_parallel")
+_SAVE_IT = "Save a checkpoint, and evaluate that folder."
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    network: Any
+    folder: Path  # Its config and tokenizer, saved so that they are read as any checkpoint's are. No weights.
+
+    @property
+    def name(self) -> str:
+        return f"a live {type(self.network).__name__}"
+
+    @property
+    def placement(self) -> Placement:
+        weights = list(self.network.parameters())
+        devices = tuple(dict.fromkeys(weight.device for weight in weights))
+        return Placement(devices, weights[0].dtype, bool(getattr(self.network, "is_loaded_in_4bit", False)))
+
+    def open_checkpoint(self, options: Options) -> Checkpoint:
+        for name in _ITS_OWN:
+            if name in options.given():
+                raise UserError(f"A live model is evaluated as it is, so {name} does not apply. Leave it out.")
+        checkpoint = open_checkpoint(replace(options, model=str(self.folder)))
+        checkpoint.source = replace(checkpoint.source, name=self.name)
+        checkpoint.digest = f"{LIVE_DIGEST}{uuid.uuid4().hex}"  # Its weights move, so no saved answer is ever its own.
+        return checkpoint
+
+    @torch.no_grad()
+    def make_denoiser(self, checkpoint: Checkpoint) -> Denoiser:
+        """We call its layers ourselves, so first see that this gives what its own forward pass gives."""
+        try:
+            denoiser = make_denoiser(self.network, checkpoint)
+        except AttributeError as error:
+            raise UserError(f"{self.name} lacks a layer of its family ({explain(error)}). {_SAVE_IT}") from error
+        ids = tuple(range(10, 26))
+        ours = denoiser.logits(denoiser.encode([Feed(ids, list(range(len(ids))))])).float().cpu()
+        # The class's forward, since a trainer wraps the instance's in mixed precision.
+        output = type(self.network).forward(self.network, input_ids=torch.tensor([ids], device=denoiser.device))
+        theirs = output.logits[0].float().cpu()
+        if (ours - theirs).norm() > (1e-3 if denoiser.dtype == torch.float32 else 0.1) * theirs.norm():
+            raise UserError(f"{self.name} does not compute what a {checkpoint.family.name} model does. {_SAVE_IT}")
+        return denoiser
+
+
+@contextmanager
+def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
+    network = _unwrap(model)
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise UserError("A live model needs its tokenizer. Pass tokenizer=.")
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        model.eval()
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            config = network.config.to_dict()
+            config.pop("quantization_config", None)  # Its own layers see to that.
+            (Path(folder) / "config.json").write_text(json.dumps(config, default=str))
+            yield LiveModel(network, Path(folder))
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def _unwrap(model: Any) -> Any:
+    """From under DDP, torch.compile and PEFT. LoRA stays applied, since PEFT puts it inside the layers."""
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model must be a folder, a Hub id or a transformers model, not {type(model).__name__}.")
+    sharded = any(type(layer).__name__.startswith(("FullySharded", "FSDP")) for layer in model.modules())
+    if sharded or any(weight.is_meta or hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise UserError(f"The live model's weights are sharded or offloaded. {_SAVE_IT}")
+    from accelerate.utils import extract_model_from_parallel  # Slow to import.
+
+    network = extract_model_from_parallel(model)
+    network = getattr(network, "_orig_mod", network)
+    if hasattr(network, "get_base_model"):
+        settings = network.active_peft_config
+        if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+            raise UserError("The live model's adaptor acts outside its layers, which is not supported. Use plain LoRA.")
+        network = network.get_base_model()
+    if not hasattr(network, "config"):
+        raise UserError(f"The live {type(network).__name__} has no config. Pass the transformers model itself.")
+    return network

@@ -1,0 +1,99 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dllm_runner.cli.main import COMMANDS, main
+from dllm_runner.models.loading import Loader
+from tests import tiny
+
+RUN = ["run", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "2"]
+
+
+def test_a_pipe_gets_plain_lines(tmp_path, capsys):
+    flags = ["--max_new_tokens=16", "--until", ".", "--no-apply-chat-template", "--tasks", tiny.task("toy_colour")]
+    assert main([*RUN, *flags, "--output", str(tmp_path)]) == 0
+
+    out = capsys.readouterr().out
+    (line,) = (line for line in out.splitlines() if "toy_add #0" in line)
+    assert all(part in line for part in ("/4]", "running 1.0000", "left", "' The answer is 5'"))
+    assert "\x1b" not in out
+    assert json.loads((tmp_path / "results.json").read_text())["settings"]["toy_add"]["max_new_tokens"] == 16
+
+
+def test_a_terminal_gets_a_bar_and_a_table(tmp_path, monkeypatch):
+    reader, writer = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with subprocess.Popen(["cat"], stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as screen:
+        with open(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", terminal)
+            assert main([*RUN, "--output", str(tmp_path)]) == 0
+        os.close(reader)
+        shown = screen.stdout.read().decode()
+    assert all(part in shown for part in ("100%", "2/2 documents", "Std. error", "│", "Complete"))
+
+
+def test_demo(tmp_path):
+    assert main(["demo", "--output", str(tmp_path), "--limit", "4", "--no-show-progress"]) == 0
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["results"]["quiz_choice"]["acc,none"] >= 0.75
+    assert results["results"]["quiz_short_answer"]["exact_match,first_word"] == 1
+
+
+def test_tasks(capsys):
+    assert main(["tasks", "mmlu_anatomy"]) == main(["tasks", "mmlu_ste?"]) == 0
+    assert {"mmlu_anatomy", "mmlu_stem  (group)"} <= set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--stpes", "4"], "Did you mean '--steps'"),
+        (["--tasks", "arc_eazy"], "Did you mean 'arc_easy'"),
+        (["--tasks", "missing.yaml"], "does not exist"),
+        (["--steps", "0"], "steps must be from 1 to"),
+        (["--steps", "many"], "steps must be a whole number"),
+        (["--top-p", "1.5"], "top_p must be from 0 to 1"),
+        (["--temperature", "nan"], "must be a number"),
+        (["--limit", "0"], "limit must be above 0"),
+        (["--limit", "2.5"], "fraction up to 1.0"),
+        (["--remasking", "entopy"], "Did you mean 'entropy'"),
+        (["--model", "./nowhere"], "does not exist"),
+        (["--model", str(tiny.TINY)], "no config.json"),
+        (["--model-type", "dream"], "is a llada model"),
+        (["--adaptor", tiny.adaptor("dream")], "does not fit"),
+        (["--adaptor", tiny.model("llada")], "not an adaptor"),
+        (["--model", "distilbert/distilgpt2"], "autoregressive"),
+        (["--model", tiny.model("bert"), "--cache", "dual"], "--cache none"),
+        (["--max-new-tokens", "5000"], "leaves no room"),
+        (["--primary-metric", "exact_mach"], "Did you mean 'exact_match'"),
+        (["--data-dir", "nowhere"], "not a folder"),
+        (["--device", "gpu"], "device must be"),
+        (["--device", "cuda:99"], "no cuda:99" if torch.cuda.is_available() else "no CUDA GPU"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_weight_loads(flags, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Loader, "load", lambda *_: pytest.fail("weights were loaded"))
+
+    assert main([*RUN, "--output", str(tmp_path / "run"), *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_and_mistakes_import_nothing_slow():
+    script = f"""
+import contextlib, sys
+from dllm_runner.cli.main import main
+assert main(["--help"]) == 0 and main(["rnu"]) == main(["run", "--stpes"]) == main(["run", "--steps", "0"]) == 2
+for command in {[command for command in COMMANDS if command != "harness"]}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not sys.modules.keys() & {{"torch", "lm_eval", "numpy", "transformers"}}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from lm_eval.api.task import ConfigurableTask
 from dllm_runner.harness.filters import SANITIZED, build_filter
 from dllm_runner.scoring.problems import Doc, Problem, pass_at_k
 from dllm_runner.scoring.sandbox import Outcome, Sandbox, Tests, Verdict
+from dllm_runner.scoring.statements import essence
 
 _MOST_PROGRAMS = 16
 _USUAL_KS = (10, 100)
@@ -45,8 +46,8 @@ class CodeTask(ConfigurableTask):
 
     def __init__(self, config: dict[str, Any], spec: CodeSpec, sandbox: Sandbox) -> None:
         self.spec, self._sandbox = spec, sandbox
-        self._outcomes: dict[tuple[str, Tests], Outcome] = {}
-        self._locks: dict[tuple[str, Tests], threading.Lock] = {}
+        self._outcomes: dict[tuple[Hashable, Tests], Outcome] = {}
+        self._locks: dict[tuple[Hashable, Tests], threading.Lock] = {}
         self.scoring_threads = _parallel_programs()
         self.scoring_settings = {"sandbox": sandbox.kind}
 
@@ -137,7 +138,7 @@ class CodeTask(ConfigurableTask):
         return base, base
 
     def _run_once(self, program: str, tests: Tests) -> Outcome:
-        key = program.strip("\n").rstrip(), tests
+        key = essence(program), tests
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._outcomes:
                 self._outcomes[key] = self._sandbox.run(program, tests)

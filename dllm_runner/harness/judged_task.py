@@ -1,11 +1,11 @@
 """A task whose open answers are graded by another model, with a rubric from the task's file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
@@ -42,13 +42,7 @@ class JudgedTask(ConfigurableTask):
         self._judge = Judge(endpoint, Path(options.output).expanduser() / SAVED_VERDICTS if options.output else None)
         self.scoring_settings = {"judge_model": options.judge_model}
 
-        metrics = [
-            {"metric": name, "aggregation": "mean", "higher_is_better": name == _SCORE} for name in (_SCORE, _MISSING)
-        ]
-        target = config.get("doc_to_target", "")
-        super().__init__(
-            config=config | {"metric_list": metrics, "process_results": self._score, "doc_to_target": target}
-        )
+        super().__init__(config=config | {"metric_list": []})
         self._filters = [build_filter("none", lambda replies, _doc: replies)]
         if _PROBE not in self._question(self.task_docs[0], _PROBE):
             raise UserError("The rubric never shows the judge the reply. Put {{reply}} in it.")
@@ -66,10 +60,16 @@ class JudgedTask(ConfigurableTask):
             "reasons": [judgement.explanation for judgement in judgements],
         }
 
-    def _score(self, doc: Mapping[str, Any], results: list[list[str]]) -> dict[str, float]:
+    def aggregation(self) -> dict[str, Callable[[list[float]], float]]:
+        return {_SCORE: mean, _MISSING: mean}
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return {_SCORE: True, _MISSING: False}
+
+    def process_results(self, doc: Mapping[str, Any], results: list[list[str]]) -> dict[str, float]:
         verdicts = [judgement.verdict for judgement in self._judgements(doc, results[0])]
         scores = [self._scores[verdict] for verdict in verdicts if verdict is not None]
-        return ({_SCORE: fmean(scores)} if scores else {}) | {_MISSING: 1 - len(scores) / len(verdicts)}
+        return ({_SCORE: mean(scores)} if scores else {}) | {_MISSING: 1 - len(scores) / len(verdicts)}
 
     def _judgements(self, doc: Mapping[str, Any], replies: list[str]) -> list[Judgement]:
         return [self._judge.judge(self._question(doc, reply), self._scores) for reply in replies]

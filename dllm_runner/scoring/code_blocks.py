@@ -15,6 +15,10 @@ _FENCE = re.compile(r"`{3,}(?:python3?|py\b)?[ \t]?|</?code>|\[/?PYTHON\]", re.I
 _CODE_AFTER_PROSE = re.compile(r"(?<=[:.!] )(?:def \w+\(|import \w|from [\w.]+ import )")
 _OPENS_CODE = re.compile(r"\s*(?:(?:async )?def |class |import |from |@|\w+ = )")
 _WORD_OR_LABEL = re.compile(r"\s*(?!return\b|else:|try:)\w+(?::.*)?\s*$")
+_CORRECTION = re.compile(
+    r"\b(?:oops|wait,|(?:corrected|fixed|revised|final) (?:version|code|solution|function|implementation))",
+    re.IGNORECASE,
+)
 _RETURN = re.compile(r"\s+return\b")
 
 
@@ -22,7 +26,7 @@ def find_blocks(reply: str, header: str = "") -> list[Block]:
     """The reply's blocks, in order. One that continues the header's open function includes that function."""
     lines = _lines(reply)
     opening = _open_function(header)
-    blocks, start = [], 0
+    blocks, start, revision = [], 0, 0
     while start < len(lines):
         if _is_blank(lines[start]):
             start += 1
@@ -34,7 +38,9 @@ def find_blocks(reply: str, header: str = "") -> list[Block]:
             lines[failed : failed + 1] = _split_line(lines[failed])
             continue
         if block:
-            blocks.append(block)
+            blocks.append([dataclasses.replace(statement, revision=revision) for statement in block])
+        elif _CORRECTION.search(lines[start]):
+            revision += 1
         if block and opening and block[0].returns and block[0].text.startswith(opening[0]):
             opening = []
         start += max(length, 1)

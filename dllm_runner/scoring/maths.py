@@ -9,7 +9,7 @@ _NUMBER = r"(?<![\w.])-?(?:\\?[$€£])?(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\
 # Between dollars, what a price never is: `$5 and $6` has a space before its second dollar.
 _FORMULA = r"\$\$(.+?)\$\$|(?<!\\)\$((?:\\.|[^$\\\n])+?)(?<!\s)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]"
 _VALUE = re.compile(rf"{_FORMULA}|({_NUMBER})", re.DOTALL)
-_BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]+|[a-zA-Z](?![a-zA-Z])|[-+*/^_{}()\[\],.\d ])+")
+_BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]++|[a-zA-Z](?![a-zA-Z])|[-+*/^_{}()\[\],.\d ])+")
 _FILLER = re.compile(r"(?:[\s:*]|\b(?:about|approximately|therefore|thus|just)\b,?)*")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 
@@ -117,7 +117,7 @@ def _leading_value(text: str) -> str:
         return last_box(value[0]) or _text_of(value)
     sentence = _SENTENCE_END.split(text)[0]
     # `5 + 3 = 8` and `x = 8` claim 8.
-    if worked := re.match(r"(?:[-+*/x\N{MULTIPLICATION SIGN}^()$\d,. ]+=|[a-zA-Z] ?=) *", sentence):
+    if worked := re.match(r"(?:(?:[-+*/x\N{MULTIPLICATION SIGN}^()$\d,. ]+=|[a-zA-Z] ?=) *+)+", sentence):
         return _leading_value(sentence[worked.end() :])
     bare = _BARE_FORMULA.match(sentence)
     formula = bare[0].rstrip(" ,.*") if bare else ""

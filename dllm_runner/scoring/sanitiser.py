@@ -58,8 +58,8 @@ def _bound_by(statements: Iterable[Statement]) -> set[str]:
 def _without_rivals(blocks: list[Block]) -> list[Statement]:
     """The statements, with each name taken from one block. The tests never have a say in which.
 
-    A finished definition beats a stub or a cut-off copy. Among equals the first block wins, and inside that
-    block Python's own rule holds.
+    A finished definition beats a stub or a cut-off copy. Among equals the first block wins, unless the prose
+    announces a correction, and inside that block Python's own rule holds.
     """
     block_of = {statement: number for number, block in enumerate(blocks) for statement in block}
     winners = set()
@@ -86,9 +86,9 @@ def _without_rivals(blocks: list[Block]) -> list[Statement]:
     return list(filter(stays, block_of))
 
 
-def _rank(version: Statement, earlier: list[Statement]) -> tuple[bool, ...]:
+def _rank(version: Statement, earlier: list[Statement]) -> tuple[int, ...]:
     is_echo = any(other.text.startswith(version.text) and not other.damaged for other in earlier)
-    return not version.is_stub, not is_echo, version.returns, not version.damaged
+    return not version.is_stub, not is_echo, version.returns, not version.damaged, version.revision
 
 
 def _needed(statements: list[Statement], roots: set[str], entry_points: set[str]) -> list[Statement]:

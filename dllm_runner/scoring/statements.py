@@ -5,15 +5,19 @@ which names are global are left to Python's own compiler. Nothing here runs the 
 """
 
 import functools
+import io
+import re
 import symtable
+import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import tree_sitter_python
 from tree_sitter import Language, Node, Parser
 
 _FILE_NAME = "<reply>"
+_MAY_GO_ON = re.compile(r"""[:(\[{@\\]|"{3}|'{3}""")
 _KINDS = {
     "function_definition": "function",
     "class_definition": "class",
@@ -35,6 +39,7 @@ class Statement:
     is_stub: bool  # A definition with only a docstring or a placeholder for its body.
     has_effects: bool  # It may change an object, as `table.append(1)` does and `size = len(table)` does not.
     damaged: bool = False  # It is cut off, or has a syntax error.
+    revision: int = 0  # How often the prose before it has announced a correction.
 
 
 def error_line(source: str) -> int | None:
@@ -51,6 +56,9 @@ def error_line(source: str) -> int | None:
 
 def valid_length(lines: list[str]) -> int:
     """How many of the first lines are valid Python together."""
+    # Most lines of prose are settled without compiling all that follows them.
+    if lines and not _MAY_GO_ON.search(lines[0]) and error_line(lines[0]) is not None:
+        return 0
     length = len(lines)
     while length and (line := error_line("\n".join(lines[:length]))) is not None:
         length = min(line, length - 1)
@@ -59,13 +67,14 @@ def valid_length(lines: list[str]) -> int:
 
 def split_statements(lines: list[str]) -> list[Statement]:
     """The statements of valid source. Those that share a line stay together."""
-    nodes = [node for node in _parse("\n".join(lines)).children if node.type != "comment"]
+    root = _parse("\n".join(lines))
+    nodes = [node for node in root.children if node.type != "comment"]
     starts = [row for row, column in (node.start_point for node in nodes) if column == 0]
     statements, start = [], 0
     for end in [*starts[1:], len(lines)] if nodes else []:
         text = "\n".join(lines[start:end]).strip("\n").rstrip()
         # tree-sitter ends a block early at some dedented lines inside brackets.
-        if error_line(text) is None and not (end < len(lines) and valid_length(lines[end:]) == 0):
+        if error_line(text) is None and not (root.has_error and error_line("\n".join(lines[end:])) is not None):
             statements.append(_describe(text))
             start = end
     return statements
@@ -88,6 +97,17 @@ def global_names(source: str) -> tuple[frozenset[str], frozenset[str]]:
             if name.is_declared_global() and name.is_assigned():
                 binds.add(name.get_name())
     return frozenset(binds), frozenset(uses)
+
+
+def essence(source: str) -> Hashable:
+    """Equal for two programs that differ only in blank lines and comments."""
+    if error_line(source) is not None:
+        return source
+    try:
+        tokens = list(tokenize.generate_tokens(io.StringIO(source + "\n", newline=None).readline))
+    except (tokenize.TokenError, SyntaxError):  # Before Python 3.12, this tokenizer is not the compiler's.
+        return source
+    return tuple((token.type, token.string) for token in tokens if token.type not in (tokenize.NL, tokenize.COMMENT))
 
 
 def _describe(text: str) -> Statement:

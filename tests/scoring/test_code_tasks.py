@@ -125,12 +125,12 @@ def test_pass_at_k_counts_every_sample_and_each_program_runs_once(score, monkeyp
     monkeypatch.setattr(
         Sandbox, "run", lambda self, program, tests: programs.append(program) or run(self, program, tests)
     )
-    results, _ = score("humaneval_64", replies(RIGHT, WRONG, WRONG, "No idea."))
+    results, _ = score("humaneval_64", replies(RIGHT, WRONG, f"\n{WRONG}  # Done.\n\n", "No idea."))
     expected = {"pass@1": 0.25, "pass@2": 0.5}
     assert scores(results, "humaneval_64") == {
         f"{name},{how}": value for how in ("create_test", "sanitized") for name, value in expected.items()
     }
-    assert programs.count(HEADER + WRONG) == programs.count(HEADER + RIGHT) == 1
+    assert [program for program in programs if "return" in program] == [HEADER + RIGHT, HEADER + WRONG]
     assert results["counts"]["humaneval_64"]["unextractable"] == 1
     assert any("left out from k = 8" in warning for warning in results["warnings"])
 

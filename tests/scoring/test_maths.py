@@ -36,6 +36,8 @@ from dllm_runner.scoring.maths import final_answer, is_equivalent, last_box
         ("Thus $x = \\frac{3}{4}$.", "\\frac{3}{4}"),
         (" \\frac{1}{2}\nThat took 3 steps.", "\\frac{1}{2}"),
         ("16 - 7\nThat leaves 9.", "9"),
+        pytest.param("The answer is " + "1 = " * 2000 + "2", "2", id="a long chain"),
+        pytest.param("\\alpha \\cdot " * 200 + "makes 2", "2", id="a long formula"),
         ("I do not know.", ""),
         ("", ""),
     ],

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 import pytest
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring import sandbox as sandbox_module
 from dllm_runner.scoring.problems import pass_at_k
 from dllm_runner.scoring.sandbox import Sandbox, SandboxError, Verdict
@@ -69,6 +69,15 @@ def test_a_program_that_ignores_the_clock_is_killed_and_leaves_no_process(sandbo
     assert seen
     psutil.wait_procs(seen, timeout=0.5)
     assert not marked()
+
+
+def test_stopping_ends_a_running_program_with_no_verdict(sandbox):
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(sandbox.run, "import time\ntime.sleep(40)", Suite(""))
+        wait([running], timeout=0.3)
+        sandbox.stop()
+        with pytest.raises(Stopped):
+            running.result(timeout=20)
 
 
 def test_the_environment_is_hidden(sandbox, monkeypatch):

@@ -92,6 +92,7 @@ WRONG = "def f(xs):\n    return 0\n"
         f"<think>\n{WRONG}</think>\n{RIGHT}",
         f"<code>{RIGHT}</code>",
         f"```python\n{RIGHT}```\nAnother way:\n```python\n{WRONG}```",
+        f"```python\n{WRONG}```\nThat fails. Here is the corrected version:\n```python\n{RIGHT}```",
         f"{WRONG}\n{RIGHT}",
         f"```python\ndef f(xs):\n    raise NotImplementedError\n```\n```python\n{RIGHT}```",
         'def f(xs):\n    """Use:\n```python\nf([])\n```\n    """\n    return 11 + len("```")',

@@ -48,10 +48,10 @@ def judged(tmp_path, judge_server, monkeypatch):
     monkeypatch.setattr(judged_task, "Endpoint", functools.partial(judged_task.Endpoint, first_pause=0.001))
     write_lines(tmp_path / "open.jsonl", [{"number": n, "question": f"What is {n} + 1?"} for n in range(3)])
 
-    def run(judge=None, **options):
+    def run(judge=None, target="{{number + 1}}", **options):
         section = {"rubric": "#{{number}} {{prompt}} {{reply}}", "verdicts": {"good": 1, "partly": 0.5, "bad": 0}}
         config = {"task": "open", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "open.jsonl"}}}
-        config |= {"test_split": "test", "doc_to_text": "question", "doc_to_target": "{{number + 1}}"}
+        config |= {"test_split": "test", "doc_to_text": "question", "doc_to_target": target}
         (tmp_path / "open.yaml").write_text(yaml.safe_dump(config | {"metadata": {"judge": section | (judge or {})}}))
         options = {"judge_url": judge_server.url, "judge_model": "m", "max_new_tokens": 16} | options
         return evaluate(tiny.model("llada"), str(tmp_path / "open.yaml"), tmp_path / "run", **options)
@@ -87,6 +87,7 @@ def test_the_judge_is_checked_before_the_weights_load(judged, judge_server, monk
     judge_server.rule = lambda _: (404, "No such model", {})
     for arguments, message in [
         ({}, "No such model"),
+        ({"target": "numbr"}, "no column 'numbr'"),
         ({"judge_url": None}, "--judge-url"),
         ({"judge": {"rubric": "Is {{target}} right?"}}, "never shows the judge the reply"),
         ({"judge": {"verdicts": {"good": 1}}}, "two or more verdicts"),

@@ -66,16 +66,17 @@ def _locate_dataset(options: Options, name: str) -> str:
 def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
     """Paths are relative to the task's file. One that is not there is left to lm-eval and the working folder."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(value: Any, base: Path = folder) -> Any:
         if isinstance(value, dict):
-            return {split: anchor(files) for split, files in value.items()}
+            return {split: anchor(files, base) for split, files in value.items()}
         if isinstance(value, list):
-            return [anchor(file) for file in value]
-        return str(folder / value) if isinstance(value, str) and glob.glob(value, root_dir=folder) else value  # noqa: PTH207
+            return [anchor(file, base) for file in value]
+        return str(base / value) if isinstance(value, str) and glob.glob(value, root_dir=folder) else value  # noqa: PTH207
 
     arguments = config.get("dataset_kwargs") or {}
     for key in arguments.keys() & {"data_files", "data_dir"}:
-        arguments[key] = anchor(arguments[key])
+        # Files are glob patterns, and a folder's name can hold brackets.
+        arguments[key] = anchor(arguments[key], Path(glob.escape(str(folder))) if key == "data_files" else folder)
     # A stock task means the Hub's data set, even where one of the harness's own folders has its name.
     if (
         not arguments.keys() & {"data_files", "data_dir"}

@@ -115,6 +115,13 @@ def test_a_copy_is_whole(tmp_path, name):
     assert list(map(described, copied.values())) == list(map(described, stock.values()))
 
 
+def test_a_copy_brings_its_data_and_runs_from_any_folder(tmp_path):
+    folder = tmp_path / "tasks [old]"
+    assert main(["tasks", "--copy", "quiz_short_answer", str(folder)]) == 0
+    (folder / "short_answer.jsonl").write_text('{"sentence": "Only", "answer": "this"}\n')
+    assert run([folder / "quiz_short_answer.yaml"])["n-samples"]["quiz_short_answer"]["original"] == 1
+
+
 def test_a_copied_subject_takes_its_place_in_the_whole_group(tmp_path):
     main(["tasks", "--copy", "mmlu_anatomy", str(tmp_path)])
     leaves = select(["mmlu"], [str(tmp_path)]).leaves

@@ -3,6 +3,8 @@
 Rank 0 posts each run as `job/N`, its groups as `N/group/I`, and `N/over` and `closed` when no more is wanted.
 """
 
+import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -38,8 +40,16 @@ def identity(checkpoint: Checkpoint) -> list[str | None]:
 def serve_spawned(index: int, address: tuple[str, int, str]) -> None:
     """The body of a process that rank 0 started."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and rank 0 answers for it.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(torch.distributed.DistError):  # Rank 0 is gone, and with it anyone to tell.
         serve(Channel(*address), rank=index + 1, local_rank=index + 1)
+
+
+def _exit_with_parent() -> None:
+    """If rank 0 is killed early, this process would go on trying to reach it for minutes."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def serve(channel: Channel, rank: int, local_rank: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.errors import Stopped, TaskError, explain
+from dllm_runner.errors import Stopped, TaskError, explain, redact
 from dllm_runner.harness.catalog import Selection
 from dllm_runner.harness.scorer import as_json
 from dllm_runner.harness.session import Session
@@ -41,7 +41,7 @@ def conclude_run(
         "failures": log.failures,
         "warnings": log.warnings,
         **about,
-        "options": as_json(options.given()),
+        "options": as_json(options.given() | ({"judge_url": redact(options.judge_url)} if options.judge_url else {})),
         "started": log.began.isoformat(timespec="seconds"),
         "seconds": (datetime.now(UTC) - log.began).total_seconds(),
     }

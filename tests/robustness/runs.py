@@ -34,7 +34,7 @@ def start(output, file_size_limit=None, **options):
     """The command in a child. It is forked from a process that has the libraries imported, which saves seconds."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["dllm_runner.run.evaluate", "dllm_runner.cli.run", "scipy.io", __name__])
-    child = context.Process(target=_child, args=(command(output, **options), file_size_limit), daemon=True)
+    child = context.Process(target=_child, args=(command(output, **options), file_size_limit))
     child.start()
     return child
 

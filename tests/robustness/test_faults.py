@@ -195,8 +195,9 @@ def test_a_document_that_spells_the_mask_stays_text(tmp_path, family):
 
 def test_no_token_or_key_is_shown_or_saved(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_TOKEN", "made-up-for-this-test")
+    unused = "https://judge.invalid/v1?api_key=made-up-3"
     leaking = task_file(tmp_path / "task", SUMS + "custom_dataset: !function helpers.leak\n")
-    assert runs.run(tmp_path / "run", tasks=f"{leaking},{runs.TASKS}", limit=1) == 1
+    assert runs.run(tmp_path / "run", tasks=f"{leaking},{runs.TASKS}", limit=1, judge_url=unused) == 1
     assert runs.run(tmp_path / "alone", tasks=leaking) == 2
     assert runs.run(tmp_path / "first", tasks=leaking, fail_on_error=True) == 1
     everything = "".join(capsys.readouterr()) + str(runs.contents(tmp_path / "run"))

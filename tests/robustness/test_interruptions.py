@@ -5,8 +5,10 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.robustness import runs
@@ -93,6 +95,21 @@ def test_results_and_samples_are_replaced_together_or_not_at_all(finished, monke
     monkeypatch.setattr(Path, "open", until_the_results)
     assert runs.run(finished, limit=1) == 2
     assert (runs.results(finished), runs.samples(finished)) == before
+
+
+def test_a_killed_run_leaves_no_worker_behind(tmp_path):
+    child = runs.start(tmp_path, device="cpu,cpu", batch_size=1, **LONG)
+    runs.wait_for_lines(child, tmp_path, 5)
+    [worker] = psutil.Process(child.pid).children()
+    child.kill()
+    child.join()
+    deadline = time.monotonic() + 120
+    with suppress(psutil.NoSuchProcess):
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                worker.kill()
+                pytest.fail("The worker outlived its run.")
+            time.sleep(0.05)
 
 
 def test_another_number_of_devices_finishes_the_run(finished, unbroken):

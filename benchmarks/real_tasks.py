@@ -5,8 +5,8 @@ Both sides get the same tokens, in float32 on the CPU. Loading is not timed.
 
 import argparse
 import statistics
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -66,31 +66,26 @@ def one_token_choices(bench: Bench, documents: int) -> str:
     return f"{theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s); likelihoods differ by at most {gap:.0e}"
 
 
-def long_choices(task: str, mc_num: int) -> Callable[[Bench, int], str]:
-    """Both sides are unbiased, so the spread between seeds is their error."""
-
-    def compare(bench: Bench, documents: int, seeds: int = 3) -> str:
-        ours, theirs, our_values, their_values = 0.0, 0.0, [], []
-        groups = bench.requests(task, max_samples=documents, mc_num=mc_num)
-        for seed in range(seeds):
-            torch.manual_seed(seed)
-            seeded = [[replace(request, seed=request.seed + seed) for request in group] for group in groups]
-            seconds, answers = timed(answer_all, bench.engine, seeded)
-            ours += seconds
-            our_values.append([answer.loglikelihood for answer in answers])
-            seconds, values = timed(lambda: [bench.published_likelihood(r, DRAWS) for group in groups for r in group])
-            theirs += seconds
-            their_values.append(values)
-        our_error, their_error = (
-            statistics.mean(map(statistics.variance, zip(*values, strict=True))) ** 0.5
-            for values in (our_values, their_values)
-        )
-        return (
-            f"{theirs / ours:.1f}x ({ours:.1f} s at mc_num {mc_num} against {theirs:.1f} s at {DRAWS}); "
-            f"error {our_error:.2f} against {their_error:.2f}"
-        )
-
-    return compare
+def long_choices(bench: Bench, documents: int, *, task: str, mc_num: int, seeds: int = 4) -> str:
+    """Both sides are unbiased, so their error is their spread: ours between seeds, theirs between their passes."""
+    groups = bench.requests(task, max_samples=documents, mc_num=mc_num)
+    ours, our_values = 0.0, []
+    for seed in range(seeds):
+        seeded = [[replace(request, seed=request.seed + seed) for request in group] for group in groups]
+        seconds, answers = timed(answer_all, bench.engine, seeded)
+        ours += seconds / seeds
+        our_values.append([answer.loglikelihood for answer in answers])
+    torch.manual_seed(0)
+    passes, requests = DRAWS // DRAWS_A_PASS, [request for group in groups for request in group]
+    theirs, their_values = timed(
+        lambda: [[bench.published_likelihood(request, DRAWS_A_PASS) for _ in range(passes)] for request in requests]
+    )
+    our_error = statistics.mean(map(statistics.variance, zip(*our_values, strict=True))) ** 0.5
+    their_error = (statistics.mean(map(statistics.variance, their_values)) / passes) ** 0.5
+    return (
+        f"{theirs / ours:.1f}x ({ours:.1f} s at mc_num {mc_num} against {theirs:.1f} s at {DRAWS}); "
+        f"error {our_error:.2f} against {their_error:.2f}"
+    )
 
 
 def full_canvas(bench: Bench, documents: int) -> str:
@@ -116,8 +111,8 @@ def early_stop(_: Bench, documents: int) -> str:
 
 ROWS = {
     "mmlu_anatomy": (one_token_choices, 135),
-    "arc_easy": (long_choices("arc_easy", 128), 6),
-    "piqa": (long_choices("piqa", 64), 6),
+    "arc_easy": (partial(long_choices, task="arc_easy", mc_num=128), 6),
+    "piqa": (partial(long_choices, task="piqa", mc_num=64), 6),
     "gsm8k": (full_canvas, 2),
     "toy_add": (early_stop, 100),
 }

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
     configs = {
         "shots": toy("toy_add", "add.jsonl", num_fewshot=2, fewshot_split="test", gen_prefix="The answer"),
         "sampled": toy("toy_add", "add.jsonl", repeats=3, filter_list=[{"name": "vote", "filter": votes}])
-        | {"generation_kwargs": {"until": ["\n"], "do_sample": True, "temperature": 2.0, "max_gen_toks": 8}},
+        | {"generation_kwargs": {"until": ["\n"], "do_sample": True, "temperature": 5.0, "max_gen_toks": 8}},
         "colour": toy("toy_colour_word", "colour_word.jsonl", tag="words"),
         "place": toy("toy_place", "place.jsonl"),
         "cloze": text | {"output_type": "loglikelihood"},

@@ -15,6 +15,12 @@ each_placement = pytest.mark.parametrize(
 )
 
 
+def assert_follows_the_reference(answer, case):
+    pairs = zip(answer.trace.tokens, case["canvas"], strict=True)
+    assert all(ours in (theirs, None) for ours, theirs in pairs), case
+    assert answer.cost.forward_passes + answer.cost.shared_passes <= case.get("reference_passes", math.inf)
+
+
 @each_model
 @each_placement
 def test_generation(family, with_adaptor, batch_size, device):
@@ -24,9 +30,17 @@ def test_generation(family, with_adaptor, batch_size, device):
     assert cases
     for case, answer in zip(cases, answers, strict=True):
         assert answer.text == case["reply"], case
-        pairs = zip(answer.trace.tokens, case["canvas"], strict=True)
-        assert all(ours in (theirs, None) for ours, theirs in pairs), case
-        assert answer.cost.forward_passes + answer.cost.shared_passes <= case.get("reference_passes", math.inf)
+        assert_follows_the_reference(answer, case)
+
+
+@each_placement
+def test_dreams_caches_are_fast_dllms(batch_size, device):
+    cases = tiny.read_lines(tiny.TINY / "expected" / "dream-cached.jsonl")
+    answers = tiny.answers(tiny.engine("dream", False, batch_size, device=device), map(tiny.generation, cases))
+
+    assert len(cases) == 36
+    for case, answer in zip(cases, answers, strict=True):
+        assert_follows_the_reference(answer, case)
 
 
 @each_model

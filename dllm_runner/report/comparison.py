@@ -10,6 +10,7 @@ from dllm_runner.report.pairing import Difference, Documents, Side, difference
 from dllm_runner.report.runs import Results, Run, Sample, read_run
 from dllm_runner.report.samples import answer_of, is_right, question_of
 from dllm_runner.report.scores import headline_tasks, higher_is_better, metrics_of, read_score, some_of
+from dllm_runner.report.statistics import FEWEST_CHANGES
 
 FORMAT_VERSION = 1
 
@@ -48,8 +49,8 @@ def shared_documents(baseline: Side, other: Side) -> dict[str, set[int]]:
 
 
 def verdict(change: Difference, higher_wins: bool | None) -> str:
-    if change.identical:
-        return "identical"
+    if change.changed is not None and change.changed < FEWEST_CHANGES:
+        return "within noise" if change.changed else "identical"
     if change.interval is None:
         return "not tested"
     if change.interval.holds(0):

@@ -27,7 +27,7 @@ class Difference:
     interval: Interval | None  # Of `other - baseline`.
     method: str
     documents: int | None = None  # None when the runs could not be paired.
-    identical: bool = False
+    changed: int | None = None  # Documents whose value differs.
     gained: int | None = None
     lost: int | None = None
 
@@ -131,6 +131,7 @@ def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Differe
     documents = len(before)
     score = aggregation.score
     gained = lost = None
+    changed = int((~np.isclose(before, after, rtol=1e-9, atol=0)).any(axis=1).sum())
     if aggregation.formula is not _MEAN or not aggregation.by_size:
         method = "paired bootstrap"
         interval = statistics.resampled_interval(lambda rows: score(after[rows]) - score(before[rows]), documents)
@@ -139,5 +140,6 @@ def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Differe
         method, interval = "McNemar", statistics.flips_interval(gained, lost, documents)
     else:
         method, interval = "paired t", statistics.paired_mean_interval(before[:, 0], after[:, 0])
-    identical = bool(np.allclose(before, after, rtol=1e-9, atol=0))
-    return Difference(float(score(before)), float(score(after)), interval, method, documents, identical, gained, lost)
+    if changed < statistics.FEWEST_CHANGES and gained is None:
+        interval = None  # Only the exact method's holds for so few.
+    return Difference(float(score(before)), float(score(after)), interval, method, documents, changed, gained, lost)

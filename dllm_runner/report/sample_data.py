@@ -79,10 +79,11 @@ def _tags(sample: Sample, metric: str) -> list[str]:
         tags.append("empty")
     if "length" in sample.get("finish_reasons", ()):
         tags.append("cut off")
+    # Verdicts are on the sanitised code, which may pass where the headline metric's fails.
+    of_other_code = "sanitized" in sample.get("extracted", ()) and not metric.endswith(",sanitized")
     verdicts = (sample.get("details") or {}).get("verdicts") or []
-    if isinstance(verdicts, dict):  # By filter.
-        verdicts = verdicts.get(metric.partition(",")[2], [])
-    return list(dict.fromkeys([*tags, *map(as_text, verdicts)]))
+    tags += [f"{'sanitized: ' * of_other_code}{as_text(verdict)}" for verdict in verdicts]
+    return list(dict.fromkeys(tags))
 
 
 def _shown(sample: Sample) -> dict[str, Any]:
@@ -96,11 +97,13 @@ def _shown(sample: Sample) -> dict[str, Any]:
     else:
         shown["replies"] = [as_text(reply) for reply in sample["replies"]]
         shown["endings"] = [_ENDINGS.get(reason) for reason in sample.get("finish_reasons", ())]
-        extracted = sample.get("extracted", {}).items()
-        sections[:0] = [(f"Extracted by {name}", as_text(value)) for name, value in extracted if name != "none"]
-    scores = (f"{metric_label(metric)}: {as_text(value)}" for metric, value in sample["metrics"].items())
-    sections.append(("Scores", "\n".join(scores)))
-    sections += [(name, as_text(value)) for name, value in (sample.get("details") or {}).items()]
+        sections[:0] = [
+            ("Extracted" if name == "none" else f"Extracted: {name}", as_text(value))
+            for name, value in sample.get("extracted", {}).items()
+            if name != "none" or as_text(value) != as_text(sample["replies"])
+        ]
+    facts = {name: as_text(value) for name, value in (sample["metrics"] | (sample.get("details") or {})).items()}
+    sections.append(("Scores", "\n".join(f"{metric_label(name)}: {text}" for name, text in facts.items() if text)))
     return shown | {"sections": sections}
 
 

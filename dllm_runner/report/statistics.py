@@ -12,6 +12,7 @@ Values = NDArray[np.float64]
 
 TAIL = 0.025
 RESAMPLES = 2000
+FEWEST_CHANGES = 6  # Five documents all change the same way by chance 1 time in 16.
 FEWEST_TO_RESAMPLE = 10  # Below this, a bootstrap interval is far too narrow.
 
 

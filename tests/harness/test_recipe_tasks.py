@@ -24,11 +24,13 @@ LETTER_REPLIES = {
 
 def first_document(name, shared):
     leaf = next(iter(select([name]).leaves.values()))
-    prepared = build_documents(leaf, Options(data_dir=shared / "datasets", limit=1), None)
+    prepared = build_documents(leaf, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None)
     (document,) = prepared.documents
 
-    def score(reply):
-        return next(iter(score_document(prepared.task, document, [Answer("end", text=reply)]).values.values()))
+    def score(reply, metric=None):
+        reply = reply if isinstance(reply, str) else reply(document.instances[0].doc)
+        values = score_document(prepared.task, document, [Answer("end", text=reply)]).sample["metrics"]
+        return values[metric] if metric else next(iter(values.values()))
 
     return document.instances[0].args[0], score
 
@@ -46,3 +48,17 @@ def test_gsm8k_bert_asks_the_bare_question_and_reads_the_last_number(shared):
     prompt, score = first_document("gsm8k_bert", shared)
     assert prompt.startswith("Janet") and prompt.endswith("?")
     assert [score(reply) for reply in ("9 * 2 = $18.", "18 - 2 = 16", "18.5")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "reply"),
+    [
+        ("humaneval_chat", "pass@1,sanitized", "Sure.\n```python\n{prompt}{canonical_solution}```\nDone."),
+        ("humaneval_dream", "pass@1,sanitized", "{canonical_solution}```\nDone."),
+        ("mbpp_dream", "pass@1,none", "{code}\n```\nDone."),
+    ],
+)
+def test_the_reference_solution_passes_a_code_task_and_a_wrong_one_fails(shared, name, metric, reply):
+    _, score = first_document(name, shared)
+    assert score(lambda doc: reply.format(**doc), metric) == 1
+    assert score(lambda doc: reply.format(**doc).replace("return ", "return not "), metric) == 0

@@ -92,6 +92,12 @@ def test_a_graded_metric_gets_the_paired_t_interval(make_run):
     assert score["interval"] == pytest.approx(stats.ttest_rel(after, before).confidence_interval())
 
 
+def test_a_handful_of_changed_documents_is_never_a_difference(make_run):
+    runs = make_run("a", {"t": [0.5] * 50}), make_run("b", {"t": [0.75] * 5 + [0.5] * 45})
+    (score,) = only_pair(*runs)["scores"]  # A t-test would give p = 0.02, and the sign test gives 0.06.
+    assert (score["verdict"], score["interval"]) == ("within noise", None)
+
+
 def test_a_lower_perplexity_is_better(make_run):
     def run(name, per_word):
         return make_run(

@@ -54,6 +54,7 @@ def test_samples_can_be_filtered_searched_and_paged(make_run, visit):
     special = {
         3: {"replies": [" "]},
         250: {"finish_reasons": ["length"], "replies": ["a Needle"]},
+        7: {"details": {"verdicts": ["passed"]}, "extracted": {"sanitized": "code"}},
         449: {"details": {"verdicts": ["timeout"]}, "prompt": "needle"},
     }
     folder = make_run("run", {"quiz": [1, 1, 0] * 150, "exam": [0]}, sample=lambda i: special.get(i, {}))
@@ -62,7 +63,8 @@ def test_samples_can_be_filtered_searched_and_paged(make_run, visit):
     expect(page.locator("#count")).to_have_text("1 to 20 of 451")
     page.click("#next")
     expect(ids.first).to_have_text("quiz 20")
-    for tag, found in {"empty": "quiz 3", "cut off": "quiz 250", "timeout": "quiz 449"}.items():
+    tagged = {"empty": "quiz 3", "cut off": "quiz 250", "timeout": "quiz 449", "sanitized: passed": "quiz 7"}
+    for tag, found in tagged.items():
         page.select_option("#filter", tag)
         expect(ids).to_have_text([found])
     page.select_option("#filter", "")

@@ -128,8 +128,10 @@ def test_a_faulty_recipe_is_refused_with_its_name_and_the_cause(tmp_path, text, 
 
 
 @pytest.mark.parametrize("name", recipe_names())
-def test_each_shipped_entry_has_a_source_and_a_published_score(name):
+def test_each_shipped_entry_has_a_task_a_source_and_a_published_score(name):
     entries = load_recipe(name).entries
+    selection = select(list(entries))
+    assert entries.keys() <= selection.leaves.keys() | selection.groups.keys()
     assert all("https://" in entry.origin.source for entry in entries.values())
     unscored = [task for task, entry in entries.items() if entry.published is None]
     assert unscored == (["ifeval"] if name == "llada-8b-instruct" else [])

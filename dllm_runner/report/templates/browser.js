@@ -14,7 +14,7 @@ function unpack(id) {
   return unpacked.get(id);
 }
 
-const section = (title, ...content) => [element("h4", {}, title), ...content];
+const section = (title, ...content) => element("section", {}, element("h4", {}, title), ...content);
 const textSection = (title, text) => section(title, element("pre", {}, text));
 
 function choiceTable(sample) {
@@ -27,19 +27,19 @@ function choiceTable(sample) {
 }
 
 function replyViewer(sample, traces) {
-  const shown = element("div");
+  const shown = element("div", { className: "reply" });
   function show(index) {
     const ending = sample.endings[index] ? ` (${sample.endings[index]})` : "";
     shown.replaceChildren(
-      ...textSection(`Raw reply${ending}`, sample.replies[index]),
-      ...(traces[index] ? section("How the reply was denoised", ...replay(traces[index])) : []),
+      textSection(`Raw reply${ending}`, sample.replies[index]),
+      ...(traces[index] ? [section("How the reply was denoised", ...replay(traces[index]))] : []),
     );
   }
   show(0);
   if (sample.replies.length === 1) return [shown];
   const picker = element("select", { ariaLabel: "Reply", onchange: () => show(picker.selectedIndex) });
   picker.append(...sample.replies.map((_, index) => new Option(`Reply ${index + 1} of ${sample.replies.length}`)));
-  return [element("div", { className: "controls" }, picker), shown];
+  return [section("Sample", picker), shown];
 }
 
 async function sampleBody(row, sample) {
@@ -49,9 +49,9 @@ async function sampleBody(row, sample) {
   return element(
     "div",
     {},
-    ...section("Prompt", prompt),
-    ...(sample.choices ? section("Choices", choiceTable(sample)) : replyViewer(sample, traces)),
-    ...sample.sections.flatMap(([title, text]) => textSection(title, text)),
+    section("Prompt", prompt),
+    ...(sample.choices ? [section("Choices", choiceTable(sample))] : replyViewer(sample, traces)),
+    ...sample.sections.map(([title, text]) => textSection(title, text)),
   );
 }
 

@@ -21,8 +21,8 @@ tasks:
   gsm8k_cot: {num_fewshot: 0, max_new_tokens: 256, primary_metric: "exact_match,flexible-extract", published: 81.0}
   minerva_math: {num_fewshot: 0, max_new_tokens: 512, primary_metric: math_verify, published: 39.2}
   gpqa_main_n_shot: {num_fewshot: 5, mc_num: 32, primary_metric: acc, published: 33.0}
-  humaneval_instruct:
+  humaneval_dream:
     {num_fewshot: 0, max_new_tokens: 768, primary_metric: "pass@1,sanitized", published: 55.5,
      deviations: ["The authors sanitise the code with their own script, and we with ours."]}
-  mbpp_instruct: {num_fewshot: 0, max_new_tokens: 1024, primary_metric: "pass_at_1,extract_code", published: 58.8}
+  mbpp_dream: {num_fewshot: 0, max_new_tokens: 1024, primary_metric: "pass@1,none", published: 58.8}
   ifeval: {num_fewshot: 0, max_new_tokens: 1280, primary_metric: prompt_level_strict_acc, published: 62.5}

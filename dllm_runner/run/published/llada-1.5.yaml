@@ -18,7 +18,7 @@ tasks:
   gpqa_diamond_generative_n_shot:
     {num_fewshot: 5, fewshot_as_multiturn: false, max_new_tokens: 256, block_length: 16,
      primary_metric: "exact_match,flexible-extract", published: 36.9}
-  humaneval_instruct:
+  humaneval_chat:
     {num_fewshot: 0, max_new_tokens: 512, block_length: 32, confidence_eos_eot_inf: true,
      primary_metric: "pass@1,sanitized", published: 52.4}
   mbpp_instruct:

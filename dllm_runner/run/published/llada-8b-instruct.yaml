@@ -26,7 +26,7 @@ tasks:
   gpqa_diamond_generative_n_shot:
     {num_fewshot: 5, fewshot_as_multiturn: false, max_new_tokens: 64, block_length: 64, confidence_eos_eot_inf: true,
      primary_metric: "exact_match,flexible-extract", published: 33.3}
-  humaneval_instruct:
+  humaneval_chat:
     {num_fewshot: 0, max_new_tokens: 512, block_length: 512, logits_eos_inf: true,
      primary_metric: "pass@1,sanitized", published: 49.4}
   mbpp_instruct:

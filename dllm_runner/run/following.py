@@ -51,9 +51,10 @@ class Following:
             )
         for name, entry in self.entries.items():
             offered = {key for task in tasks if name in self.entries_of[task.name] for key in task.metric_names}
-            wanted = (entry.origin.options | entry.options).get("primary_metric")
-            if offered and wanted and wanted not in offered:
-                raise UserError(f"{name} lacks the recipe's metric {wanted!r}.{did_you_mean(wanted, offered)}")
+            if offered and entry.metric and entry.metric not in offered:
+                raise UserError(
+                    f"{name} lacks the recipe's metric {entry.metric!r}.{did_you_mean(entry.metric, offered)}"
+                )
 
     def _enclosing(self, leaf: Leaf) -> list[str]:
         """One subject that is asked for by itself still gets its group's settings."""

@@ -47,6 +47,12 @@ class Entry:
     published: float | None  # In percent, where the metric is a share.
     origin: Origin
 
+    @property
+    def metric(self) -> str | None:
+        """A general `primary_metric` need not fit every task, but it must fit one whose score is given in it."""
+        general = {} if self.published is None else self.origin.options
+        return (general | self.options).get("primary_metric")
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -35,7 +35,7 @@ def _against_recipe(plan: Plan, results: Results) -> dict[str, Any] | None:
         return None
     scores = {}
     for name, entry in following.entries.items():
-        wanted = (entry.origin.options | entry.options).get("primary_metric")
+        wanted = entry.metric
         metric = next((key for key in metrics_of(results, name) if wanted in (key, key.partition(",")[0])), None)
         if entry.published is None or metric is None:
             continue

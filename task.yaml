@@ -198,7 +198,7 @@ parameters:
     type: string
   until:
     title: Until
-    description: 'Stop strings: one string, or a JSON list such as ["\n\n", "Q:"]. Empty: the task''s own.'
+    description: 'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"]. Empty: the task''s own.'
     type: string
   top_k:
     title: Top k

@@ -79,7 +79,7 @@ def compare_speeds(exact_requests: int) -> None:
     rate = sum(operations(request, shape) for request in requests) / len(requests) / exact
     print(f"Exact: {exact:.2f} s a request, {rate / 1e12:.0f} TFLOP/s", end=", ")
     print(f"{rate / burst:.0%} of the short product rate, {rate / sustained:.0%} of the long")
-    for batch in (1, exact_requests):
+    for batch in (1, 2):
         seconds = time_published_loop(engine.denoiser.network, shape, requests, batch)
         print(f"Published loop, batch {batch}: {seconds:.2f} s a request; ours is {seconds / exact:.2f}x")
     for cache in ("prefix", "dual"):
@@ -103,7 +103,7 @@ def check_memory(gigabytes: int, load_in_4bit: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--exact-requests", type=int, default=4)
+    parser.add_argument("--exact-requests", type=int, default=8)
     compare_speeds(parser.parse_args().exact_requests)
     check_memory(24, load_in_4bit=False)
     check_memory(12, load_in_4bit=True)

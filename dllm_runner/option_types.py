@@ -1,8 +1,10 @@
 """How an option is declared, and how a value from a flag, a form or a program becomes its type."""
 
+import ast
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from typing import Any, Literal
 from dllm_runner.errors import UserError, did_you_mean
 
 Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount"]
+_LIST = re.compile(r"""\[\s*["'\]]""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +39,7 @@ class Spec:
         read, expected = _READERS[self.kind]
         try:
             parsed = read(value)
-        except (TypeError, ValueError):
+        except (SyntaxError, TypeError, ValueError):
             raise UserError(f"{name} must be {expected}, not {value!r}.") from None
         if self.kind == "choice":
             return self._check_choice(name, parsed)
@@ -101,16 +104,21 @@ def _switch(value: Any) -> bool:
 
 
 def _strings(value: Any) -> tuple[str, ...]:
-    """A list, a JSON list, or one string."""
-    if isinstance(value, str) and (value.startswith('["') or value == "[]"):
-        value = json.loads(value)
+    r"""In one string, as a shell or a form gives it, \n is a newline."""
+    return _list(value.replace("\\n", "\n") if isinstance(value, str) and not _LIST.match(value) else value)
+
+
+def _list(value: Any) -> tuple[str, ...]:
+    """A list, a list written as JSON or Python, or one string."""
+    if isinstance(value, str) and _LIST.match(value):
+        value = json.loads(value) if value.lstrip("[ ").startswith('"') else ast.literal_eval(value)
     return (_text(value),) if isinstance(value, str | os.PathLike) else tuple(map(_text, value))
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    """Like strings, but commas separate too, unless they are part of a file's name."""
+    """Like a list, but commas separate too, unless they are part of a file's name."""
     # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
-    items = ([item] if os.path.isfile(item) else item.split(",") for item in _strings(value))  # noqa: PTH113
+    items = ([item] if os.path.isfile(item) else item.split(",") for item in _list(value))  # noqa: PTH113
     parts = (part for item in items for part in item)
     return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
 

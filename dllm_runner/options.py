@@ -97,7 +97,8 @@ class Options:
         unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
     )
     until: tuple[str, ...] | None = _decoding(
-        "strings", 'Stop strings: one string, or a JSON list such as ["\\n\\n", "Q:"].', unset="the task's own"
+        "strings", r'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"].',
+        unset="the task's own",
     )
     temperature: float | None = _decoding(
         "number", "0 takes the likeliest token; more samples.", unset="the task's, else 0", minimum=0, maximum=100

@@ -51,10 +51,12 @@ def select(names: Sequence[str], include_path: Sequence[str] = ()) -> Selection:
         raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
     index = build_index(include_path)
     selection = Selection()
-    for entry in (entry for name in names for entry in _entries(name, index)):
-        built = _Planner().build(entry, registry=index)
-        for item in built if isinstance(built, list) else [built]:
-            _collect(item, (entry.name,) if entry.kind is Kind.TAG else (), selection)
+    for name in names:
+        registry = index.new_child()  # What one group file brings along must not change what another name means.
+        for entry in _entries(name, registry):
+            built = _Planner().build(entry, registry=registry)
+            for item in built if isinstance(built, list) else [built]:
+                _collect(item, (entry.name,) if entry.kind is Kind.TAG else (), selection)
     return selection
 
 
@@ -98,7 +100,7 @@ def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
     entry = next(iter(found.values()))
     if entry.kind is Kind.GROUP:  # Its members are usually the files beside it.
         check_task_file(path)
-        index.update(index_folder(path.resolve().parent, stock_index))
+        index.update(index_folder(path.resolve().parent, stock_index, recursive=False))
     return entry
 
 

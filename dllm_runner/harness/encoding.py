@@ -86,7 +86,8 @@ class Encoder:
             stripped = context.rstrip()
             context, continuation = stripped, context[len(stripped) :] + continuation
         context_ids = self._encode_context(context)
-        answer = self._answer(context, context_ids, continuation)
+        # With no tokens to score, a blank choice would be certain, and always win.
+        answer = self._answer(context, context_ids, continuation) or blank_answer(self._checkpoint)
         suffix = self._checkpoint.special(self._family.likelihood_closing) + self._closing(chat)
         prompt = self._open(context_ids, chat)
         room = self._checkpoint.max_length - len(answer) - len(suffix)
@@ -131,6 +132,11 @@ class Encoder:
 
     def _seed(self, *parts: object) -> int:
         return xxhash.xxh3_64_intdigest(json.dumps([self._options.seed or 0, *parts]).encode())
+
+
+def blank_answer(checkpoint: Checkpoint) -> Tokens:
+    """What a model says when it says nothing."""
+    return checkpoint.special(*checkpoint.family.eos)[:1]
 
 
 def request_key(request: Request, origin: Origin, index: int) -> str:

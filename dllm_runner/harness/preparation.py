@@ -11,10 +11,10 @@ import xxhash
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask, Task
 
-from dllm_runner.engine.requests import Request
+from dllm_runner.engine.requests import Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.harness.catalog import Leaf
-from dllm_runner.harness.encoding import Encoder, Origin, request_key
+from dllm_runner.harness.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.harness.prompt_guard import fit_warnings, guarded_renderer
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.harness.surroundings import stock_seeds
@@ -125,6 +125,13 @@ def _choose_documents(task_name: str, total: int, options: Options) -> list[int]
     return sorted(order[: min(count, options.max_samples)])
 
 
+def _has_blank_answer(document: Document, checkpoint: Checkpoint) -> bool:
+    spans = (
+        span for request in document.requests.values() if isinstance(request, Likelihood) for span in request.spans
+    )
+    return blank_answer(checkpoint) in (span.answer for span in spans)
+
+
 def _reads_is_greedy(task: Task) -> bool:
     if type(task).process_results is not ConfigurableTask.process_results or task.config.process_results:
         return True  # There is no telling what its own code reads.
@@ -159,6 +166,8 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         prepared.settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": options.cfg_scale or 0.0}
     if options.num_fewshot not in (None, task.config.num_fewshot):
         warnings.append(f"it is fixed at 0 shots, so num_fewshot {options.num_fewshot} does not apply.")
+    if blank := sum(_has_blank_answer(document, checkpoint) for document in prepared.documents):
+        warnings.append(f"{blank} documents have a blank answer or choice, which is scored as the end token.")
     if truncated := sum(document.truncated for document in prepared.documents):
         warnings.append(
             f"{truncated} of {len(prepared.documents)} prompts were cut from the left to fit {checkpoint.max_length} "

@@ -27,7 +27,11 @@ def summarise(
         members = [leaf.task_name for leaf in group.get_all_tasks()]
         # The mean of the subjects that happened to finish is no group's score.
         if members and group.has_aggregation and all(task in scores and tallies[task].complete for task in members):
-            totals[name] = group.aggregate(scores)
+            try:
+                totals[name] = group.aggregate(scores)
+            except Exception as error:
+                on_failure(name, error)
+                continue
             higher_is_better[name] = {key: value for task in members for key, value in higher_is_better[task].items()}
             if key := choose_primary(totals[name], primary.get(members[0])):
                 primary[name] = key

@@ -1,11 +1,14 @@
 """From a leaf to an lm-eval task with its data."""
 
 import glob
+import inspect
+from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from lm_eval import defaults
 from lm_eval.api.task import Task
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -17,6 +20,7 @@ from dllm_runner.harness.stock_code import stock_code_defused
 from dllm_runner.harness.table_task import table_task
 from dllm_runner.harness.task_building import build_task
 from dllm_runner.harness.task_errors import check_loaded, check_syntax
+from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
 
 
@@ -30,6 +34,11 @@ def check_task(leaf: Leaf, options: Options) -> None:
         )
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise UserError(f"{leaf.task_name} needs images or sound, and these models read only text. Leave it out.")
+    if leaf.path and leaf.path.parent == STOCK_TASKS / "ruler":  # It would load ours with the checkpoint's own code.
+        raise UserError(
+            f"{leaf.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
+            "name one that transformers can load under `metadata: {tokenizer: ...}`."
+        )
 
 
 def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
@@ -44,6 +53,8 @@ def load_task(leaf: Leaf, options: Options) -> Task:
     if leaf.path:
         config |= table_task(leaf.path, options) if leaf.is_table else {}
         _anchor_data_paths(config, leaf.path.parent)
+        if inspect.isfunction(config.get("process_docs")) and STOCK_TASKS not in leaf.path.parents:
+            config["process_docs"] = _tied_to_its_source(config["process_docs"])
     if config.get("dataset_path"):
         config["dataset_path"] = _locate_dataset(options, config["dataset_path"])
     task = build_task(config, options, partial(_locate_dataset, options))
@@ -56,6 +67,19 @@ def load_task(leaf: Leaf, options: Options) -> Task:
     task.set_config("num_fewshot", shots or 0)
     task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
     return task
+
+
+def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """datasets caches a `map` under its function's name, so an edit to the task's code would change nothing."""
+    modules = sorted(Path(inspect.getfile(process_docs)).parent.glob("*.py"))
+    code = digest_files(modules)
+
+    @wraps(process_docs)
+    def process(docs: Any) -> Any:
+        fingerprint = xxhash.xxh3_64_hexdigest(f"{docs._fingerprint} {code}".encode())
+        return process_docs(docs.select(range(len(docs)), new_fingerprint=fingerprint))
+
+    return process
 
 
 def _locate_dataset(options: Options, name: str) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.harness.task_checks import check_readable
@@ -12,11 +14,15 @@ from dllm_runner.harness.task_checks import check_readable
 _NAME = re.compile(rb"""^(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
 
 
-def index_folder(folder: Path, stock: Callable[[], Mapping[str, Entry]]) -> dict[str, Entry]:
-    index: dict[str, Entry] = TaskIndex.build([folder])
+def index_folder(folder: Path, stock: Callable[[], Mapping[str, Entry]], *, recursive: bool = True) -> dict[str, Entry]:
+    paths = list(TaskIndex._iter_yaml_files(folder)) if recursive else sorted(folder.glob("*.yaml"))
+    index: dict[str, Entry] = {}
+    for path in paths:
+        with suppress(Exception):  # As lm-eval does: not every YAML file is a task.
+            TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, index)
     indexed = {entry.yaml_path for entry in index.values()}
-    # lm-eval skips a file that it cannot read. Under its name, it is refused with the cause once it is asked for.
-    for path in TaskIndex._iter_yaml_files(folder):
+    # A task's file that could not be read goes under its name, and is refused with the cause once it is asked for.
+    for path in paths:
         if path not in indexed and (name := _name_if_broken(path)):
             index.setdefault(name, Entry(name, Kind.TASK, path))
     # A copy of one MMLU subject carries its tag, which would otherwise shrink to that subject.

@@ -4,13 +4,16 @@ The weights file is the truth about what was trained, since a config's `target_m
 were (LLaDA's head and its down projections are both `ff_out`). PEFT does the low-rank arithmetic.
 """
 
+import logging
 import re
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -75,10 +78,16 @@ class Adaptor:
             raise UserError(f"The adaptor {self.source.name} holds no weights. Save it again.")
         try:
             low_rank = self._set_whole_weights(skeleton, tensors)
+            uses = Counter(id(weight) for _, weight in skeleton.named_parameters(remove_duplicate=False))
             for (path, part), tensor in low_rank.items():
                 layer = _find(skeleton, path, "layer")
                 if not isinstance(layer, nn.Embedding if "embedding" in part else nn.Linear | nn.Embedding):
                     raise _Misfit(f"{path} is not a layer that takes {part}")
+                if uses[id(layer.weight)] > 1 and self.config.get("init_lora_weights") in _INITS_THAT_PEFT_REPEATS:
+                    raise UserError(
+                        f"The adaptor {self.source.name} changed the tied weight {path} when it was initialised, "
+                        "which is not supported. Merge it into its base with PEFT, and evaluate the merged model."
+                    )
                 outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Embedding) else 1]
                 is_input = part.endswith(("A", "A.weight"))
                 if (tensor.shape[-1] != inputs) if is_input else (len(tensor) != outputs):
@@ -102,8 +111,11 @@ class Adaptor:
             ) from None
         if not low_rank:
             return
-        import peft  # Slow to import.
+        # PEFT imports bitsandbytes, which complains of a missing CPU kernel that we would not use.
+        with mock.patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
+            import peft  # Slow to import.
 
+        merge = merge and not self.config.get("lora_bias")  # The layer may have no bias to merge into.
         paths = sorted({path for path, _ in low_rank})
         if merge or init in _INITS_THAT_PEFT_REPEATS:
             # A copy also unties the head from the embedding, so that an update to one does not reach the other.

@@ -37,6 +37,8 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
             config=_config(checkpoint),
             dtype=dtype,
             device_map=None if device.type == "cpu" and not quantisation else {"": device},
+            # Under transformers 4, ModernBERT would choose flash-attn wherever it is installed, even in float32.
+            attn_implementation="sdpa" if checkpoint.config["model_type"] == "modernbert" else None,
             trust_remote_code=False,
             weights_only=True,
             ignore_mismatched_sizes=True,  # Reported below, with the remedy.

@@ -42,7 +42,11 @@ class MaskedLM(Denoiser):
         # in advance, works for all of them.
         given = replace(self._body_output, last_hidden_state=hidden[None])
         placeholder = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
-        with mock.patch.object(self._body, "forward", lambda *_, **__: given):
+        with (
+            mock.patch.object(self._body, "forward", lambda *_, **__: given),
+            # No attention runs here, but under flash-attn an older ModernBERT would pad the rows again.
+            mock.patch.object(self._model.config, "_attn_implementation_internal", "eager", create=True),
+        ):
             # The class's forward, since a trainer wraps the instance's in mixed precision.
             return type(self._model).forward(self._model, input_ids=placeholder).logits[0]
 

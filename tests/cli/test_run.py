@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 
-from dllm_runner.cli.main import COMMANDS, main
+from dllm_runner.cli.flags import given_options
+from dllm_runner.cli.main import COMMANDS, main, parser_for
 from dllm_runner.models.loading import Loader
+from dllm_runner.options import Options
 from tests import tiny
 
 RUN = ["run", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "2"]
@@ -29,7 +31,7 @@ def test_a_terminal_gets_a_bar_and_a_table(tmp_path, monkeypatch):
     reader, writer = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
     with subprocess.Popen(["cat"], stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as screen:
-        with open(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+        with os.fdopen(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", terminal)
             assert main([*RUN, "--output", str(tmp_path)]) == 0
         os.close(reader)
@@ -56,6 +58,8 @@ def test_tasks(capsys):
         (["--stpes", "4"], "Did you mean '--steps'"),
         (["--tasks", "arc_eazy"], "Did you mean 'arc_easy'"),
         (["--tasks", "missing.yaml"], "does not exist"),
+        (["--tasks", "niah_single_1"], "sizes its prompts with a tokenizer"),
+        (["--until", '["unclosed'], "a string or a list of strings"),
         (["--steps", "0"], "steps must be from 1 to"),
         (["--steps", "many"], "steps must be a whole number"),
         (["--top-p", "1.5"], "top_p must be from 0 to 1"),
@@ -84,6 +88,21 @@ def test_bad_input_gets_one_message_before_any_weight_loads(flags, message, tmp_
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "stops"),
+    [
+        (r"\n\n", ("\n\n",)),
+        (r'[ "\n", "Q:" ]', ("\n", "Q:")),
+        (r"['\n', 'Q:']", ("\n", "Q:")),
+        (r'["\\nabla"]', (r"\nabla",)),
+        ("[DONE]", ("[DONE]",)),
+        ("[]", ()),
+    ],
+)
+def test_stop_strings_as_people_type_them(typed, stops):
+    assert Options.parse(given_options(parser_for("run").parse(["--until", typed]))).until == stops
 
 
 def test_help_and_mistakes_import_nothing_slow():

@@ -109,7 +109,7 @@ def test_two_torchrun_nodes_equal_one_process(alone, tmp_path):
     flags = [f"--{name}={value}" for name, value in OPTIONS.items() if name != "show_progress"]
     command = ["node.py", "run", f"--model={tiny.model('llada')}", f"--tasks={','.join(TASKS)}", *flags]
     command += ["--output=run", "--device=cpu", "--batch-size=2"]
-    environment = os.environ | {"PYTHONPATH": str(tiny.TINY.parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     nodes = [
         subprocess.Popen(

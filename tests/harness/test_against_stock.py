@@ -9,6 +9,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
 from dllm_runner import DiffusionLM, UserError, evaluate
+from dllm_runner.harness.catalog import select
 from tests import tiny
 
 DATA = tiny.TINY / "tasks"
@@ -146,3 +147,43 @@ def test_the_lm_knows_a_rendered_prompt_when_it_sees_one(family):
 def test_the_lm_refuses_options_that_it_would_ignore():
     with pytest.raises(UserError, match="num_fewshot is an option of a run"):
         DiffusionLM(tiny.model("llada"), num_fewshot=2)
+
+
+def test_an_edit_to_a_tasks_code_takes_effect(tmp_path):
+    config = yaml.safe_dump(toy("toy_colour_word", "colour_word.jsonl", task="edited"))
+    (tmp_path / "edited.yaml").write_text(config + "process_docs: !function renaming.process\n")
+    for thing in ("owl", "rabbit"):
+        code = (
+            f"def rename(doc):\n    return {{'thing': '{thing}'}}\n\ndef process(docs):\n    return docs.map(rename)\n"
+        )
+        (tmp_path / "renaming.py").write_text(code)
+
+        _, samples = ours(tmp_path, tmp_path / thing, ["edited"], limit=1)
+        assert thing in samples["edited", 0]["prompt"]
+
+
+def test_files_near_a_group_file_replace_no_other_task(tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "group.yaml").write_text("group: mine\ntask: [arc_easy]\n")
+    for path, name in [("old/stray.yaml", "arc_easy"), ("stray.yaml", "piqa")]:
+        (tmp_path / path).write_text(yaml.safe_dump(toy("toy_place", "place.jsonl", task=name)))
+
+    leaves = select([str(tmp_path / "group.yaml"), "piqa"]).leaves
+    assert [leaf.path.name for leaf in leaves.values()] == ["arc_easy.yaml", "piqa.yaml"]
+
+
+def test_a_blank_choice_does_not_win_by_default(tmp_path):
+    choices = "{{[' red', ' blue', '' if thing == 'dog' else ' pink']}}"  # lm-eval refuses one in the first document.
+    config = toy("toy_colour_word", "colour_word.jsonl", task="blank", doc_to_choice=choices)
+    (tmp_path / "blank.yaml").write_text(yaml.safe_dump(config | {"target_delimiter": ""}))
+
+    results, samples = ours(tmp_path, tmp_path / "run", ["blank"], limit=2)
+    assert samples["blank", 1]["extracted"] == {"none": 1}
+    assert any("blank answer" in warning for warning in results["warnings"])
+
+
+def test_a_group_that_cannot_be_totalled_keeps_its_tasks_scores(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_eval.api.group.Group.aggregate", lambda *_: 1 / 0)
+
+    results, _ = ours(folder, tmp_path, ["both"], limit=1)
+    assert (results["status"], list(results["failures"]), len(results["results"])) == ("failed", ["both"], 3)

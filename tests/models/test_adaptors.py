@@ -21,6 +21,7 @@ KINDS = {
     "patterns": {"rank_pattern": {"Wqkv": 2, "q_proj": 2}, "alpha_pattern": {"Wo": 3, "up_proj": 3}},
     "some_layers": {"layers_to_transform": [1]},
     "biases": {"bias": "all"},
+    "low_rank_bias": {"lora_bias": True},
     "pissa": {"init_lora_weights": "pissa"},
     "saved_head": {"modules_to_save": ["decoder", "lm_head", "final_norm", "post_attention_layernorm"]},
     "saved_embedding": {"modules_to_save": ["tok_embeddings", "embed_tokens"]},
@@ -92,6 +93,14 @@ def test_resized_embeddings(tmp_path, family, kind):
     _, denoiser = tiny.load.__wrapped__(tiny.model(family), str(tmp_path))
     ids = [*IDS, 515]
     torch.testing.assert_close(tiny.logits(denoiser, ids), reference_logits(model, family, ids), atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pissa_on_a_tied_head_is_refused(tmp_path):
+    trained(reference("bert"), init_lora_weights="pissa", target_modules=["decoder"]).save_pretrained(tmp_path)
+
+    with pytest.raises(UserError, match="tied weight decoder"):
+        tiny.load(tiny.model("bert"), str(tmp_path))
 
 
 def test_small_updates_survive_sixteen_bits(tmp_path):

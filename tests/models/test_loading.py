@@ -52,6 +52,15 @@ def test_no_sequence_sees_its_neighbours_or_their_padding(family):
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 
+def test_berts_head_ignores_the_attention_implementation():
+    _, denoiser = tiny.load.__wrapped__(tiny.model("bert"))
+    hidden = torch.randn(4, 96)
+    expected = denoiser.logits(hidden)
+
+    denoiser.network.config._attn_implementation_internal = "flash_attention_2"
+    assert torch.equal(denoiser.logits(hidden), expected)
+
+
 def test_bert_batches_hold_a_few_percent_of_padding_at_most():
     _, denoiser = tiny.load(tiny.model("bert"))
     feeds = [Feed((1,) * length, [0]) for length in range(20, 220, 3)]

@@ -325,3 +325,20 @@ parameters:
     description: Stop at the first task that fails.
     type: bool
     default: false
+  history_csv:
+    title: History csv
+    description: 'A CSV file that gets a row of scores for each run. Empty: none.'
+    type: string
+  tensorboard_dir:
+    title: Tensorboard dir
+    description: 'A TensorBoard log folder, for the scores, the settings and some samples. Empty: none.'
+    type: string
+  wandb_project:
+    title: Wandb project
+    description: 'A Weights & Biases project, for the scores, the settings and some samples. Empty: none.'
+    type: string
+  training_step:
+    title: Training step
+    description: 'How far the model had been trained: the x-axis in those three. Empty: none.'
+    type: int
+    min: 0

@@ -30,6 +30,7 @@ _decoding = partial(_option, "Decoding", per_task=True)
 _scoring = partial(_option, "Scoring")
 _hardware = partial(_option, "Hardware")
 _run = partial(_option, "Run")
+_tracking = partial(_option, "Tracking")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +183,17 @@ class Options:
     )
     fail_on_error: bool = _run("switch", "Stop at the first task that fails.", default=False)
     show_progress: bool = _run("switch", "Print each document's result, and a final table.", default=True)
+
+    history_csv: str | None = _tracking("text", "A CSV file that gets a row of scores for each run.", unset="none")
+    tensorboard_dir: str | None = _tracking(
+        "text", "A TensorBoard log folder, for the scores, the settings and some samples.", unset="none"
+    )
+    wandb_project: str | None = _tracking(
+        "text", "A Weights & Biases project, for the scores, the settings and some samples.", unset="none"
+    )
+    training_step: int | None = _tracking(
+        "integer", "How far the model had been trained: the x-axis in those three.", unset="none", minimum=0
+    )
     # fmt: on
 
     def __post_init__(self) -> None:

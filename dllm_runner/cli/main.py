@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import Namespace
 from importlib import import_module
 from types import ModuleType
 
@@ -21,6 +22,8 @@ COMMANDS = {
     "compare": "Compare runs, document by document",
     "sweep": "Try several settings on one loaded model, and weigh accuracy against speed",
     "report": "Write a run's report.html again",
+    "harness": "Run lm-eval's own command line, with --model dllm",
+    "completion": "Print the script that completes these commands in a shell",
     "install-plugin": "Put the plugin into Transformer Lab",
 }
 
@@ -55,6 +58,8 @@ def _dispatch(words: list[str]) -> int:
             "usage: dllm-eval COMMAND [OPTIONS]\n\nBenchmark text-diffusion models. Each command has its own --help.\n"
         )
         print(*(f"  {name:<16}{summary}" for name, summary in COMMANDS.items()), sep="\n")
+    elif command == "harness":  # Its flags are lm-eval's to parse.
+        return int(_module(command).run(Namespace(words=words[1:])))
     elif command in COMMANDS:
         return int(_module(command).run(parser_for(command).parse(words[1:])))
     else:

@@ -12,13 +12,13 @@ DEFAULT_MC_NUM = 128
 _DEFAULT_CANVAS = 256
 _DEFAULT_BLOCK = 32
 _SAMPLING = tuple(field.name for field in fields(Sampling))
-_LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
+LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
 
 
 def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: Family) -> Sampling:
     from_task = {name: task_arguments.get(name) for name in _SAMPLING}
     from_task["max_new_tokens"] = next(
-        (task_arguments[name] for name in _LENGTH_NAMES if task_arguments.get(name)), None
+        (task_arguments[name] for name in LENGTH_NAMES if task_arguments.get(name)), None
     )
     if task_arguments.get("do_sample") is False:
         from_task["temperature"] = 0
@@ -47,4 +47,4 @@ def resolve_stops(options: Options, task_arguments: dict[str, Any]) -> tuple[str
 
 def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
     """Generation arguments of a task that have no meaning for a diffusion model."""
-    return sorted(task_arguments.keys() - {*_SAMPLING, *_LENGTH_NAMES, "until", "do_sample", "suffix"})
+    return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix"})

@@ -20,7 +20,7 @@ Record = dict[str, Any]
 # Changing one of these is how a failed job gets mended, and keeps its answers valid.
 _FREE_ON_RESUME = (
     "batch_size", "device", "model_parallel", "allow_code_execution", "fail_on_error", "overwrite",
-    "compare_with", "y_max",
+    "compare_with", "y_max", "history_csv", "tensorboard_dir", "wandb_project", "training_step",
 )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from dllm_runner.atomic import replacing
 from dllm_runner.report.score_rows import score_rows
 
+SAMPLE_COLUMNS = ("task", "doc_id", "metric", "score", "target", "extracted", "reply", "prompt")
 _LONGEST_CELL = 32_000  # Excel's limit is 32,767. samples.jsonl has the whole text.
 
 
@@ -21,17 +22,18 @@ def write_scores_csv(path: Path, results: dict[str, Any]) -> None:
 
 
 def write_samples_csv(path: Path, results: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
-    def row(sample: dict[str, Any]) -> tuple[Any, ...]:
-        metric = results["primary_metrics"].get(sample["task"], "")
-        replies = sample["replies"]
-        return (
-            *(sample["task"], sample["doc_id"], metric, sample["metrics"].get(metric), sample["target"]),
-            sample["extracted"].get(metric.rpartition(",")[2]),
-            replies[0] if len(replies) == 1 else replies,
-            sample["prompt"],
-        )
+    write_csv(path, SAMPLE_COLUMNS, (sample_row(results, sample) for sample in samples))
 
-    write_csv(path, ("task", "doc_id", "metric", "score", "target", "extracted", "reply", "prompt"), map(row, samples))
+
+def sample_row(results: dict[str, Any], sample: dict[str, Any]) -> tuple[Any, ...]:
+    metric = results["primary_metrics"].get(sample["task"], "")
+    replies = sample["replies"]
+    return (
+        *(sample["task"], sample["doc_id"], metric, sample["metrics"].get(metric), sample["target"]),
+        sample["extracted"].get(metric.rpartition(",")[2]),
+        replies[0] if len(replies) == 1 else replies,
+        sample["prompt"],
+    )
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -26,6 +26,7 @@ from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.reproduction import conclude_recipe
+from dllm_runner.run.trackers import Trackers
 
 Check = Callable[[events.Started], Iterable[str]]
 
@@ -81,7 +82,8 @@ def _run(
     cancel, live = cancel or threading.Event(), supplier if isinstance(supplier, LiveModel) else None
     with ExitStack() as stack:
         console = [stack.enter_context(console_listener())] if options.show_progress else []
-        log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
+        trackers = stack.enter_context(Trackers(options))
+        log = RunLog([*console, *listeners, trackers], fail_on_error=options.fail_on_error)
         stack.enter_context(quiet_harness(log.warn))
         plan = make_plan(options, log, cancel, live)
         if not live:

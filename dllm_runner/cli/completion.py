@@ -1,0 +1,37 @@
+"""dllm-eval completion"""
+
+import argparse
+
+import shtab
+
+from dllm_runner.cli.main import COMMANDS, parser_for
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.options import SPECS
+from dllm_runner.run.recipes import recipe_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh"), help='Load it with: eval "$(dllm-eval completion bash)"')
+
+
+def run(arguments: argparse.Namespace) -> int:
+    parser = argparse.ArgumentParser(prog="dllm-eval")
+    parser.add_argument("--version", action="store_true", help="Print the version")
+    commands = parser.add_subparsers()
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, parents=[parser_for(name)], add_help=False)
+        for action in command._actions:
+            _describe_values(action)
+    print(shtab.complete(parser, shell=arguments.shell))
+    return EXIT_STATUS["complete"]
+
+
+def _describe_values(action: argparse.Action) -> None:
+    """The real parsers leave choices to the options, which word their own errors."""
+    spec = SPECS.get(action.dest)
+    if action.dest == "recipe":
+        action.choices = recipe_names()
+    elif spec and spec.choices:
+        action.choices = spec.choices
+    elif action.nargs != 0 and not action.choices and (not spec or spec.kind in ("text", "names")):
+        vars(action)["complete"] = shtab.FILE

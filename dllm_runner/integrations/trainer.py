@@ -1,0 +1,82 @@
+"""A callback for the transformers Trainer, which scores the model in training at each evaluation."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import distributed
+from transformers import TrainerCallback
+
+from dllm_runner.errors import TaskError, UserError, explain
+from dllm_runner.options import Options
+from dllm_runner.report.scores import headline_tasks, is_finished, read_score
+from dllm_runner.run.evaluate import evaluate
+
+logger = logging.getLogger(__name__)
+
+
+class EvaluationCallback(TrainerCallback):
+    """Adds `eval_TASK`, each task's primary metric, to the Trainer's metrics. `options` are those of `evaluate`.
+
+    With `trainer`, the scores also go to its `report_to`. `tokenizer` defaults to its `processing_class`.
+    """
+
+    def __init__(self, tasks: Any = None, *, trainer: Any = None, tokenizer: Any = None, **options: Any) -> None:
+        self._options = {"show_progress": False, "tasks": tasks, **options}
+        self._parsed = Options.parse(self._options)  # A slip shows now, and not after the first epoch.
+        if not (self._parsed.tasks or self._parsed.recipe):
+            raise UserError("EvaluationCallback has nothing to run. Pass tasks or a recipe.")
+        if taken := [name for name in ("model", "training_step") if name in options]:
+            raise UserError(f"The Trainer supplies {taken[0]}. Leave it out.")
+        self._trainer, self._tokenizer = trainer, tokenizer
+        self._warned: set[str] = set()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, *, metrics: dict[str, float], **parts: Any) -> None:
+        outcome: list[Any] = [None]
+        if state.is_world_process_zero:
+            tokenizer = parts.get("processing_class") if self._tokenizer is None else self._tokenizer
+            outcome = [self._evaluate(parts["model"], tokenizer, state.global_step)]
+        if args.world_size > 1:  # Every rank has to choose the same best model, and to stop together.
+            distributed.broadcast_object_list(outcome)
+        scores, failure = outcome[0]
+
+        metrics |= scores
+        if scores and self._trainer:
+            self._trainer.log(dict(scores))
+        elif scores:
+            state.log_history.append(scores | {"epoch": state.epoch, "step": state.global_step})
+        if failure and self._parsed.fail_on_error:
+            raise TaskError(failure)
+        if failure and args.metric_for_best_model:  # Its absence would stop the Trainer, and NaN is never the best.
+            metrics.setdefault(f"eval_{args.metric_for_best_model.removeprefix('eval_')}", math.nan)
+
+    def _evaluate(self, model: Any, tokenizer: Any, step: int) -> tuple[dict[str, float], str | None]:
+        """The scores, and what failed."""
+        output = self._parsed.output and Path(self._parsed.output) / f"step-{step}"
+        options: dict[str, Any] = self._options | {"output": output, "training_step": step}
+        failed = f"The evaluation at step {step} failed"
+        try:
+            results = evaluate(model, tokenizer=tokenizer, **options)
+        except Exception as error:
+            logger.error("%s: %s", failed, explain(error), exc_info=not isinstance(error, UserError | TaskError))
+            return {}, f"{failed}: {explain(error)}"
+        if results["status"] == "stopped":  # The run took the Ctrl-C, which was meant for the training too.
+            raise KeyboardInterrupt
+        for warning in results["warnings"]:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                logger.warning(warning)
+        scores = _primary_scores(results)
+        logger.info("At step %d: %s", step, scores)
+        if not results["failures"]:
+            return scores, None
+        causes = "; ".join(f"{task}: {cause}" for task, cause in results["failures"].items())
+        logger.error("%s: %s", failed, causes)
+        return scores, f"{failed}: {causes}"
+
+
+def _primary_scores(results: dict[str, Any]) -> dict[str, float]:
+    names = [name for name in headline_tasks(results) if is_finished(results, name)]
+    scores = {name: read_score(results, name, results["primary_metrics"][name]).value for name in names}
+    return {f"eval_{name}": score for name, score in scores.items() if score is not None}

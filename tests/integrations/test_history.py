@@ -1,0 +1,78 @@
+import csv
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dllm_runner import UserError, evaluate
+from dllm_runner.run.history import append_history
+from tests import tiny
+
+QUIET = {"limit": 2, "device": "cpu", "show_progress": False}
+
+
+def rows(path, **dialect):
+    with path.open(newline="", encoding=dialect.pop("encoding", "utf-8")) as file:
+        return list(csv.DictReader(file, **dialect))
+
+
+@pytest.fixture(scope="module")
+def results():
+    return evaluate(tiny.model("llada"), tiny.task("toy_colour"), **QUIET)
+
+
+def test_new_scores_get_new_columns_and_older_rows_stay(tmp_path):
+    path = tmp_path / "new folder" / "history.csv"
+    evaluate(tiny.model("llada"), tiny.task("toy_colour"), history_csv=path, training_step=0, **QUIET)
+    (before,) = rows(path)
+    evaluate(tiny.model("llada"), tiny.task("toy_add"), history_csv=path, training_step=5, **QUIET)
+    first, second = rows(path)
+
+    assert first == before | {"evaluation_toy_add": "", "evaluation_toy_add_exact_match_number": ""}
+    assert (first["training_step"], first["evaluation_toy_colour"], first["evaluation_toy_colour_acc"]) == (
+        "0", "1.0", "1.0"
+    )  # fmt: skip
+    assert (second["training_step"], second["evaluation_toy_colour"], second["evaluation_toy_add"]) == ("5", "", "1.0")
+
+
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
+def test_someone_elses_rows_are_kept_whole(results, tmp_path, encoding, delimiter):
+    path = tmp_path / "rounds.csv"
+    path.write_text('round|note\n-1|"=café,\n""b"""\n2'.replace("|", delimiter), encoding=encoding)
+    (tmp_path / "link.csv").symlink_to(path)
+    append_history(tmp_path / "link.csv", results)
+    found = rows(path, encoding=encoding, delimiter=delimiter)
+    assert [(row["round"], row["note"], row["evaluation_toy_colour"]) for row in found] == [
+        ("-1", '=café,\n"b"', ""),
+        ("2", "", ""),
+        ("", "", "1.0"),
+    ]
+
+
+def test_a_retitled_column_is_still_filled(results, tmp_path):
+    (tmp_path / "history.csv").write_text("Status, Evaluation Toy Colour\n")
+    append_history(tmp_path / "history.csv", results)
+    (row,) = rows(tmp_path / "history.csv")
+    assert (row["Status"], row[" Evaluation Toy Colour"], row.get("status")) == ("complete", "1.0", None)
+
+
+def test_runs_that_share_a_file_lose_no_row(results, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: append_history(tmp_path / "history.csv", results), range(8)))
+    assert len(rows(tmp_path / "history.csv")) == 8
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a,b\n1,2,3\n", "more cells"),
+        (b'a,b\n1,"2\n', "not a CSV"),
+        (b"caf\xe9,b\n", "UTF-8"),
+        (b'{"a": 1}', "JSON"),
+        (b"Title,\nstarted,training_step\n", "in row 2"),
+    ],
+)
+def test_a_file_that_would_be_damaged_is_refused_before_the_run(tmp_path, content, message):
+    (tmp_path / "history.csv").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        evaluate(tmp_path / "no model is looked for", "piqa", history_csv=tmp_path / "history.csv")
+    assert (tmp_path / "history.csv").read_bytes() == content

@@ -58,6 +58,7 @@ def _cost(tasks: list[PreparedTask]) -> str:
     passes = sum(request.most_passes for request in requests)
     tokens = sum(request.most_passes * request.length for request in requests)
     return (
-        f"{len(documents):,} documents, {len(requests):,} requests, "
+        f"{len(documents):,} document{'s' * (len(documents) != 1)}, "
+        f"{len(requests):,} request{'s' * (len(requests) != 1)}, "
         f"at most {passes:,} forward passes and {tokens:,} tokens fed"
     )

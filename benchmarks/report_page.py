@@ -34,6 +34,7 @@ def main(run: str) -> None:
             path = write_report(run, Path(scratch, "report.html"))
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split())
         page = browser.new_page()
+        time.sleep(5)  # Chromium goes on starting up after it has opened a tab.
         with timed("open, until the first samples show"):
             page.goto(path.as_uri())
             page.wait_for_selector(".sample")

@@ -45,7 +45,7 @@ model_dataset_combinations = [
         ("arc_challenge_letter", ARC_c_datasets),
         ("gsm8k_cot", gsm8k_datasets),
         ("minerva_math", math_datasets),
-        ("humaneval_instruct", humaneval_datasets),
+        ("humaneval_chat", humaneval_datasets),
         ("mbpp_instruct", mbpp_datasets),
         ("ifeval", ifeval_datasets),
     ]

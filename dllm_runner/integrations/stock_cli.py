@@ -66,6 +66,8 @@ def _lead(cli: HarnessCLI, arguments: argparse.Namespace, typed: dict[str, Any])
         model = CommandLineLM(call, typed)
         if call["use_cache"]:  # lm-eval's key has neither the model nor its settings.
             call["use_cache"] += f"_{model.digest}"
+        if not call["model_args"].keys() & {"model", "pretrained"}:  # Or its output gets a random name.
+            call["model_args"] = {"model": model.options.model or model.options.adaptor} | call["model_args"]
         results = simple_evaluate(**call | {"model": model})
         results["config"] |= {"model": name, "device": str(model.device), "batch_size": model.batch_size}
         return results

@@ -51,6 +51,7 @@ def test_lladas_command_gives_the_answers_of_a_run(tmp_path, check_against_run):
     results = harness(tmp_path, *FLAGS, "--model", "llada_dist", "--batch_size", "8", "--model_args", LLADA)
     check_against_run(tmp_path)
     assert (results["config"]["model"], results["config"]["dllm_options"]["cfg_scale"]) == ("llada_dist", 0.5)
+    assert results["model_name"] == tiny.model("llada")
 
 
 def test_two_ranks_give_them_too(tmp_path, check_against_run):

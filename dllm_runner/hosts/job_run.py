@@ -1,5 +1,6 @@
 """One job from start to end: read its form, run the evaluator, and leave the outcome on the job."""
 
+import signal
 import tempfile
 import traceback
 from dataclasses import replace
@@ -13,7 +14,7 @@ from dllm_runner.hosts.jobs import Job, open_job
 from dllm_runner.hosts.monitor import Monitor
 from dllm_runner.hosts.provenance import record_evaluation
 from dllm_runner.hosts.request import Request, read_request
-from dllm_runner.hosts.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
+from dllm_runner.hosts.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
 from dllm_runner.hosts.training import check_training
 from dllm_runner.hosts.workspace import Workspace
 from dllm_runner.options import Options
@@ -59,15 +60,14 @@ def _run(job: Job) -> None:
     if not request.vary and not workspace.is_remote:
         job.log(record_evaluation(runs[0], job.id, request.model_home))
     workspace.discard_run(request.folder)
-    is_partial = any(run.results["partial"] for run in runs)
-    job.complete("Scored part of the documents" if is_partial else "Scored every document", row_scores(runs))
+    job.complete(summary_line(runs), row_scores(runs))
 
 
 def _evaluate(request: Request, job: Job, workspace: Workspace, monitor: Monitor) -> str:
     """Returns the status of the run or the sweep."""
     monitor.expect(request.run_count)
     monitor(Note("Starting the evaluator"))
-    # These imports take seconds, in which Stop must already work.
+    # These take seconds to import, and a mistake in the form should not wait for them.
     from dllm_runner.report.tradeoff import sweep_lines
     from dllm_runner.run.evaluate import Check, run_evaluation
     from dllm_runner.run.sweep import sweep
@@ -123,4 +123,8 @@ def _attach(runs: list[Run], folder: Path, job: Job) -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(run_job(open_job()))
+    # Opening the job rewrites its record, which a Stop at that moment would leave empty.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    opened = open_job()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    raise SystemExit(run_job(opened))

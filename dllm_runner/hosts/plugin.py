@@ -1,6 +1,6 @@
-"""What the app starts. The job itself runs in a child process, so that even its sudden death ends as FAILED.
+"""What the app starts. The job runs in a child process, while this one watches for Stop and for its sudden death.
 
-The classic app calls any job COMPLETE whose process has ended, also one that ran out of memory.
+The classic app sends no signal, and calls any job COMPLETE whose process has ended, also for lack of memory.
 """
 
 import asyncio
@@ -8,12 +8,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 from lab import dirs, storage
 
 from dllm_runner.errors import UserError
 from dllm_runner.hosts.bundle import PACKAGE
-from dllm_runner.hosts.jobs import open_job
+from dllm_runner.hosts.jobs import Job, open_job
+
+POLL_SECONDS = 0.5
 
 
 def main() -> int:
@@ -30,7 +33,7 @@ def main() -> int:
         stderr=subprocess.STDOUT,  # The classic app drops stderr.
     )
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    status = child.wait()
+    status = _wait(child, job)
     if job.has_ended():
         return max(status, 0)
     if job.stop_requested() or status == -signal.SIGTERM:
@@ -38,6 +41,13 @@ def main() -> int:
         return 0
     job.fail(f"{_cause_of_death(status)} Finished answers are kept: queue the same task again to go on.")
     return 1
+
+
+def _wait(child: subprocess.Popen[bytes], job: Job) -> int:
+    while child.poll() is None and not job.stop_requested():
+        time.sleep(POLL_SECONDS)
+    child.terminate()
+    return child.wait()
 
 
 def _child_environment() -> dict[str, str]:

@@ -7,11 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from dllm_runner.report.runs import Results, Run, Sample
-from dllm_runner.report.scores import Score, headline_tasks, metric_label, metrics_of, read_score
+from dllm_runner.report.scores import Notation, Score, headline_tasks, metric_label, metrics_of, read_score
 
 SCORE_COLUMNS = ("metric", "score", "stderr")
 DETAIL_COLUMNS = ("test_case_id", "metric_name", "score", "input", "output", "expected_output")
 CELL_LENGTH = 400  # The viewers load a whole table at once, and fail on a very long cell.
+_MOST_IN_SUMMARY = 8
 
 
 def row_scores(runs: Sequence[Run]) -> dict[str, float]:
@@ -20,6 +21,17 @@ def row_scores(runs: Sequence[Run]) -> dict[str, float]:
     if len(runs) == 1:  # A sweep's row is long enough without.
         scores += [(runs[0], score) for score in _other_metrics(runs[0].results)]
     return {_label(run, score): score.value for run, score in scores if score.value is not None}
+
+
+def summary_line(runs: Sequence[Run]) -> str:
+    """The headlines in words. The classic app cuts a long label off together with its number, but wraps this."""
+    parts = [
+        f"{score.task}{_setting(run)} {Notation(score.metric, score.value).score(score.value)}{_caveats(run, score)}"
+        for run in runs
+        for score in _headlines(run.results)
+    ]
+    rest = len(parts) - _MOST_IN_SUMMARY
+    return "; ".join(parts[:_MOST_IN_SUMMARY]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def score_rows(run: Run) -> Iterator[tuple[Any, ...]]:
@@ -49,7 +61,7 @@ def detail_rows(run: Run) -> Iterator[tuple[Any, ...]]:
         elif score.value is not None:
             yield task, _label(run, score), score.value, "", "", ""
 
-    setting = f" at {run.name}" if run.name else ""  # The viewer merges rows that share an id.
+    setting = _setting(run)  # The viewer merges rows that share an id.
     for sample in run.samples():
         texts = _texts(sample)
         for metric, label in means[sample["task"]].items():
@@ -66,10 +78,17 @@ def _other_metrics(results: Results) -> list[Score]:
 
 def _label(run: Run, score: Score) -> str:
     """The app shows nothing but a label and a number, so the label carries every caveat."""
+    return f"{score.task}/{metric_label(score.metric)}{_setting(run)}{_caveats(run, score)}"
+
+
+def _setting(run: Run) -> str:
+    return f" at {run.name}" if run.name else ""
+
+
+def _caveats(run: Run, score: Score) -> str:
     status = run.results["status"]
     marks = score.marks if status == "complete" else (f"{status} run", *score.marks)
-    label = f"{score.task}/{metric_label(score.metric)}" + (f" at {run.name}" if run.name else "")
-    return f"{label} ({', '.join(marks)})" if marks else label
+    return f" ({', '.join(marks)})" if marks else ""
 
 
 def _is_mean_of(parts: list[Any], value: float | None) -> bool:

@@ -64,11 +64,9 @@ class Workspace:
         source = self.find_model(name).source
         if "/" in source:
             return source
-        places = [self.root / "adaptors" / shelf for shelf in shelves]
-        present = [path.name for place in places for path in place.glob("*/")]
-        where = " or ".join(map(str, places)) or "the app"
+        present = [path.name for shelf in shelves for path in (self.root / "adaptors" / shelf).glob("*/")]
         raise UserError(
-            f"The adaptor {name!r} is not in {where}.{did_you_mean(name, present)} "
+            f"The adaptor {name!r} is not in the app{' for this model' if model else ''}.{did_you_mean(name, present)} "
             "Pick it again, or give the path of its folder in the field adaptor."
         )
 
@@ -99,8 +97,9 @@ class Workspace:
     def run_folder(self, experiment: str, form: dict[str, Any]) -> Path:
         """The same folder for the same form, so that a job which is queued again finds the answers of the last."""
         fixed = {name: value for name, value in form.items() if name not in _FREE_ON_RESUME}
-        digest = hashlib.sha256(json.dumps([experiment, fixed], sort_keys=True).encode()).hexdigest()
-        return self._folder(PLUGIN_ID, digest[:16])
+        # A mirror is in another place for each job.
+        text = json.dumps([experiment, fixed], sort_keys=True, ensure_ascii=False).replace(str(self.root), "")
+        return self._folder(PLUGIN_ID, hashlib.sha256(text.encode()).hexdigest()[:16])
 
     def keep_run(self, folder: Path) -> None:
         if self.is_remote:

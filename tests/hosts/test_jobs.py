@@ -38,7 +38,7 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     job = app.run(model=model, tasks=tiny.task("toy_colour"), limit=1, apply_chat_template="False", **empty)
 
     assert (job.status, job.record["progress"], job.process.returncode) == ("COMPLETE", 100, 0), job.log
-    assert job.scores == {"toy_colour/acc": 1.0}
+    assert (job.scores, job.data["completion_details"]) == ({"toy_colour/acc": 1.0}, "toy_colour 100.0%")
     settings = job.results["settings"]["toy_colour"]
     assert (settings["apply_chat_template"], settings["mc_num"], job.results["partial"]) == (False, 128, False)
     documents = len(tiny.read_lines(tiny.TINY / "tasks" / "colour.jsonl"))
@@ -66,7 +66,7 @@ def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path)
     model = app.add_model("llada")
     app.add_adaptor("llada", "tiny-llada", "swap")
     quick = [{"question": "What is 2 + 3?", "answer": "5"}]
-    endless = [{"question": f"What is {number} + 3?", "answer": "?"} for number in range(10, 1000)]
+    endless = [{"question": f"What is {number} + 3?", "answer": "?"} for number in range(10, 400)]
     tasks = f"{tiny.task('toy_colour')},{write_task(tmp_path, 'sums', quick + endless)}"
 
     stopped = app.start(model=model, adaptor="swap", tasks=tasks)

@@ -13,7 +13,7 @@ import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.hosts.provenance import record_evaluation
-from dllm_runner.hosts.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
+from dllm_runner.hosts.scores import CELL_LENGTH, detail_rows, row_scores, score_rows, summary_line
 from dllm_runner.report.runs import read_run
 from tests import tiny
 
@@ -64,6 +64,9 @@ def test_a_partial_or_approximate_score_says_so(run):
     results["settings"]["toy_colour_word"]["exact"] = False
 
     assert "toys/acc (partial, approximate)" in row_scores([replace(run, results=results)])
+    assert "toys at steps=4 58.3% (partial, approximate)" in summary_line(
+        [replace(run, name="steps=4", results=results)]
+    )
 
 
 def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(run):

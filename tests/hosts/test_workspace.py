@@ -61,6 +61,15 @@ def test_only_what_changes_answers_changes_the_run_folder(workspace):
     assert workspace.run_folder("beta", form) != folder
 
 
+def test_a_run_folder_keeps_its_name_wherever_the_workspace_is_mirrored(workspace, tmp_path):
+    names = set()
+    for mirror in ("one machine", "another"):
+        workspace.root = tmp_path / mirror
+        names.add(workspace.run_folder("alpha", {"model": str(workspace.root / "models" / "mine")}).name)
+
+    assert len(names) == 1
+
+
 @pytest.mark.parametrize(
     ("files", "scored"),
     [

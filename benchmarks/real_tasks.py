@@ -17,7 +17,7 @@ from benchmarks.timing import answer_all, timed
 from dllm_runner import evaluate
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Likelihood, Request
-from dllm_runner.harness.catalog import select
+from dllm_runner.harness.catalog.selection import select
 from dllm_runner.harness.preparation import prepare_task
 from dllm_runner.harness.surroundings import quiet_harness
 from dllm_runner.models.checkpoint import open_checkpoint

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dllm_runner.harness.filters import SANITIZED, TOLERANT
+from dllm_runner.harness.metrics.filters import SANITIZED, TOLERANT
 from dllm_runner.scoring.judge import MISSING_VERDICT
 
 _NOTHING = ([""], [None], ["[invalid]"])

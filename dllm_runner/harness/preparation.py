@@ -13,13 +13,13 @@ from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.engine.requests import Likelihood, Request
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import Leaf
+from dllm_runner.harness.catalog.selection import Leaf
+from dllm_runner.harness.catalog.tracing import naming_the_key
 from dllm_runner.harness.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.harness.prompt_guard import fit_warnings, guarded_renderer
 from dllm_runner.harness.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.harness.surroundings import stock_seeds
 from dllm_runner.harness.task_building import check_scorer, scoring_warnings
-from dllm_runner.harness.task_errors import naming_the_key
 from dllm_runner.harness.task_loading import load_task
 from dllm_runner.journal import Label
 from dllm_runner.models.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from pathlib import Path
 from lm_eval.api.task import Task
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import Leaf
+from dllm_runner.harness.catalog.selection import Leaf
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import Options
 

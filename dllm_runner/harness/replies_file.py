@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.code_task import WholeProgram
-from dllm_runner.harness.text_files import read_text
+from dllm_runner.harness.metrics.code_task import WholeProgram
+from dllm_runner.harness.tables.text_files import read_text
 
 _TEXT_KEYS = ("reply", "solution", "completion")
 _FORM = 'Write a line such as {"task_id": "HumanEval/0", "reply": "..."} for each reply.'

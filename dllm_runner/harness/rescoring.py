@@ -8,9 +8,9 @@ from typing import Any
 from dllm_runner.answers import Answer
 from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import Leaf
-from dllm_runner.harness.code_task import CodeTask, WholeProgram
-from dllm_runner.harness.judged_task import JudgedTask
+from dllm_runner.harness.catalog.selection import Leaf
+from dllm_runner.harness.metrics.code_task import CodeTask, WholeProgram
+from dllm_runner.harness.metrics.judged_task import JudgedTask
 from dllm_runner.harness.preparation import Document, PreparedTask, build_documents
 from dllm_runner.harness.replies_file import read_replies
 from dllm_runner.harness.scorer import as_json

@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.tables import read_table, tidy
+from dllm_runner.harness.tables.rows import read_table, tidy
 
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 

@@ -9,11 +9,11 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.code_specs import code_spec
-from dllm_runner.harness.code_task import CodeTask
-from dllm_runner.harness.judged_task import JudgedTask, judge_section
+from dllm_runner.harness.metrics.code_specs import code_spec
+from dllm_runner.harness.metrics.code_task import CodeTask
+from dllm_runner.harness.metrics.judged_task import JudgedTask, judge_section
+from dllm_runner.harness.metrics.tolerant_maths import add_tolerant_metric
 from dllm_runner.harness.reversal import load_pairs
-from dllm_runner.harness.tolerant_maths import add_tolerant_metric
 from dllm_runner.options import Options
 from dllm_runner.scoring.sandbox import Sandbox
 

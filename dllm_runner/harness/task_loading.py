@@ -14,12 +14,12 @@ from lm_eval.api.task import Task
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import Leaf
-from dllm_runner.harness.index import STOCK_TASKS
-from dllm_runner.harness.stock_code import stock_code_defused
-from dllm_runner.harness.table_task import table_task
+from dllm_runner.harness.catalog.index import STOCK_TASKS
+from dllm_runner.harness.catalog.selection import Leaf
+from dllm_runner.harness.catalog.tracing import check_loaded, check_syntax
+from dllm_runner.harness.metrics.stock_code import stock_code_defused
+from dllm_runner.harness.tables.task import table_task
 from dllm_runner.harness.task_building import build_task
-from dllm_runner.harness.task_errors import check_loaded, check_syntax
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from dllm_runner.errors import UserError, explain
-from dllm_runner.harness.tables import SUFFIXES
+from dllm_runner.harness.tables.rows import SUFFIXES
 from dllm_runner.hosts.workspace import Workspace, read_record
 
 # A model has seen its training split, so any of these comes first.

@@ -20,7 +20,7 @@ from dllm_runner.engine.store import current_launch
 from dllm_runner.engine.team import led_by_first_rank
 from dllm_runner.engine.worker import identity
 from dllm_runner.errors import UserError
-from dllm_runner.harness.index import OWN_TASKS, STOCK_TASKS, stock_index
+from dllm_runner.harness.catalog.index import OWN_TASKS, STOCK_TASKS, stock_index
 from dllm_runner.harness.lm import DiffusionLM
 from dllm_runner.harness.responder import TeamResponder
 from dllm_runner.harness.settings import LENGTH_NAMES, ignored_arguments

@@ -7,7 +7,7 @@ from typing import Any
 
 from dllm_runner import events
 from dllm_runner.errors import Stopped, TaskError, explain, redact
-from dllm_runner.harness.catalog import Selection
+from dllm_runner.harness.catalog.selection import Selection
 from dllm_runner.harness.scorer import as_json
 from dllm_runner.harness.session import Session
 from dllm_runner.harness.summary import summarise

@@ -12,9 +12,9 @@ from dllm_runner import events
 from dllm_runner.engine.engine import Engine, Runner
 from dllm_runner.engine.team import led_by_first_rank, open_runner
 from dllm_runner.errors import UserError
+from dllm_runner.harness.catalog.tracing import locate_error
 from dllm_runner.harness.session import Session
 from dllm_runner.harness.surroundings import quiet_harness, stock_seeds
-from dllm_runner.harness.task_errors import locate_error
 from dllm_runner.journal import JOURNAL, Journal, read_journal
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
 from dllm_runner.models.loading import Loader, check_weights

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.harness.catalog import Leaf, Selection, select
+from dllm_runner.harness.catalog.selection import Leaf, Selection, select
 from dllm_runner.harness.preparation import PreparedTask
 from dllm_runner.options import Options
 from dllm_runner.report.scores import some_of

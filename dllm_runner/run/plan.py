@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dllm_runner.engine.worker import own_placements
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.harness.catalog import Selection, select
+from dllm_runner.harness.catalog.selection import Selection, select
 from dllm_runner.harness.preparation import PreparedTask, prepare_task
 from dllm_runner.harness.prompt_guard import system_instruction_warnings
 from dllm_runner.harness.settings import resolve_sampling

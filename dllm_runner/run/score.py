@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError, explain
-from dllm_runner.harness.catalog import Leaf, Selection, select
+from dllm_runner.harness.catalog.selection import Leaf, Selection, select
 from dllm_runner.harness.preparation import PreparedTask
 from dllm_runner.harness.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.harness.session import Session

@@ -9,7 +9,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
 from dllm_runner import DiffusionLM, UserError, evaluate
-from dllm_runner.harness.catalog import select
+from dllm_runner.harness.catalog.selection import select
 from tests import tiny
 
 DATA = tiny.TINY / "tasks"

@@ -9,7 +9,7 @@ import pytest
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import select
+from dllm_runner.harness.catalog.selection import select
 from dllm_runner.harness.preparation import build_documents
 from dllm_runner.harness.task_loading import read_config
 from dllm_runner.options import Options

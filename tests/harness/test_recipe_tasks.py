@@ -3,7 +3,7 @@
 import pytest
 
 from dllm_runner.answers import Answer
-from dllm_runner.harness.catalog import select
+from dllm_runner.harness.catalog.selection import select
 from dllm_runner.harness.preparation import build_documents
 from dllm_runner.harness.scorer import score_document
 from dllm_runner.options import Options

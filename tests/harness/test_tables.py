@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.table_task import read_documents
-from dllm_runner.harness.text_files import MAX_FILE_BYTES
+from dllm_runner.harness.tables.task import read_documents
+from dllm_runner.harness.tables.text_files import MAX_FILE_BYTES
 from dllm_runner.options import Options
 
 ROWS = [

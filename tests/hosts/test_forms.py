@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog import list_tasks
+from dllm_runner.harness.catalog.selection import list_tasks
 from dllm_runner.hosts.fields import FIELDS, STOCK_FIELDS, name_fields, read_form
 from dllm_runner.hosts.forms import REGENERATE, render_forms
 from dllm_runner.hosts.stock import is_stock_template, keep_stock_meaning, lost_stock_meaning

@@ -5,7 +5,7 @@ import yaml
 
 from dllm_runner import UserError, evaluate, events
 from dllm_runner.cli.main import main
-from dllm_runner.harness.catalog import select
+from dllm_runner.harness.catalog.selection import select
 from dllm_runner.options import Options
 from dllm_runner.run.following import follow_recipe
 from dllm_runner.run.recipes import load_recipe, recipe_names, recipes_for

@@ -7,7 +7,8 @@ import yaml
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
-from dllm_runner.harness import judged_task, reversal
+from dllm_runner.harness import reversal
+from dllm_runner.harness.metrics import judged_task
 from dllm_runner.models.loading import Loader
 from tests import tiny
 from tests.scoring.small_sets import read_run, scores, write_lines

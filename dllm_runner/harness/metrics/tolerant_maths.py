@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval.api.task import Task
 
-from dllm_runner.harness.filters import TOLERANT, build_filter
+from dllm_runner.harness.metrics.filters import TOLERANT, build_filter
 from dllm_runner.scoring.maths import final_answer, is_equivalent, last_box
 
 _DATA_SETS = {"gsm8k", "gsm8k-platinum", "hendrycks_math", "MATH-500", "MATH-lighteval"}

@@ -14,7 +14,7 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from dllm_runner.harness.filters import SANITIZED, build_filter
+from dllm_runner.harness.metrics.filters import SANITIZED, build_filter
 from dllm_runner.scoring.problems import Doc, Problem, pass_at_k
 from dllm_runner.scoring.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.statements import essence

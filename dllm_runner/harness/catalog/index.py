@@ -15,10 +15,10 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
-from dllm_runner.harness.user_index import index_folder
+from dllm_runner.harness.catalog.user_index import index_folder
 
 STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
-OWN_TASKS = Path(__file__).parent / "tasks"
+OWN_TASKS = Path(__file__).parents[1] / "tasks"
 
 
 def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:

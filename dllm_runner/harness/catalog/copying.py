@@ -9,8 +9,8 @@ from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.harness.index import STOCK_TASKS, build_index
-from dllm_runner.harness.task_yaml import read_keys
+from dllm_runner.harness.catalog.index import STOCK_TASKS, build_index
+from dllm_runner.harness.catalog.yaml_keys import read_keys
 
 
 def copy_task(name: str, folder: Path, include_path: Sequence[str] = ()) -> list[Path]:

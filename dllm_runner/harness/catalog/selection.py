@@ -13,10 +13,10 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError, did_you_mean, explain
-from dllm_runner.harness.index import build_index, stock_index
-from dllm_runner.harness.table_task import is_table
-from dllm_runner.harness.task_checks import check_readable, check_task_file
-from dllm_runner.harness.user_index import index_folder
+from dllm_runner.harness.catalog.checks import check_readable, check_task_file
+from dllm_runner.harness.catalog.index import build_index, stock_index
+from dllm_runner.harness.catalog.user_index import index_folder
+from dllm_runner.harness.tables.task import is_table
 
 _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.tables import Cell, Row, tidy
+from dllm_runner.harness.tables.rows import Cell, Row, tidy
 
 _LIST_COLUMNS = ("choices", "options")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _-]?|\()?([a-z]|\d{1,2})[).]?")

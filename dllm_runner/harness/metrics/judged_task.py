@@ -9,8 +9,8 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.filters import build_filter
-from dllm_runner.harness.task_sections import fill_in, read_section
+from dllm_runner.harness.metrics.filters import build_filter
+from dllm_runner.harness.metrics.sections import fill_in, read_section
 from dllm_runner.options import Options
 from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, SAVED_VERDICTS, Endpoint, Judge, Judgement
 

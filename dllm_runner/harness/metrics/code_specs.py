@@ -8,9 +8,9 @@ from typing import Any
 import datasets
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.code_task import CodeSpec
-from dllm_runner.harness.stock_code import benchmark_of, stock_metric
-from dllm_runner.harness.task_sections import fill_in, read_section
+from dllm_runner.harness.metrics.code_task import CodeSpec
+from dllm_runner.harness.metrics.sections import fill_in, read_section
+from dllm_runner.harness.metrics.stock_code import benchmark_of, stock_metric
 from dllm_runner.scoring import problems
 from dllm_runner.scoring.problems import Doc, Problem
 from dllm_runner.scoring.sandbox import Tests

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.harness.text_files import MAX_FILE_BYTES, read_text
+from dllm_runner.harness.tables.text_files import MAX_FILE_BYTES, read_text
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 

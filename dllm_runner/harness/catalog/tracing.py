@@ -8,10 +8,10 @@ from typing import Any
 from unittest import mock
 
 from dllm_runner.errors import TaskError, UserError, did_you_mean, explain
-from dllm_runner.harness.catalog import Leaf
-from dllm_runner.harness.index import OWN_TASKS, STOCK_TASKS
-from dllm_runner.harness.task_checks import TEMPLATE_KEYS, check_readable, check_task_file
-from dllm_runner.harness.task_yaml import Key, read_keys
+from dllm_runner.harness.catalog.checks import TEMPLATE_KEYS, check_readable, check_task_file
+from dllm_runner.harness.catalog.index import OWN_TASKS, STOCK_TASKS
+from dllm_runner.harness.catalog.selection import Leaf
+from dllm_runner.harness.catalog.yaml_keys import Key, read_keys
 
 # The key that each of lm-eval's methods acts on.
 _KEY_OF_METHOD = {name: name for name in TEMPLATE_KEYS} | {

@@ -17,7 +17,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import env as templates
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.harness.task_yaml import Key, read_keys
+from dllm_runner.harness.catalog.yaml_keys import Key, read_keys
 
 _TASK_KEYS = {field.name for field in fields(TaskConfig)} | {"include", "task_list"}
 _GROUP_KEYS = {field.name for field in fields(GroupConfig)}

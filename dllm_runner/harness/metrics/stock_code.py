@@ -10,7 +10,7 @@ from unittest import mock
 
 from lm_eval.tasks import _yaml_loader
 
-from dllm_runner.harness.index import STOCK_TASKS
+from dllm_runner.harness.catalog.index import STOCK_TASKS
 
 _BENCHMARKS = {"humaneval": "humaneval", "humaneval_infilling": "humaneval", "mbpp": "mbpp"}  # By folder.
 _MODULE_PREFIX = "stock_code."

@@ -9,7 +9,7 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.task_checks import check_readable
+from dllm_runner.harness.catalog.checks import check_readable
 
 _NAME = re.compile(rb"""^(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
 

@@ -9,8 +9,8 @@ from typing import Any
 import datasets
 
 from dllm_runner.errors import UserError
-from dllm_runner.harness.table_choices import find_choice_columns, read_choices, read_labels
-from dllm_runner.harness.tables import SUFFIXES, Row, column_name, read_table
+from dllm_runner.harness.tables.choices import find_choice_columns, read_choices, read_labels
+from dllm_runner.harness.tables.rows import SUFFIXES, Row, column_name, read_table
 from dllm_runner.options import Options
 
 _NEAR_MISSES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")

@@ -124,20 +124,13 @@ class Transformer(Denoiser):
             if index == len(self._blocks) - 1:  # From here on no position looks at another.
                 rows = packing.wanted_rows()
                 hidden, attended = hidden[rows], attended[rows]
-            hidden = _add_projection(hidden, block.attention_out, attended)
+            hidden = hidden + block.attention_out(attended)
             normed = block.mlp_norm(hidden)
-            hidden = _add_projection(hidden, block.down, self.gated(block.gate(normed), block.up(normed)))
+            hidden = hidden + block.down(self.gated(block.gate(normed), block.up(normed)))
         return self._final_norm(hidden.to(self._norm_device)).to(self._head_device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
-
-
-def _add_projection(hidden: Tensor, layer: nn.Module, inputs: Tensor) -> Tensor:
-    """A plain layer's product can be added to `hidden` as it is computed, which spares a trip through memory."""
-    if type(layer) is nn.Linear and layer.bias is None and hidden.dtype == layer.weight.dtype:
-        return hidden.addmm_(inputs, layer.weight.T)
-    return hidden + layer(inputs)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

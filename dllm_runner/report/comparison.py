@@ -204,15 +204,9 @@ def _warnings(baseline: Side, other: Side, shared: dict[str, set[int]], names: t
         replaced[task] = len(ours.keys() & theirs.keys()) - len(ids)
         reworded[task] = sum(ours[i]["prompt"] != theirs[i]["prompt"] for i in ids)
     for counts, sentence in (
-        (
-            uneven,
-            "The document sets differ in {tasks}: {count} that only one run has are left out of the pairing.",
-        ),
+        (uneven, "The document sets differ in {tasks}: {count} that only one run has are left out of the pairing."),
         (replaced, "The data differ in {tasks}: {count} ids stand for other documents, and are left out."),
-        (
-            reworded,
-            "The prompts differ for {count} documents of {tasks}, so the model may not be the only cause.",
-        ),
+        (reworded, "The prompts differ for {count} documents of {tasks}, so the model may not be the only cause."),
     ):
         if tasks := [task for task, count in counts.items() if count]:
             yield sentence.format(tasks=some_of(tasks), count=f"{sum(counts.values()):,}")

@@ -45,11 +45,7 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         shares = [score for score in headlines if score["interval"] and _notation(score).percent]
         if plot and shares:
             bars = [
-                plots.Bar(
-                    f"{score['task']} · {metric_label(score['metric'])}",
-                    score["difference"],
-                    score["interval"],
-                )
+                plots.Bar(f"{score['task']} · {metric_label(score['metric'])}", score["difference"], score["interval"])
                 for score in shares
             ]
             yield plots.intervals(bars, "Difference in points, with its 95% interval", around_zero=True)
@@ -111,13 +107,7 @@ def _value(value: Any) -> str:
 
 def _flip_tables(pair: dict[str, Any]) -> Iterator[Table]:
     rows = [
-        (
-            f"{flip['task']} {flip['doc_id']}",
-            flip["change"],
-            flip["question"],
-            flip["baseline"],
-            flip["other"],
-        )
+        (f"{flip['task']} {flip['doc_id']}", flip["change"], flip["question"], flip["baseline"], flip["other"])
         for flip in pair["flips"]
     ]
     if not rows:

@@ -31,10 +31,7 @@ def convert_results(stock: dict[str, Any]) -> dict[str, Any]:
             "family": f"lm-eval's {config.get('model')}",
             "dtype": str(config.get("model_dtype", "")).removeprefix("torch.") or None,
         },
-        "environment": {
-            "lm_eval": stock.get("lm_eval_version"),
-            "transformers": stock.get("transformers_version"),
-        },
+        "environment": {"lm_eval": stock.get("lm_eval_version"), "transformers": stock.get("transformers_version")},
     }
 
 
@@ -50,11 +47,7 @@ def _settings(task_config: dict[str, Any], stock: dict[str, Any]) -> dict[str, A
     if settings["apply_chat_template"]:
         settings["fewshot_as_multiturn"] = bool(stock.get("fewshot_as_multiturn"))
     generation = task_config.get("generation_kwargs") or {}
-    for theirs, ours in {
-        "max_gen_toks": "max_new_tokens",
-        "until": "until",
-        "temperature": "temperature",
-    }.items():
+    for theirs, ours in {"max_gen_toks": "max_new_tokens", "until": "until", "temperature": "temperature"}.items():
         if theirs in generation:
             settings[ours] = generation[theirs]
     return settings

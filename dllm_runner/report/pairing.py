@@ -105,24 +105,17 @@ def difference(baseline: Side, other: Side, shared: dict[str, set[int]], task: s
         for formula in _FORMULAS:
             aggregation = _Aggregation(parts, formula, by_size)
             if aggregation.reproduces(baseline, before.value) and aggregation.reproduces(other, after.value):
-                ours, theirs = (
-                    aggregation.scored_ids(baseline.documents),
-                    aggregation.scored_ids(other.documents),
-                )
+                ours, theirs = (aggregation.scored_ids(baseline.documents), aggregation.scored_ids(other.documents))
                 ids = {leaf: sorted(shared.get(leaf, set()).intersection(ours[leaf], theirs[leaf])) for leaf in ours}
                 if any(ids.values()):
                     return _paired(
-                        aggregation,
-                        aggregation.terms(baseline.documents, ids),
-                        aggregation.terms(other.documents, ids),
+                        aggregation, aggregation.terms(baseline.documents, ids), aggregation.terms(other.documents, ids)
                     )
 
     interval = None
     if before.stderr and after.stderr:
         interval = statistics.stderr_interval(
-            after.value - before.value,
-            math.hypot(before.stderr, after.stderr),
-            min(before.documents, after.documents),
+            after.value - before.value, math.hypot(before.stderr, after.stderr), min(before.documents, after.documents)
         )
     return Difference(before.value, after.value, interval, "unpaired")
 

@@ -69,12 +69,7 @@ def curves(lines: Mapping[str, Sequence[Dot]], x_label: str, y_label: str) -> Pl
             for dot, y in zip(ordered, ys, strict=True):
                 axes.errorbar(dot.x, y, yerr=_reach(dot), color=line.get_color(), alpha=0.3, capsize=3)
                 axes.annotate(
-                    _fitted(dot.label),
-                    (dot.x, y),
-                    (4, 4),
-                    textcoords="offset points",
-                    color=line.get_color(),
-                    size=8,
+                    _fitted(dot.label), (dot.x, y), (4, 4), textcoords="offset points", color=line.get_color(), size=8
                 )
         if len(lines) > 1:
             axes.legend(frameon=False)

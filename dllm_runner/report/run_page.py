@@ -12,15 +12,7 @@ from dllm_runner.report.published import published_blocks
 from dllm_runner.report.runs import Results, read_run
 from dllm_runner.report.sample_data import packed_samples
 from dllm_runner.report.samples import as_text
-from dllm_runner.report.scores import (
-    Notation,
-    headline_tasks,
-    is_share,
-    metric_label,
-    metrics_of,
-    read_score,
-    some_of,
-)
+from dllm_runner.report.scores import Notation, headline_tasks, is_share, metric_label, metrics_of, read_score, some_of
 
 REPORT = "report.html"
 FIRST_WARNINGS = 6

@@ -83,10 +83,7 @@ def _rank(points: list[dict[str, Any]], side: Callable[[str], Side], task: str, 
         point["verdict"] = "best" if point is best else verdict(change, higher_wins)
         point["gap_interval"] = change.interval and list(change.interval)
     as_good = [point for point in points if point["verdict"] in ("best", "identical", "within noise")]
-    return {
-        "best": best["setting"],
-        "fastest_within_noise": min(as_good, key=lambda p: p["seconds"])["setting"],
-    }
+    return {"best": best["setting"], "fastest_within_noise": min(as_good, key=lambda p: p["seconds"])["setting"]}
 
 
 def _curves(points: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
@@ -153,9 +150,7 @@ def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Blo
             for point in points
         ]
         yield Table(
-            ("Setting", "Score", "95% interval", "TPF", "Seconds", "Against the best"),
-            rows,
-            numeric=(1, 2, 3, 4),
+            ("Setting", "Score", "95% interval", "TPF", "Seconds", "Against the best"), rows, numeric=(1, 2, 3, 4)
         )
 
 
@@ -175,19 +170,11 @@ def _advice(found: dict[str, Any], write: Notation) -> str:
 
 
 def _plots(points: list[dict[str, Any]], y_label: str) -> Iterator[Block]:
-    for key, x_label in (
-        ("tokens_per_forward", "Reply tokens per forward pass (TPF)"),
-        ("seconds", "Seconds"),
-    ):
+    for key, x_label in (("tokens_per_forward", "Reply tokens per forward pass (TPF)"), ("seconds", "Seconds")):
         if all(point[key] is not None for point in points):
             lines = {
                 name: [
-                    plots.Dot(
-                        " ".join(p["values"][option] for option in _along(p)),
-                        p[key],
-                        p["score"],
-                        p["interval"],
-                    )
+                    plots.Dot(" ".join(p["values"][option] for option in _along(p)), p[key], p["score"], p["interval"])
                     for p in curve
                 ]
                 for name, curve in _curves(points).items()

@@ -32,6 +32,7 @@ def conclude_run(
     if error and not isinstance(error, KeyboardInterrupt | Stopped | TaskError):
         log.failures |= dict.fromkeys(unfinished, explain(error))
     summary = summarise(session.tallies, selection.groups, log.record_failure)
+    _warn_of_missing_scores(summary["results"], log)
     left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
     results = {
         "format_version": FORMAT_VERSION,
@@ -54,3 +55,12 @@ def conclude_run(
     if not error:
         log.raise_if_asked()
     return results
+
+
+def _warn_of_missing_scores(results: dict[str, dict[str, Any]], log: RunLog) -> None:
+    for task, scores in results.items():
+        if keys := [key for key, value in scores.items() if value is None and "," in key and "_stderr," not in key]:
+            log.warn(
+                f"{task} has no score for {'; '.join(keys)}, which is not a finite number. "
+                "samples.jsonl has each document's value."
+            )

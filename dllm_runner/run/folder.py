@@ -14,6 +14,7 @@ from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, is_journal
 from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
 from dllm_runner.report.evalplus_export import EVALPLUS_FILES, write_evalplus
 from dllm_runner.report.run_page import write_report
+from dllm_runner.scoring.judge import SAVED_VERDICTS
 
 # results.json comes first: whatever is interrupted, the files that it speaks of are there while it is.
 _OWN_FILES = ("results.json", "samples.jsonl", "scores.csv", "samples.csv", "report.html", "recipe.yaml", JOURNAL)
@@ -34,7 +35,7 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
         _refuse_foreign_files(path, overwrite)
         for leftover in path.glob(f".*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        for name in _OWN_FILES if overwrite else ():
+        for name in (*_OWN_FILES, SAVED_VERDICTS) if overwrite else ():
             (path / name).unlink(missing_ok=True)
         for export in path.glob(EVALPLUS_FILES) if overwrite else ():
             export.unlink()

@@ -65,7 +65,7 @@ def _without_rivals(blocks: list[Block]) -> list[Statement]:
     winners = set()
     for name in {statement.name for statement in block_of if statement.name}:
         versions = [statement for statement in block_of if statement.name == name]
-        ranks = {version: _rank(version, versions[:place]) for place, version in enumerate(versions)}
+        ranks = {version: _rank(version, versions) for version in versions}
         best = max(versions, key=ranks.__getitem__)
         winners |= {v for v in versions if ranks[v] == ranks[best] and block_of[v] == block_of[best]}
 
@@ -86,9 +86,11 @@ def _without_rivals(blocks: list[Block]) -> list[Statement]:
     return list(filter(stays, block_of))
 
 
-def _rank(version: Statement, earlier: list[Statement]) -> tuple[int, ...]:
-    is_echo = any(other.text.startswith(version.text) and not other.damaged for other in earlier)
-    return not version.is_stub, not is_echo, version.returns, not version.damaged, version.revision
+def _rank(version: Statement, versions: list[Statement]) -> tuple[int, ...]:
+    """A copy that is cut off can still be valid. It is known by being the start of another, or an echo of one."""
+    others = [*versions[: versions.index(version)], *(v for v in versions if len(v.text) > len(version.text))]
+    is_copy = any(other.text.startswith(version.text) and not other.damaged for other in others)
+    return not version.is_stub, not is_copy, version.returns, not version.damaged, version.revision
 
 
 def _needed(statements: list[Statement], roots: set[str], entry_points: set[str]) -> list[Statement]:

@@ -94,6 +94,8 @@ WRONG = "def f(xs):\n    return 0\n"
         f"```python\n{RIGHT}```\nAnother way:\n```python\n{WRONG}```",
         f"```python\n{WRONG}```\nThat fails. Here is the corrected version:\n```python\n{RIGHT}```",
         f"{WRONG}\n{RIGHT}",
+        "```\ndef f(xs):\n    if not xs:\n        return 0\n```\n"
+        "```\ndef f(xs):\n    if not xs:\n        return 0\n    return 14\n```",
         f"```python\ndef f(xs):\n    raise NotImplementedError\n```\n```python\n{RIGHT}```",
         'def f(xs):\n    """Use:\n```python\nf([])\n```\n    """\n    return 11 + len("```")',
         "f = lambda xs: 14",

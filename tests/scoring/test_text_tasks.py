@@ -78,9 +78,19 @@ def test_a_failed_judgement_is_missing_and_only_it_is_asked_again(judged, judge_
     assert request["messages"][0]["content"].startswith(f"#0 What is 0 + 1? {samples[0]['replies'][0].rstrip()}")
 
 
+def test_overwrite_discards_the_verdicts_too(judged, judge_server):
+    judge_server.rule = lambda _: "Verdict: good"
+    judged()
+    judge_server.rule = lambda _: "Verdict: bad"
+    assert scores(judged(), "open")["judge_score,none"] == 1
+    assert scores(judged(overwrite=True), "open")["judge_score,none"] == 0
+
+
 def test_with_no_verdict_at_all_there_is_no_score(judged, judge_server):
     judge_server.rule = lambda _: "OK"
-    assert scores(judged(), "open") == {"judge_score,none": None, "judge_missing,none": 1}
+    results = judged()
+    assert scores(results, "open") == {"judge_score,none": None, "judge_missing,none": 1}
+    assert any(warning.startswith("open has no score for judge_score,none,") for warning in results["warnings"])
 
 
 def test_the_judge_is_checked_before_the_weights_load(judged, judge_server, monkeypatch):

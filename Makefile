@@ -3,13 +3,16 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SDKS := 0.0.83 0.1.46
 
-.PHONY: demo test test-hosts test-wheel test-integrations lint generated
+.PHONY: demo test test-slow test-hosts test-wheel test-integrations lint generated
 
 demo: .venv/ready
 	.venv/bin/dllm-eval demo
 
 test: .venv/ready
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/ready
+	.venv/bin/python $(PYTEST) -m slow
 
 # The models and the plugin again, on the libraries that Transformer Lab installs.
 test-hosts: .venv-hosts/ready

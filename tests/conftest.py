@@ -24,3 +24,11 @@ def shared():
     if not (folder / "datasets").is_dir():
         pytest.skip("needs ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    from dllm_runner.scoring.bubblewrap import why_missing
+
+    if reason := why_missing():
+        pytest.skip(f"needs bubblewrap: {reason}")

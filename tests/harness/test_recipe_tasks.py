@@ -58,6 +58,7 @@ def test_gsm8k_bert_asks_the_bare_question_and_reads_the_last_number(shared):
         ("mbpp_dream", "pass@1,none", "{code}\n```\nDone."),
     ],
 )
+@pytest.mark.usefixtures("bubblewrap")
 def test_the_reference_solution_passes_a_code_task_and_a_wrong_one_fails(shared, name, metric, reply):
     _, score = first_document(name, shared)
     assert score(lambda doc: reply.format(**doc), metric) == 1

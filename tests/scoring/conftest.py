@@ -61,7 +61,7 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def score(data_dir, tmp_path):
+def score(bubblewrap, data_dir, tmp_path):
     """Runs `dllm-eval score` on some replies, into tmp_path/scored, and returns the results and samples."""
 
     def run(task, replies, *words):

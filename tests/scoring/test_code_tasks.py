@@ -13,6 +13,8 @@ from dllm_runner.scoring.sandbox import Sandbox
 from tests import tiny
 from tests.scoring.small_sets import HEADER, RIGHT, RIGHT_ON_BASE, WRONG, read_run, scores
 
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
 CHATTY = f"Sure:\n```python\n{HEADER}{RIGHT}```\nDone."
 
 

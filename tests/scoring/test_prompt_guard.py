@@ -37,7 +37,7 @@ def test_a_task_with_turn_markers_runs_only_without_the_template(tmp_path):
 
 
 @pytest.fixture
-def warnings_of(data_dir):
+def warnings_of(bubblewrap, data_dir):
     def plan(model, tasks, **options):
         log = RunLog([], fail_on_error=True)
         options |= {"data_dir": data_dir, "allow_code_execution": True, "max_new_tokens": 8, "limit": 1}

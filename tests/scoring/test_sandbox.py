@@ -17,6 +17,8 @@ SUITE = Suite("assert f() == 1", cpu_seconds=1, memory_mb=256)
 
 @pytest.fixture(params=["bubblewrap", "subprocess"])
 def sandbox(request):
+    if request.param == "bubblewrap":
+        request.getfixturevalue("bubblewrap")
     return Sandbox(request.param)
 
 
@@ -98,28 +100,28 @@ def test_only_bubblewrap_hides_files_and_the_network(sandbox, tmp_path):
     assert (tmp_path / "new").exists() == (sandbox.kind == "subprocess")
 
 
-def test_the_kernel_refuses_a_process_that_python_does_not_see():
+def test_the_kernel_refuses_a_process_that_python_does_not_see(bubblewrap):
     program = "import ctypes, os\npid = ctypes.CDLL(None).fork()\nif pid == 0: os._exit(0)"
     assert Sandbox().run(program, Suite("assert pid == -1")).verdict is Verdict.PASSED
 
 
-def test_only_the_scratch_folder_is_writable():
+def test_only_the_scratch_folder_is_writable(bubblewrap):
     tests = Suite("assert [d for d in ('/', '/tmp', '/dev', '/dev/shm', '.') if os.access(d, os.W_OK)] == ['.']")
     assert Sandbox().run("import os", tests).verdict is Verdict.PASSED
 
 
-def test_tests_with_their_own_globals_leave_the_programs_alone():
+def test_tests_with_their_own_globals_leave_the_programs_alone(bubblewrap):
     program, code = "from math import exp\ndef f(): return exp(0)", "exp = 1\nassert f() == exp"
     assert Sandbox().run(program, Suite(code)).verdict is Verdict.ERROR
     assert Sandbox().run(program, Suite(code, own_globals=True)).verdict is Verdict.PASSED
 
 
-def test_broken_tests_are_the_tasks_fault():
+def test_broken_tests_are_the_tasks_fault(bubblewrap):
     with pytest.raises(UserError, match="tests are not valid Python"):
         Sandbox().run(RIGHT, Suite("assert ("))
 
 
-def test_a_sandbox_that_does_not_start_gives_no_verdict(tmp_path, monkeypatch):
+def test_a_sandbox_that_does_not_start_gives_no_verdict(bubblewrap, tmp_path, monkeypatch):
     Sandbox().check()
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match=r"not installed.*--sandbox subprocess"):

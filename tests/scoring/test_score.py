@@ -13,7 +13,7 @@ from tests.scoring.small_sets import HEADER, RIGHT, WRONG, read_run, scores, wri
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(bubblewrap, tmp_path_factory):
     """A run of written, chosen and executed answers, on copies of the tasks."""
     folder = tmp_path_factory.mktemp("finished")
     shutil.copytree(tiny.TINY / "tasks", folder / "tasks")

@@ -4,7 +4,6 @@ The weights file is the truth about what was trained, since a config's `target_m
 were (LLaDA's head and its down projections are both `ff_out`). PEFT does the low-rank arithmetic.
 """
 
-import logging
 import re
 import warnings
 from collections import Counter
@@ -13,7 +12,6 @@ from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -111,9 +109,7 @@ class Adaptor:
             ) from None
         if not low_rank:
             return
-        # PEFT imports bitsandbytes, which complains of a missing CPU kernel that we would not use.
-        with mock.patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
-            import peft  # Slow to import.
+        import peft  # Slow to import.
 
         merge = merge and not self.config.get("lora_bias")  # The layer may have no bias to merge into.
         paths = sorted({path for path, _ in low_rank})

@@ -1,9 +1,11 @@
 """From a checkpoint to a denoiser."""
 
 import copy
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +68,8 @@ class Loader:
         self.keep_base = keep_base
         self._bases: dict[tuple[object, ...], nn.Module] = {}
 
+    # PEFT imports bitsandbytes, which then complains of a missing CPU kernel that we would not use.
+    @mock.patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True)
     def load(self, checkpoint: Checkpoint, placement: Placement) -> Denoiser:
         try:
             network = self._base(checkpoint, placement)

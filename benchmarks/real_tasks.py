@@ -112,7 +112,7 @@ def early_stop(_: Bench, documents: int) -> str:
 ROWS = {
     "mmlu_anatomy": (one_token_choices, 135),
     "arc_easy": (partial(long_choices, task="arc_easy", mc_num=128), 6),
-    "piqa": (partial(long_choices, task="piqa", mc_num=64), 6),
+    "piqa": (partial(long_choices, task="piqa", mc_num=112), 6),
     "gsm8k": (full_canvas, 2),
     "toy_add": (early_stop, 100),
 }

@@ -11,7 +11,8 @@ each_model = pytest.mark.parametrize(
     ("family", "with_adaptor"), [(family, flag) for family in tiny.FAMILIES for flag in (False, True)]
 )
 each_placement = pytest.mark.parametrize(
-    ("batch_size", "device"), [(1, "cpu"), (16, "cpu"), pytest.param(None, "cuda", marks=pytest.mark.cuda)]
+    ("batch_size", "device"),
+    [pytest.param(1, "cpu", marks=pytest.mark.slow), (16, "cpu"), pytest.param(None, "cuda", marks=pytest.mark.cuda)],
 )
 
 

@@ -101,6 +101,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_equal_one_process(alone, tmp_path):
     with socket.create_server((store.LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]

@@ -62,6 +62,7 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert not any((app.workspace / "dllm_evaluator").iterdir())
 
 
+@pytest.mark.slow
 def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path):
     model = app.add_model("llada")
     app.add_adaptor("llada", "tiny-llada", "swap")

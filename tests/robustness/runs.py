@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ def start(output, file_size_limit=None, **options):
 def _child(words, file_size_limit):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(1, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # As in a terminal. A shell's `&` leaves it ignored.
     if file_size_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
     sys.exit(main(words))

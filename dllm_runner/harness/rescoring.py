@@ -53,7 +53,7 @@ def from_samples(
 ) -> tuple[PreparedTask, Answers]:
     """`samples` are one task's lines of a run. A run that was scored from a file has no journal."""
     prepared = _every_document(leaf, options)
-    if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may no longer be needed.
+    if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may not be needed.
         check_scorer(prepared.task)
     changed = sum(_restore_prompts(prepared, sample) for sample in samples)
     if changed:

@@ -105,6 +105,8 @@ def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
         if path in including:
             raise UserError("it includes itself. Remove the `include`.")
         data = _mapping(_parse_yaml(path), "the file", _KEYS)
+        if not data:
+            raise UserError("the file is empty. Save it again, or leave the recipe out.")
         parent = Recipe()
         if "include" in data:
             parent = _load(recipe_path(str(data["include"]), path.parent), (*including, path))

@@ -119,6 +119,7 @@ def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):
         ("include: bad.yaml", "includes itself"),
         ("tasks: [gsm8k]", "tasks must be lines of `name: value`"),
         ("tasks: {", "line 2"),
+        ("# Nothing yet.", "the file is empty"),
     ],
 )
 def test_a_faulty_recipe_is_refused_with_its_name_and_the_cause(tmp_path, text, message):

@@ -23,6 +23,7 @@ class Monitor:
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._log = PlainLog(self._lines.put)
         self._percent = self._percent_sent = 0
+        self._catches_sigterm = False
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
@@ -40,7 +41,7 @@ class Monitor:
         self._runs, self.written, self._percent = runs, [], 0
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Progress | Scored | Finished):
+        if not self._catches_sigterm and isinstance(event, Progress | Scored | Finished):
             self._catch_sigterm()
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))
@@ -54,6 +55,7 @@ class Monitor:
     def _catch_sigterm(self) -> None:
         """Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them."""
         signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
+        self._catches_sigterm = True
 
     def _keep_sending(self) -> None:
         while not self._done.wait(SEND_SECONDS):

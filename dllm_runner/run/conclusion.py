@@ -13,6 +13,7 @@ from dllm_runner.harness.session import Session
 from dllm_runner.harness.summary import summarise
 from dllm_runner.journal import FORMAT_VERSION
 from dllm_runner.options import Options
+from dllm_runner.report.scores import metrics_of
 from dllm_runner.run.folder import write_results
 from dllm_runner.run.log import RunLog
 
@@ -32,7 +33,7 @@ def conclude_run(
     if error and not isinstance(error, KeyboardInterrupt | Stopped | TaskError):
         log.failures |= dict.fromkeys(unfinished, explain(error))
     summary = summarise(session.tallies, selection.groups, log.record_failure)
-    _warn_of_missing_scores(summary["results"], log)
+    _warn_of_missing_scores(summary, log)
     left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
     results = {
         "format_version": FORMAT_VERSION,
@@ -57,9 +58,9 @@ def conclude_run(
     return results
 
 
-def _warn_of_missing_scores(results: dict[str, dict[str, Any]], log: RunLog) -> None:
-    for task, scores in results.items():
-        if keys := [key for key, value in scores.items() if value is None and "," in key and "_stderr," not in key]:
+def _warn_of_missing_scores(summary: dict[str, Any], log: RunLog) -> None:
+    for task, scores in summary["results"].items():
+        if keys := [key for key in metrics_of(summary, task) if scores[key] is None]:
             log.warn(
                 f"{task} has no score for {'; '.join(keys)}, which is not a finite number. "
                 "samples.jsonl has each document's value."

@@ -9,14 +9,15 @@ __version__ = "1.0.0"
 _EXPORTS = {
     "evaluate": "run.evaluate",
     "DiffusionLM": "harness.lm",
+    "ReplicaError": "errors",
     "Stopped": "errors",
     "TaskError": "errors",
     "UserError": "errors",
 }
-__all__ = ["DiffusionLM", "Stopped", "TaskError", "UserError", "evaluate"]
+__all__ = ["DiffusionLM", "ReplicaError", "Stopped", "TaskError", "UserError", "evaluate"]
 
 if TYPE_CHECKING:
-    from dllm_runner.errors import Stopped, TaskError, UserError
+    from dllm_runner.errors import ReplicaError, Stopped, TaskError, UserError
     from dllm_runner.harness.lm import DiffusionLM
     from dllm_runner.run.evaluate import evaluate
 

@@ -24,8 +24,15 @@ class TaskError(RuntimeError):
     """A task failed. It ends the run only under `fail_on_error`."""
 
 
+class ReplicaError(RuntimeError):
+    """Another process of the run failed, died or is out of reach."""
+
+
 class Stopped(Exception):
     """The cancel flag was set."""
+
+
+WORDED = (UserError, TaskError, ReplicaError)  # Their messages stand alone, with no type and no traceback.
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -36,7 +43,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def explain(error: BaseException) -> str:
     """An error as a message. One that we did not word needs its type to make sense."""
-    return redact(str(error) if isinstance(error, UserError | TaskError) else f"{type(error).__name__}: {error}")
+    return redact(str(error) if isinstance(error, WORDED) else f"{type(error).__name__}: {error}")
 
 
 def redact(text: str) -> str:

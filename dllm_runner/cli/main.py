@@ -9,7 +9,7 @@ from types import ModuleType
 import dllm_runner
 from dllm_runner.cli.flags import Parser
 from dllm_runner.cli.outcome import EXIT_STATUS, interrupt_on_sigterm
-from dllm_runner.errors import Stopped, TaskError, UserError, did_you_mean, explain
+from dllm_runner.errors import WORDED, Stopped, UserError, did_you_mean, explain
 from dllm_runner.report.plain_text import printable
 
 # Each has a module here with `add_arguments(parser)` and `run(arguments)`, which returns the exit status.
@@ -32,7 +32,7 @@ def main(words: list[str] | None = None) -> int:
     try:
         with interrupt_on_sigterm():
             return _dispatch(sys.argv[1:] if words is None else words)
-    except (UserError, TaskError) as error:
+    except WORDED as error:
         print("dllm-eval:", "\n".join(map(printable, explain(error).splitlines())), file=sys.stderr)
         return EXIT_STATUS["refused" if isinstance(error, UserError) else "failed"]
     except (KeyboardInterrupt, Stopped):

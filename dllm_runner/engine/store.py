@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from torch import distributed
@@ -19,13 +18,17 @@ from dllm_runner.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.01
+BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 40  # A rank whose heartbeat stops for this long is dead.
-_BEAT_SECONDS = 0.5
-_CONNECT = timedelta(minutes=10)
+_LONGEST_GAP_SECONDS = 30
+# Rank, local rank and size. Innermost launcher first, since srun often starts the others.
+_TORCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+_OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE")
+_SLURM = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")
 
 
 class Launch(NamedTuple):
-    """This process's place among those that torchrun, accelerate launch or srun started."""
+    """This process's place among those that torchrun, accelerate launch, srun or mpirun started."""
 
     rank: int
     local_rank: int
@@ -35,12 +38,16 @@ class Launch(NamedTuple):
 
 
 def current_launch() -> Launch | None:
-    for names in (("RANK", "LOCAL_RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")):
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    # Without an address, mpirun's processes are runs of their own.
+    for names in (_TORCH, _OPEN_MPI, _SLURM) if host else (_TORCH, _SLURM):
         if names[0] in os.environ and int(os.environ.get(names[2], 1)) > 1:
-            if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            if not (host and port):
                 raise UserError("Several processes were started. Set MASTER_ADDR and MASTER_PORT to the first one's.")
+            if not (port.isdecimal() and 0 < int(port) < 2**16):
+                raise UserError(f"MASTER_PORT is {port!r}. Set it to a free port, such as 29500.")
             rank, local_rank, size = (int(os.environ.get(name, 0)) for name in names)
-            return Launch(rank, local_rank, size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            return Launch(rank, local_rank, size, host, int(port))
     return None
 
 
@@ -49,8 +56,11 @@ def host_store(host: str, port: int) -> distributed.TCPStore:
     descriptor = None
     if host in (LOOPBACK, "localhost"):
         listener = socket.create_server((LOOPBACK, port))
-        host, port, descriptor = LOOPBACK, listener.getsockname()[1], listener.detach()
-    return distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    # A process group that the caller starts on this port later becomes a second tenant.
+    return distributed.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
+    )
 
 
 class Channel:
@@ -58,7 +68,7 @@ class Channel:
 
     def __init__(self, host: str, port: int, prefix: str) -> None:
         self.address = (host, port, prefix)
-        self._store = distributed.PrefixStore(prefix, distributed.TCPStore(host, port, timeout=_CONNECT))
+        self._store = distributed.PrefixStore(prefix, distributed.TCPStore(host, port))
 
     def put(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
@@ -75,6 +85,9 @@ class Channel:
     def count(self, key: str, step: int = 0) -> int:
         return self._store.add(key, step)
 
+    def beats(self, rank: int) -> int:
+        return self.count(f"beat/{rank}")
+
     @contextmanager
     def beating(self, rank: int) -> Iterator[None]:
         """From a thread of its own, so that a long load or a long pass is not taken for death."""
@@ -82,7 +95,7 @@ class Channel:
 
         def beat() -> None:
             with suppress(distributed.DistError):  # The store is gone, which the rank's next call finds out too.
-                while not done.wait(_BEAT_SECONDS):
+                while not done.wait(BEAT_SECONDS):
                     self.count(f"beat/{rank}", 1)
 
         self.count(f"beat/{rank}", 1)
@@ -95,18 +108,28 @@ class Channel:
             thread.join()
 
 
+class Silence:
+    """How long a count has stood still, by this machine's clock."""
+
+    def __init__(self) -> None:
+        self.looked, self._count, self._seconds = time.monotonic(), 0, 0.0
+
+    def means_death(self, count: int) -> bool:
+        """A rank that has not begun to count is only slow."""
+        # A long gap is likely a suspension of the whole job, this process included, so the others get time to wake.
+        self._seconds += min(time.monotonic() - self.looked, _LONGEST_GAP_SECONDS)
+        self.looked = time.monotonic()
+        if count != self._count or not count:
+            self._count, self._seconds = count, 0.0
+        return self._seconds > SILENCE_SECONDS
+
+
 class Pulse:
-    """Watches another rank's heartbeat, by this machine's clock."""
+    """Watches another rank's heartbeat, and seldom troubles the store."""
 
     def __init__(self, channel: Channel, rank: int) -> None:
-        self.rank, self._channel = rank, channel
-        self._beats, self._heard = 0, time.monotonic()
+        self.rank, self._channel, self._silence = rank, channel, Silence()
 
     def is_dead(self) -> bool:
-        """A rank that has not started yet is only slow."""
-        if time.monotonic() - self._heard < 2 * _BEAT_SECONDS:
-            return False
-        beats = self._channel.count(f"beat/{self.rank}")
-        if beats != self._beats or not beats:
-            self._beats, self._heard = beats, time.monotonic()
-        return time.monotonic() - self._heard > SILENCE_SECONDS
+        is_due = time.monotonic() - self._silence.looked > BEAT_SECONDS
+        return is_due and self._silence.means_death(self._channel.beats(self.rank))

@@ -19,6 +19,7 @@ from torch import multiprocessing
 from dllm_runner.answers import Answer
 from dllm_runner.engine import worker
 from dllm_runner.engine.engine import Engine, Group, Runner, Update
+from dllm_runner.engine.follower import Follower
 from dllm_runner.engine.requests import request_to_dict
 from dllm_runner.engine.store import (
     LOOPBACK,
@@ -30,7 +31,8 @@ from dllm_runner.engine.store import (
     current_launch,
     host_store,
 )
-from dllm_runner.errors import Stopped, UserError
+from dllm_runner.engine.venue import venue_of
+from dllm_runner.errors import ReplicaError, Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
@@ -53,7 +55,7 @@ def led_by_first_rank(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arg
         launch = current_launch()
         prefix = f"dllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         if launch and launch.rank:
-            worker.serve(Channel(launch.host, launch.port, prefix), launch.rank, launch.local_rank)
+            Follower(launch, prefix).serve()
             return {}
         with _Team(launch, prefix) as team:
             team.callback(_team.reset, _team.set(team))
@@ -81,8 +83,9 @@ class _Team(ExitStack):
 
     def __enter__(self) -> "_Team":
         if self.launch:  # At once, so that the others hear of a run that is refused.
-            hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            self._open(self.launch.host, self.launch.port, hosts=hosts, waits_for=self.launch.size - 1 if hosts else 0)
+            venue = venue_of(self.launch)
+            channel = self._open(venue.host, self.launch.port)
+            self.push(lambda _, error, __: venue.closed(channel, in_haste=not isinstance(error, UserError | None)))
         return self
 
     def start_job(
@@ -99,18 +102,16 @@ class _Team(ExitStack):
         size = self.launch.size if self.launch else 1 + len(self._processes)
         return _Dealer(channel, number, engine, size, self._processes)
 
-    def _open(self, host: str, port: int, *, hosts: bool, waits_for: int = 0) -> Channel:
-        if hosts:
-            self._server = host_store(host, port)
-            self.callback(delattr, self, "_server")
-            port = self._server.port
+    def _open(self, host: str, port: int) -> Channel:
         channel = self._channel = Channel(host, port, self._prefix)
         self.enter_context(channel.beating(0))
-        self.callback(_close, channel, waits_for)
+        self.callback(channel.count, "closed", 1)
         return channel
 
     def _spawn(self, placements: list[Placement]) -> Channel:
-        channel = self._open(LOOPBACK, 0, hosts=True)
+        self._server = host_store(LOOPBACK, 0)
+        self.callback(delattr, self, "_server")
+        channel = self._open(LOOPBACK, self._server.port)
         if on_cpu := sum(placement.devices[0].type == "cpu" for placement in placements):
             self.callback(torch.set_num_threads, torch.get_num_threads())
             self._threads = max(torch.get_num_threads() // on_cpu, 1)
@@ -125,14 +126,6 @@ class _Team(ExitStack):
             self.callback(process.join)
             self.callback(process.kill)  # It holds nothing that is not in the journal or safe to lose.
         return channel
-
-
-def _close(channel: Channel, waits_for: int) -> None:
-    """A store that this process hosts has to outlive the ranks that read it."""
-    channel.count("closed", 1)
-    deadline = time.monotonic() + SILENCE_SECONDS / 4
-    while channel.count("left") < waits_for and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
 
 
 class _Dealer:
@@ -165,7 +158,7 @@ class _Dealer:
                     continue
                 read += 1
                 if "error" in message:
-                    kind = UserError if message["is_user_error"] else RuntimeError
+                    kind = UserError if message["is_user_error"] else ReplicaError
                     raise kind(f"Rank {message['rank']}: {message['error']}")
                 in_flight[message["rank"]] = message["in_flight"]
                 missing -= len(message["finished"])
@@ -188,4 +181,4 @@ class _Dealer:
             if process.exitcode is not None
         }
         for rank, cause in causes.items():
-            raise RuntimeError(f"Rank {rank} has died ({cause}). The same command resumes the run.")
+            raise ReplicaError(f"Rank {rank} has died ({cause}). The same command resumes the run.")

@@ -17,7 +17,7 @@ import torch
 
 from dllm_runner.engine.engine import Engine, Group
 from dllm_runner.engine.requests import request_from_dict
-from dllm_runner.engine.store import POLL_SECONDS, Channel, Pulse, current_launch
+from dllm_runner.engine.store import POLL_SECONDS, Channel, current_launch
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader
@@ -52,25 +52,25 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def serve(channel: Channel, rank: int, local_rank: int) -> None:
+def serve(channel: Channel, rank: int, local_rank: int, halt: threading.Event | None = None) -> None:
     """Work on rank 0's runs, until it closes."""
-    loader, leader, number = Loader(), Pulse(channel, 0), 0
+    loader, number = Loader(), 0
     with channel.beating(rank):
-        while not channel.count("closed"):
+        while not (halt and halt.is_set()) and not channel.count("closed"):
             if (job := channel.peek(f"job/{number}")) is None:
-                _wait_for(leader)
+                time.sleep(POLL_SECONDS)
                 continue
             if not channel.count(f"{number}/over"):
                 loader.keep_base = job["keep_base"]
                 with reporting_errors(channel, number, rank):
-                    work(channel, number, rank, _load(job, local_rank, loader))
+                    work(channel, number, rank, _load(job, local_rank, loader), halt)
             number += 1
     channel.count("left", 1)
 
 
 def work(channel: Channel, number: int, rank: int, engine: Engine, halt: threading.Event | None = None) -> None:
     """Answer one run's groups, until it is over."""
-    leader, held, reported = Pulse(channel, 0), set[str](), time.monotonic()
+    held, reported = set[str](), time.monotonic()
 
     def groups() -> Iterator[Group]:
         while (size := channel.peek(f"{number}/size")) is None:
@@ -88,7 +88,7 @@ def work(channel: Channel, number: int, rank: int, engine: Engine, halt: threadi
 
     def idle() -> Group:
         if not held:
-            _wait_for(leader)
+            time.sleep(POLL_SECONDS)
         return {}
 
     for finished, in_flight in engine.run(groups(), halt):
@@ -129,9 +129,3 @@ def _load(job: dict[str, Any], local_rank: int, loader: Loader) -> Engine:
 
 def _post(channel: Channel, number: int, message: dict[str, Any]) -> None:
     channel.put(f"{number}/message/{channel.count(f'{number}/posted', 1) - 1}", message)
-
-
-def _wait_for(leader: Pulse) -> None:
-    if leader.is_dead():
-        raise RuntimeError("Rank 0 has died.")
-    time.sleep(POLL_SECONDS)

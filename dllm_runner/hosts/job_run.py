@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from dllm_runner.errors import OtherRunError, Stopped, TaskError, UserError, explain
+from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserError, explain
 from dllm_runner.events import Note, Warned
 from dllm_runner.hosts.fields import name_fields
 from dllm_runner.hosts.jobs import Job, open_job
@@ -29,7 +29,7 @@ def run_job(job: Job) -> int:
     except (Stopped, KeyboardInterrupt):
         job.mark_stopped()
     except Exception as error:
-        if not isinstance(error, UserError | TaskError):
+        if not isinstance(error, WORDED):
             job.log(traceback.format_exc().rstrip())
         job.fail(name_fields(explain(error)))
         return 2 if isinstance(error, UserError) else 1

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from dllm_runner import evaluate, events
+from dllm_runner import ReplicaError, evaluate, events
 from dllm_runner.engine import store, team
 from tests import tiny
 
@@ -59,7 +59,7 @@ def test_a_dead_replica_ends_the_run_which_then_resumes(alone, tmp_path, idle_fi
             for process in multiprocessing.active_children():
                 process.kill()
 
-    with pytest.raises(RuntimeError, match="Rank 1 has died"):
+    with pytest.raises(ReplicaError, match="Rank 1 has died"):
         evaluate(tiny.model("llada"), TASKS, tmp_path, device="cpu,cpu", batch_size=1, listeners=[kill], **OPTIONS)
     assert json.loads((tmp_path / "results.json").read_text())["status"] == "failed"
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -76,7 +77,9 @@ class _Loop:
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
+        self._cached: dict[str, Request] = {}  # Those in flight that hold a slot.
         self._finished: dict[str, Answer] = {}
+        self._whole_budget = replace(budget)
 
     def step(self) -> Update | None:
         self._admit()
@@ -106,6 +109,8 @@ class _Loop:
                     return
             self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
             self._admitting.popleft()
+            if slot:
+                self._cached[key] = request
             self._step_on(self._jobs.start(key, request, slot))
 
     def _step_on(self, job: Job) -> None:
@@ -117,6 +122,7 @@ class _Loop:
         self._finished[job.key] = job.answer()
         if job.slot:
             self._pool.release(job.slot)
+            del self._cached[job.key]
 
     def _run_next_pass(self) -> list[tuple[Job, int, Reading]]:
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
@@ -128,7 +134,8 @@ class _Loop:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if len(batch) == 1 and budget.logit_rows == 1:
+                is_smallest = len(batch) == 1 and budget.logit_rows == 1
+                if is_smallest and not self._pool.shrink():
                     raise UserError(
                         f"One request of {batch[0].length} tokens runs out of memory on {self._denoiser.device}."
                         " Lower --max-length, --num-fewshot or --max-new-tokens, or pass --dtype bfloat16 or"
@@ -139,10 +146,21 @@ class _Loop:
                 _charge(batch, time.perf_counter() - started)
                 return readings
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
-            budget.tokens = max(sum(entry.tokens for entry in batch) // 2, 1)
-            budget.logit_rows = max(budget.logit_rows // (2 if len(batch) > 1 else 8), 1)
             gc.collect()
             torch.cuda.empty_cache()
+            if is_smallest:
+                self._restart_cached()
+                return []
+            budget.tokens = max(sum(entry.tokens for entry in batch) // 2, 1)
+            budget.logit_rows = max(budget.logit_rows // (2 if len(batch) > 1 else 8), 1)
+
+    def _restart_cached(self) -> None:
+        """Their caches are gone. Each has its own seed, so it comes to the same reply again."""
+        self._scheduler.remove_cached()
+        self._admitting.extendleft(reversed(self._cached.items()))
+        self._in_flight = {key: job for key, job in self._in_flight.items() if not job.slot}
+        self._cached = {}
+        self._budget.tokens, self._budget.logit_rows = self._whole_budget.tokens, self._whole_budget.logit_rows
 
 
 def _charge(batch: list[Input], seconds: float) -> None:

@@ -43,45 +43,75 @@ class Budget:
 
 
 class CachePool:
-    """One block of cache, of which each sequence holds a slot, so that a single call can attend to all of them."""
+    """One block of cache, of which each sequence holds a slot, so that a single call can attend to all of them.
+
+    It grows as requests come, up to a share of the free memory. A single request is always let through.
+    """
 
     def __init__(self, denoiser: Denoiser, budget: Budget) -> None:
         self.cache: Cache | None = None
         self._denoiser, self._budget = denoiser, budget
-        self._capacity = 0
+        self._capacity = self._limit = 0  # In positions.
+        self._is_measured = False
         self._taken: list[range] = []
 
     def take(self, length: int) -> range | None:
         """The first gap that fits; None when the request has to wait for one."""
-        if not self._taken and length > self._capacity:
-            self._allocate(length)
-        start = 0
-        for index, slot in enumerate([*self._taken, range(self._capacity, self._capacity)]):
-            if slot.start - start >= length:
-                self._taken.insert(index, range(start, start + length))
-                return self._taken[index]
-            start = slot.stop
-        return None
+        if len(self._taken) >= min(_MOST_CACHED_REQUESTS, self._budget.sequences):
+            return None
+        index = start = 0
+        while index < len(self._taken) and self._taken[index].start - start < length:
+            index, start = index + 1, self._taken[index].stop
+        if start + length > self._capacity:
+            if not self._taken:
+                self._start_afresh(length)
+            elif not self._grow_to_hold(start + length):
+                return None
+        self._taken.insert(index, range(start, start + length))
+        return self._taken[index]
 
     def release(self, slot: range) -> None:
         self._taken.remove(slot)
 
-    def _allocate(self, length: int) -> None:
-        self.cache = None
-        position_bytes = sum(layer.nbytes for layer in self._denoiser.new_cache(1, "meta"))
-        # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
-        spare = _least_free(self._denoiser) // (4 if self._denoiser.device.type == "cpu" else 2)
-        requests = min(_MOST_CACHED_REQUESTS, self._budget.sequences)
-        self._capacity = max(min(requests * length, spare // position_bytes), length)
-        while self.cache is None:
-            try:
-                self.cache = self._denoiser.new_cache(self._capacity)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self._capacity == length:
-                    raise UserError(
-                        f"The cache for one request of {length} tokens does not fit on {self._denoiser.device}. "
-                        "Pass --cache none, or lower --max-length, --num-fewshot or --max-new-tokens."
-                    ) from error
-                self._capacity = max(self._capacity // 2, length)
+    def shrink(self) -> bool:
+        """Drop every slot and halve the limit. False, with nothing dropped, when it is down to a single request."""
+        if not self._capacity or (self._taken and self._capacity > self._limit):
+            return False
+        self._limit = self._capacity // 2
+        self.cache, self._capacity, self._taken = None, 0, []
+        return True
+
+    def _start_afresh(self, length: int) -> None:
+        self.cache, self._capacity = None, length
+        if not self._is_measured:
+            position_bytes = sum(layer.nbytes for layer in self._denoiser.new_cache(1, "meta"))
+            # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
+            spare = _least_free(self._denoiser) // (4 if self._denoiser.device.type == "cpu" else 2)
+            self._limit, self._is_measured = spare // position_bytes, True
+        try:
+            self.cache = self._denoiser.new_cache(length)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"The cache for one request of {length} tokens does not fit on {self._denoiser.device}. "
+                "Pass --cache none, or lower --max-length, --num-fewshot or --max-new-tokens."
+            ) from error
+
+    def _grow_to_hold(self, positions: int) -> bool:
+        assert self.cache
+        if positions > self._limit:
+            return False
+        capacity = min(max(positions, 2 * self._capacity), self._limit)
+        try:
+            for index, layer in enumerate(self.cache):  # One at a time, so that only one is ever held twice.
+                grown = layer.new_empty(2, capacity, *layer.shape[2:])
+                grown[:, : self._capacity] = layer[:, : self._capacity]
+                self.cache[index] = grown
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._limit = self._capacity
+            return False
+        self._capacity = capacity
+        return True

@@ -29,7 +29,9 @@ class Generation:
     def most_passes(self) -> int:
         sampling = self.sampling
         blocks = -(-sampling.max_new_tokens // sampling.block_length)
-        steps = sampling.max_new_tokens if sampling.adaptive else blocks * sampling.steps_per_block
+        # Cached Dream opens a block with a pass that commits one token, so it needs a second.
+        steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
+        steps = sampling.max_new_tokens if sampling.adaptive else blocks * steps_per_block
         return min(steps, sampling.max_new_tokens) * (2 if sampling.cfg_scale else 1)
 
 

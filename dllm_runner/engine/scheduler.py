@@ -63,6 +63,9 @@ class Scheduler:
             batch.append(entry)
         return batch
 
+    def remove_cached(self) -> None:
+        self.remove([entry for entry in self._inputs.values() if entry.slot])
+
     def remove(self, batch: list[Input]) -> None:
         for entry in batch:
             del self._inputs[entry.identity]

@@ -8,7 +8,7 @@ import torch
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.engine import memory
 from dllm_runner.engine.requests import Likelihood
-from dllm_runner.errors import Stopped
+from dllm_runner.errors import Stopped, UserError
 from tests import tiny
 
 
@@ -61,6 +61,72 @@ def test_requests_wait_for_cache_memory_and_reuse_it(monkeypatch):
     assert_same(tiny.answers(tiny.engine("llada"), requests), expected)
 
 
+def cached_requests(*prompt_lengths):
+    case, rng = tiny.cases("generation", "llada", False)[0], random.Random(0)
+    endless = {"logits_eos_inf": True, "confidence_eos_eot_inf": True}
+    request = tiny.generation(case, cache="dual", max_new_tokens=8, steps=8, block_length=4, temperature=1.0, **endless)
+    prompts = [tuple(rng.choices(range(250, 480), k=length)) for length in prompt_lengths]
+    return [replace(request, prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts)]
+
+
+def most_in_flight(engine, requests):
+    return max(len(update.in_flight) for update in engine.run({str(at): item} for at, item in enumerate(requests)))
+
+
+def position_bytes(engine):
+    return sum(layer.nbytes for layer in engine.denoiser.new_cache(1, "meta"))
+
+
+def test_the_cache_grows_for_long_requests_that_follow_a_short_one():
+    requests = cached_requests(3, *[60] * 7)
+
+    assert most_in_flight(tiny.engine("llada", batch_size=8), requests) == 8
+    assert_same(*(tiny.answers(tiny.engine("llada", batch_size=size), requests) for size in (8, 1)))
+
+
+def test_the_cache_keeps_to_its_share_of_the_free_memory(monkeypatch):
+    engine, requests = tiny.engine("llada"), cached_requests(*[92] * 8)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 4 * 350 * position_bytes(engine))
+
+    assert most_in_flight(engine, requests) == 3
+
+
+def test_requests_wait_when_the_cache_fails_to_grow(monkeypatch):
+    engine, requests, allowed = tiny.engine("llada"), cached_requests(*[92] * 6), iter(range(4))
+    expected = tiny.answers(engine, requests)
+
+    def new_empty(tensor, *size):
+        if next(allowed, None) is None:  # Part of the way through the three layers' second growth.
+            raise torch.OutOfMemoryError
+        return torch.full(size, torch.nan)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    assert_same(tiny.answers(engine, requests), expected)
+    assert next(allowed, None) is None
+
+
+@pytest.mark.parametrize("room", [450, 110, 99])
+def test_a_cache_that_leaves_no_room_for_a_pass_is_given_back(monkeypatch, room):
+    """As when another process takes memory after it was measured. A request holds 100 positions."""
+    engine, requests = (
+        tiny.engine("llada"),
+        [*cached_requests(*[92] * 8), *random_requests("llada", random.Random(1), 2)],
+    )
+    expected, encode = tiny.answers(engine, requests), engine.denoiser.encode
+
+    def encode_if_there_is_room(feeds, cache):
+        if cache and cache[0].shape[1] > room:
+            raise torch.OutOfMemoryError
+        return encode(feeds, cache)
+
+    monkeypatch.setattr(engine.denoiser, "encode", encode_if_there_is_room)
+    if room < 100:
+        with pytest.raises(UserError, match="One request of 100 tokens runs out of memory"):
+            tiny.answers(engine, requests)
+    else:
+        assert_same(tiny.answers(engine, requests), expected)
+
+
 def test_a_finished_request_makes_room_for_the_next():
     case = tiny.cases("generation", "llada", False)[0]
     short = [replace(tiny.generation(case, max_new_tokens=2), prompt=(index,)) for index in range(5)]
@@ -68,6 +134,17 @@ def test_a_finished_request_makes_room_for_the_next():
 
     finished = [key for update in tiny.engine("llada", batch_size=2).run(groups) for key in update.finished]
     assert finished == ["1", "2", "3", "4", "5", "0"]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_reply_takes_more_passes_than_were_announced(family):
+    requests = list(random_requests(family, random.Random(2), 20))[::2]
+    if family != "bert":
+        case = tiny.cases("generation", family, False)[0]
+        requests.append(tiny.generation(case, cache="dual", steps=4, block_length=8, logits_eos_inf=True))
+
+    for request, answer in zip(requests, tiny.answers(tiny.engine(family), requests), strict=True):
+        assert answer.cost.forward_passes + answer.cost.shared_passes <= request.most_passes
 
 
 @pytest.mark.parametrize("batch_size", [1, None])

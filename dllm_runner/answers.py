@@ -21,6 +21,16 @@ class Cost:
         self.reply_tokens += other.reply_tokens
         self.seconds += other.seconds
 
+    def to_result(self, *, of_replies: bool) -> dict[str, Any]:
+        """As results hold it. A pass that was shared counts for each of its requests, so sharing raises no TPF."""
+        passes = self.forward_passes + self.shared_passes
+        if not (of_replies and passes):
+            return _as_dict(self)
+        return _as_dict(self) | {
+            "tokens_per_forward": self.reply_tokens / passes,
+            "tokens_per_second": self.reply_tokens / self.seconds if self.seconds else None,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Trace:
@@ -62,6 +72,16 @@ class Answer:
             loglikelihood=record.get("loglikelihood"),
             is_greedy=record.get("is_greedy"),
         )
+
+
+def describe_speed(cost: dict[str, Any], replicas: int) -> str:
+    """From `Cost.to_result` of some replies."""
+    shared = f" and {cost['shared_passes']:,} shared" if cost["shared_passes"] else ""
+    each = f" on each of {replicas} replicas" if replicas > 1 else ""
+    return (
+        f"{cost['forward_passes']:,} forward passes{shared}, {cost['tokens_per_forward']:.2f} tokens per pass, "
+        f"{cost['tokens_per_second']:.1f} tokens per second{each}"
+    )
 
 
 def _as_dict(record: Cost | Trace) -> dict[str, Any]:

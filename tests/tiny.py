@@ -4,6 +4,8 @@ import json
 from functools import cache
 from pathlib import Path
 
+import yaml
+
 TINY = Path(__file__).parent / "tiny-models"
 FAMILIES = ("llada", "dream", "bert")
 
@@ -18,6 +20,15 @@ def adaptor(family):
 
 def task(name):
     return str(TINY / "tasks" / f"{name}.yaml")
+
+
+def changed_task(folder, name, **changes):
+    """A task file in `folder`, with some of its keys replaced."""
+    config = yaml.safe_load(Path(task(name)).read_text()) | changes
+    files = config["dataset_kwargs"]["data_files"]
+    files |= {split: str(TINY / "tasks" / file) for split, file in files.items()}
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
+    return str(folder / f"{name}.yaml")
 
 
 def read_lines(path):

@@ -40,6 +40,11 @@ class Sampling:
         return not self.adaptive and self.cache == "none"
 
     @property
+    def varies(self) -> bool:
+        """Whether another seed can give another reply."""
+        return self.temperature > 0 or (self.remasking == "random" and not self.adaptive)
+
+    @property
     def steps_per_block(self) -> int:
         return math.ceil(self.steps / math.ceil(self.max_new_tokens / self.block_length))
 

@@ -63,6 +63,7 @@ class DiffusionLM(LM):
             "model_revision": self._checkpoint.source.revision,
             "model_dtype": self._placement.dtype_name,
             "dllm_options": self.options.given(),
+            "dllm_cost": self._responder.reply_costs,
         }
 
     def _answer(self, kind: str, instances: list[Instance]) -> list[Any]:

@@ -1,7 +1,8 @@
 """A model that answers another framework's requests. It keeps no journal, and knows no task."""
 
 import logging
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from dllm_runner.answers import Answer
+from dllm_runner.answers import Answer, Cost, describe_speed
 from dllm_runner.engine.engine import Engine, Group, Runner
-from dllm_runner.engine.requests import Request
+from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.store import current_launch
 from dllm_runner.engine.team import open_runner
 from dllm_runner.engine.worker import own_placements
@@ -63,6 +64,20 @@ class Responder:
             logger.warning(warning)
         self.render_chat = guarded_renderer(self.checkpoint)
         self._encoder = Encoder(self.checkpoint, options)
+        self._reply_costs: dict[str, Cost] = defaultdict(Cost)  # By task.
+        self._approximate: set[str] = set()
+
+    @property
+    def replicas(self) -> int:
+        return 1
+
+    @property
+    def reply_costs(self) -> dict[str, dict[str, Any]]:
+        """By task: what its replies have cost so far, and whether they were decoded exactly."""
+        return {
+            task: cost.to_result(of_replies=True) | {"exact": task not in self._approximate}
+            for task, cost in self._reply_costs.items()
+        }
 
     def respond(self, kind: str, questions: Sequence[Question], *, greedy: bool = False) -> Iterator[Response]:
         """In the order in which they finish. `kind` is one of lm-eval's request types."""
@@ -73,12 +88,28 @@ class Responder:
         with closing(updates), tqdm(total=len(questions), desc=kind, disable=not self.options.show_progress) as bar:
             for update in updates:
                 for key, answer in update.finished.items():
-                    yield Response(int(key), waiting.pop(key), answer)
+                    response = Response(int(key), waiting.pop(key), answer)
+                    self._tally(questions[response.position].task or kind, response)
+                    yield response
                 bar.set_postfix_str(f"next {max(update.in_flight.values(), default=0):.0%}", refresh=False)
                 bar.update(len(update.finished))
+        if kind == "generate_until" and self.options.show_progress:
+            self._print_speeds({question.task or kind for question in questions})
 
     def in_order(self, kind: str, questions: Sequence[Question], *, greedy: bool = False) -> list[Response]:
         return sorted(self.respond(kind, questions, greedy=greedy), key=lambda response: response.position)
+
+    def _tally(self, task: str, response: Response) -> None:
+        if isinstance(response.request, Generation):
+            self._reply_costs[task].add(response.answer.cost)
+            if not response.request.sampling.exact:
+                self._approximate.add(task)
+
+    def _print_speeds(self, tasks: set[str]) -> None:
+        for task, cost in self.reply_costs.items():
+            if task in tasks and cost.get("tokens_per_second") is not None:
+                decoding = "exact" if cost["exact"] else "approximate"
+                print(f"{task}: {describe_speed(cost, self.replicas)}, {decoding}", file=sys.stderr)
 
     def _open_runner(self) -> Runner:
         return self._engine
@@ -114,8 +145,12 @@ class Responder:
 class TeamResponder(Responder):
     """With a replica on every device, or on every rank. Use it within a verb that is `led_by_first_rank`."""
 
+    @property
+    def replicas(self) -> int:
+        return launch.size if (launch := current_launch()) else len(self.placements)
+
     def _open_runner(self) -> Runner:
-        if len(self.placements) == 1 and not current_launch():
+        if self.replicas == 1:
             return self._engine
         return open_runner(self.checkpoint, self.options, self.placements, self._loader)
 

@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import asdict
 from typing import Any
 from unittest import mock
 
@@ -60,13 +59,7 @@ class Tally:
         total = Cost()
         for answer in (answer for scored in self.in_order() for answer in scored.answers):
             total.add(answer.cost)
-        passes = total.forward_passes + total.shared_passes
-        if not (self.prepared.generates and passes):
-            return asdict(total)
-        return asdict(total) | {
-            "tokens_per_forward": total.reply_tokens / passes,
-            "tokens_per_second": total.reply_tokens / total.seconds if total.seconds else None,
-        }
+        return total.to_result(of_replies=self.prepared.generates)
 
     def add(self, scored: ScoredDocument) -> None:
         self.scored.append(scored)

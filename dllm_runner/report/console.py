@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dllm_runner import events
+from dllm_runner.answers import describe_speed
 from dllm_runner.report.plain_text import printable
 from dllm_runner.report.published import published_lines
 from dllm_runner.report.score_rows import ScoreRow, score_rows
@@ -93,7 +94,8 @@ def describe(event: events.Event) -> list[str]:
 
 def _opening_lines(event: events.Started) -> Iterator[str]:
     model = event.model
-    yield f"Model: {model['name']} ({model['family']}, {model['dtype']})"
+    quantised = ", 4-bit" if model.get("load_in_4bit") else ""
+    yield f"Model: {model['name']} ({model['family']}, {model['dtype']}{quantised})"
     if event.adaptor:
         yield f"Adaptor: {event.adaptor['name']}"
     tasks_by_settings = defaultdict(list)
@@ -148,10 +150,7 @@ def _closing_lines(event: events.Finished) -> Iterator[str]:
     results = event.results
     for task, cost in results["cost"].items():
         if cost.get("tokens_per_second") is not None:
-            yield (
-                f"{task}: {cost['forward_passes']:,} forward passes, {cost['tokens_per_forward']:.2f} tokens per pass, "
-                f"{cost['tokens_per_second']:.1f} tokens per second"
-            )
+            yield f"{task}: {describe_speed(cost, results['environment'].get('replicas', 1))}"
     yield from published_lines(results)
     outcome = {
         "complete": "Complete",

@@ -21,6 +21,7 @@ MOST_TO_PLOT = 40
 
 _COSTS = {
     "forward_passes": ("Forward passes", ",d"),
+    "shared_passes": ("Shared passes", ",d"),
     "tokens_fed": ("Tokens fed", ",d"),
     "reply_tokens": ("Reply tokens", ",d"),
     "tokens_per_forward": ("TPF", ".2f"),
@@ -103,9 +104,10 @@ def _cost(results: Results) -> Iterator[Block]:
         return
     yield Heading("Cost")
     total = {key: sum(cost[key] for cost in costs.values()) for key in ("forward_passes", "tokens_fed", "seconds")}
-    yield Paragraph(
-        "{forward_passes:,} forward passes over {tokens_fed:,} tokens, in {seconds:,.1f} s.".format(**total)
-    )
+    sentence = "{forward_passes:,} forward passes over {tokens_fed:,} tokens, in {seconds:,.1f} s.".format(**total)
+    if (replicas := results.get("environment", {}).get("replicas", 1)) > 1:
+        sentence += f" Seconds are summed over the {replicas} replicas, so tokens per second are those of one."
+    yield Paragraph(sentence)
     counts = results.get("counts", {})
     counted = list(dict.fromkeys(name for task in counts.values() for name, count in task.items() if count))
     rows = [

@@ -52,6 +52,7 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
 
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:
     devices = [device for placement in placements for device in placement.devices]
+    libraries = (*_LIBRARIES, "bitsandbytes") if any(place.load_in_4bit for place in placements) else _LIBRARIES
     return {
         "devices": [
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
@@ -62,5 +63,5 @@ def describe_environment(placements: list[Placement], *, alone: bool = False) ->
         "platform": platform.platform(),
         "python": platform.python_version(),
         "dllm_eval": dllm_runner.__version__,
-        **{name: metadata.version(name) for name in _LIBRARIES},
+        **{name: metadata.version(name) for name in libraries},
     }

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from dllm_runner.run.recipes import PER_TASK
 FORMAT_VERSION = 1
 MOST_SETTINGS = 1000
 VARIABLE = (*(name for name in PER_TASK if name != "primary_metric"), "adaptor", "seed", "batch_size")
+_WHEN_OFF = {"threshold": None, "factor": None, "temperature": 0, "top_k": 0, "cfg_scale": 0}
 
 
 @led_by_first_rank
@@ -64,7 +66,8 @@ def sweep(
                 print(printable(note.text), flush=True)
             for listener in listeners:
                 listener(note)
-            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=checks, loader=loader)
+            own_checks = (partial(_check_off_is_off, setting.values), *checks)
+            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=own_checks, loader=loader)
             statuses.append(results["status"])
             if statuses[-1] == "stopped":
                 break
@@ -144,6 +147,17 @@ def _check_all(runs: list[Options]) -> None:
             checkpoints[run.adaptor] = open_checkpoint(follow_recipe(run).options)
             check_weights(checkpoints[run.adaptor])
         resolve_sampling(run, {}, checkpoints[run.adaptor].family)
+
+
+def _check_off_is_off(texts: dict[str, str], started: events.Started) -> list[str]:
+    """A task's own settings are known only once it is loaded."""
+    for name in (name for name in _WHEN_OFF if name in texts and _parse(name, texts[name]) is None):
+        for task, settings in started.settings.items():
+            if settings.get(name) not in (None, _WHEN_OFF[name]):
+                raise UserError(
+                    f"{name} cannot be off, as {task} sets it to {settings[name]}. Give it a value, or edit the task."
+                )
+    return []
 
 
 def _conclude(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:

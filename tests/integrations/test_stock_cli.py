@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from tests import tiny
 
@@ -52,6 +53,20 @@ def test_lladas_command_gives_the_answers_of_a_run(tmp_path, check_against_run):
     check_against_run(tmp_path)
     assert (results["config"]["model"], results["config"]["dllm_options"]["cfg_scale"]) == ("llada_dist", 0.5)
     assert results["model_name"] == tiny.model("llada")
+
+
+@pytest.mark.parametrize("decoding", [{}, {"threshold": 0.9, "cache": "dual"}])
+def test_passes_and_rates_are_reported_as_by_a_run(tmp_path, capsys, decoding):
+    arguments = ",".join(f"{name}={value}" for name, value in {"model": tiny.model("llada"), **decoding}.items())
+    results = harness(tmp_path, "--tasks", tiny.task("toy_add"), "--limit", "3", "--model_args", arguments)
+    expected = evaluate(tiny.model("llada"), tiny.task("toy_add"), limit=3, show_progress=False, **decoding)["cost"]
+
+    cost = results["config"]["dllm_cost"]["toy_add"]
+    assert cost["exact"] == (not decoding)
+    assert cost["tokens_per_second"] > 0
+    for name in ("forward_passes", "reply_tokens", "tokens_per_forward"):
+        assert cost[name] == expected["toy_add"][name]
+    assert f"tokens per second, {'approximate' if decoding else 'exact'}" in capsys.readouterr().err
 
 
 def test_two_ranks_give_them_too(tmp_path, check_against_run):

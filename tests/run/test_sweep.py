@@ -72,3 +72,10 @@ def test_a_mistake_in_any_setting_is_refused_before_the_first_runs(tmp_path, var
 def test_off_is_refused_where_the_recipe_would_fill_it_in(tmp_path):
     with pytest.raises(UserError, match="max_new_tokens cannot be off"):
         sweep(options(tmp_path, recipe="llada-8b-base"), ["max_new_tokens=off,8"])
+
+
+@pytest.mark.parametrize("name", ["threshold", "factor", "temperature", "cfg_scale"])
+def test_off_is_refused_where_the_task_would_turn_it_on(tmp_path, name):
+    task = tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"max_gen_toks": 8, name: 0.9})
+    with pytest.raises(UserError, match=f"{name} cannot be off, as toy_add sets it to 0.9"):
+        sweep(options(tmp_path / "sweep", tasks=task), [f"{name}=off,0.5"])

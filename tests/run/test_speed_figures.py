@@ -1,0 +1,42 @@
+"""What a run says of its passes, its rates and its way of decoding."""
+
+import re
+
+import pytest
+
+from dllm_runner import evaluate
+from tests import tiny
+
+
+def test_the_printed_passes_account_for_the_printed_rate(tmp_path, capsys):
+    task = tiny.changed_task(tmp_path, "toy_add", repeats=4)
+    cost = evaluate(tiny.model("llada"), task, tmp_path / "run", limit=2, threshold=0.9)["cost"]["toy_add"]
+
+    printed = re.search(r"(\d+) forward passes and (\d+) shared, (\S+) tokens per pass", capsys.readouterr().out)
+    own, shared, rate = map(float, printed.groups())
+    assert shared == 3 * own
+    assert rate == pytest.approx(cost["reply_tokens"] / (own + shared), abs=0.005)
+    assert "Shared passes" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_a_rate_is_marked_as_that_of_one_replica(tmp_path, capsys):
+    evaluate(tiny.model("llada"), tiny.task("toy_add"), tmp_path, limit=2, device="cpu,cpu")
+
+    assert "tokens per second on each of 2 replicas" in capsys.readouterr().out
+    assert "summed over the 2 replicas" in (tmp_path / "report.html").read_text()
+
+
+def test_four_bits_are_printed_and_their_library_recorded(capsys):
+    results = evaluate(tiny.model("llada"), tiny.task("toy_colour"), limit=1, load_in_4bit=True, device="cpu")
+
+    assert "(llada, float32, 4-bit)" in capsys.readouterr().out
+    assert re.match(r"\d+\.\d+", results["environment"]["bitsandbytes"])
+
+
+@pytest.mark.parametrize("threshold", [None, 0.9])
+def test_a_threshold_overrides_random_remasking_and_says_so(tmp_path, threshold):
+    task = tiny.changed_task(tmp_path, "toy_add", repeats=2)
+    results = evaluate(tiny.model("llada"), task, limit=1, remasking="random", threshold=threshold, show_progress=False)
+
+    for warning in ("samples are all the same", "setting remasking has no effect"):
+        assert (warning in " ".join(results["warnings"])) == bool(threshold)

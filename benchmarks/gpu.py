@@ -4,38 +4,31 @@ Prompts of 600 to 1,200 tokens, a canvas of 256, blocks of 32, one token a step,
 """
 
 import argparse
-import tempfile
-from pathlib import Path
+from importlib.util import find_spec
 
 import torch
 from torch import nn
 
 from benchmarks import baseline
-from benchmarks.random_llada import MASK_ID, random_requests, random_weights, write_config
+from benchmarks.headroom import report_headroom
+from benchmarks.random_llada import MASK_ID, random_engine, random_requests
 from benchmarks.timing import answer_all, timed
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
-from dllm_runner.models.architecture import Architecture, read_architecture
-from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.loading import fill_network, make_denoiser
-from dllm_runner.models.placement import Placement
-from dllm_runner.options import Options
+from dllm_runner.models.architecture import Architecture
 
 GPU = torch.device("cuda", 0)
+PROMPTS = (600, 1200)
 CANVAS = 256
+PRODUCT_SIDE = 8192
 
 
 def build_engine(load_in_4bit: bool = False) -> tuple[Engine, Architecture]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), "8B")
-        checkpoint = open_checkpoint(Options(model=folder))
-    shape = read_architecture(checkpoint.config)
-    network = fill_network(shape, random_weights(shape, GPU), Placement((GPU,), torch.bfloat16, load_in_4bit))
-    return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
+    return random_engine("8B", GPU, load_in_4bit=load_in_4bit)
 
 
-def requests_of(count: int, cache: str = "none", canvas: int = CANVAS) -> list[Generation]:
-    return random_requests(count, 600, 1200, canvas, cache)
+def requests_of(count: int, cache: str = "none", canvas: int | None = None) -> list[Generation]:
+    return random_requests(count, *PROMPTS, canvas or CANVAS, cache)
 
 
 def seconds_each(engine: Engine, requests: list[Generation]) -> float:
@@ -43,10 +36,10 @@ def seconds_each(engine: Engine, requests: list[Generation]) -> float:
 
 
 def product_rate(repeats: int) -> float:
-    """Operations a second, in 8192 x 8192 x 8192 products of random numbers."""
-    left, right = torch.randn(2, 8192, 8192, device=GPU, dtype=torch.bfloat16)
+    """Operations a second, in square products of random numbers."""
+    left, right = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, device=GPU, dtype=torch.bfloat16)
     left @ right
-    return 2 * 8192**3 * repeats / timed(lambda: all((left @ right) is not None for _ in range(repeats)))[0]
+    return 2 * PRODUCT_SIDE**3 * repeats / timed(lambda: all((left @ right) is not None for _ in range(repeats)))[0]
 
 
 def operations(request: Generation, shape: Architecture) -> float:
@@ -69,7 +62,6 @@ def time_published_loop(network: nn.Module, shape: Architecture, requests: list[
 
 def compare_speeds(exact_requests: int) -> None:
     burst, sustained = product_rate(10), product_rate(2000)
-    print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
     print(f"Matrix products: {burst / 1e12:.0f} TFLOP/s over 10, {sustained / 1e12:.0f} over 2,000")
     engine, shape = build_engine()
     seconds_each(engine, requests_of(2, "dual", canvas=32))  # Compiles the kernels.
@@ -85,6 +77,7 @@ def compare_speeds(exact_requests: int) -> None:
     for cache in ("prefix", "dual"):
         seconds = seconds_each(engine, requests_of(32 if cache == "dual" else 8, cache))
         print(f"Cache {cache}: {seconds:.3f} s a request, {exact / seconds:.1f}x our exact path")
+    report_headroom(engine.denoiser, shape, length=sum(PROMPTS) // 2 + CANVAS)
 
 
 def check_memory(gigabytes: int, load_in_4bit: bool) -> None:
@@ -104,6 +97,13 @@ def check_memory(gigabytes: int, load_in_4bit: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--exact-requests", type=int, default=8)
-    compare_speeds(parser.parse_args().exact_requests)
+    count = parser.parse_args().exact_requests
+    if not torch.cuda.is_available():
+        raise SystemExit(f"torch {torch.__version__} sees no GPU. For the CPU, run: python -m benchmarks.decoding")
+    print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
+    compare_speeds(count)
     check_memory(24, load_in_4bit=False)
-    check_memory(12, load_in_4bit=True)
+    if find_spec("bitsandbytes"):
+        check_memory(12, load_in_4bit=True)
+    else:
+        print("4-bit: not measured. Install bitsandbytes for it.")

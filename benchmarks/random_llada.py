@@ -2,6 +2,7 @@
 
 import json
 import random
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
-from dllm_runner.models.architecture import Architecture
+from dllm_runner.models.architecture import Architecture, read_architecture
+from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.loading import fill_network, make_denoiser
+from dllm_runner.models.placement import Placement
 from dllm_runner.models.transformer import build_network
+from dllm_runner.options import Options
 
 SHAPES = {
     "100M": {"d_model": 768, "n_heads": 12, "n_layers": 12, "mlp_hidden_size": 2304, "vocab_size": 8192},
@@ -37,6 +43,18 @@ def random_weights(architecture: Architecture, device: torch.device) -> Iterator
         if name == f"{architecture.names.head}.weight":
             values[MASK_ID] = 0  # The published loops would commit a mask, and then try that position for ever.
         yield name, values if weight.ndim > 1 else values + 1
+
+
+def random_engine(
+    size: str, device: torch.device, dtype: torch.dtype = torch.bfloat16, load_in_4bit: bool = False
+) -> tuple[Engine, Architecture]:
+    """The weights are made on the device, and never touch the disk."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), size)
+        checkpoint = open_checkpoint(Options(model=folder))
+    shape = read_architecture(checkpoint.config)
+    network = fill_network(shape, random_weights(shape, device), Placement((device,), dtype, load_in_4bit))
+    return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
 
 
 def random_requests(count: int, shortest: int, longest: int, canvas: int, cache: str = "none") -> list[Generation]:

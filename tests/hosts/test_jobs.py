@@ -1,6 +1,7 @@
 """main.py in a process of its own, as each app starts it. A job costs ten seconds, so each one serves many checks."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,31 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert provenance == earlier
     assert (added["job_id"], added["metrics_summary"]) == (job.id, job.scores)
     assert not any((app.workspace / "dllm_evaluator").iterdir())
+
+
+# Rank 0's own replica would finish the task before another process had started.
+IDLE_FIRST_RANK = """
+import pathlib, threading
+
+def run(thread, real=threading.Thread.run):
+    pathlib.Path("idled").touch() if thread.name == "dllm-replica" else real(thread)
+
+threading.Thread.run = run
+"""
+
+
+@pytest.mark.slow
+def test_a_job_starts_a_replica_on_each_device(app, tmp_path):
+    model = app.add_model("llada")
+    app.add_adaptor("llada", "tiny-llada", "swap")
+    (tmp_path / "sitecustomize.py").write_text(IDLE_FIRST_RANK)
+    app.environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path}"
+
+    job = app.run(model=model, adaptor="swap", tasks=tiny.task("toy_colour"), device="cpu,cpu")
+
+    assert (job.status, job.scores) == ("COMPLETE", {"toy_colour/acc": 0.0}), job.log
+    assert job.results["environment"]["replicas"] == 2
+    assert (app.home / "idled").exists()
 
 
 @pytest.mark.slow

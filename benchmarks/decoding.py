@@ -52,5 +52,5 @@ def main(exact_requests: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--exact-requests", type=int, default=8, help="Each takes about a minute.")
+    parser.add_argument("--exact-requests", type=int, default=8, help="Each takes a minute or two.")
     main(parser.parse_args().exact_requests)

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,7 +66,7 @@ def sweep(
                 print(printable(note.text), flush=True)
             for listener in listeners:
                 listener(note)
-            own_checks = (partial(_check_off_is_off, setting.values), *checks)
+            own_checks: list[Check] = [partial(_check_off_is_off, setting.values), *checks]
             results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=own_checks, loader=loader)
             statuses.append(results["status"])
             if statuses[-1] == "stopped":
@@ -149,7 +149,7 @@ def _check_all(runs: list[Options]) -> None:
         resolve_sampling(run, {}, checkpoints[run.adaptor].family)
 
 
-def _check_off_is_off(texts: dict[str, str], started: events.Started) -> list[str]:
+def _check_off_is_off(texts: Mapping[str, str], started: events.Started) -> list[str]:
     """A task's own settings are known only once it is loaded."""
     for name in (name for name in _WHEN_OFF if name in texts and _parse(name, texts[name]) is None):
         for task, settings in started.settings.items():

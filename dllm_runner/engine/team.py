@@ -1,6 +1,7 @@
 """Rank 0's side of the store: start or meet the other replicas, deal out the groups, and gather the answers."""
 
 import itertools
+import logging
 import os
 import sys
 import threading
@@ -37,6 +38,8 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import SPECS, Options
+
+logger = logging.getLogger(__name__)
 
 _GROUPS_AHEAD = 256  # For each replica. Posting a whole task at once would hold it in memory twice.
 
@@ -164,6 +167,7 @@ class _Dealer:
                 missing -= len(message["finished"])
                 finished = {key: Answer.from_dict(values) for key, values in message["finished"].items()}
                 yield Update(finished, {key: part for parts in in_flight.values() for key, part in parts.items()})
+            self._warn_of_absent_ranks()
         finally:
             halt.set()
             own.join()
@@ -172,6 +176,17 @@ class _Dealer:
     def _work(self, halt: threading.Event) -> None:
         with worker.reporting_errors(self._channel, self._number, 0):
             worker.work(self._channel, self._number, 0, self._engine, halt)
+
+    def _warn_of_absent_ranks(self) -> None:
+        """A launcher's rank that died before its first heartbeat looks like a late one. Our own have an exit status."""
+        absent = [str(rank) for rank in range(1, self._size) if not self._channel.beats(rank)]
+        if absent and not self._processes:
+            logger.warning(
+                "Only %d of %d ranks had started when the work was done. No answer is missing. See the log of rank %s.",
+                self._size - len(absent),
+                self._size,
+                ", ".join(absent),
+            )
 
     def _check_alive(self) -> None:
         causes = {pulse.rank: f"silent for {SILENCE_SECONDS} seconds" for pulse in self._pulses if pulse.is_dead()}

@@ -84,6 +84,21 @@ def test_a_silent_rank_is_dead_but_a_slow_or_late_one_is_not(monkeypatch):
     assert (is_dead_after(30), is_dead_after(20)) == (False, True)
 
 
+@pytest.mark.parametrize(("started", "warnings"), [((1, 2), []), ((1,), ["Only 2 of 3 ranks", "log of rank 2."])])
+def test_a_launchers_rank_that_never_started_is_named(caplog, started, warnings):
+    server = store.host_store(store.LOOPBACK, 0)
+    channel = store.Channel(store.LOOPBACK, server.port, "test")
+    for rank in started:
+        channel.count(f"beat/{rank}", 1)
+    case = tiny.cases("generation", "llada", False)[0]
+
+    (answer,) = tiny.answers(team._Dealer(channel, 0, tiny.engine("llada"), 3, []), [tiny.generation(case)])
+
+    assert answer.text == case["reply"]
+    assert len(caplog.records) == bool(warnings)
+    assert all(words in caplog.text for words in warnings)
+
+
 # Neither rank finishes a pass until the other has begun one, so both surely take part.
 NODE = """
 import os, pathlib, sys, time

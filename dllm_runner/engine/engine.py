@@ -77,7 +77,6 @@ class _Loop:
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
-        self._cached: dict[str, Request] = {}  # Those in flight that hold a slot.
         self._finished: dict[str, Answer] = {}
         self._whole_budget = replace(budget)
 
@@ -109,8 +108,6 @@ class _Loop:
                     return
             self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
             self._admitting.popleft()
-            if slot:
-                self._cached[key] = request
             self._step_on(self._jobs.start(key, request, slot))
 
     def _step_on(self, job: Job) -> None:
@@ -122,7 +119,6 @@ class _Loop:
         self._finished[job.key] = job.answer()
         if job.slot:
             self._pool.release(job.slot)
-            del self._cached[job.key]
 
     def _run_next_pass(self) -> list[tuple[Job, int, Reading]]:
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
@@ -157,9 +153,8 @@ class _Loop:
     def _restart_cached(self) -> None:
         """Their caches are gone. Each has its own seed, so it comes to the same reply again."""
         self._scheduler.remove_cached()
-        self._admitting.extendleft(reversed(self._cached.items()))
+        self._admitting.extendleft((job.key, job.request) for job in reversed(self._in_flight.values()) if job.slot)
         self._in_flight = {key: job for key, job in self._in_flight.items() if not job.slot}
-        self._cached = {}
         self._budget.tokens, self._budget.logit_rows = self._whole_budget.tokens, self._whole_budget.logit_rows
 
 

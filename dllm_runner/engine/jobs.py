@@ -13,8 +13,10 @@ from dllm_runner.models.tokenizer import Tokenizer
 
 
 class Job:
-    def __init__(self, key: str, stepper: Stepper, answer: Callable[[Cost], Answer], slot: range | None) -> None:
-        self.key, self.slot, self.cost = key, slot, Cost()
+    def __init__(
+        self, key: str, request: Request, stepper: Stepper, answer: Callable[[Cost], Answer], slot: range | None
+    ) -> None:
+        self.key, self.request, self.slot, self.cost = key, request, slot, Cost()
         self._stepper, self._answer, self._steps = stepper, answer, stepper.steps()
         self._readings: dict[int, Reading] = {}
         self.queries: list[Query] = next(self._steps, [])  # Empty once the request is done.
@@ -52,7 +54,7 @@ class JobFactory:
             sampler = Sampler(
                 request.prompt, request.suffix, request.sampling, self.conventions, request.seed, reader.is_settled
             )
-            return Job(key, sampler, partial(self._reply, sampler, reader), slot)
+            return Job(key, request, sampler, partial(self._reply, sampler, reader), slot)
         estimator = Estimator(
             request.spans,
             self.conventions,
@@ -61,7 +63,7 @@ class JobFactory:
             check_greedy=request.check_greedy,
             seed=request.seed,
         )
-        return Job(key, estimator, partial(self._likelihood, estimator), slot)
+        return Job(key, request, estimator, partial(self._likelihood, estimator), slot)
 
     def _reply(self, sampler: Sampler, reader: ReplyReader, cost: Cost) -> Answer:
         text, finish_reason = reader.read(sampler.canvas[: sampler.unbroken])

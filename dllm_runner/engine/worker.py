@@ -33,6 +33,11 @@ def own_placements(options: Options) -> list[Placement]:
     return [placements[launch.local_rank % len(placements)]] if (launch := current_launch()) else placements
 
 
+def count_replicas(placements: list[Placement]) -> int:
+    """In the whole run, given this process's own placements."""
+    return launch.size if (launch := current_launch()) else len(placements)
+
+
 def identity(checkpoint: Checkpoint) -> list[str | None]:
     return [checkpoint.digest, checkpoint.adaptor.digest if checkpoint.adaptor else None, checkpoint.tokenizer.digest]
 

@@ -14,9 +14,8 @@ from tqdm import tqdm
 from dllm_runner.answers import Answer, Cost, describe_speed
 from dllm_runner.engine.engine import Engine, Group, Runner
 from dllm_runner.engine.requests import Generation, Request
-from dllm_runner.engine.store import current_launch
 from dllm_runner.engine.team import open_runner
-from dllm_runner.engine.worker import own_placements
+from dllm_runner.engine.worker import count_replicas, own_placements
 from dllm_runner.errors import UserError
 from dllm_runner.harness.encoding import Encoder, Origin
 from dllm_runner.harness.prompt_guard import guarded_renderer
@@ -147,7 +146,7 @@ class TeamResponder(Responder):
 
     @property
     def replicas(self) -> int:
-        return launch.size if (launch := current_launch()) else len(self.placements)
+        return count_replicas(self.placements)
 
     def _open_runner(self) -> Runner:
         if self.replicas == 1:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import distributed
 from transformers import TrainerCallback
 
-from dllm_runner.errors import TaskError, UserError, explain
+from dllm_runner.errors import WORDED, TaskError, UserError, explain
 from dllm_runner.options import Options
 from dllm_runner.report.scores import headline_tasks, is_finished, read_score
 from dllm_runner.run.evaluate import evaluate
@@ -59,7 +59,7 @@ class EvaluationCallback(TrainerCallback):
         try:
             results = evaluate(model, tokenizer=tokenizer, **options)
         except Exception as error:
-            logger.error("%s: %s", failed, explain(error), exc_info=not isinstance(error, UserError | TaskError))
+            logger.error("%s: %s", failed, explain(error), exc_info=not isinstance(error, WORDED))
             return {}, f"{failed}: {explain(error)}"
         if results["status"] == "stopped":  # The run took the Ctrl-C, which was meant for the training too.
             raise KeyboardInterrupt

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import dllm_runner
-from dllm_runner.engine.store import current_launch
+from dllm_runner.engine.worker import count_replicas
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement
 
@@ -58,7 +58,7 @@ def describe_environment(placements: list[Placement], *, alone: bool = False) ->
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
             for device in devices
         ],
-        "replicas": launch.size if not alone and (launch := current_launch()) else len(placements),
+        "replicas": len(placements) if alone else count_replicas(placements),
         "cuda": torch.version.cuda,
         "platform": platform.platform(),
         "python": platform.python_version(),

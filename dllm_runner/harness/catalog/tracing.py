@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from dllm_runner.errors import TaskError, UserError, did_you_mean, explain
+from dllm_runner.errors import WORDED, TaskError, UserError, did_you_mean, explain
 from dllm_runner.harness.catalog.checks import TEMPLATE_KEYS, check_readable, check_task_file
 from dllm_runner.harness.catalog.index import OWN_TASKS, STOCK_TASKS
 from dllm_runner.harness.catalog.selection import Leaf
@@ -53,7 +53,7 @@ def naming_the_key(leaf: Leaf) -> Iterator[None]:
 
 def locate_error(leaf: Leaf, error: Exception) -> Exception:
     """The error, led by the key that it came from. One that we worded, or one from a stock task, stays as it is."""
-    if isinstance(error, UserError | TaskError) or not (path := _users_file(leaf)):
+    if isinstance(error, WORDED) or not (path := _users_file(leaf)):
         return error
     located = TaskError(_locate(path, error))
     located.__cause__ = error

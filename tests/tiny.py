@@ -27,8 +27,9 @@ def changed_task(folder, name, **changes):
     config = yaml.safe_load(Path(task(name)).read_text()) | changes
     files = config["dataset_kwargs"]["data_files"]
     files |= {split: str(TINY / "tasks" / file) for split, file in files.items()}
-    (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
-    return str(folder / f"{name}.yaml")
+    path = folder / f"{config['task']}.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return str(path)
 
 
 def read_lines(path):

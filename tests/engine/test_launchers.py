@@ -36,12 +36,6 @@ print("done", flush=True)
 
 
 @pytest.fixture
-def port():
-    with socket.create_server((store.LOOPBACK, 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@pytest.fixture
 def start_rank(port):
     processes = []
 

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -117,9 +116,7 @@ sys.exit(main())
 
 
 @pytest.mark.slow
-def test_two_torchrun_nodes_equal_one_process(alone, tmp_path):
-    with socket.create_server((store.LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+def test_two_torchrun_nodes_equal_one_process(alone, tmp_path, port):
     (tmp_path / "node.py").write_text(NODE)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     flags = [f"--{name}={value}" for name, value in OPTIONS.items() if name != "show_progress"]

@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -69,10 +68,13 @@ def test_passes_and_rates_are_reported_as_by_a_run(tmp_path, capsys, decoding):
     assert f"tokens per second, {'approximate' if decoding else 'exact'}" in capsys.readouterr().err
 
 
-def test_two_ranks_give_them_too(tmp_path, check_against_run):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    launch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PYTHONPATH": str(TASKS.parents[2])}
+def test_two_ranks_give_them_too(tmp_path, check_against_run, port):
+    launch = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "PYTHONPATH": str(TASKS.parents[2]),
+    }
     words = [*FLAGS, "--model", "llada_dist", "--model_args", LLADA]
     command = [sys.executable, "-m", "dllm_runner", "harness", *words, "--output_path", tmp_path / "second"]
     second = subprocess.Popen(command, env=os.environ | launch | {"RANK": "1", "LOCAL_RANK": "1"})

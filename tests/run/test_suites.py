@@ -1,7 +1,6 @@
 import math
 
 import pytest
-import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.report.comparison import compare
@@ -34,10 +33,7 @@ def test_a_summary_is_in_the_results_and_can_be_compared(tmp_path, capsys):
         "arc_challenge": "toy_place"
     }
     for name, toy in stand_ins.items():
-        config = yaml.safe_load((tiny.TINY / "tasks" / f"{toy}.yaml").read_text())
-        files = config["dataset_kwargs"]["data_files"]
-        files["test"] = str(tiny.TINY / "tasks" / files["test"])
-        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(config | {"task": name}))
+        tiny.changed_task(tmp_path, toy, task=name)
     options = {"tasks": "quick", "include_path": tmp_path, "limit": 8, "mc_num": 2}
     evaluate(tiny.model("llada"), output=tmp_path / "base", **options)
     results = evaluate(tiny.model("llada"), adaptor=tiny.adaptor("llada"), output=tmp_path / "tuned", **options)

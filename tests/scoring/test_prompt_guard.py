@@ -1,9 +1,7 @@
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
-import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
@@ -26,11 +24,8 @@ def test_a_prompt_is_never_wrapped_twice(family):
 
 
 def test_a_task_with_turn_markers_runs_only_without_the_template(tmp_path):
-    config = yaml.safe_load(Path(tiny.task("toy_add_chat")).read_text())
-    config["doc_to_text"] = "<|im_start|>user\n{{question}}<|im_end|>\n<|im_start|>assistant\n"
-    shutil.copy(tiny.TINY / "tasks/add.jsonl", tmp_path)
-    (tmp_path / "marked.yaml").write_text(yaml.safe_dump(config))
-    arguments = tiny.model("dream"), str(tmp_path / "marked.yaml")
+    marked = "<|im_start|>user\n{{question}}<|im_end|>\n<|im_start|>assistant\n"
+    arguments = tiny.model("dream"), tiny.changed_task(tmp_path, "toy_add_chat", doc_to_text=marked)
     with pytest.raises(UserError, match="wrapped twice"):
         evaluate(*arguments, limit=1, apply_chat_template=True)
     assert evaluate(*arguments, limit=1)["status"] == "complete"

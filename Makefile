@@ -16,8 +16,8 @@ test-slow: .venv/ready
 
 # The models and the plugin again, on the libraries that Transformer Lab installs.
 test-hosts: .venv-hosts/ready
-	.venv-hosts/bin/python $(PYTEST) tests/models tests/hosts tests/engine/test_published_outputs.py \
-		tests/harness/test_against_stock.py tests/run/test_live.py
+	.venv-hosts/bin/python $(PYTEST) tests/models tests/plugin tests/engine/test_published_outputs.py \
+		tests/prompts/test_against_lm_eval.py tests/run/test_live.py
 
 test-wheel: .venv/ready
 	PYTHON=$(PYTHON) tests/check-install.sh wheel
@@ -33,7 +33,7 @@ lint: .venv/ready
 
 # Files made from options.py. A test fails when they drift.
 generated: .venv/ready
-	.venv/bin/python -m dllm_runner.hosts.forms
+	.venv/bin/python -m dllm_runner.plugin.forms
 	.venv/bin/python -m dllm_runner.cli.options_page > docs/options.md
 
 .venv/ready: CONSTRAINTS := constraints.txt

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.random_llada import random_requests, random_weights, write_config
 from benchmarks.timing import answer_all, timed
-from dllm_runner.engine.team import led_by_first_rank, open_runner
+from dllm_runner.distributed.coordinator import led_by_first_rank, open_runner
 from dllm_runner.models.architecture import read_architecture
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader

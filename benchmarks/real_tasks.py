@@ -17,13 +17,13 @@ from benchmarks.timing import answer_all, timed
 from dllm_runner import evaluate
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Likelihood, Request
-from dllm_runner.harness.catalog.selection import select
-from dllm_runner.harness.preparation import prepare_task
-from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.lm_eval_internals import quiet_harness
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import Options
+from dllm_runner.prompts.preparation import prepare_task
+from dllm_runner.tasks.catalog.selection import select
 
 TINY = Path(__file__).parents[1] / "tests" / "tiny-models"
 DRAWS, DRAWS_A_PASS = 128, 32

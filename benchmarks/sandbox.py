@@ -11,8 +11,8 @@ from pathlib import Path
 
 import datasets
 
-from dllm_runner.scoring import problems
-from dllm_runner.scoring.sandbox import Sandbox, Verdict
+from dllm_runner.scoring.code import problems
+from dllm_runner.scoring.code.sandbox import Sandbox, Verdict
 
 
 def main() -> None:

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import datasets
 
-from dllm_runner.scoring import problems
-from dllm_runner.scoring.problems import Problem
-from dllm_runner.scoring.sandbox import Sandbox, Tests, Verdict
-from tests.scoring.noise import NOISE, Solution
+from dllm_runner.scoring.code import problems
+from dllm_runner.scoring.code.problems import Problem
+from dllm_runner.scoring.code.sandbox import Sandbox, Tests, Verdict
+from tests.scoring.code.noise import NOISE, Solution
 
 SETS = {
     "humaneval": ("openai/openai_humaneval", None),

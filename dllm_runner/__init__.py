@@ -8,7 +8,7 @@ __version__ = "1.0.0"
 # Imported on first use, so that `--help` does not wait for torch.
 _EXPORTS = {
     "evaluate": "run.evaluate",
-    "DiffusionLM": "harness.lm",
+    "DiffusionLM": "prompts.lm",
     "ReplicaError": "errors",
     "Stopped": "errors",
     "TaskError": "errors",
@@ -18,7 +18,7 @@ __all__ = ["DiffusionLM", "ReplicaError", "Stopped", "TaskError", "UserError", "
 
 if TYPE_CHECKING:
     from dllm_runner.errors import ReplicaError, Stopped, TaskError, UserError
-    from dllm_runner.harness.lm import DiffusionLM
+    from dllm_runner.prompts.lm import DiffusionLM
     from dllm_runner.run.evaluate import evaluate
 
 

@@ -7,6 +7,8 @@ import pytest
 # Tests run in parallel, on models too small to gain from threads. Set before torch is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+pytest_plugins = ["tests.made_runs", "tests.scoring.fixtures"]
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -36,7 +38,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    from dllm_runner.scoring.bubblewrap import why_missing
+    from dllm_runner.scoring.code.bubblewrap import why_missing
 
     if reason := why_missing():
         pytest.skip(f"needs bubblewrap: {reason}")

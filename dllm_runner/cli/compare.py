@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.report.comparison import compare
+    from dllm_runner.analysis.comparison import compare
     from dllm_runner.report.comparison_views import comparison_blocks, write_comparison_page
     from dllm_runner.report.layout import print_blocks, to_markdown
 

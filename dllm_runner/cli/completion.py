@@ -7,7 +7,7 @@ import shtab
 from dllm_runner.cli.main import COMMANDS, parser_for
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.options import SPECS
-from dllm_runner.run.recipes import recipe_names
+from dllm_runner.recipes.reading import recipe_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

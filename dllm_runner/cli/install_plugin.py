@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from dllm_runner.errors import UserError
-from dllm_runner.hosts.bundle import CLASSIC_FILES, PLUGIN_ID, TASK_FILES, write_bundle
+from dllm_runner.plugin.bundle import CLASSIC_FILES, PLUGIN_ID, TASK_FILES, write_bundle
 
 # Below the app's home folder, an installed app's source folder, and a checkout.
 _STORES = ("src/transformerlab/plugins", "transformerlab/plugins", "api/transformerlab/plugins")

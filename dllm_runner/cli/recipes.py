@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from dllm_runner.recipes.reading import load_recipe, recipe_names, recipe_text
+    from dllm_runner.recipes.suites import SUITES
     from dllm_runner.report.plain_text import printable
-    from dllm_runner.run.recipes import load_recipe, recipe_names, recipe_text
-    from dllm_runner.run.suites import SUITES
 
     if arguments.name:
         print(*map(printable, recipe_text(arguments.name).splitlines()), sep="\n")

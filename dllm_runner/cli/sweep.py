@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
+    from dllm_runner.analysis.tradeoff import sweep_blocks
     from dllm_runner.report.layout import print_blocks
-    from dllm_runner.report.tradeoff import sweep_blocks
     from dllm_runner.run.sweep import sweep
 
     summary = sweep(options, arguments.vary, y_max=arguments.y_max)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.harness.catalog.selection import list_tasks
+    from dllm_runner.tasks.catalog.selection import list_tasks
 
     include_path = given_options(arguments).get("include_path", ())
     if arguments.copy:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _copy(name: str, folder: Path, include_path: Sequence[str]) -> int:
-    from dllm_runner.harness.catalog.copying import copy_task
+    from dllm_runner.tasks.catalog.copying import copy_task
 
     print(*copy_task(name, folder, include_path), sep="\n")
     print("Run the copy with", shlex.join(["--include-path", str(folder), "--tasks", name]))

@@ -1,1 +1,1 @@
-"""Tasks, prompts and metrics, through the unmodified lm-eval."""
+"""An import path that released task files name."""

@@ -1,1 +1,1 @@
-"""The Transformer Lab plugin: a job's form in, a run of the evaluator, and its results back on the job."""
+"""An import path that released copies of the plugin's main.py name."""

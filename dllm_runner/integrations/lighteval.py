@@ -10,8 +10,8 @@ from lighteval.tasks.prompt_manager import PromptManager
 
 from dllm_runner.engine.requests import Generation, Likelihood
 from dllm_runner.errors import UserError
-from dllm_runner.harness.responder import Question, Responder, Response
 from dllm_runner.integrations.recipe_options import model_options
+from dllm_runner.prompts.responder import Question, Responder, Response
 
 _PARAMETERS = {"stop_tokens": "until"} | {
     name: name for name in ("max_new_tokens", "temperature", "top_p", "top_k", "seed")

@@ -10,8 +10,8 @@ from opencompass.models.base_api import APITemplateParser
 
 from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
-from dllm_runner.harness.responder import Question, Responder
 from dllm_runner.integrations.recipe_options import model_options
+from dllm_runner.prompts.responder import Question, Responder
 
 logger = logging.getLogger(__name__)
 _ROLES = {"HUMAN": "user", "BOT": "assistant", "SYSTEM": "system"}

@@ -3,10 +3,10 @@
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.harness.responder import MODEL_OPTIONS
 from dllm_runner.options import Options
-from dllm_runner.run.following import follow_recipe
-from dllm_runner.run.recipes import PER_TASK
+from dllm_runner.prompts.responder import MODEL_OPTIONS
+from dllm_runner.recipes.applying import follow_recipe
+from dllm_runner.recipes.reading import PER_TASK
 
 
 def model_options(values: dict[str, Any]) -> Options:

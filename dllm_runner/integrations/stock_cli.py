@@ -16,15 +16,15 @@ from lm_eval.evaluator import simple_evaluate
 from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
-from dllm_runner.engine.store import current_launch
-from dllm_runner.engine.team import led_by_first_rank
-from dllm_runner.engine.worker import identity
+from dllm_runner.distributed.coordinator import led_by_first_rank
+from dllm_runner.distributed.store import current_launch
+from dllm_runner.distributed.worker import identity
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog.index import OWN_TASKS, STOCK_TASKS, stock_index
-from dllm_runner.harness.lm import DiffusionLM
-from dllm_runner.harness.responder import TeamResponder
-from dllm_runner.harness.settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.integrations.model_args import DEFAULTS, check_claims, switch, translate
+from dllm_runner.prompts.lm import DiffusionLM
+from dllm_runner.prompts.responder import TeamResponder
+from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
+from dllm_runner.tasks.catalog.index import OWN_TASKS, STOCK_TASKS, stock_index
 
 logger = logging.getLogger(__name__)
 _PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Those that need nothing but lm-eval.

@@ -8,9 +8,9 @@ from typing import Any
 from torch import distributed
 from transformers import TrainerCallback
 
+from dllm_runner.analysis.scores import headline_tasks, is_finished, read_score
 from dllm_runner.errors import WORDED, TaskError, UserError, explain
 from dllm_runner.options import Options
-from dllm_runner.report.scores import headline_tasks, is_finished, read_score
 from dllm_runner.run.evaluate import evaluate
 
 logger = logging.getLogger(__name__)

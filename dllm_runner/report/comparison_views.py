@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.samples import as_text
+from dllm_runner.analysis.scores import Notation, metric_label, some_of
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
-from dllm_runner.report.samples import as_text
-from dllm_runner.report.scores import Notation, metric_label, some_of
 
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.

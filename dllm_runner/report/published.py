@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from dllm_runner.analysis.runs import Results
+from dllm_runner.analysis.scores import Notation, metric_label
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
-from dllm_runner.report.runs import Results
-from dllm_runner.report.scores import Notation, metric_label
 
 _NOISE = {True: "within noise", False: "beyond noise", None: "not tested"}
 

@@ -5,14 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.runs import Results, read_run
+from dllm_runner.analysis.samples import as_text
+from dllm_runner.analysis.scores import (
+    Notation,
+    headline_tasks,
+    is_share,
+    metric_label,
+    metrics_of,
+    read_score,
+    some_of,
+)
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.published import published_blocks
-from dllm_runner.report.runs import Results, read_run
 from dllm_runner.report.sample_data import packed_samples
-from dllm_runner.report.samples import as_text
-from dllm_runner.report.scores import Notation, headline_tasks, is_share, metric_label, metrics_of, read_score, some_of
 
 REPORT = "report.html"
 FIRST_WARNINGS = 6

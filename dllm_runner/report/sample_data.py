@@ -13,10 +13,10 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.runs import Run, Sample
+from dllm_runner.analysis.samples import as_text, is_right, question_of
+from dllm_runner.analysis.scores import metric_label, metrics_of
 from dllm_runner.journal import JOURNAL
-from dllm_runner.report.runs import Run, Sample
-from dllm_runner.report.samples import as_text, is_right, question_of
-from dllm_runner.report.scores import metric_label, metrics_of
 
 PART_SIZE = 200
 _ENDINGS = {"end": "ended by the model", "stop": "ended by a stop string", "length": "cut off by the canvas"}

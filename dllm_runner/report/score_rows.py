@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dllm_runner.report.scores import metrics_of, read_score
+from dllm_runner.analysis.scores import metrics_of, read_score
 
 
 class ScoreRow(NamedTuple):

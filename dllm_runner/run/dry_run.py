@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable, Iterator
 
 from dllm_runner.engine.requests import Generation, Request
-from dllm_runner.harness.preparation import PreparedTask
-from dllm_runner.harness.surroundings import quiet_harness
+from dllm_runner.lm_eval_internals import quiet_harness
+from dllm_runner.log import RunLog
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
+from dllm_runner.prompts.preparation import PreparedTask
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
-from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import make_plan
 
 

@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
+from dllm_runner.distributed.coordinator import led_by_first_rank, open_runner
 from dllm_runner.engine.engine import Engine, Runner
-from dllm_runner.engine.team import led_by_first_rank, open_runner
 from dllm_runner.errors import UserError
-from dllm_runner.harness.catalog.tracing import locate_error
-from dllm_runner.harness.session import Session
-from dllm_runner.harness.surroundings import quiet_harness, stock_seeds
 from dllm_runner.journal import JOURNAL, Journal, read_journal
+from dllm_runner.lm_eval_internals import quiet_harness, stock_seeds
+from dllm_runner.log import RunLog
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
+from dllm_runner.recipes.reproduction import conclude_recipe
 from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.conclusion import conclude_run
+from dllm_runner.run.finish import conclude_run
 from dllm_runner.run.folder import claim_folder
-from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Plan, make_plan
-from dllm_runner.run.reproduction import conclude_recipe
+from dllm_runner.run.session import Session
 from dllm_runner.run.trackers import Trackers
+from dllm_runner.tasks.catalog.tracing import locate_error
 
 Check = Callable[[events.Started], Iterable[str]]
 

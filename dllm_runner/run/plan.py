@@ -4,19 +4,19 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from dllm_runner.engine.worker import own_placements
+from dllm_runner.distributed.worker import own_placements
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.harness.catalog.selection import Selection, select
-from dllm_runner.harness.preparation import PreparedTask, prepare_task
-from dllm_runner.harness.prompt_guard import system_instruction_warnings
-from dllm_runner.harness.settings import resolve_sampling
-from dllm_runner.harness.task_loading import check_task
+from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.live import LiveModel
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
-from dllm_runner.run.following import Following, follow_recipe
-from dllm_runner.run.log import RunLog
+from dllm_runner.prompts.preparation import PreparedTask, prepare_task
+from dllm_runner.prompts.prompt_guard import system_instruction_warnings
+from dllm_runner.prompts.settings import resolve_sampling
+from dllm_runner.recipes.applying import Following, follow_recipe
+from dllm_runner.tasks.catalog.selection import Selection, select
+from dllm_runner.tasks.loading import check_task
 
 
 @dataclass(frozen=True)

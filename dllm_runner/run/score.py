@@ -14,25 +14,25 @@ from typing import Any, NoReturn
 from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError, explain
-from dllm_runner.harness.catalog.selection import Leaf, Selection, select
-from dllm_runner.harness.preparation import PreparedTask
-from dllm_runner.harness.rescoring import Answers, from_replies_file, from_samples
-from dllm_runner.harness.session import Session
-from dllm_runner.harness.surroundings import quiet_harness
-from dllm_runner.harness.task_loading import check_task
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
+from dllm_runner.lm_eval_internals import quiet_harness
+from dllm_runner.log import RunLog
 from dllm_runner.options import SPECS, Options
+from dllm_runner.prompts.preparation import PreparedTask
+from dllm_runner.recipes.applying import Following, follow_recipe
+from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE
+from dllm_runner.recipes.suites import add_summaries
+from dllm_runner.recipes.writing import RECIPE
 from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.conclusion import conclude_run
+from dllm_runner.run.finish import conclude_run
 from dllm_runner.run.folder import claim_folder
-from dllm_runner.run.following import Following, follow_recipe
-from dllm_runner.run.log import RunLog
-from dllm_runner.run.own_recipe import RECIPE
 from dllm_runner.run.plan import check_primary_metric
-from dllm_runner.run.recipes import PER_TASK, RUN_WIDE
-from dllm_runner.run.suites import add_summaries
+from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
+from dllm_runner.run.session import Session
 from dllm_runner.scoring.judge import SAVED_VERDICTS
+from dllm_runner.tasks.catalog.selection import Leaf, Selection, select
+from dllm_runner.tasks.loading import check_task
 
 # Consent is given each time, and the rest concern the old folder.
 _NOT_INHERITED = ("allow_code_execution", "sandbox", "output", "overwrite", "show_progress", "fail_on_error")

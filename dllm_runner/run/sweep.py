@@ -14,19 +14,19 @@ from typing import Any
 import xxhash
 
 from dllm_runner import events
+from dllm_runner.analysis.tradeoff import Setting, label, sweep_blocks, tradeoffs
 from dllm_runner.atomic import replacing
-from dllm_runner.engine.team import led_by_first_rank
+from dllm_runner.distributed.coordinator import led_by_first_rank
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.harness.settings import resolve_sampling
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import SPECS, Options
+from dllm_runner.prompts.settings import resolve_sampling
+from dllm_runner.recipes.applying import follow_recipe
+from dllm_runner.recipes.reading import PER_TASK
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.plain_text import printable
-from dllm_runner.report.tradeoff import Setting, label, sweep_blocks, tradeoffs
 from dllm_runner.run.evaluate import Check, run_evaluation
-from dllm_runner.run.following import follow_recipe
-from dllm_runner.run.recipes import PER_TASK
 
 FORMAT_VERSION = 1
 MOST_SETTINGS = 1000

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.report.comparison import compare
+from dllm_runner.analysis.comparison import compare
 from dllm_runner.report.comparison_views import write_comparison_page
 from dllm_runner.report.run_page import write_report
 from tests import tiny

@@ -99,8 +99,8 @@ def test_results_arrive_while_decoding_goes_on_and_a_stop_keeps_them(tmp_path):
 
 
 def test_a_slow_sample_shows_progress_within_itself(monkeypatch):
-    monkeypatch.setattr("dllm_runner.harness.session._PROGRESS_SECONDS", 0)
-    monkeypatch.setattr("dllm_runner.harness.session._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("dllm_runner.run.session._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("dllm_runner.run.session._POLL_SECONDS", 0.001)
     heard = []
 
     options = {"limit": 1, "max_new_tokens": 96, "block_length": 96, "until": [], "logits_eos_inf": True}

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 
 from dllm_runner import UserError, evaluate, events
+from dllm_runner.analysis.aup import aup
 from dllm_runner.cli.main import main
 from dllm_runner.models import loading
 from dllm_runner.options import Options
-from dllm_runner.report.aup import aup
 from dllm_runner.run.sweep import sweep
 from tests import tiny
 

@@ -7,9 +7,9 @@ import yaml
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
-from dllm_runner.harness import reversal
-from dllm_runner.harness.metrics import judged_task
 from dllm_runner.models.loading import Loader
+from dllm_runner.scoring import judged_task
+from dllm_runner.tasks import reversal
 from tests import tiny
 from tests.scoring.small_sets import read_run, scores, write_lines
 

@@ -1,0 +1,1 @@
+"""Numbers from finished runs: opening them, intervals, pairing and trade-offs."""

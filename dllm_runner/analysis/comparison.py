@@ -1,0 +1,212 @@
+"""Compares runs document by document. docs/comparing.md describes the result."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dllm_runner.analysis.pairing import Difference, Documents, Side, difference
+from dllm_runner.analysis.runs import Results, Run, Sample, read_run
+from dllm_runner.analysis.samples import answer_of, is_right, question_of
+from dllm_runner.analysis.scores import headline_tasks, higher_is_better, metrics_of, read_score, some_of
+from dllm_runner.analysis.statistics import FEWEST_CHANGES
+from dllm_runner.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def compare(paths: Sequence[str | os.PathLike[str]], names: Sequence[str] = ()) -> dict[str, Any]:
+    """Each later run against the first. `names` replace the folders' own."""
+    if len(paths) < 2:
+        raise UserError("Name at least two runs: the baseline, then those to compare with it.")
+    runs = [read_run(path) for path in paths]
+    names = names or _distinct_names(runs)
+    baseline = load_side(runs[0])
+    return {
+        "format_version": FORMAT_VERSION,
+        "runs": [_describe(run, name) for run, name in zip(runs, names, strict=True)],
+        "comparisons": [
+            _compare_two(baseline, load_side(run), (names[0], name))
+            for run, name in zip(runs[1:], names[1:], strict=True)
+        ],
+    }
+
+
+def load_side(run: Run) -> Side:
+    documents: Documents = defaultdict(dict)
+    for sample in run.samples():
+        documents[sample["task"]][sample["doc_id"]] = sample
+    return Side(run.results, dict(documents))
+
+
+def shared_documents(baseline: Side, other: Side) -> dict[str, set[int]]:
+    """By task, the ids that stand for the same document in both runs."""
+    return {
+        task: {i for i, sample in ours.items() if i in theirs and _same_document(sample, theirs[i])}
+        for task, ours in baseline.documents.items()
+        if (theirs := other.documents.get(task))
+    }
+
+
+def verdict(change: Difference, higher_wins: bool | None) -> str:
+    if change.changed is not None and change.changed < FEWEST_CHANGES:
+        return "within noise" if change.changed else "identical"
+    if change.interval is None:
+        return "not tested"
+    if change.interval.holds(0):
+        return "within noise"
+    rose = change.interval.low > 0
+    if higher_wins is None:
+        return "higher" if rose else "lower"
+    return "better" if rose == higher_wins else "worse"
+
+
+def _distinct_names(runs: list[Run]) -> list[str]:
+    for names in ([run.name for run in runs], [f"{run.folder.parent.name}/{run.name}" for run in runs]):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{run.name} ({number})" for number, run in enumerate(runs, start=1)]
+
+
+def _describe(run: Run, name: str) -> dict[str, Any]:
+    model, adaptor = (run.results.get(part) or {} for part in ("model", "adaptor"))
+    return {"name": name, "path": str(run.folder), "model": model.get("name"), "adaptor": adaptor.get("name")}
+
+
+def _same_document(ours: Sample, theirs: Sample) -> bool:
+    # Only the fields that both have: a task may add its own.
+    a, b = ours["doc"], theirs["doc"]
+    return all(a[field] == b[field] for field in a.keys() & b.keys())
+
+
+def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[str, Any]:
+    shared = shared_documents(baseline, other)
+    scores = list(_scores(baseline, other, shared))
+    if not scores:
+        held = ("; ".join(headline_tasks(side.results)) or "no scores" for side in (baseline, other))
+        raise UserError(
+            "{} and {} have no score in common: one has {} and the other {}. Run both on the same task.".format(
+                *names, *held
+            )
+        )
+    leading = {score["task"]: score["metric"] for score in scores if score["primary"]}
+    return {
+        "baseline": names[0],
+        "other": names[1],
+        "scores": scores,
+        "flips": list(_flips(baseline, other, shared, leading)),
+        "settings": _changed_settings(baseline.results, other.results),
+        "warnings": list(_warnings(baseline, other, shared, names)),
+    }
+
+
+def _scores(baseline: Side, other: Side, shared: dict[str, set[int]]) -> Iterator[dict[str, Any]]:
+    common = {name: values for name, values in baseline.results["results"].items() if metrics_of(other.results, name)}
+    headlines = headline_tasks(baseline.results | {"results": common})
+    leader = baseline if "primary_metrics" in baseline.results else other  # Stock lm-eval names no headline metric.
+    for task in sorted(common, key=lambda task: task not in headlines):
+        both = set(metrics_of(baseline.results, task)) & set(metrics_of(other.results, task))
+        changes = {
+            metric: change
+            for metric in metrics_of(leader.results, task)
+            if metric in both and (change := difference(baseline, other, shared, task, metric))
+        }
+        for position, (metric, change) in enumerate(changes.items()):
+            marks = (mark for side in (baseline, other) for mark in read_score(side.results, task, metric).marks)
+            yield {
+                "task": task,
+                "metric": metric,
+                "headline": task in headlines,
+                "primary": position == 0,
+                "baseline": change.baseline,
+                "other": change.other,
+                "difference": change.other - change.baseline,
+                "interval": change.interval and list(change.interval),
+                "verdict": verdict(change, higher_is_better(baseline.results, task, metric)),
+                "method": change.method,
+                "documents": change.documents,
+                "gained": change.gained,
+                "lost": change.lost,
+                "marks": list(dict.fromkeys(marks)),
+            }
+
+
+def _flips(
+    baseline: Side, other: Side, shared: dict[str, set[int]], metrics: dict[str, str]
+) -> Iterator[dict[str, Any]]:
+    for task, metric in metrics.items():
+        for doc_id in sorted(shared.get(task, ())):
+            before, after = baseline.documents[task][doc_id], other.documents[task][doc_id]
+            if {is_right(before, metric), is_right(after, metric)} == {True, False}:
+                yield {
+                    "task": task,
+                    "doc_id": doc_id,
+                    "metric": metric,
+                    "change": "gained" if is_right(after, metric) else "lost",
+                    "question": question_of(before),
+                    "baseline": answer_of(before, metric),
+                    "other": answer_of(after, metric),
+                }
+
+
+def _changed_settings(baseline: Results, other: Results) -> list[dict[str, Any]]:
+    """Each change once, with the tasks that it applies to; none for one that concerns the whole run."""
+    # Stock lm-eval records less, and what it leaves out is unknown rather than different.
+    both_ours = "format_version" in baseline and "format_version" in other
+
+    def changes(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name) and (both_ours or (name in ours and name in theirs)):
+                yield {"name": name, "baseline": ours.get(name), "other": theirs.get(name)}
+
+    ours, theirs = _run_facts(baseline), _run_facts(other)
+    for part in ("model", "adaptor"):
+        if ours.get(f"{part} digest", "unknown") == theirs.get(f"{part} digest"):
+            theirs[part] = ours[part]  # The same files under another name.
+    found: list[dict[str, Any]] = [change | {"tasks": []} for change in changes(ours, theirs)]
+    by_change: dict[str, dict[str, Any]] = {}
+    for task in baseline.get("settings", {}):
+        if task in other.get("settings", {}):
+            for change in changes(_task_facts(baseline, task), _task_facts(other, task)):
+                by_change.setdefault(repr(change), change | {"tasks": []})["tasks"].append(task)
+    return found + list(by_change.values())
+
+
+def _run_facts(results: Results) -> dict[str, Any]:
+    facts = {"model": None, "adaptor": None}
+    for part in ("model", "adaptor", "environment"):
+        for key, value in (results.get(part) or {}).items():
+            if key not in ("path", "base"):
+                facts[part if key == "name" else f"{part} {key}"] = value
+    return facts
+
+
+def _task_facts(results: Results, task: str) -> dict[str, Any]:
+    settings = {name: value for name, value in results["settings"][task].items() if name != "exact"}
+    return settings | {"task version": results.get("versions", {}).get(task)}
+
+
+def _warnings(baseline: Side, other: Side, shared: dict[str, set[int]], names: tuple[str, str]) -> Iterator[str]:
+    for name, side, rest in ((names[0], baseline, other), (names[1], other, baseline)):
+        if (status := side.results.get("status")) != "complete":
+            yield f"{name} did not complete: its status is {status}."
+        if not side.documents:
+            yield f"{name} has no samples, so nothing is paired and intervals are wider. lm-eval needs --log_samples."
+        if alone := [task for task in headline_tasks(side.results) if not metrics_of(rest.results, task)]:
+            yield f"Only {name} has {some_of(alone)}."
+    if baseline.results.get("bounds", {}).keys() != other.results.get("bounds", {}).keys():
+        yield "A diffusion model's perplexity is an upper bound, so it may be better than it looks beside an exact one."
+
+    uneven, replaced, reworded = {}, {}, {}
+    for task, ids in shared.items():
+        ours, theirs = baseline.documents[task], other.documents[task]
+        uneven[task] = len(ours.keys() ^ theirs.keys())
+        replaced[task] = len(ours.keys() & theirs.keys()) - len(ids)
+        reworded[task] = sum(ours[i]["prompt"] != theirs[i]["prompt"] for i in ids)
+    for counts, sentence in (
+        (uneven, "The document sets differ in {tasks}: {count} that only one run has are left out of the pairing."),
+        (replaced, "The data differ in {tasks}: {count} ids stand for other documents, and are left out."),
+        (reworded, "The prompts differ for {count} documents of {tasks}, so the model may not be the only cause."),
+    ):
+        if tasks := [task for task, count in counts.items() if count]:
+            yield sentence.format(tasks=some_of(tasks), count=f"{sum(counts.values()):,}")

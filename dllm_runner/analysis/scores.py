@@ -1,0 +1,133 @@
+"""The scores in a run's results, each with its interval and what a reader must know about it."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dllm_runner.analysis.runs import Results
+from dllm_runner.analysis.statistics import Interval, share_interval, stderr_interval
+
+_SHARES = re.compile(r"acc|match|pass[@_]|math_verify|judge")
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str  # Or a group, or a suite's summary.
+    metric: str
+    value: float | None
+    stderr: float | None
+    documents: int
+    marks: tuple[str, ...]  # Such as "partial", "approximate" and "upper bound".
+
+    @property
+    def interval(self) -> Interval | None:
+        if self.value is None or self.stderr is None or not self.documents:
+            return None
+        right = self.value * self.documents
+        share = is_share(self.metric, self.value)
+        if share and math.isclose(right, round(right), abs_tol=1e-6):
+            return share_interval(round(right), self.documents)
+        interval = stderr_interval(self.value, self.stderr, self.documents)
+        return Interval(max(interval.low, 0), min(interval.high, 1)) if share and interval else interval
+
+
+def read_score(results: Results, task: str, metric: str) -> Score:
+    values = results["results"][task]
+    leaves = leaves_of(results, task)
+    sizes = [results.get("n-samples", {}).get(leaf, {}) for leaf in leaves]
+    marks = []
+    if any(size.get("effective", 0) < size.get("original", 0) for size in sizes):
+        marks.append("partial")
+    if not all(results.get("settings", {}).get(leaf, {}).get("exact", True) for leaf in leaves):
+        marks.append("approximate")
+    if bound := results.get("bounds", {}).get(task, {}).get(metric.partition(",")[0]):
+        marks.insert(0, bound)
+    return Score(
+        task,
+        metric,
+        _finite(values[metric]),
+        _finite(values.get(stderr_key(metric))),
+        sum(size.get("effective", 0) for size in sizes),
+        tuple(marks),
+    )
+
+
+def stderr_key(metric: str) -> str:
+    return metric.replace(",", "_stderr,", 1)
+
+
+def metrics_of(results: Results, task: str) -> list[str]:
+    """The keys of a task's scores, the headline first."""
+    metrics = [key for key in results["results"].get(task, ()) if "," in key and "_stderr," not in key]
+    primary = results.get("primary_metrics", {}).get(task)
+    return sorted(metrics, key=lambda metric: metric != primary)
+
+
+def leaves_of(results: Results, name: str) -> list[str]:
+    """The tasks whose documents a score is made from."""
+    members = results.get("group_subtasks", {}).get(name)
+    members = members or [task for task, _ in results.get("summaries", {}).get(name, ())]
+    return list(dict.fromkeys(leaf for member in members for leaf in leaves_of(results, member))) or [name]
+
+
+def is_finished(results: Results, name: str) -> bool:
+    """Whether a score covers every document that was asked for. Of a stopped run's, there is no telling."""
+    return results["status"] != "stopped" and results["failures"].keys().isdisjoint(leaves_of(results, name))
+
+
+def headline_tasks(results: Results) -> list[str]:
+    """What has a score and is not part of a larger one: `mmlu`, but not its 57 subjects."""
+    inside = {member for group in results["results"] if metrics_of(results, group) for member in _below(results, group)}
+    return [name for name in results["results"] if name not in inside and metrics_of(results, name)]
+
+
+def _below(results: Results, group: str) -> Iterator[str]:
+    for member in results.get("group_subtasks", {}).get(group, ()):
+        yield member
+        yield from _below(results, member)
+
+
+def higher_is_better(results: Results, task: str, metric: str) -> bool | None:
+    directions = results.get("higher_is_better", {})
+    for name in (task, *leaves_of(results, task)):
+        if (direction := directions.get(name, {}).get(metric.partition(",")[0])) is not None:
+            return bool(direction)
+    return True if is_share(metric) else None
+
+
+def is_share(metric: str, value: float = 0) -> bool:
+    """Whether a score is a share of something, which papers give in percent."""
+    return bool(_SHARES.search(metric.partition(",")[0])) and abs(value) <= 1
+
+
+def metric_label(metric: str) -> str:
+    return metric.removesuffix(",none").replace(",", ", ")
+
+
+class Notation:
+    """How one metric's figures are written: shares as `45.9%`, and their differences as `+1.2`, in points."""
+
+    def __init__(self, metric: str, *scores: float | None) -> None:
+        self.percent = all(is_share(metric, score or 0) for score in scores)
+
+    def score(self, value: float | None) -> str:
+        return "n/a" if value is None else f"{value:.1%}" if self.percent else f"{value:.5g}"
+
+    def change(self, value: float | None) -> str:
+        return "n/a" if value is None else f"{100 * value:+.1f}" if self.percent else f"{value:+.4g}"
+
+    def scores(self, interval: Sequence[float] | None) -> str:
+        return " to ".join(map(self.score, interval or ()))
+
+    def changes(self, interval: Sequence[float] | None) -> str:
+        return " to ".join(map(self.change, interval or ()))
+
+
+def some_of(tasks: Sequence[str]) -> str:
+    return ", ".join(tasks) if len(tasks) <= 4 else f"{', '.join(tasks[:3])} and {len(tasks) - 3} more"
+
+
+def _finite(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

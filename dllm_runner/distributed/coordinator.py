@@ -1,0 +1,199 @@
+"""Rank 0's side of the store: start or meet the other replicas, deal out the groups, and gather the answers."""
+
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import wraps
+from types import ModuleType
+from typing import Any, ParamSpec
+from unittest import mock
+
+import torch
+from torch import multiprocessing
+
+from dllm_runner.answers import Answer
+from dllm_runner.distributed import worker
+from dllm_runner.distributed.launched_worker import Follower
+from dllm_runner.distributed.rendezvous import venue_of
+from dllm_runner.distributed.store import (
+    LOOPBACK,
+    POLL_SECONDS,
+    SILENCE_SECONDS,
+    Channel,
+    Launch,
+    Pulse,
+    current_launch,
+    host_store,
+)
+from dllm_runner.engine.engine import Engine, Group, Runner, Update
+from dllm_runner.engine.requests import request_to_dict
+from dllm_runner.errors import ReplicaError, Stopped, UserError
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.loading import Loader
+from dllm_runner.models.placement import Placement
+from dllm_runner.options import SPECS, Options
+
+logger = logging.getLogger(__name__)
+
+_GROUPS_AHEAD = 256  # For each replica. Posting a whole task at once would hold it in memory twice.
+
+Arguments = ParamSpec("Arguments")
+_team: ContextVar["_Team"] = ContextVar("team")
+_launches = itertools.count()  # Every rank makes the same calls, so this names one call on them all.
+
+
+def led_by_first_rank(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments, dict[str, Any]]:
+    """Replicas last as long as the outermost such verb. Under a launcher, other ranks serve it and return {}."""
+
+    @wraps(verb)
+    def lead_or_serve(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> dict[str, Any]:
+        if _team.get(None):
+            return verb(*arguments, **keywords)
+        launch = current_launch()
+        prefix = f"dllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
+        if launch and launch.rank:
+            Follower(launch, prefix).serve()
+            return {}
+        with _Team(launch, prefix) as team:
+            team.callback(_team.reset, _team.set(team))
+            return verb(*arguments, **keywords)
+
+    return lead_or_serve
+
+
+def open_runner(checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader) -> Runner:
+    """An engine, or a team of them. Call it within a verb that is `led_by_first_rank`."""
+    team = _team.get()
+    if len(placements) == 1 and not team.launch:
+        return Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
+    return team.start_job(checkpoint, options, placements, loader)
+
+
+class _Team(ExitStack):
+    def __init__(self, launch: Launch | None, prefix: str) -> None:
+        super().__init__()
+        self.launch, self._prefix = launch, prefix
+        self._jobs = itertools.count()
+        self._channel: Channel | None = None
+        self._processes: list[Any] = []
+        self._threads = 0
+
+    def __enter__(self) -> "_Team":
+        if self.launch:  # At once, so that the others hear of a run that is refused.
+            venue = venue_of(self.launch)
+            channel = self._open(venue.host, self.launch.port)
+            self.push(lambda _, error, __: venue.closed(channel, in_haste=not isinstance(error, UserError | None)))
+        return self
+
+    def start_job(
+        self, checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader
+    ) -> Runner:
+        channel = self._channel or self._spawn(placements)
+        number = next(self._jobs)
+        shared = {
+            name: value for name, value in options.given().items() if SPECS[name].section in ("Model", "Hardware")
+        }
+        job = {"identity": worker.identity(checkpoint), "keep_base": loader.keep_base, "threads": self._threads}
+        channel.put(f"job/{number}", job | {"options": shared | {"dtype": placements[0].dtype_name}})
+        engine = Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
+        size = self.launch.size if self.launch else 1 + len(self._processes)
+        return _Dealer(channel, number, engine, size, self._processes)
+
+    def _open(self, host: str, port: int) -> Channel:
+        channel = self._channel = Channel(host, port, self._prefix)
+        self.enter_context(channel.beating(0))
+        self.callback(channel.count, "closed", 1)
+        return channel
+
+    def _spawn(self, placements: list[Placement]) -> Channel:
+        self._server = host_store(LOOPBACK, 0)
+        self.callback(delattr, self, "_server")
+        channel = self._open(LOOPBACK, self._server.port)
+        if on_cpu := sum(placement.devices[0].type == "cpu" for placement in placements):
+            self.callback(torch.set_num_threads, torch.get_num_threads())
+            self._threads = max(torch.get_num_threads() // on_cpu, 1)
+            torch.set_num_threads(self._threads)
+        # A spawned process would first run the caller's script again, which may be a host's, or have no main guard.
+        with mock.patch.dict(sys.modules, __main__=ModuleType("__main__")):
+            context = multiprocessing.start_processes(
+                worker.serve_spawned, (channel.address,), nprocs=len(placements) - 1, join=False, daemon=True
+            )
+        self._processes = context.processes
+        for process in self._processes:
+            self.callback(process.join)
+            self.callback(process.kill)  # It holds nothing that is not in the journal or safe to lose.
+        return channel
+
+
+class _Dealer:
+    """One run over all the replicas. Rank 0's own works like any other, from a thread."""
+
+    def __init__(self, channel: Channel, number: int, engine: Engine, size: int, processes: list[Any]) -> None:
+        self._channel, self._number, self._engine, self._size = channel, number, engine, size
+        self._pulses = [Pulse(channel, rank) for rank in range(1, size)]
+        self._processes = processes
+
+    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
+        channel, number, halt = self._channel, self._number, threading.Event()
+        groups = [group for group in groups if group]
+        missing = sum(map(len, groups))
+        channel.put(f"{number}/size", {"groups": len(groups), "share": -(-missing // self._size)})
+        own = threading.Thread(target=self._work, args=(halt,), name="dllm-replica", daemon=True)
+        own.start()
+        in_flight: dict[int, dict[str, float]] = {}
+        dealt = read = 0
+        try:
+            while missing:
+                for group in groups[dealt : channel.count(f"{number}/claimed") + _GROUPS_AHEAD * self._size]:
+                    channel.put(f"{number}/group/{dealt}", {key: request_to_dict(item) for key, item in group.items()})
+                    dealt += 1
+                if cancel and cancel.is_set():
+                    raise Stopped
+                self._check_alive()
+                if (message := channel.take(f"{number}/message/{read}")) is None:
+                    time.sleep(POLL_SECONDS)
+                    continue
+                read += 1
+                if "error" in message:
+                    kind = UserError if message["is_user_error"] else ReplicaError
+                    raise kind(f"Rank {message['rank']}: {message['error']}")
+                in_flight[message["rank"]] = message["in_flight"]
+                missing -= len(message["finished"])
+                finished = {key: Answer.from_dict(values) for key, values in message["finished"].items()}
+                yield Update(finished, {key: part for parts in in_flight.values() for key, part in parts.items()})
+            self._warn_of_absent_ranks()
+        finally:
+            halt.set()
+            own.join()
+            channel.count(f"{number}/over", 1)
+
+    def _work(self, halt: threading.Event) -> None:
+        with worker.reporting_errors(self._channel, self._number, 0):
+            worker.work(self._channel, self._number, 0, self._engine, halt)
+
+    def _warn_of_absent_ranks(self) -> None:
+        """A launcher's rank that died before its first heartbeat looks like a late one. Our own have an exit status."""
+        absent = [str(rank) for rank in range(1, self._size) if not self._channel.beats(rank)]
+        if absent and not self._processes:
+            logger.warning(
+                "Only %d of %d ranks had started when the work was done. No answer is missing. See the log of rank %s.",
+                self._size - len(absent),
+                self._size,
+                ", ".join(absent),
+            )
+
+    def _check_alive(self) -> None:
+        causes = {pulse.rank: f"silent for {SILENCE_SECONDS} seconds" for pulse in self._pulses if pulse.is_dead()}
+        causes |= {
+            rank: f"exit status {process.exitcode}"
+            for rank, process in enumerate(self._processes, start=1)
+            if process.exitcode is not None
+        }
+        for rank, cause in causes.items():
+            raise ReplicaError(f"Rank {rank} has died ({cause}). The same command resumes the run.")

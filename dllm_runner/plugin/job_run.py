@@ -1,0 +1,130 @@
+"""One job from start to end: read its form, run the evaluator, and leave the outcome on the job."""
+
+import signal
+import tempfile
+import traceback
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from dllm_runner.analysis.runs import Run, read_run
+from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserError, explain
+from dllm_runner.events import Note, Warned
+from dllm_runner.options import Options
+from dllm_runner.plugin.fields import name_fields
+from dllm_runner.plugin.jobs import Job, open_job
+from dllm_runner.plugin.monitor import Monitor
+from dllm_runner.plugin.provenance import record_evaluation
+from dllm_runner.plugin.request import Request, read_request
+from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
+from dllm_runner.plugin.training import check_training
+from dllm_runner.plugin.workspace import Workspace
+from dllm_runner.report.csv_tables import write_csv
+
+
+def run_job(job: Job) -> int:
+    """Returns the exit status."""
+    try:
+        _run(job)
+    except (Stopped, KeyboardInterrupt):
+        job.mark_stopped()
+    except Exception as error:
+        if not isinstance(error, WORDED):
+            job.log(traceback.format_exc().rstrip())
+        job.fail(name_fields(explain(error)))
+        return 2 if isinstance(error, UserError) else 1
+    return 0
+
+
+def _run(job: Job) -> None:
+    workspace, monitor = Workspace(), Monitor(job)
+    try:
+        with monitor:
+            request = read_request(job.saved_form(), workspace, job.experiment, monitor)
+            status = _evaluate(request, job, workspace, monitor)
+            if status == "complete":
+                _compare(request, job, monitor)
+    finally:
+        # Only what this job wrote: until then, the folder's files are an earlier job's.
+        if runs := [_name_run(read_run(folder), request) for folder in monitor.written]:
+            _attach(runs, request.folder, job)
+            workspace.keep_run(request.folder)
+
+    if status == "stopped":
+        raise Stopped
+    if status == "failed":
+        causes = [f"{task}: {cause}" for run in runs for task, cause in run.results["failures"].items()]
+        raise TaskError(
+            f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
+        )
+    if not request.vary and not workspace.is_remote:
+        job.log(record_evaluation(runs[0], job.id, request.model_home))
+    workspace.discard_run(request.folder)
+    job.complete(summary_line(runs), row_scores(runs))
+
+
+def _evaluate(request: Request, job: Job, workspace: Workspace, monitor: Monitor) -> str:
+    """Returns the status of the run or the sweep."""
+    monitor.expect(request.run_count)
+    monitor(Note("Starting the evaluator"))
+    # These take seconds to import, and a mistake in the form should not wait for them.
+    from dllm_runner.analysis.tradeoff import sweep_lines
+    from dllm_runner.run.evaluate import Check, run_evaluation
+    from dllm_runner.run.sweep import sweep
+
+    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, request.options)]
+
+    def start(options: Options) -> str:
+        if not request.vary:
+            return run_evaluation(options, listeners=[monitor], cancel=monitor.cancel, checks=checks)["status"]
+        summary = sweep(
+            options, request.vary, y_max=request.y_max, listeners=[monitor], cancel=monitor.cancel, checks=checks
+        )
+        for line in sweep_lines(summary):
+            monitor(Note(line))
+        return summary["status"]
+
+    try:
+        return start(request.options)
+    except OtherRunError:
+        monitor.expect(request.run_count)
+        monitor(Note("The weights or the tasks changed since this job was left unfinished, so it starts afresh."))
+        return start(replace(request.options, overwrite=True))
+
+
+def _compare(request: Request, job: Job, monitor: Monitor) -> None:
+    from dllm_runner.analysis.comparison import compare  # Imports SciPy.
+    from dllm_runner.report.comparison_views import verdict_lines, write_comparison_page
+
+    for name, folder in request.baselines.items():
+        try:
+            comparison = compare([folder, request.folder], names=(f"job {name}", f"job {job.id[:8]}"))
+        except UserError as error:  # The job's own scores are still good.
+            monitor(Warned(f"Cannot compare with job {name}. {error}"))
+            continue
+        write_comparison_page(comparison, request.folder / f"comparison-with-job-{name}.html")
+        for line in verdict_lines(comparison):
+            monitor(Note(line))
+
+
+def _name_run(run: Run, request: Request) -> Run:
+    """A sweep's runs are told apart by their folders' names. A job's only run needs no name."""
+    return run if request.vary else replace(run, name="")
+
+
+def _attach(runs: list[Run], folder: Path, job: Job) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        scores, details = Path(scratch, "metrics.csv"), Path(scratch, "details.csv")
+        write_csv(scores, SCORE_COLUMNS, (row for run in runs for row in score_rows(run)))
+        write_csv(details, DETAIL_COLUMNS, (row for run in runs for row in detail_rows(run)))
+        job.show_tables(scores, details)
+    saved = [job.attach(path) for path in sorted(folder.glob("[!.]*"))]
+    job.log(f"The report and the run's other files are this job's artifacts, in {saved[0].rpartition('/')[0]}")
+
+
+if __name__ == "__main__":
+    # Opening the job rewrites its record, which a Stop at that moment would leave empty.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    opened = open_job()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    raise SystemExit(run_job(opened))

@@ -1,0 +1,76 @@
+"""A run's listener. One thread passes its log lines and progress to the app, so that the run never waits for it."""
+
+import signal
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+
+from dllm_runner.errors import explain
+from dllm_runner.events import Event, Finished, Progress, Scored, Warned
+from dllm_runner.plugin.fields import name_fields
+from dllm_runner.plugin.jobs import Job
+from dllm_runner.report.console import PlainLog
+
+SEND_SECONDS = 0.5
+
+
+class Monitor:
+    def __init__(self, job: Job) -> None:
+        self.cancel = threading.Event()
+        self.written: list[Path] = []  # The run folders that are written so far.
+        self._job = job
+        self._runs = 1
+        self._lines: SimpleQueue[str] = SimpleQueue()
+        self._log = PlainLog(self._lines.put)
+        self._percent = self._percent_sent = 0
+        self._catches_sigterm = False
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+
+    def __enter__(self) -> "Monitor":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        self._send_log()
+
+    def expect(self, runs: int) -> None:
+        """Starts counting progress towards this many runs."""
+        self._runs, self.written, self._percent = runs, [], 0
+
+    def __call__(self, event: Event) -> None:
+        if not self._catches_sigterm and isinstance(event, Progress | Scored | Finished):
+            self._catch_sigterm()
+        if isinstance(event, Finished) and event.output:
+            self.written.append(Path(event.output))
+            event = Finished(event.results, None)  # The files are about to move to the job.
+        self._log(Warned(name_fields(event.text)) if isinstance(event, Warned) else event)
+        progress = event.progress if isinstance(event, Scored) else event
+        if isinstance(progress, Progress):
+            percent = int(100 * (len(self.written) + progress.fraction) / self._runs)
+            self._percent = max(self._percent, min(percent, 99))
+
+    def _catch_sigterm(self) -> None:
+        """Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them."""
+        signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
+        self._catches_sigterm = True
+
+    def _keep_sending(self) -> None:
+        while not self._done.wait(SEND_SECONDS):
+            try:
+                self._send_log()
+                self._send_progress()
+            except Exception as error:  # A passing fault of the app's storage must not end a run of hours.
+                print(f"Warning: Cannot reach the job's record ({explain(error)}). Trying again.", flush=True)
+
+    def _send_log(self) -> None:
+        if lines := [self._lines.get() for _ in range(self._lines.qsize())]:
+            self._job.log("\n".join(lines))
+
+    def _send_progress(self) -> None:
+        # Each write could undo a Stop that the app saves at the same moment, so there are at most a hundred.
+        if (percent := self._percent) != self._percent_sent and not self.cancel.is_set():
+            self._job.set_progress(percent)
+            self._percent_sent = percent

@@ -1,0 +1,87 @@
+"""From a job's saved form to the options of its run. Reads no weights."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.errors import UserError
+from dllm_runner.events import Listener, Note, Warned
+from dllm_runner.options import Options
+from dllm_runner.plugin.fields import read_form
+from dllm_runner.plugin.job_data import dataset_tasks
+from dllm_runner.plugin.original_form import is_stock_template, keep_stock_meaning, lost_stock_meaning
+from dllm_runner.plugin.workspace import Model, Workspace
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    folder: Path  # The run folder.
+    model_home: Path | None  # The app's folder for the model, if it is a local one.
+    baselines: dict[str, Path]  # By job id, the run folders to compare with.
+    vary: list[str]  # For a sweep, each like "threshold=0.5,0.9".
+    y_max: float | None
+
+    @property
+    def run_count(self) -> int:
+        return math.prod(text.count(",") + 1 for text in self.vary)
+
+
+def read_request(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> Request:
+    model, weights = _find_weights(saved, workspace)
+    if is_stock_template(saved):
+        from dllm_runner.models.checkpoint import open_checkpoint  # Imports torch.
+
+        saved, notes = keep_stock_meaning(saved, open_checkpoint(Options.parse(weights)).family.name)
+        for note in notes:
+            emit(Note(note))
+    elif warning := lost_stock_meaning(saved):
+        emit(Warned(warning))
+
+    form = read_form(saved) | weights
+    folder = workspace.run_folder(experiment, form)
+    if dataset := form.pop("dataset_name", None):
+        files = dataset_tasks(workspace, dataset, folder / "data")
+        emit(Note(f"Data set {dataset}: scoring {', '.join(file.name for file in files)}"))
+        form["tasks"] = (*form.get("tasks", ()), *map(str, files))
+    if not form.get("tasks") and not form.get("recipe"):
+        raise UserError("This job has nothing to score. Give it tasks, a recipe or a data set.")
+    job_ids = [job_id.removeprefix("#") for job_id in form.pop("compare_with", ())]
+    vary, y_max = _read_vary(form.pop("vary", ""), workspace, model), form.pop("y_max", None)
+    if vary and job_ids:
+        raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")
+    return Request(
+        options=Options.parse(form | {"output": folder, "show_progress": False}),
+        folder=folder,
+        model_home=model.home if model else None,
+        baselines={job_id: workspace.job_results(job_id, experiment) for job_id in job_ids},
+        vary=vary,
+        y_max=y_max,
+    )
+
+
+def _read_vary(text: str, workspace: Workspace, model: Model | None) -> list[str]:
+    """A semicolon or a space comes between two options. Adaptors may go by their names in the app."""
+
+    def locate(adaptor: str) -> str:
+        return adaptor if adaptor.lower() in ("", "none", "off") else workspace.find_adaptor(adaptor, model)
+
+    vary = []
+    for part in filter(None, re.split(r"\s*;\s*|\s+(?=[\w-]+\s*=)", text.strip())):
+        name, _, values = part.partition("=")
+        is_adaptors = name.strip() == "adaptor"
+        vary.append(
+            f"adaptor={','.join(locate(value.strip()) for value in values.split(','))}" if is_adaptors else part
+        )
+    return vary
+
+
+def _find_weights(saved: dict[str, Any], workspace: Workspace) -> tuple[Model | None, dict[str, Any]]:
+    model_name, adaptor_name = (str(saved.get(name) or "").strip() for name in ("model", "adaptor"))
+    if not model_name and not adaptor_name:
+        raise UserError("This job has no model. Select one; in Transformer Lab 0.30, then add the task anew.")
+    model = workspace.find_model(model_name) if model_name else None
+    adaptor = workspace.find_adaptor(adaptor_name, model) if adaptor_name else None
+    return model, {"model": model.source if model else None, "adaptor": adaptor}

@@ -1,0 +1,86 @@
+"""What the app's Diffusion LLM Trainer recorded about a model or an adaptor, and where a job departs from it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.events import Started
+from dllm_runner.options import Options
+from dllm_runner.plugin.provenance import PROVENANCE
+from dllm_runner.plugin.workspace import Workspace, adaptor_shelf, read_record
+
+Training = dict[str, Any]  # The trainer's form.
+
+
+def check_training(workspace: Workspace, options: Options, started: Started) -> Iterator[str]:
+    training = find_training(workspace, started.model["name"], started.adaptor["name"] if started.adaptor else None)
+    if training:
+        yield from training_mismatches(training, started, options.chat_template)
+
+
+def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Training | None:
+    """The latest training that shaped the weights: the adaptor's if there is one, else the model's."""
+    if adaptor:
+        # The trainer leaves no record beside an adaptor, and overwrites one of the same name.
+        folder = Path(adaptor)
+        return next((form for form in _finished_forms(workspace) if _saved_adaptor_in(form, folder)), None)
+    form = read_record(Path(model, PROVENANCE)).get("parameters")
+    return form if _is_the_trainers(form) else None
+
+
+def training_mismatches(training: Training, started: Started, chat_template: str | None) -> Iterator[str]:
+    trained = f"The {'adaptor' if started.adaptor else 'model'} was trained"
+    if plain := [task for task, settings in started.settings.items() if not settings["apply_chat_template"]]:
+        which = "this job runs" if len(plain) == len(started.settings) else f"{len(plain)} of this job's tasks run"
+        yield f"{trained} with the chat template, and {which} without it. Turn on apply_chat_template to match."
+    elif chat_template:
+        yield f"{trained} with its own chat template, and this job uses {chat_template}. Empty chat_template to match."
+
+    # The trainer adds its system turn only to conversations that it builds from these two templates.
+    builds_turns = training.get("input_template") or training.get("output_template")
+    system = (training.get("instruction_template") or "").strip() if builds_turns else ""
+    used = {(settings.get("system_instruction") or "").strip() for settings in started.settings.values()}
+    if other := sorted(used - {system}):
+        yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. Set system_instruction to match."
+
+    in_4bit = _is_on(training.get("load_in_4bit"))
+    if in_4bit != bool(started.model.get("load_in_4bit")):
+        yield (
+            f"{trained} {'in' if in_4bit else 'without'} 4-bit loading, and this job runs "
+            f"{'without' if in_4bit else 'with'} it. Turn load_in_4bit {'on' if in_4bit else 'off'} to match."
+        )
+
+    method, family = training.get("training_method", "bert"), started.model["family"]
+    if method != family:
+        effect = (
+            "Only Dream predicts each token from the position before it, so expect poor scores: "
+            f"train again with the {family} method."
+            if "dream" in (method, family)
+            else "The two methods share one loss, so the scores still hold."
+        )
+        yield f"{trained} with the {method} method, and is scored as a {family} model. {effect}"
+
+
+def _finished_forms(workspace: Workspace) -> Iterator[Training]:
+    """Newest first. A stopped training saves its adaptor too, and deleting a job leaves its record."""
+    for record in workspace.job_records():
+        form = record.get("job_data", {}).get("config")
+        if record.get("status") in ("COMPLETE", "STOPPED", "DELETED") and _is_the_trainers(form):
+            yield form
+
+
+def _is_the_trainers(form: Any) -> bool:
+    return isinstance(form, dict) and str(form.get("plugin_name")).startswith("dllm_trainer")
+
+
+def _saved_adaptor_in(form: Training, folder: Path) -> bool:
+    place = (adaptor_shelf(form.get("model_name", "")), form.get("adaptor_name", "adaptor"))
+    return _is_on(form.get("lora")) and place == (folder.parent.name, folder.name)
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "on")
+
+
+def _turn(text: str) -> str:
+    return f"the system turn {text!r}" if text else "no system turn"

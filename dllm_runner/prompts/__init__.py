@@ -1,0 +1,1 @@
+"""Documents to requests: what the model sees."""

@@ -1,0 +1,178 @@
+"""A task made ready to run: its documents chosen, their prompts built, and their requests encoded."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import xxhash
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask, Task
+
+from dllm_runner.engine.requests import Likelihood, Request
+from dllm_runner.errors import UserError
+from dllm_runner.journal import Label
+from dllm_runner.lm_eval_internals import stock_seeds
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.options import MAX_DRAWS, Options
+from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
+from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer
+from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
+from dllm_runner.tasks.building import check_scorer, scoring_warnings
+from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.tracing import naming_the_key
+from dllm_runner.tasks.loading import load_task
+
+
+@dataclass(eq=False, slots=True)
+class Document:
+    task: str
+    doc_id: int
+    instances: list[Instance]
+    requests: dict[Label, Request] = field(default_factory=dict)  # Each instance's, once for every repeat.
+    truncated: bool = False
+
+
+@dataclass(eq=False)
+class PreparedTask:
+    name: str
+    task: Task
+    options: Options
+    documents: list[Document]
+    total_documents: int
+    settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def generates(self) -> bool:
+        return any(instance.request_type == "generate_until" for instance in self.documents[0].instances)
+
+    @property
+    def metric_names(self) -> set[str]:
+        """Its declared metrics, alone and with each filter."""
+        metrics = self.task.aggregation()
+        return {*metrics, *(f"{metric},{ensemble.name}" for metric in metrics for ensemble in self.task._filters)}
+
+    @property
+    def reported_settings(self) -> dict[str, Any]:
+        settings = self.settings
+        exact = all(settings.get(name) in (None, "none") for name in ("threshold", "factor", "cache"))
+        return settings | {
+            "limit": self.options.limit,
+            "max_samples": self.options.max_samples,
+            "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,
+            "repeats": self.documents[0].instances[0].repeats,
+            "exact": exact,
+            **getattr(self.task, "scoring_settings", {}),
+        }
+
+
+def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> PreparedTask:
+    prepared = build_documents(leaf, options, guarded_renderer(checkpoint))
+    check_scorer(prepared.task)
+    prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
+    prepared.warnings += scoring_warnings(prepared.name, prepared.task, options)
+    encoder, greedy = Encoder(checkpoint, options), _reads_is_greedy(prepared.task)
+    for document in prepared.documents:
+        for instance in document.instances:
+            if not 1 <= instance.repeats <= MAX_DRAWS:
+                raise UserError(f"The task's repeats must be from 1 to {MAX_DRAWS:,}, not {instance.repeats}.")
+            for repeat in range(instance.repeats):
+                origin = Origin(prepared.name, document.doc_id, repeat)
+                request, truncated = encoder.encode(
+                    instance.request_type, instance.args, origin, chat=bool(options.apply_chat_template), greedy=greedy
+                )
+                key = request_key(request, origin, instance.idx)
+                document.requests[Label(key, prepared.name, document.doc_id, instance.idx, repeat)] = request
+                document.truncated |= truncated
+    settle(prepared, checkpoint)
+    return prepared
+
+
+def build_documents(leaf: Leaf, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
+    """The part that needs no model: the documents, with the prompts that they have in a full run of lm-eval."""
+    with stock_seeds(), naming_the_key(leaf):
+        task = load_task(leaf, options)
+        total = len(getattr(task, "task_docs", None) or task.eval_docs)
+        chosen = _choose_documents(leaf.task_name, total, options)
+        chat = bool(options.apply_chat_template)
+        # Examples come from one random stream, so every document up to the last chosen one has to draw its own.
+        task.build_all_requests(
+            limit=max(chosen) + 1,
+            system_instruction=options.system_instruction,
+            apply_chat_template=chat,
+            fewshot_as_multiturn=chat and options.fewshot_as_multiturn is not False,
+            chat_template=render_chat if chat else None,
+        )
+    instances = defaultdict(list)
+    for instance in sorted(task.instances, key=lambda instance: instance.idx):
+        instances[instance.doc_id].append(instance)
+    documents = [Document(leaf.task_name, doc_id, instances[doc_id]) for doc_id in chosen]
+    return PreparedTask(leaf.task_name, task, options, documents, total)
+
+
+def _choose_documents(task_name: str, total: int, options: Options) -> list[int]:
+    if not total:
+        raise ValueError("its split has no documents")
+    limit = options.limit or total
+    count = min(total, math.ceil(total * limit) if isinstance(limit, float) else limit)
+    if not options.max_samples:
+        return list(range(count))
+    order = list(range(total))
+    random.Random(f"{options.seed or 0} {task_name}").shuffle(order)  # A larger sample contains a smaller one.
+    return sorted(order[: min(count, options.max_samples)])
+
+
+def _has_blank_answer(document: Document, checkpoint: Checkpoint) -> bool:
+    spans = (
+        span for request in document.requests.values() if isinstance(request, Likelihood) for span in request.spans
+    )
+    return blank_answer(checkpoint) in (span.answer for span in spans)
+
+
+def _reads_is_greedy(task: Task) -> bool:
+    if type(task).process_results is not ConfigurableTask.process_results or task.config.process_results:
+        return True  # There is no telling what its own code reads.
+    return ("acc" if task.OUTPUT_TYPE == "loglikelihood" else "exact_match") in task.aggregation()
+
+
+def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
+    """Record the settings, and warn of those that will not do what they seem to."""
+    task, options, first = prepared.task, prepared.options, prepared.documents[0].instances[0]
+    chat, template = bool(options.apply_chat_template), checkpoint.tokenizer.chat_template or ""
+    prepared.settings = {
+        "num_fewshot": task.config.num_fewshot,
+        "apply_chat_template": chat,
+        "chat_template_digest": xxhash.xxh3_64_hexdigest(template.encode()) if chat else None,
+        "fewshot_as_multiturn": chat and options.fewshot_as_multiturn is not False,
+        "system_instruction": options.system_instruction,
+        "max_length": checkpoint.max_length,
+        "seed": options.seed or 0,
+    }
+    warnings = []
+    if prepared.generates:
+        arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})
+        sampling = resolve_sampling(options, arguments, checkpoint.family)
+        prepared.settings |= asdict(sampling) | {"until": list(resolve_stops(options, arguments))}
+        if ignored := ignored_arguments(arguments):
+            warnings.append(f"its generation arguments {', '.join(ignored)} do not apply to a diffusion model.")
+        if sampling.threshold is not None and sampling.factor is not None:
+            warnings.append("both threshold and factor are set, and factor wins.")
+        if sampling.adaptive and (unused := [name for name in ("steps", "remasking") if getattr(options, name)]):
+            warnings.append(f"with a threshold or a factor, setting {' and '.join(unused)} has no effect.")
+        if first.repeats > 1 and not sampling.varies:
+            warnings.append(f"its {first.repeats} samples are all the same at temperature 0. Raise --temperature.")
+    if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
+        prepared.settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": options.cfg_scale or 0.0}
+    if options.num_fewshot not in (None, task.config.num_fewshot):
+        warnings.append(f"it is fixed at 0 shots, so num_fewshot {options.num_fewshot} does not apply.")
+    if blank := sum(_has_blank_answer(document, checkpoint) for document in prepared.documents):
+        warnings.append(f"{blank} documents have a blank answer or choice, which is scored as the end token.")
+    if truncated := sum(document.truncated for document in prepared.documents):
+        warnings.append(
+            f"{truncated} of {len(prepared.documents)} prompts were cut from the left to fit {checkpoint.max_length} "
+            "tokens. Fewer shots or a shorter canvas would spare them."
+        )
+    prepared.warnings += [f"{prepared.name}: {warning}" for warning in warnings]

@@ -1,0 +1,92 @@
+"""Whether a task, a model and the chat template fit together."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from lm_eval.api.task import Task
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.options import Options
+from dllm_runner.tasks.catalog.selection import Leaf
+
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
+_CHAT_NAME = re.compile(r"instruct|chat|(?<![a-z])(?:sft|it)(?![a-z])|llada-1\.5", re.IGNORECASE)
+_BASE_NAME = re.compile(r"(?<![a-z])base(?![a-z])", re.IGNORECASE)
+_FOR_CHAT = re.compile(r"_instruct$|_chat$|^reversal_(?:for|back)ward$|^ifeval$")
+_INSTRUCT_VARIANTS = {
+    "humaneval": "humaneval_instruct",
+    "humaneval_plus": "humaneval_instruct",
+    "humaneval_64": "humaneval_64_instruct",
+    "mbpp": "mbpp_instruct",
+    "mbpp_plus": "mbpp_plus_instruct",
+}
+_INFILLING = re.compile(r"^humaneval_(?:fim|\w+_infilling)")
+
+
+def guarded_renderer(checkpoint: Checkpoint) -> Callable[..., str]:
+    """The chat template, refusing text that has been through it already."""
+    render = checkpoint.tokenizer.render_chat
+
+    @cache
+    def markers() -> set[str]:
+        return set(_MARKER.findall(render([{"role": "user", "content": "x"}])))
+
+    def render_once(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        for message in messages:
+            found = sorted(marker for marker in markers() if marker in message["content"])
+            # One `[Answer]` or `<s>` may well be the text's own.
+            if len(found) > 1 or any(marker.startswith("<|") for marker in found):
+                raise UserError(
+                    f"The prompt already holds the chat template's {', '.join(found)}, and would be wrapped twice. "
+                    "Take the markers out of the task, or pass --no-apply-chat-template."
+                )
+        return render(messages, add_generation_prompt)
+
+    return render_once
+
+
+def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint) -> Iterator[str]:
+    """Those about the model name no task, so that a run has them once."""
+    model, kind = (checkpoint.adaptor or checkpoint).source.name, _kind_of(checkpoint)
+    instruct = _INSTRUCT_VARIANTS.get(name)
+    if options.apply_chat_template:
+        if instruct:
+            yield f"{name}: it is made to be continued, and scores near 0 under the chat template. Use {instruct}."
+        if _INFILLING.match(name):
+            yield f"{name}: the chat template comes between the code and its gap. Pass --no-apply-chat-template."
+        if kind == "base":
+            yield f"{model} looks like a base model, which never learnt a chat template. Pass --no-apply-chat-template."
+    elif _FOR_CHAT.search(name):
+        plain = next((plain for plain, variant in _INSTRUCT_VARIANTS.items() if variant == name), None)
+        alternative = f", or for a base model use {plain}" if plain else ""
+        yield f"{name}: it is made for the chat template, which is off. Pass --apply-chat-template{alternative}."
+    elif kind == "chat" and instruct:
+        yield f"{name}: it is made for base models. For {model}, use {instruct} with --apply-chat-template."
+    elif kind == "chat" and not _INFILLING.match(name) and task.OUTPUT_TYPE != "loglikelihood_rolling":
+        yield f"{model} looks like a chat model, and the chat template is off. Pass --apply-chat-template."
+
+
+def system_instruction_warnings(instruction: str | None, leaves: Iterable[Leaf]) -> Iterator[str]:
+    """`instruction` is the whole run's. The subjects of one group count as one task."""
+    leaves = list(leaves)
+    named = {(*leaf.reached_through, leaf.task_name)[0] for leaf in leaves}
+    mixed = len(named) > 1 or (len(leaves) > 1 and any("ifeval" in leaf.task_name for leaf in leaves))
+    if instruction and mixed:
+        yield (
+            "One system_instruction applies to all the tasks, which breaks those that test a format, such as IFEval. "
+            "Set it for each task in a recipe, or run the tasks apart."
+        )
+
+
+def _kind_of(checkpoint: Checkpoint) -> str | None:
+    """`chat`, `base`, or None when nothing tells. Base models ship chat templates too, so having one does not."""
+    source, adaptor, template = checkpoint.source, checkpoint.adaptor, checkpoint.origins["chat_template"]
+    names = [Path(place.source.name).name for place in (checkpoint, adaptor) if place]
+    was_trained = source.has("training_args.bin")  # Transformer Lab's trainer leaves this, and its template.
+    if template == "adaptor" or (template == "model" and was_trained) or any(map(_CHAT_NAME.search, names)):
+        return "chat"
+    is_stock_encoder = template == "built-in" and source.revision is not None
+    return "base" if not (adaptor or was_trained) and (_BASE_NAME.search(names[0]) or is_stock_encoder) else None

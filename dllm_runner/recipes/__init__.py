@@ -1,0 +1,1 @@
+"""Recipes and suites: read, apply, write, and hold against the paper."""

@@ -1,0 +1,94 @@
+"""Following a recipe: the user's options over the recipe's, for the whole run and for each task."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dllm_runner.analysis.scores import some_of
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.log import RunLog
+from dllm_runner.options import Options
+from dllm_runner.prompts.preparation import PreparedTask
+from dllm_runner.recipes.reading import RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
+from dllm_runner.recipes.suites import expand_suites
+from dllm_runner.tasks.catalog.selection import Leaf, Selection, select
+
+_CHECKPOINT = ("model", "adaptor", "revision", "model_type")
+
+
+@dataclass
+class Following:
+    """Without a recipe it is an empty one, which changes nothing."""
+
+    given: Options
+    recipe: Recipe
+    names: tuple[str, ...]  # The tasks as they were asked for, suites included.
+    options: Options  # For the whole run.
+    entries: dict[str, Entry]  # By the name that each has in the results.
+    entries_of: dict[str, list[str]] = field(default_factory=dict)  # By leaf, the most specific last.
+
+    def options_for(self, leaf: Leaf) -> Options:
+        """What the user sets beats a task's entry, which beats its group's, which beats the recipe's `options`."""
+        if leaf.task_name not in self.entries_of:
+            names = (*leaf.reached_through, leaf.task_name)
+            self.entries_of[leaf.task_name] = [name for name in names if name in self.entries] or self._enclosing(leaf)
+        values = self.recipe.options | self.entry_options(leaf.task_name)
+        return _under(self.options, {name: value for name, value in values.items() if name not in RUN_WIDE})
+
+    def entry_options(self, leaf: str) -> dict[str, Any]:
+        return {name: value for key in self.entries_of[leaf] for name, value in self.entries[key].options.items()}
+
+    def check(self, tasks: list[PreparedTask], model: str, log: RunLog) -> None:
+        """Once the tasks are loaded, and before the weights are."""
+        if not self.given.recipe:
+            if known := recipes_for(model):
+                log.note(f"To use the published settings of {model}, pass --recipe {' or '.join(known)}")
+            return
+        if unknown := [task.name for task in tasks if not self.entries_of[task.name]]:
+            log.warn(
+                f"The recipe has no entry for {some_of(unknown)}, so only its general options apply. "
+                f"It has {', '.join(self.recipe.entries) or 'none'}."
+            )
+        for name, entry in self.entries.items():
+            offered = {key for task in tasks if name in self.entries_of[task.name] for key in task.metric_names}
+            if offered and entry.metric and entry.metric not in offered:
+                raise UserError(
+                    f"{name} lacks the recipe's metric {entry.metric!r}.{did_you_mean(entry.metric, offered)}"
+                )
+
+    def _enclosing(self, leaf: Leaf) -> list[str]:
+        """One subject that is asked for by itself still gets its group's settings."""
+        for key, members in self._members.items():
+            if leaf.task_name in members.leaves:
+                # An entry for a task file goes by the name inside the file.
+                name = next(iter(members.groups), leaf.task_name if len(members.leaves) == 1 else key)
+                self.entries[name] = self.recipe.entries[key]
+                return [name]
+        return []
+
+    @cached_property
+    def _members(self) -> dict[str, Selection]:
+        return {key: self._select(key) for key in self.recipe.entries}
+
+    def _select(self, key: str) -> Selection:
+        try:
+            return select(expand_suites([key]), self.options.include_path)
+        except UserError:  # A name from a file that this run does not load. `check` warns of tasks with no entry.
+            return Selection()
+
+
+def follow_recipe(given: Options) -> Following:
+    recipe = load_recipe(given.recipe) if given.recipe else Recipe()
+    values = {name: value for name, value in recipe.options.items() if name in RUN_WIDE}
+    if given.model:  # On the user's model, the recipe's adaptor would be a surprise and its revision wrong.
+        values = {name: value for name, value in values.items() if name not in _CHECKPOINT}
+    if given.limit or given.max_samples:
+        values = {name: value for name, value in values.items() if name not in ("limit", "max_samples")}
+    options = _under(given, values)
+    names = options.tasks or tuple(recipe.entries)
+    return Following(given, recipe, names, replace(options, tasks=expand_suites(names)), dict(recipe.entries))
+
+
+def _under(options: Options, values: dict[str, Any]) -> Options:
+    """The options, with these values for those that are not set."""
+    return replace(options, **values | options.given()) if values else options

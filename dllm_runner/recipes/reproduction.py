@@ -1,0 +1,120 @@
+"""How close a run came to its recipe's published scores, and every way in which it departed from the recipe."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.analysis.runs import Results
+from dllm_runner.analysis.scores import is_finished, is_share, leaves_of, metrics_of, read_score
+from dllm_runner.options import SPECS, Options
+from dllm_runner.prompts.preparation import PreparedTask, settle
+from dllm_runner.recipes.reading import Entry
+from dllm_runner.recipes.suites import add_summaries
+from dllm_runner.recipes.writing import write_own_recipe
+from dllm_runner.run.plan import Plan
+
+# These shaped the task or the model as it loaded, so they cannot be resolved a second time.
+_APPLIED_ON_LOADING = (
+    *("num_fewshot", "question_column", "answer_column", "choice_columns"),
+    *("max_length", "chat_template", "revision", "load_in_4bit"),
+)
+
+
+def conclude_recipe(plan: Plan, results: Results, folder: Path | None) -> None:
+    """Adds the suites' summaries and the published scores to the results, and writes the run's own recipe."""
+    add_summaries(results, plan.following.names)
+    results["recipe"] = _against_recipe(plan, results)
+    if folder:
+        write_own_recipe(folder, plan, results)
+
+
+def _against_recipe(plan: Plan, results: Results) -> dict[str, Any] | None:
+    following = plan.following
+    if not following.given.recipe:
+        return None
+    scores = {}
+    for name, entry in following.entries.items():
+        wanted = entry.metric
+        metric = next((key for key in metrics_of(results, name) if wanted in (key, key.partition(",")[0])), None)
+        if entry.published is None or metric is None:
+            continue
+        score = read_score(results, name, metric)
+        published = entry.published / 100 if is_share(metric, score.value or 0) else entry.published
+        gap = None if score.value is None else round(score.value - published, 8)
+        scores[name] = {
+            "metric": metric,
+            "score": score.value,
+            "published": round(published, 10),
+            "gap": gap,
+            "within_noise": True if gap == 0 else score.interval and score.interval.holds(published),
+            "source": entry.origin.source,
+            "deviations": list(dict.fromkeys(_deviations(plan, results, name, entry))),
+        }
+    return {"name": following.given.recipe, "scores": scores}
+
+
+def _deviations(plan: Plan, results: Results, name: str, entry: Entry) -> Iterator[str]:
+    yield from _other_checkpoint(results, entry)
+    tasks = [task for task in plan.tasks if task.name in leaves_of(results, name)]
+    for task in tasks:
+        reference = Options(**entry.origin.options | plan.following.entry_options(task.name))
+        yield from _other_settings(plan, task, reference)
+
+    sizes = [results["n-samples"][task.name] for task in tasks]
+    scored, total = (sum(size[key] for size in sizes) for key in ("effective", "original"))
+    their_part = _part(Options(**entry.origin.options))
+    if their_part != _part(plan.options) or not is_finished(results, name):
+        if scored < total:
+            yield f"A partial run: {scored:,} of {total:,} documents."
+        elif their_part:
+            yield "The recipe's score is of only some of the documents."
+    if cut := sum(results["counts"][task.name]["truncated_prompts"] for task in tasks):
+        yield f"{cut:,} prompts were cut to fit the model."
+    yield from entry.origin.deviations
+
+
+def _part(options: Options) -> list[str]:
+    """What leaves documents out, as text: a limit of 1 is one document, and 1.0 is all of them."""
+    given = (f"{name}={getattr(options, name)}" for name in ("limit", "max_samples") if getattr(options, name))
+    return [setting for setting in given if setting != "limit=1.0"]
+
+
+def _other_checkpoint(results: Results, entry: Entry) -> Iterator[str]:
+    options, measured_on = entry.origin.options, entry.origin.measured_on
+    for part in ("model", "adaptor"):
+        ours, theirs = results[part] or {}, options.get(part)
+        named_alike = theirs in (ours.get("name"), ours.get("path"))
+        digest = measured_on.get(f"{part}_digest")
+        if digest == ours.get("digest", "") or (named_alike and not digest) or (part == "model" and not theirs):
+            continue
+        if named_alike:
+            yield f"The {part} {theirs} has changed since the recipe was written."
+        else:
+            yield f"Another checkpoint: the {part} is {ours.get('name', 'none')}, not {theirs or 'none'}."
+    dtype = results["model"]["dtype"]
+    if measured_on.get("dtype", dtype) != dtype:
+        yield f"dtype is {dtype}, not {measured_on['dtype']}."
+
+
+def _other_settings(plan: Plan, task: PreparedTask, reference: Options) -> Iterator[str]:
+    """Settings are compared as resolved, so spelling out a default is no deviation."""
+    # The recipe may have a cache that this model lacks, and that the user has turned off.
+    checkpoint = replace(plan.checkpoint, family=replace(plan.checkpoint.family, can_cache=True))
+    as_published = replace(task, options=reference, warnings=[])
+    settle(as_published, checkpoint)
+    ours = {name: value for name, value in task.settings.items() if name in SPECS}
+    theirs = as_published.settings
+    for name in _APPLIED_ON_LOADING:
+        chosen, published = getattr(task.options, name), getattr(reference, name)
+        if chosen not in (None, published) and (name, chosen, published) != ("load_in_4bit", False, None):
+            ours[name], theirs[name] = chosen, published
+    for name, value in ours.items():
+        if value != theirs.get(name):
+            yield f"{name} is {_in_words(name, value)}, not {_in_words(name, theirs.get(name))}."
+
+
+def _in_words(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return SPECS[name].unset if value is None else str(value)

@@ -1,0 +1,66 @@
+"""recipe.yaml: the recipe that repeats a run."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dllm_runner.analysis.runs import Results
+from dllm_runner.analysis.scores import headline_tasks, is_finished, is_share, leaves_of
+from dllm_runner.atomic import replacing
+from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
+from dllm_runner.run.plan import Plan
+
+RECIPE = "recipe.yaml"
+
+
+def write_own_recipe(folder: Path, plan: Plan, results: Results) -> None:
+    chosen = {
+        name: {
+            option: value for option, value in plan.following.options_for(leaf).given().items() if option in PER_TASK
+        }
+        for name, leaf in plan.selection.leaves.items()
+    }
+    everywhere = _common(list(chosen.values()))
+    entries: dict[str, dict[str, Any]] = {}
+    covered: dict[str, dict[str, Any]] = {}  # By leaf, what it gets without an entry of its own.
+    for name in headline_tasks(results):
+        if name not in results.get("summaries", ()):
+            shared = _common([chosen[leaf] for leaf in leaves_of(results, name)])
+            entries[name] = _without(shared, everywhere) | _score(results, name)
+            covered |= dict.fromkeys(leaves_of(results, name), shared)
+    for leaf, options in chosen.items():
+        if options != covered.get(leaf):
+            entries[leaf] = _without(options, covered.get(leaf, everywhere))
+
+    model, adaptor = results["model"], results["adaptor"]
+    run_wide = plan.options.given() | {"model": model["name"], "tasks": plan.following.names}
+    run_wide |= {"adaptor": adaptor and adaptor["name"], "revision": model["revision"]}
+    recipe = {
+        "description": f"Repeats the run of {results['started']}",
+        "source": str(folder.resolve()),
+        "measured_on": {"dtype": model["dtype"], "model_digest": model["digest"]}
+        | ({"adaptor_digest": adaptor["digest"]} if adaptor else {}),
+        "options": {name: anchored(Path(), name, run_wide[name]) for name in RUN_WIDE if run_wide.get(name) is not None}
+        | everywhere,
+        "tasks": entries,
+    }
+    with replacing(folder / RECIPE) as file:
+        file.write(f"# dllm-eval run --recipe {RECIPE} --output ANOTHER_FOLDER\n")
+        yaml.safe_dump(recipe, file, sort_keys=False, allow_unicode=True)
+
+
+def _score(results: Results, name: str) -> dict[str, Any]:
+    metric = results["primary_metrics"].get(name)
+    value = results["results"][name].get(metric)
+    if not isinstance(value, int | float) or not is_finished(results, name):
+        return {}
+    return {"primary_metric": metric, "published": round(100 * value if is_share(metric, value) else value, 10)}
+
+
+def _common(choices: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in choices[0].items() if all(other.get(name) == value for other in choices)}
+
+
+def _without(options: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in inherited}

@@ -1,0 +1,119 @@
+"""A task's documents with answers that are known already, ready for a session that decodes nothing."""
+
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.answers import Answer
+from dllm_runner.engine.requests import Likelihood
+from dllm_runner.errors import UserError
+from dllm_runner.journal import Label
+from dllm_runner.options import Options
+from dllm_runner.prompts.preparation import Document, PreparedTask, build_documents
+from dllm_runner.run.replies_file import read_replies
+from dllm_runner.scoring.code.task import CodeTask, WholeProgram
+from dllm_runner.scoring.judged_task import JudgedTask
+from dllm_runner.scoring.scorer import as_json
+from dllm_runner.tasks.building import check_scorer, scoring_warnings
+from dllm_runner.tasks.catalog.selection import Leaf
+
+Answers = dict[str, Answer]  # By key.
+
+_NOTHING_TO_ASK = Likelihood(spans=(), mc_num=1)
+
+
+def from_replies_file(leaf: Leaf, options: Options, path: Path) -> tuple[PreparedTask, Answers]:
+    prepared = _every_document(leaf, options)
+    task, name = prepared.task, prepared.name
+    if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
+        raise UserError(f"{name} scores likelihoods, not written replies. Name a generative task.")
+    replies = read_replies(path, [document.instances[0].doc for document in prepared.documents])
+    check_scorer(task)
+
+    fewest, most = min(map(len, replies.values())), max(map(len, replies.values()))
+    warnings = []
+    if isinstance(task, CodeTask) and fewest < most:
+        warnings.append(f"documents have {fewest} to {most} replies each, so pass@k goes up to k = {fewest}.")
+    if not isinstance(task, CodeTask | JudgedTask) and most > task.config.repeats:
+        warnings.append(f"it reads {task.config.repeats} of a document's replies, and the file has up to {most}.")
+    if (absent := prepared.total_documents - len(replies)) > 0:
+        warnings.append(f"{absent} of its {prepared.total_documents} documents have no reply, and are left out.")
+    prepared.warnings += [f"{name}: {warning}" for warning in warnings]
+
+    given = {
+        row: {f"{name}/{row}/{number}": Answer("given", text=text) for number, text in enumerate(texts)}
+        for row, texts in replies.items()
+    }
+    return _answered(prepared, given)
+
+
+def from_samples(
+    leaf: Leaf, options: Options, samples: list[dict[str, Any]], journal: Answers
+) -> tuple[PreparedTask, Answers]:
+    """`samples` are one task's lines of a run. A run that was scored from a file has no journal."""
+    prepared = _every_document(leaf, options)
+    if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may not be needed.
+        check_scorer(prepared.task)
+    changed = sum(_restore_prompts(prepared, sample) for sample in samples)
+    if changed:
+        prepared.warnings.append(
+            f"{prepared.name}: {changed} documents have changed since the run, but not their questions."
+        )
+    return _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
+
+
+def _every_document(leaf: Leaf, options: Options) -> PreparedTask:
+    plain = replace(options, limit=None, max_samples=None, apply_chat_template=False)
+    return replace(build_documents(leaf, plain, None), options=options)
+
+
+def _restore_prompts(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
+    """Gives a document the prompts that the model saw. Returns whether its data has changed since."""
+    task, row = prepared.task, sample["doc_id"]
+    instances = prepared.documents[row].instances if row < len(prepared.documents) else []
+    changed = not instances or as_json(instances[0].doc) != sample["doc"]
+    choices = [instance.args[1].strip() for instance in instances if instance.request_type == "loglikelihood"]
+    if (
+        not instances
+        or choices != [choice.strip() for choice in sample.get("choices", [])]
+        or (changed and task.doc_to_text(instances[0].doc) != task.doc_to_text(instances[0].doc | sample["doc"]))
+    ):
+        raise UserError(
+            f"Document {row} of {prepared.name} is not the one that the run answered. Restore the task and its "
+            "data, or run the model again."
+        )
+    for number, instance in enumerate(instances):
+        prompt = sample["contexts"][number] if "contexts" in sample else sample["prompt"]
+        rest = (sample["choices"][number],) if choices else instance.args[1:]
+        instance.arguments = (prompt, *rest)
+    return changed
+
+
+def _saved_answers(sample: dict[str, Any], journal: Answers) -> Answers:
+    whole = (sample.get("details") or {}).get("whole_programs")
+    answers = {}
+    for number, (key, reply) in enumerate(zip(sample["keys"], sample["replies"], strict=True)):
+        if key in journal:
+            answers[key] = journal[key]
+        elif isinstance(reply, str):
+            text = WholeProgram(reply) if whole and whole[number] else reply
+            answers[key] = Answer(sample["finish_reasons"][number], text=text)
+        else:
+            raise UserError(f"The run's journal lacks the likelihoods of {sample['task']}. Restore journal.jsonl.")
+    return answers
+
+
+def _answered(prepared: PreparedTask, by_row: dict[int, Answers]) -> tuple[PreparedTask, Answers]:
+    documents = []
+    for row, answers in by_row.items():
+        instances = [copy(instance) for instance in prepared.documents[row].instances]
+        repeats = len(answers) // len(instances)
+        for instance in instances:
+            instance.repeats = repeats
+        labels = (Label(key, prepared.name, row, *divmod(number, repeats)) for number, key in enumerate(answers))
+        documents.append(Document(prepared.name, row, instances, dict.fromkeys(labels, _NOTHING_TO_ASK)))
+    prepared.documents = documents
+    prepared.task.set_config("repeats", min(document.instances[0].repeats for document in documents))
+    prepared.warnings += scoring_warnings(prepared.name, prepared.task, prepared.options)
+    return prepared, {key: answer for answers in by_row.values() for key, answer in answers.items()}

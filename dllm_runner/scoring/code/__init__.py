@@ -1,0 +1,1 @@
+"""Scoring generated code: the sanitiser and the sandbox."""

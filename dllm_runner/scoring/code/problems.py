@@ -1,0 +1,84 @@
+"""A programming problem, how each public data set spells one, and pass@k."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dllm_runner.scoring.code.sandbox import Tests
+from dllm_runner.scoring.code.sanitiser import sanitise, sanitise_fill
+from dllm_runner.scoring.code.statements import error_line, global_names
+
+Doc = Mapping[str, Any]
+
+# The slowest reference solution needs about a third of this for EvalPlus's hundreds of inputs.
+_EXTENDED_CPU_SECONDS = 60
+
+# Faults in the published plain-Python form of EvalPlus's tests, each with the check that EvalPlus itself makes.
+_CORRECTIONS = {
+    # HumanEval/32 has the arguments swapped, and so fails every solution.
+    "assert _poly(*candidate(*inp), inp) <= 0.0001": "assert abs(_poly(*inp, candidate(*inp))) <= 0.0001",
+    # Mbpp/737, 787 and 794 compare but never assert, and so pass every solution.
+    "        exact_match = exp == (out is not None)\n": (
+        "        exact_match = exp == (out is not None)\n    assert exact_match\n"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    task_id: str
+    tests: Tests
+    extended_tests: Tests | None = None  # EvalPlus's, which count only for a program that passes `tests`.
+    entry_point: str = ""  # When empty, whatever the tests use.
+    header: str = ""  # Code that the prompt gives.
+    suffix: str | None = None  # Infilling only: the code after the gap.
+    single_line: bool = False
+
+    def program_in(self, reply: str) -> str:
+        """The sanitised program; empty when the reply holds none."""
+        if self.suffix is not None:
+            return sanitise_fill(reply, self.header, self.suffix, single_line=self.single_line)
+        return sanitise(reply, self._entry_points(), self.header, also_keep=self._names_in_tests())
+
+    def _entry_points(self) -> frozenset[str]:
+        return frozenset([self.entry_point]) if self.entry_point else self._names_in_tests()
+
+    def _names_in_tests(self) -> frozenset[str]:
+        if error_line(self.tests.code) is not None:  # The sandbox reports it.
+            return frozenset(re.findall(r"\w+", self.tests.code))
+        binds, uses = global_names(self.tests.code)
+        return uses - binds
+
+
+def humaneval(doc: Doc) -> Problem:
+    tests = Tests(f"{doc['test']}\ncheck({doc['entry_point']})")
+    problem = Problem(doc["task_id"], tests, entry_point=doc["entry_point"], header=doc["prompt"])
+    if "suffix" not in doc:
+        return problem
+    return replace(problem, suffix=doc["suffix"], single_line=doc["task_id"].startswith("SingleLine"))
+
+
+def humaneval_plus(doc: Doc, original: Doc) -> Problem:
+    """The extended set does not mark its base tests, so they come from the original document."""
+    return replace(humaneval(doc), tests=humaneval(original).tests, extended_tests=_extended(humaneval(doc).tests.code))
+
+
+def mbpp(doc: Doc) -> Problem:
+    """For MBPP, its sanitised subset and MBPP+, which alone has the column `test`."""
+    lines = [*(doc.get("test_imports") or []), doc.get("test_setup_code") or "", *doc["test_list"]]
+    extended = _extended(doc["test"]) if "test" in doc else None
+    return Problem(f"Mbpp/{doc['task_id']}", Tests("\n".join(lines)), extended)
+
+
+def _extended(code: str) -> Tests:
+    for fault, correction in _CORRECTIONS.items():
+        code = code.replace(fault, correction)
+    # These tests have globals such as `exp`, which must not replace a solution's `from math import exp`.
+    return Tests(code, cpu_seconds=_EXTENDED_CPU_SECONDS, own_globals=True)
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples include one that passed: the unbiased estimate of Chen et al. (2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -1,0 +1,214 @@
+"""Runs a generated program against its tests, confined, and gives a verdict.
+
+The sandbox protects the machine from the program. It does not protect the score from a program written to cheat:
+the tests run in the program's own interpreter, as they do in HumanEval and EvalPlus.
+"""
+
+import contextlib
+import enum
+import json
+import os
+import secrets
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy
+
+from dllm_runner.errors import Stopped, UserError
+from dllm_runner.scoring.code import bubblewrap
+
+OUTPUT_BYTES = 16 * 2**20
+SCRATCH_BYTES = 64 * 2**20
+# The time limit counts CPU time, so a busy machine changes no verdict. The clock only ends programs that wait.
+WALL_SECONDS_PER_CPU_SECOND = 5
+GRACE_SECONDS = 5  # After which a program that ignores its alarm is killed from outside.
+
+
+class Verdict(enum.StrEnum):
+    PASSED = "passed"
+    WRONG_ANSWER = "wrong answer"
+    ERROR = "error"
+    SYNTAX_ERROR = "syntax error"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out of memory"
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Tests:
+    """Python that raises when the program before it is wrong, and the limits on the two together."""
+
+    code: str
+    cpu_seconds: int = 10
+    memory_mb: int = 4096
+    own_globals: bool = False  # The tests see the program's names, but cannot overwrite them.
+
+
+class SandboxError(RuntimeError):
+    """The sandbox did not start, which says nothing about the program."""
+
+
+_DEATHS: dict[int, Outcome] = {
+    signal.SIGXCPU: Outcome(Verdict.TIMEOUT, "it used up its CPU time"),
+    signal.SIGALRM: Outcome(Verdict.TIMEOUT, "it waited for too long"),
+    signal.SIGKILL: Outcome(Verdict.OUT_OF_MEMORY, "the system killed it"),
+    signal.SIGXFSZ: Outcome(Verdict.ERROR, f"it wrote more than {OUTPUT_BYTES // 2**20} MB"),
+}
+
+
+class Sandbox:
+    """`kind` is `bubblewrap`, or `subprocess` for the limits without the isolation. Threads may share one."""
+
+    def __init__(self, kind: str = "bubblewrap") -> None:
+        self.kind = kind
+        self._running: set[subprocess.Popen] = set()
+        self._stopped = False
+        self._script = Path(__file__).with_name("inside_sandbox.py").read_text(encoding="utf-8")
+        # A virtual environment's own folder may be the user's project, so it stays out of sight.
+        self._python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+        self._libraries = [
+            str(prefix / folder)
+            for prefix in (Path(sys.base_prefix), Path(sys.base_prefix).resolve())
+            for folder in ("lib", sys.platlibdir)
+        ]
+        self._packages = [*site.getsitepackages(), str(Path(numpy.__file__).parents[1])]
+
+    def check(self) -> None:
+        """Refuses a sandbox that cannot pass a correct program on this machine."""
+        problem = bubblewrap.why_missing() if self.kind == "bubblewrap" else None
+        if problem is None:
+            try:
+                outcome = self.run("import numpy", Tests("assert numpy.ones(2).sum() == 2"))
+            except SandboxError as error:
+                problem = str(error)
+            else:
+                if outcome.verdict is Verdict.PASSED:
+                    return
+                problem = f"a correct program got the verdict '{outcome.verdict}': {outcome.reason}"
+        remedy = (
+            "Install bubblewrap (apt install bubblewrap) and allow it user namespaces. Or set sandbox to "
+            "'subprocess' (--sandbox subprocess), which lets generated code reach your files and the network."
+            if self.kind == "bubblewrap"
+            else "Generate and score on another machine."
+        )
+        raise UserError(f"The {self.kind} sandbox does not work here: {problem}. {remedy}")
+
+    def stop(self) -> None:
+        """Kills the programs that are running. They, and any later ones, raise Stopped."""
+        self._stopped = True
+        for process in self._running.copy():
+            _kill_group(process)
+
+    def run(self, program: str, tests: Tests) -> Outcome:
+        secret = secrets.token_hex(16)
+        wall_seconds = tests.cpu_seconds * WALL_SECONDS_PER_CPU_SECOND
+        # Files, not pipes: the program's limit on file size then covers its output, and nothing needs draining.
+        with tempfile.TemporaryFile() as report, tempfile.TemporaryFile() as output:
+            job = {
+                "program": program,
+                "tests": tests.code.replace("\r\n", "\n"),
+                "own_globals": tests.own_globals,
+                "cpu_seconds": tests.cpu_seconds,
+                "wall_seconds": wall_seconds,
+                "memory_bytes": tests.memory_mb * 2**20,
+                "output_bytes": OUTPUT_BYTES,
+                "packages": self._packages,
+                "report": report.fileno(),
+                "secret": secret,
+            }
+            death = self._execute(job, output, deadline=wall_seconds + GRACE_SECONDS)
+            report.seek(0)
+            lines = report.read().decode(errors="replace").split("\n")
+            if lines[0] != "started":
+                output.seek(0)
+                complaint = output.read(2000).decode(errors="replace").strip().rstrip(".")
+                raise SandboxError(complaint or "the sandbox ended before it ran anything")
+
+        for line in lines:
+            if line.startswith(secret):
+                verdict, reason = json.loads(line.removeprefix(secret))
+                if verdict == "invalid tests":
+                    raise UserError(f"The task's tests are not valid Python: {reason}. Correct the task.")
+                return Outcome(Verdict(verdict), reason)
+        return _DEATHS.get(death, Outcome(Verdict.ERROR, "it ended before its tests did"))
+
+    def _execute(self, job: dict, output: IO[bytes], deadline: float) -> int:
+        """Runs the job to its end. Returns the signal that ended it, if one did."""
+        with contextlib.ExitStack() as stack:
+            command = [self._python, "-B", "-P", "-S", "-X", "utf8", "-c", self._script]
+            descriptors = [job["report"]]
+            if self.kind == "bubblewrap":
+                descriptors.append(stack.enter_context(_file_of(bubblewrap.single_process_filter())).fileno())
+                readable = [self._python, *self._libraries, *self._packages]
+                command = [*bubblewrap.command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
+                scratch, start_in = bubblewrap.SCRATCH, "/"
+            else:
+                scratch = start_in = stack.enter_context(tempfile.TemporaryDirectory(prefix="dllm-program-"))
+            process = subprocess.Popen(
+                command,
+                stdin=stack.enter_context(_file_of(json.dumps(job).encode())),
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+                cwd=start_in,
+                env=self._environment(scratch),
+                start_new_session=True,
+            )
+            overdue = self._wait(process, deadline)
+        if overdue:
+            return signal.SIGALRM
+        # bubblewrap reports a signal as a shell does.
+        return process.returncode - 128 if self.kind == "bubblewrap" else -process.returncode
+
+    def _wait(self, process: subprocess.Popen, deadline: float) -> bool:
+        """Waits, and leaves nothing of the process's group behind. Returns whether the deadline came first."""
+        # `wait(timeout)` polls, which would add half to the time of a short program.
+        timer, began = threading.Timer(deadline, _kill_group, [process]), time.monotonic()
+        timer.start()
+        self._running.add(process)
+        try:
+            if not self._stopped:
+                process.wait()
+        finally:
+            self._running.discard(process)
+            timer.cancel()
+            _kill_group(process)
+            process.wait()
+        if self._stopped:
+            raise Stopped
+        return time.monotonic() - began >= deadline
+
+    def _environment(self, scratch: str) -> dict[str, str]:
+        return {
+            "HOME": scratch,
+            "TMPDIR": scratch,
+            "LD_LIBRARY_PATH": self._libraries[0],
+            "PYTHONHASHSEED": "0",  # The order of a set decides some verdicts.
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "MALLOC_ARENA_MAX": "1",  # Each further arena reserves address space, which is what is limited.
+        }
+
+
+def _file_of(content: bytes) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+def _kill_group(process: subprocess.Popen) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # The second is macOS's word for an empty group.
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,142 @@
+"""From a reply to the program that it meant: the entry point and what that needs, word for word."""
+
+import builtins
+import re
+from collections.abc import Collection, Iterable
+
+from dllm_runner.scoring.code.blocks import Block, find_blocks
+from dllm_runner.scoring.code.statements import Statement, error_line
+
+_DEMONSTRATION_NAMES = frozenset({"print", "input", "exit", "quit", "__name__"})
+_INTERPRETER_SETTING = re.compile(r"setrecursionlimit|set_int_max_str_digits")
+_STAR_IMPORT = re.compile(r"^from \S+ import \*", re.MULTILINE)
+
+
+def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: Collection[str] = ()) -> str:
+    """The program in a reply; empty when the reply defines none of the entry points `wanted`.
+
+    `header` is code that the prompt gave: the reply may continue its last function, repeat it or rely on it.
+    `also_keep` holds further names that the tests use.
+    """
+    _, closed, conclusion = reply.rpartition("</think>")
+    if closed and (program := sanitise(conclusion, wanted, header, also_keep)):
+        return program
+
+    written = _without_rivals(find_blocks(reply, header))
+    entry_points = _bound_by(s for s in written if s.kind != "import") & set(wanted)
+    if not entry_points:
+        return ""
+    redefined = {s.name for s in written if s.name}
+    given = [s for block in find_blocks(header) for s in block]
+    roots = {*wanted, *also_keep, *_bound_by(given)}
+    given = [s for s in given if s.name not in redefined]
+
+    kept = _needed([*given, *written], roots, entry_points)
+    kept.sort(key=lambda statement: statement.kind != "future")
+    return "\n\n".join(statement.text for statement in kept) + "\n"
+
+
+def sanitise_fill(fill: str, prefix: str, suffix: str, *, single_line: bool) -> str:
+    """The program that a fill between prefix and suffix meant, without what spills over its end."""
+    if opening_fence := re.match(r"\s*```\w*\n", fill):
+        fill = fill[opening_fence.end() :]
+    fill = fill.partition("```")[0]
+    if not fill.strip():
+        return prefix + fill + suffix
+    lines = fill.split("\n")
+    if single_line:
+        return prefix + next(line for line in lines if line.strip()) + "\n" + suffix
+    shorter = ("\n".join(lines[:length]) + "\n" for length in range(len(lines), 0, -1))
+    programs = (prefix + middle + suffix for middle in (fill, *shorter))
+    return next((program for program in programs if error_line(program) is None), prefix + fill + suffix)
+
+
+def _bound_by(statements: Iterable[Statement]) -> set[str]:
+    return {name for statement in statements for name in statement.binds}
+
+
+def _without_rivals(blocks: list[Block]) -> list[Statement]:
+    """The statements, with each name taken from one block. The tests never have a say in which.
+
+    A finished definition beats a stub or a cut-off copy. Among equals the first block wins, unless the prose
+    announces a correction, and inside that block Python's own rule holds.
+    """
+    block_of = {statement: number for number, block in enumerate(blocks) for statement in block}
+    winners = set()
+    for name in {statement.name for statement in block_of if statement.name}:
+        versions = [statement for statement in block_of if statement.name == name]
+        ranks = {version: _rank(version, versions) for version in versions}
+        best = max(versions, key=ranks.__getitem__)
+        winners |= {v for v in versions if ranks[v] == ranks[best] and block_of[v] == block_of[best]}
+
+    # A name's home is where it is defined, else the first block with a definition that binds it, else the first.
+    home = {winner.name: block_of[winner] for winner in winners}
+    main_blocks = set(home.values())
+    for statement in sorted(block_of, key=lambda statement: block_of[statement] not in main_blocks):
+        for name in statement.binds:
+            home.setdefault(name, block_of[statement])
+
+    def stays(statement: Statement) -> bool:
+        if statement.name:
+            return statement in winners
+        if statement.kind == "import":  # Unless it is an example's `from solution import f`.
+            return not any(w.name in statement.binds and block_of[w] < block_of[statement] for w in winners)
+        return not statement.binds or any(home[name] == block_of[statement] for name in statement.binds)
+
+    return list(filter(stays, block_of))
+
+
+def _rank(version: Statement, versions: list[Statement]) -> tuple[int, ...]:
+    """A copy that is cut off can still be valid. It is known by being the start of another, or an echo of one."""
+    others = [*versions[: versions.index(version)], *(v for v in versions if len(v.text) > len(version.text))]
+    is_copy = any(other.text.startswith(version.text) and not other.damaged for other in others)
+    return not version.is_stub, not is_copy, version.returns, not version.damaged, version.revision
+
+
+def _needed(statements: list[Statement], roots: set[str], entry_points: set[str]) -> list[Statement]:
+    """The statements that the roots depend on: those that bind their names, and those that fill their tables."""
+    definitions = [statement for statement in statements if statement.name]
+    functions = {statement.name for statement in definitions if statement.kind == "function"}
+    variables = {name for s in statements if s.kind != "import" for name in s.binds - {s.name}}
+    reaches = {statement: _reach(statement, definitions) for statement in statements}
+    candidates, seen = [], set(dir(builtins))
+    for statement in statements:
+        if not _is_example(statement, reaches[statement], entry_points, seen):
+            candidates.append(statement)
+        seen |= statement.binds
+
+    def is_needed(statement: Statement, names: set[str]) -> bool:
+        if statement.binds & names or statement.kind == "future" or _STAR_IMPORT.search(statement.text):
+            return True
+        if statement.kind != "other" or reaches[statement] & entry_points & functions:
+            return False
+        touched = (statement.uses - functions - set(dir(builtins))) | (reaches[statement] & variables)
+        is_setting = _INTERPRETER_SETTING.search(statement.text) is not None
+        return is_setting or (statement.has_effects and bool(touched & names))
+
+    names = set(roots)
+    while True:
+        kept = [statement for statement in candidates if is_needed(statement, names)]
+        used = {name for statement in kept for name in statement.uses}
+        if used <= names:
+            return kept
+        names |= used
+
+
+def _reach(statement: Statement, definitions: list[Statement]) -> set[str]:
+    """The global names that running a statement may touch, through the functions that it calls."""
+    names = set(statement.uses)
+    while more := {n for d in definitions if d.name in names for n in d.uses} - names:
+        names |= more
+    return names
+
+
+def _is_example(statement: Statement, reach: set[str], entry_points: set[str], seen: set[str]) -> bool:
+    if statement.kind != "other":
+        return statement.kind == "assert"
+    if statement.binds & entry_points:  # `f = cache(f)`.
+        return "__name__" in statement.uses
+    if statement.uses & _DEMONSTRATION_NAMES:
+        return True
+    # `max = f([1, 2])` would replace something that f relies on.
+    return bool(reach & entry_points and statement.binds & seen)

@@ -1,0 +1,69 @@
+"""Recognises a code task, stock or the user's own, and says how its documents become problems."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from dllm_runner.errors import UserError
+from dllm_runner.scoring.code import problems
+from dllm_runner.scoring.code.builtin import benchmark_of, stock_metric
+from dllm_runner.scoring.code.problems import Doc, Problem
+from dllm_runner.scoring.code.sandbox import Tests
+from dllm_runner.scoring.code.task import CodeSpec
+from dllm_runner.scoring.sections import fill_in, read_section
+
+_HUMANEVAL = "openai/openai_humaneval"
+_KEYS = {
+    **dict.fromkeys(("tests", "entry_point", "header", "suffix"), str),
+    "single_line": bool,
+    "k": list,
+    "cpu_seconds": int,
+    "memory_mb": int,
+}
+_LEAST = {"cpu_seconds": 1, "memory_mb": 256}  # Python and numpy alone reserve most of that memory.
+
+
+def code_spec(config: dict[str, Any], locate_dataset: Callable[[str], str]) -> CodeSpec | None:
+    if (section := read_section(config, "code", _KEYS, required="tests")) is not None:
+        return _own_spec(section)
+    if not (metric := stock_metric(config)):
+        return None
+    data = Path(config.get("dataset_path") or "").name
+    if benchmark_of(metric["metric"]) == "mbpp":
+        return CodeSpec(problems.mbpp, stock_name="pass_at_1", extended=data == "mbppplus")
+    ks = _checked_ks(metric.get("k", 1))
+    if data != "humanevalplus":
+        return CodeSpec(problems.humaneval, ks)
+    originals = {doc["task_id"]: doc for doc in datasets.load_dataset(locate_dataset(_HUMANEVAL), split="test")}
+    return CodeSpec(lambda doc: problems.humaneval_plus(doc, originals[doc["task_id"]]), ks, extended=True)
+
+
+def _own_spec(section: dict[str, Any]) -> CodeSpec:
+    for key, least in _LEAST.items():
+        if section.get(key, least) < least:
+            raise UserError(f"metadata.code.{key} must be at least {least}, not {section[key]}.")
+    ks = _checked_ks(section.get("k", 1))
+    return CodeSpec(partial(_own_problem, section), ks, masks_before_suffix="suffix" in section)
+
+
+def _own_problem(section: dict[str, Any], doc: Doc) -> Problem:
+    texts: dict[str, Any] = {
+        key: fill_in(value, doc, is_name=key == "entry_point")
+        for key, value in section.items()
+        if isinstance(value, str)
+    }
+    if not texts["tests"].strip():
+        raise UserError(f"The document {str(dict(doc))[:100]} has no tests, so any program would pass. Add some.")
+    tests = Tests(texts.pop("tests"), **{key: section[key] for key in _LEAST if key in section})
+    return Problem(str(doc.get("task_id", "")), tests, single_line=section.get("single_line", False), **texts)
+
+
+def _checked_ks(ks: Any) -> tuple[int, ...]:
+    """Those beyond 1, which is always reported."""
+    ks = ks if isinstance(ks, list) else [ks]
+    if not all(type(k) is int and k >= 1 for k in ks):
+        raise UserError(f"The task's k must be whole numbers from 1 up, not {ks!r}.")
+    return tuple(k for k in ks if k > 1)

@@ -1,0 +1,170 @@
+"""A task whose replies are programs: each is scored as the harness would extract it, and again sanitised."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+from lm_eval.api.filter import FilterEnsemble
+from lm_eval.api.metrics import mean
+from lm_eval.api.task import ConfigurableTask
+
+from dllm_runner.scoring.code.problems import Doc, Problem, pass_at_k
+from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
+from dllm_runner.scoring.code.statements import essence
+from dllm_runner.scoring.filters import SANITIZED, build_filter
+
+_MOST_PROGRAMS = 16
+_USUAL_KS = (10, 100)
+_NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that the tests call")
+
+
+class WholeProgram(str):
+    """A reply that is a program already, as EvalPlus's `solution` is. The stock score takes it as it stands."""
+
+
+class _Sanitised(list[str]):
+    """lm-eval does not tell `process_results` which filter made its input."""
+
+
+@dataclass(frozen=True)
+class CodeSpec:
+    problem_of: Callable[[Doc], Problem]
+    ks: tuple[int, ...] = ()
+    stock_name: str | None = None  # What lm-eval calls pass@1 in this task, if not that.
+    extended: bool = False
+    masks_before_suffix: bool = False
+
+
+class CodeTask(ConfigurableTask):
+    _filters: list[FilterEnsemble]
+
+    def __init__(self, config: dict[str, Any], spec: CodeSpec, sandbox: Sandbox) -> None:
+        self.spec, self._sandbox = spec, sandbox
+        self._outcomes: dict[tuple[Hashable, Tests], Outcome] = {}
+        self._locks: dict[tuple[Hashable, Tests], threading.Lock] = {}
+        self.scoring_threads = _parallel_programs()
+        self.scoring_settings = {"sandbox": sandbox.kind}
+
+        arguments = config.get("generation_kwargs") or {}
+        stops = arguments.get("until", [config.get("fewshot_delimiter", "\n\n")])
+        self._stops = [stops] if isinstance(stops, str) else list(stops or ())
+        # A stop such as "\ndef" would cut off a fenced function. Only a one-line gap is surely over at its stop.
+        until = ["\n"] if "\n" in self._stops else []
+        changes: dict[str, Any] = {
+            "generation_kwargs": arguments | {"until": until},
+            "metric_list": [],
+            "unsafe_code": True,
+        }
+        super().__init__(config=config | changes)
+        stock = self._filters if config.get("filter_list") else [build_filter("none", self._join)]
+        self._filters = [
+            *(build_filter(ensemble.name, partial(self._as_stock, ensemble)) for ensemble in stock),
+            build_filter(SANITIZED, self._sanitise),
+        ]
+
+    def check(self) -> None:
+        self._sandbox.check()
+
+    def stop_scoring(self) -> None:
+        self._sandbox.stop()
+
+    def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> Any:
+        instance = super().construct_requests(doc, ctx, **kwargs)
+        problem = self.spec.problem_of(doc)  # For every task, so that a faulty document shows before the model loads.
+        if self.spec.masks_before_suffix:
+            instance.arguments = (ctx, instance.arguments[1] | {"suffix": problem.suffix})
+        return instance
+
+    def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
+        (programs,) = results
+        problem = self.spec.problem_of(doc)
+        first_name = None if isinstance(programs, _Sanitised) else self.spec.stock_name
+        outcomes = [self._judge(program, problem) for program in programs]
+        scores = {}
+        for suffix, which in self._suites.items():
+            passed = sum(outcome[which].verdict is Verdict.PASSED for outcome in outcomes)
+            for k in (k for k in self._ks if k <= len(outcomes)):
+                name = first_name if first_name and k == 1 else f"pass@{k}"
+                scores[name + suffix] = pass_at_k(len(outcomes), passed, k)
+        return scores
+
+    def sample_details(self, doc_id: int, doc: Doc, replies: list[str]) -> dict[str, Any]:
+        problem = self.spec.problem_of(doc)
+        outcomes = [self._judge(program, problem) for program in self._sanitise(replies, doc)]
+        details: dict[str, Any] = {
+            "task_id": problem.task_id or doc_id,
+            "verdicts": [full.verdict.value for _, full in outcomes],
+            "reasons": [full.reason for _, full in outcomes],
+        }
+        if self.spec.extended:
+            details["base_verdicts"] = [base.verdict.value for base, _ in outcomes]
+        if any(whole := [isinstance(reply, WholeProgram) for reply in replies]):
+            details["whole_programs"] = whole
+        return details
+
+    def is_finished(self, reply: str) -> bool:
+        """Whether a reply that filled the canvas was past its answer by then. A gap is meant to be filled."""
+        after_return = reply.partition("return")[2]
+        return self.spec.masks_before_suffix or any(stop in after_return for stop in (*self._stops, "```"))
+
+    def aggregation(self) -> dict[str, Callable[[list[float]], float]]:
+        return dict.fromkeys(self.higher_is_better(), mean)
+
+    def higher_is_better(self) -> dict[str, bool]:
+        names = [*filter(None, [self.spec.stock_name]), *(f"pass@{k}" for k in self._ks)]
+        return {name + suffix: True for suffix in self._suites for name in names}
+
+    @property
+    def _ks(self) -> list[int]:
+        samples = self.config.repeats
+        return sorted(k for k in {1, *(self.spec.ks or (*_USUAL_KS, samples))} if k <= samples)
+
+    @property
+    def _suites(self) -> dict[str, int]:
+        """The end of each metric's name, and which of a program's two outcomes it counts."""
+        return {"": 1, "_base": 0} if self.spec.extended else {"": 1}
+
+    def _judge(self, program: str, problem: Problem) -> tuple[Outcome, Outcome]:
+        """The outcome on the base tests, and on all the tests."""
+        base = self._run_once(program, problem.tests) if program.strip() else _NO_CODE
+        if problem.extended_tests and base.verdict is Verdict.PASSED:
+            return base, self._run_once(program, problem.extended_tests)
+        return base, base
+
+    def _run_once(self, program: str, tests: Tests) -> Outcome:
+        key = essence(program), tests
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._outcomes:
+                self._outcomes[key] = self._sandbox.run(program, tests)
+        return self._outcomes[key]
+
+    def _as_stock(self, ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> list[str]:
+        """What the task's own filter makes of the replies, had decoding ended at the task's stops."""
+        stop = re.compile("|".join(map(re.escape, self._stops)) or r"\Z")
+        instance = SimpleNamespace(resps=[stop.split(reply)[0] for reply in replies], doc=doc, filtered_resps={})
+        ensemble.apply([instance])
+        programs = instance.filtered_resps[ensemble.name]
+        programs = [programs] if isinstance(programs, str) else programs
+        return [reply if isinstance(reply, WholeProgram) else p for reply, p in zip(replies, programs, strict=False)]
+
+    def _join(self, replies: list[str], doc: Doc) -> list[str]:
+        problem = self.spec.problem_of(doc)
+        return [problem.header + reply + (problem.suffix or "") for reply in replies]
+
+    def _sanitise(self, replies: list[str], doc: Doc) -> _Sanitised:
+        problem = self.spec.problem_of(doc)
+        leave_whole = problem.suffix is not None  # There is no telling a whole program's fill from the rest.
+        return _Sanitised(
+            reply if leave_whole and isinstance(reply, WholeProgram) else problem.program_in(reply) for reply in replies
+        )
+
+
+def _parallel_programs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, _MOST_PROGRAMS, psutil.virtual_memory().total // (Tests.memory_mb * 2**20)))

@@ -1,0 +1,64 @@
+"""Counting the replies that went wrong before any metric saw them, and saying what would help."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dllm_runner.scoring.filters import SANITIZED, TOLERANT
+from dllm_runner.scoring.judge import MISSING_VERDICT
+
+_NOTHING = ([""], [None], ["[invalid]"])
+_FIRST_LOOK = 20  # Replies.
+_COMMON = 0.25
+_ADVICE = {
+    "empty": (
+        "are empty. The model ends at once: try --confidence-eos-eot-inf or a smaller --block-length, and check "
+        "--apply-chat-template and --until."
+    ),
+    "cut_off": "filled the canvas and may be cut off. Try a larger --max-new-tokens.",
+    "unextractable": (
+        "hold no answer in the form that the task looks for. Read some in samples.jsonl; --num-fewshot shows the "
+        "model the form."
+    ),
+}
+
+
+class Diagnosis:
+    def __init__(self, task_name: str, is_finished: Callable[[str], bool] | None = None) -> None:
+        """`is_finished` tells a reply that only ran on after its answer from one that was cut off."""
+        self._task_name, self._is_finished = task_name, is_finished or (lambda _: False)
+        self._unjudged = ""
+        self._counts: Counter[str] = Counter()
+        self._warned: set[str] = set()
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: self._counts[name] for name in ("replies", *_ADVICE)}
+
+    def add(self, sample: dict[str, Any], filter_name: str) -> None:
+        # A filter keeps either a value for each reply, or one for them all.
+        extracted = (sample["extracted"].get(name, []) for name in (filter_name, SANITIZED, TOLERANT))
+        extracts = [values if isinstance(values, list) else [values] for values in extracted]
+        for index, (reply, reason) in enumerate(zip(sample["replies"], sample["finish_reasons"], strict=True)):
+            if isinstance(reply, str):
+                found_nothing = any(values[index : index + 1] in _NOTHING for values in extracts)
+                self._counts["replies"] += 1
+                self._counts["empty"] += not reply.strip()
+                self._counts["cut_off"] += reason == "length" and not self._is_finished(reply)
+                self._counts["unextractable"] += bool(reply.strip()) and found_nothing
+        if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])) and not self._unjudged:
+            self._unjudged = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
+
+    def new_warnings(self, *, finished: bool) -> Iterator[str]:
+        replies = self._counts["replies"]
+        if self._unjudged and "unjudged" not in self._warned:
+            self._warned.add("unjudged")
+            yield (
+                f"{self._task_name}: some judgements failed, and are left out of the score. The same command asks "
+                f"for them again. The first: {self._unjudged}"
+            )
+        for kind, advice in _ADVICE.items():
+            common = self._counts[kind] > _COMMON * replies and (finished or replies >= _FIRST_LOOK)
+            if common and kind not in self._warned:
+                self._warned.add(kind)
+                yield f"{self._task_name}: {self._counts[kind]} of the first {replies} replies {advice}"

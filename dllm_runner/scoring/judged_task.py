@@ -1,0 +1,90 @@
+"""A task whose open answers are graded by another model, with a rubric from the task's file."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.metrics import mean
+from lm_eval.api.task import ConfigurableTask
+
+from dllm_runner.errors import UserError
+from dllm_runner.options import Options
+from dllm_runner.scoring.filters import build_filter
+from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, SAVED_VERDICTS, Endpoint, Judge, Judgement
+from dllm_runner.scoring.sections import fill_in, read_section
+
+_SCORE, _MISSING = "judge_score", "judge_missing"
+_DEFAULT_VERDICTS = {"correct": 1, "incorrect": 0}
+_PROBE = "\0reply\0"
+
+
+def judge_section(config: dict[str, Any]) -> dict[str, Any] | None:
+    return read_section(config, "judge", {"rubric": str, "verdicts": dict}, required="rubric")
+
+
+class JudgedTask(ConfigurableTask):
+    scoring_threads = 8
+    optional_values = ((_SCORE, "none"),)  # A document whose judgement failed has none.
+
+    def __init__(self, config: dict[str, Any], section: dict[str, Any], options: Options) -> None:
+        if not (options.judge_url and options.judge_model):
+            raise UserError(
+                "Its answers are graded by a judge. Pass --judge-url and --judge-model, and put the key, if there "
+                f"is one, in the environment variable {KEY_VARIABLE}."
+            )
+        if config.get("filter_list") or config.get("metric_list") or config.get("process_results"):
+            raise UserError(
+                "The judge reads the whole reply and gives the score. Remove the task's filters and metrics."
+            )
+        self._rubric, self._scores = section["rubric"], _checked_scores(section.get("verdicts", _DEFAULT_VERDICTS))
+        endpoint = Endpoint(options.judge_url, options.judge_model, os.environ.get(KEY_VARIABLE, "").strip())
+        self._judge = Judge(endpoint, Path(options.output).expanduser() / SAVED_VERDICTS if options.output else None)
+        self.scoring_settings = {"judge_model": options.judge_model}
+
+        super().__init__(config=config | {"metric_list": []})
+        self._filters = [build_filter("none", lambda replies, _doc: replies)]
+        if _PROBE not in self._question(self.task_docs[0], _PROBE):
+            raise UserError("The rubric never shows the judge the reply. Put {{reply}} in it.")
+
+    def check(self) -> None:
+        self._judge.check()
+
+    def stop_scoring(self) -> None:
+        self._judge.stop()
+
+    def sample_details(self, doc_id: int, doc: Mapping[str, Any], replies: list[str]) -> dict[str, Any]:
+        judgements = self._judgements(doc, replies)
+        return {
+            "verdicts": [judgement.verdict or MISSING_VERDICT for judgement in judgements],
+            "reasons": [judgement.explanation for judgement in judgements],
+        }
+
+    def aggregation(self) -> dict[str, Callable[[list[float]], float]]:
+        return {_SCORE: mean, _MISSING: mean}
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return {_SCORE: True, _MISSING: False}
+
+    def process_results(self, doc: Mapping[str, Any], results: list[list[str]]) -> dict[str, float]:
+        verdicts = [judgement.verdict for judgement in self._judgements(doc, results[0])]
+        scores = [self._scores[verdict] for verdict in verdicts if verdict is not None]
+        return ({_SCORE: mean(scores)} if scores else {}) | {_MISSING: 1 - len(scores) / len(verdicts)}
+
+    def _judgements(self, doc: Mapping[str, Any], replies: list[str]) -> list[Judgement]:
+        return [self._judge.judge(self._question(doc, reply), self._scores) for reply in replies]
+
+    def _question(self, doc: Mapping[str, Any], reply: str) -> str:
+        own = {"prompt": self.doc_to_text(doc), "target": self.doc_to_target(doc)}
+        return fill_in(self._rubric, own | dict(doc) | {"reply": reply})
+
+
+def _checked_scores(verdicts: dict[Any, Any]) -> dict[str, float]:
+    # YAML reads a bare yes or no as a truth value.
+    named = {("yes" if name else "no") if isinstance(name, bool) else str(name): v for name, v in verdicts.items()}
+    if len(named) < 2 or MISSING_VERDICT in named or not all(type(score) in (int, float) for score in named.values()):
+        raise UserError(
+            f"metadata.judge.verdicts must give numbers to two or more verdicts, none named {MISSING_VERDICT}. "
+            "For example: {good: 1, partly: 0.5, bad: 0}."
+        )
+    return named

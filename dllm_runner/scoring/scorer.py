@@ -1,0 +1,83 @@
+"""Scoring one document, by the task's own filters and metrics."""
+
+import math
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from lm_eval.api.task import Task
+
+from dllm_runner.answers import Answer
+from dllm_runner.prompts.preparation import Document
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredDocument:
+    document: Document
+    answers: list[Answer]
+    values: dict[tuple[str, str], Any]  # By metric and filter, as lm-eval aggregates them.
+    sample: dict[str, Any]  # Its line in samples.jsonl.
+
+
+def harness_response(kind: str, answer: Answer) -> Any:
+    """An answer in the form that lm-eval expects for a request type."""
+    if kind == "generate_until":
+        return answer.text
+    return answer.loglikelihood if kind == "loglikelihood_rolling" else (answer.loglikelihood, bool(answer.is_greedy))
+
+
+def score_document(task: Task, document: Document, answers: list[Answer]) -> ScoredDocument:
+    """`answers` has each instance's repeats in a row."""
+    remaining = iter(answers)
+    instances = [copy(instance) for instance in document.instances]
+    for instance in instances:
+        instance.resps = [harness_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
+        instance.filtered_resps = {}
+    for ensemble in task._filters:
+        ensemble.apply(instances)
+
+    first = instances[0]
+    values: dict[tuple[str, str], Any] = {}
+    for name in first.filtered_resps:
+        metrics = task.process_results(first.doc, [instance.filtered_resps[name] for instance in instances])
+        values |= {(metric, name): value for metric, value in metrics.items()}
+
+    replies = [answer.loglikelihood if answer.text is None else answer.text for answer in answers]
+    sample = {
+        "task": document.task,
+        "doc_id": document.doc_id,
+        "doc": first.doc,
+        "prompt": first.args[0],
+        "target": task.doc_to_target(first.doc),
+        "replies": replies,
+        "extracted": first.filtered_resps,
+        "metrics": {f"{metric},{name}": value for (metric, name), value in values.items()},
+        "finish_reasons": [answer.finish_reason for answer in answers],
+        "keys": [label.key for label in document.requests],
+    }
+    if scored := [instance for instance in instances if instance.request_type == "loglikelihood"]:
+        sample["choices"] = [instance.args[1] for instance in scored]
+        if len({instance.args[0] for instance in scored}) > 1:
+            sample["contexts"] = [instance.args[0] for instance in scored]
+    if task.OUTPUT_TYPE == "multiple_choice":
+        choices = [instance for instance in instances if instance.args[0] or not first.args[0]]  # Not the baselines.
+        likeliest = int(np.argmax([instance.resps[0][0] for instance in choices]))
+        sample["extracted"] = dict.fromkeys(first.filtered_resps, likeliest)
+    if details := getattr(task, "sample_details", None):
+        sample["details"] = details(document.doc_id, first.doc, replies)
+    return ScoredDocument(document, answers, values, as_json(sample))
+
+
+def as_json(value: Any) -> Any:
+    """Only what strict JSON can hold: numbers that are not finite become None, and strange objects become text."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    return [as_json(item) for item in value] if isinstance(value, list | tuple | set) else str(value)

@@ -1,0 +1,107 @@
+"""A task's scored documents so far, and the harness's aggregation of them."""
+
+import io
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any
+from unittest import mock
+
+from lm_eval.api import metrics
+from lm_eval.evaluator_utils import _compute_task_aggregations
+
+from dllm_runner.answers import Cost
+from dllm_runner.prompts.preparation import PreparedTask
+from dllm_runner.scoring.diagnosis import Diagnosis
+from dllm_runner.scoring.scorer import ScoredDocument
+
+_PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
+# lm-eval resamples 100,000 times for a standard error that has no formula, which takes minutes on a large task.
+# 1,000 resamples already give it to about 2%.
+_MOST_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLED_VALUES = 100_000, 1_000, 20_000_000
+
+
+def choose_primary(keys: Iterable[str], wanted: str | None) -> str | None:
+    """Among keys such as "acc,none": the wanted one, by key or by metric, else the first."""
+    keys = [key for key in keys if "," in key and "_stderr," not in key]
+    return next((key for key in keys if wanted in (key, key.rpartition(",")[0])), next(iter(keys), None))
+
+
+class Tally:
+    def __init__(self, prepared: PreparedTask) -> None:
+        self.prepared = prepared
+        self.scored: list[ScoredDocument] = []
+        self.diagnosis = Diagnosis(prepared.name, getattr(prepared.task, "is_finished", None))
+        self.primary = ""
+        self.running_score: float | None = None
+        self._primary_values: list[Any] = []
+        self._next_estimate = 1
+        self._sum = 0.0
+
+    @property
+    def complete(self) -> bool:
+        return len(self.scored) == len(self.prepared.documents)
+
+    @property
+    def bounds(self) -> dict[str, str]:
+        """A diffusion model's likelihood is a lower bound, so what is derived from it is an upper one."""
+        return {name: "upper bound" for name, how in self.prepared.task.aggregation().items() if how in _PERPLEXITIES}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        truncated = {"truncated_prompts": sum(scored.document.truncated for scored in self.scored)}
+        return truncated | (self.diagnosis.counts if self.prepared.generates else {})
+
+    @property
+    def cost(self) -> dict[str, Any]:
+        total = Cost()
+        for answer in (answer for scored in self.in_order() for answer in scored.answers):
+            total.add(answer.cost)
+        return total.to_result(of_replies=self.prepared.generates)
+
+    def add(self, scored: ScoredDocument) -> None:
+        self.scored.append(scored)
+        if not self.primary:
+            declared = list(self.prepared.task.aggregation())
+            keys = [*scored.values, *getattr(self.prepared.task, "optional_values", ())]
+            ranked = sorted(keys, key=lambda key: declared.index(key[0]) if key[0] in declared else len(declared))
+            self.primary = choose_primary(map(",".join, ranked), self.prepared.options.primary_metric) or ""
+        metric, _, filter_name = self.primary.rpartition(",")
+        self.diagnosis.add(scored.sample, filter_name)
+        if (metric, filter_name) in scored.values:
+            self._update_running_score(metric, scored.values[metric, filter_name])
+
+    def in_order(self) -> list[ScoredDocument]:
+        return sorted(self.scored, key=lambda scored: scored.document.doc_id)
+
+    def aggregate(self) -> dict[str, Any]:
+        """The task's entry in `results`, as lm-eval makes it."""
+        values = defaultdict(list)
+        for scored in self.in_order():
+            for key, value in scored.values.items():
+                values[key].append(value)
+        resamples = min(max(_RESAMPLED_VALUES // len(self.scored), _FEWEST_RESAMPLES), _MOST_RESAMPLES)
+        task, name = self.prepared.task, self.prepared.name
+        # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
+        ):
+            scores, length = _compute_task_aggregations(task, values, resamples)
+        for key in getattr(task, "optional_values", ()):
+            scores.setdefault(",".join(key), math.nan)
+        return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}
+
+    def _update_running_score(self, metric: str, value: Any) -> None:
+        aggregation = self.prepared.task.aggregation().get(metric, metrics.mean)
+        self._primary_values.append(value)
+        count = len(self._primary_values)
+        if aggregation is metrics.mean:
+            self._sum += value
+            self.running_score = float(self._sum / count)
+        elif aggregation in _PERPLEXITIES and (count >= self._next_estimate or self.complete):
+            self._next_estimate = count + count // 50 + 1  # Each estimate reads every value, so space them out.
+            self.running_score = float(aggregation(self._primary_values))

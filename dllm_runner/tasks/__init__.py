@@ -1,0 +1,1 @@
+"""Names and files to loaded tasks, and the tasks that we ship."""

@@ -1,0 +1,154 @@
+"""Mistakes that show in the text of someone's YAML task, reported with the file, the line and the key."""
+
+import ast
+import importlib.util
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from lm_eval.api import registry
+from lm_eval.api.task import ALL_OUTPUT_TYPES
+from lm_eval.config.group import GroupConfig
+from lm_eval.config.task import TaskConfig
+from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.utils import env as templates
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
+
+_TASK_KEYS = {field.name for field in fields(TaskConfig)} | {"include", "task_list"}
+_GROUP_KEYS = {field.name for field in fields(GroupConfig)}
+TEMPLATE_KEYS = ("doc_to_text", "doc_to_target", "doc_to_choice", "description", "gen_prefix")
+_KINDS: dict[type, tuple[str, tuple[str, ...]]] = {
+    str: ("text", ("task", "dataset_path", "output_type", "target_delimiter", "fewshot_delimiter", "gen_prefix")),
+    int: ("a whole number", ("num_fewshot", "repeats")),
+    list: ("a list, each item led by a dash", ("metric_list", "filter_list")),
+    dict: ("indented keys and values", ("dataset_kwargs", "generation_kwargs", "fewshot_config")),
+}
+
+
+def check_readable(path: Path) -> None:
+    read_keys(path)
+    try:
+        load_yaml(path, resolve_func=False)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path}: lm-eval cannot read it ({' '.join(str(error).split())}). Correct that.") from None
+
+
+def check_task_file(path: Path, overrides: dict[str, Any] | None = None) -> None:
+    """Everything that shows without loading the data or running the task's code. A group may add `overrides`."""
+    written = read_keys(path)
+    _check_no_repeats(written)
+    keys = {key.name: key for key in written}
+    for key in keys.values():
+        _check_functions(key)
+    config = load_yaml(path, resolve_func=False)
+    if "class" in config:
+        return  # The class decides what its keys mean.
+
+    is_group = "group" in config
+    known = _TASK_KEYS | _GROUP_KEYS if is_group else _TASK_KEYS
+    for name, key in keys.items():
+        if name not in known and name != "<<":
+            raise UserError(f"{key}: lm-eval has no such key.{did_you_mean(name, known)} Correct or delete it.")
+        if config.get(name) is not None and not any(key.functions()) and not (is_group and name == "task"):
+            try:
+                _check_value(name, config)
+            except UserError as error:
+                raise UserError(f"{key}: {error}") from None
+    _check_complete(path, config | (overrides or {}))
+
+
+def _check_no_repeats(keys: list[Key]) -> None:
+    first: dict[tuple[Path, str], Key] = {}
+    for key in keys:
+        earlier = first.setdefault((key.path, key.name), key)
+        if earlier.line != key.line and str(earlier.value.value) != str(key.value.value):
+            raise UserError(f"{key}: line {earlier.line} sets this key too. Keep one of them.")
+
+
+def _check_functions(key: Key) -> None:
+    for module, file, function in key.functions():
+        if not module:
+            raise UserError(f"{key}: write `!function module.{function}`, where module.py lies beside this file.")
+        if not file.is_file():
+            package = module.partition(".")[0]
+            if not package or importlib.util.find_spec(package) is None:
+                raise UserError(f"{key}: there is no file {file}, and no installed module {module!r}. Add it.")
+            continue
+        try:
+            ast.parse(file.read_bytes())
+        except SyntaxError as error:
+            raise UserError(f"{key}: {file}, line {error.lineno}, is not valid Python: {error.msg}.") from None
+
+
+def _check_value(name: str, config: dict[str, Any]) -> None:
+    value = config[name]
+    for kind, (words, names) in _KINDS.items():
+        if name in names and not isinstance(value, kind):
+            raise UserError(f"expected {words}, not {value!r}.")
+    if name in TEMPLATE_KEYS and isinstance(value, str):
+        try:
+            templates.from_string(value)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"not a valid Jinja template: {error.message}") from None
+    if check := _VALUE_CHECKS.get(name):
+        check(value, config)
+
+
+def _check_known(what: str, value: Any, known: Collection[str]) -> None:
+    # A `!function` reads as an absolute path here.
+    if not isinstance(value, str) or (value not in known and not Path(value).is_absolute()):
+        advice = did_you_mean(str(value), known) or f" Choose from {', '.join(sorted(known))}."
+        raise UserError(f"there is no {what} {value!r}.{advice}")
+
+
+def _check_items(items: Any, *names: str) -> None:
+    for item in items if isinstance(items, list) else [None]:
+        if not isinstance(item, dict) or not item.keys() >= set(names):
+            raise UserError(f"expected a list whose items have {' and '.join(names)}, not {items!r}.")
+
+
+def _check_metrics(metrics: list[Any], config: dict[str, Any]) -> None:
+    _check_items(metrics, "metric")
+    if _runs_own_code(config):
+        return
+    for metric in metrics:
+        # Any other name is looked up in Hugging Face's `evaluate`, so only a near miss is surely a slip.
+        if did_you_mean(str(metric["metric"]), registry.metric_registry.keys()) and not metric.get("hf_evaluate"):
+            _check_known("metric", metric["metric"], registry.metric_registry.keys())
+        _check_known("aggregation", metric.get("aggregation", "mean"), registry.aggregation_registry.keys())
+
+
+def _check_filters(pipelines: list[Any], config: dict[str, Any]) -> None:
+    _check_items(pipelines, "name", "filter")
+    for pipeline in pipelines:
+        _check_items(pipeline["filter"], "function")
+        for step in pipeline["filter"] if not _runs_own_code(config) else ():
+            _check_known("filter", step["function"], registry.filter_registry.keys())
+
+
+def _runs_own_code(config: dict[str, Any]) -> bool:
+    """Such a task can name metrics and filters of its own."""
+    return any(isinstance(value, str) and Path(value).is_absolute() for value in config.values())
+
+
+_VALUE_CHECKS: dict[str, Callable[[Any, dict[str, Any]], None]] = {
+    "output_type": lambda value, _: _check_known("output type", value, ALL_OUTPUT_TYPES),
+    "metric_list": _check_metrics,
+    "filter_list": _check_filters,
+}
+
+
+def _check_complete(path: Path, config: dict[str, Any]) -> None:
+    needed: list[tuple[str, ...]] = [("task",)]
+    if "group" not in config:
+        needed += [("dataset_path", "custom_dataset"), ("test_split", "validation_split")]
+        needed += [("doc_to_text", "use_prompt"), ("doc_to_target", "use_prompt")]
+        needed += [("doc_to_choice", "use_prompt")] if config.get("output_type") == "multiple_choice" else []
+    for names in needed:
+        if all(config.get(name) is None for name in names):
+            raise UserError(f"{path}: the key {names[0]!r} is missing or empty. Add it.")

@@ -1,0 +1,73 @@
+"""An editable copy of a stock task or group: the same files, in the same layout."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lm_eval.tasks._index import Entry, Kind
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.tasks.catalog.index import STOCK_TASKS, build_index
+from dllm_runner.tasks.catalog.yaml_keys import read_keys
+
+
+def copy_task(name: str, folder: Path, include_path: Sequence[str] = ()) -> list[Path]:
+    """Copies everything that defines `name`, and returns the copies, its own file first. No edit is overwritten."""
+    index = build_index(include_path)
+    if name not in index:
+        raise UserError(f"There is no task {name!r}.{did_you_mean(name, index)} `dllm-eval tasks` lists them.")
+    sources = list(dict.fromkeys(file for path in _task_files(name, index) for file in _needed_files(path)))
+    # Includes can lead up and across, as in ../default/_template_yaml.
+    root = os.path.commonpath([source.parent for source in sources])
+    copies = {folder / source.relative_to(root): source.read_bytes() for source in sources}
+    try:
+        for copy, content in copies.items():
+            if copy.exists() and copy.read_bytes() != content:
+                raise UserError(f"{copy} exists and differs, so nothing was copied. Choose another folder.")
+        for copy, content in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {error.filename or folder}: {error.strerror}. Choose another folder."
+        ) from error
+    return list(copies)
+
+
+def _task_files(member: str | dict[str, Any], index: Mapping[str, Entry]) -> Iterator[Path]:
+    """The file of a task, or those of a group or tag and all its members. A member may be defined in its group."""
+    config = member if isinstance(member, dict) else {"task": member}
+    name = config.get("group") or config["task"]
+    if entry := index.get(name):
+        if entry.yaml_path:
+            yield entry.yaml_path
+        config = (
+            {"task": sorted(entry.tags)} if entry.kind is Kind.TAG else load_yaml(entry.yaml_path, resolve_func=False)
+        )
+    if isinstance(config.get("task"), list):
+        for child in config["task"]:
+            yield from _task_files(child, index)
+
+
+def _needed_files(path: Path) -> Iterator[Path]:
+    yield path.resolve()
+    for key in read_keys(path):
+        yield key.path
+        if key.name == "dataset_kwargs":
+            beside = (path.parent / text for text in key.texts() if not Path(text).is_absolute())
+            yield from (file.resolve() for file in beside if file.is_file())
+        for _, module, _ in key.functions():
+            if module.is_file():  # Otherwise it is an installed module, which the copy finds too.
+                yield module.resolve()
+                if b"__file__" in module.read_bytes():
+                    yield from _neighbours(module.resolve())
+
+
+def _neighbours(module: Path) -> Iterator[Path]:
+    """What a module may find by its own location: the prompts, tables and modules of its whole benchmark."""
+    folder = next((parent for parent in module.parents if parent.parent == STOCK_TASKS.resolve()), module.parent)
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and file.suffix not in (".yaml", ".pyc"):
+            yield file

@@ -1,0 +1,151 @@
+"""From the names a user gives to the tasks and groups they stand for. No data is loaded, and no task's code runs."""
+
+import fnmatch
+from collections.abc import Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.group import Group
+from lm_eval.api.task import Task
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from dllm_runner.errors import UserError, did_you_mean, explain
+from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
+from dllm_runner.tasks.catalog.index import build_index, stock_index
+from dllm_runner.tasks.catalog.user_index import index_folder
+from dllm_runner.tasks.tables.task import is_table
+
+_FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A task that is yet to be loaded."""
+
+    task_name: str
+    path: Path | None  # Its YAML file, or that of the group that spells it out.
+    overrides: dict[str, Any]  # What its groups set. For a task with no file of its own, the whole config.
+    inline: bool = False
+    reached_through: tuple[str, ...] = ()  # Groups and tags, outermost first.
+
+    @property
+    def is_table(self) -> bool:
+        return self.path is not None and is_table(self.path.name)
+
+
+Task.register(Leaf)  # So that lm-eval's groups count a leaf among their tasks.
+
+
+@dataclass
+class Selection:
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    groups: dict[str, Group] = field(default_factory=dict)  # Each before its subgroups.
+
+
+def select(names: Sequence[str], include_path: Sequence[str] = ()) -> Selection:
+    """Names may be tasks, groups, tags, globs, YAML files or tables. A task that is reached twice runs once."""
+    if not names:
+        raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
+    index = build_index(include_path)
+    selection = Selection()
+    for name in names:
+        registry = index.new_child()  # What one group file brings along must not change what another name means.
+        for entry in _entries(name, registry):
+            built = _Planner().build(entry, registry=registry)
+            for item in built if isinstance(built, list) else [built]:
+                _collect(item, (entry.name,) if entry.kind is Kind.TAG else (), selection)
+    return selection
+
+
+def list_tasks(pattern: str | None, include_path: Sequence[str] = ()) -> dict[str, str]:
+    """The kind of each name that matches a glob, or that contains some text."""
+    index = build_index(include_path)
+    glob = pattern if pattern and _is_glob(pattern) else f"*{pattern or ''}*"
+    names = sorted(name for name in index if fnmatch.fnmatchcase(name.lower(), glob.lower()))
+    if not names:
+        raise UserError(f"No task matches {pattern!r}.{did_you_mean(pattern or '', index)}")
+    return {name: index[name].kind.name.lower().removeprefix("py_") for name in names}
+
+
+def _is_glob(name: str) -> bool:
+    return any(character in name for character in "*?[")
+
+
+def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
+    if name.lower().endswith((".yaml", ".yml")):
+        yield _entry_from_file(Path(name).expanduser(), index)
+    elif is_table(name):
+        yield Entry(Path(name).stem, Kind.TASK, Path(name).expanduser().absolute())
+    elif name in index:
+        yield index[name]
+    elif _is_glob(name) and (matches := sorted(fnmatch.filter(index, name))):
+        yield from (index[match] for match in matches)
+    else:
+        raise UserError(f"Unknown task {name!r}.{did_you_mean(name, index)} {_FIND_ONE}")
+
+
+def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
+    if not path.is_file():
+        raise UserError(f"The task file {path} does not exist. Check the path.")
+    check_readable(path)
+    try:
+        config = load_yaml(path, resolve_func=False)
+        found: dict[str, Entry] = {}
+        TaskIndex.process_cfg(config, path.resolve(), found)
+    except Exception as error:
+        raise UserError(f"{path} is not a task file ({explain(error)}). It needs a `task` or `group` key.") from error
+    entry = next(iter(found.values()))
+    if entry.kind is Kind.GROUP:  # Its members are usually the files beside it.
+        check_task_file(path)
+        index.update(index_folder(path.resolve().parent, stock_index, recursive=False))
+    return entry
+
+
+class _Planner(TaskFactory):
+    """lm-eval's own expansion of groups and tags, stopping short of building the tasks."""
+
+    _group_file: Path | None = None
+
+    def build(self, entry: Entry, **arguments: Any) -> Any:
+        if entry.kind is Kind.GROUP:
+            self._group_file = entry.yaml_path
+        return super().build(entry, **arguments)
+
+    def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Leaf:
+        overrides = {key: value for key, value in (overrides or {}).items() if key != "task"}
+        return Leaf(entry.name, entry.yaml_path, overrides)
+
+    def _build_group_members(
+        self, members: list[Any], group_name: str, overrides: dict[str, Any], registry: MutableMapping[str, Entry]
+    ) -> list[Any]:
+        children, group_file = [], self._group_file
+        for member in members:
+            name = member if isinstance(member, str) else member.get("task")
+            if (isinstance(member, dict) and "group" in member) or name in registry:
+                children += super()._build_group_members([member], group_name, overrides, registry)
+            elif isinstance(member, str) or name is None:
+                raise UserError(
+                    f"The group {group_name} lists an unknown task, {member!r}.{did_you_mean(str(name), registry)} "
+                    "Name its folder in --include-path."
+                )
+            else:  # Spelled out within the group, where lm-eval would load its data at once.
+                children.append(Leaf(f"{group_name}::{name}", group_file, overrides | member, inline=True))
+        return children
+
+
+def _collect(item: Leaf | Group, reached_through: tuple[str, ...], selection: Selection) -> None:
+    if not isinstance(item, Leaf):
+        selection.groups.setdefault(item.name, item)
+        for child in item:
+            _collect(child, (*reached_through, item.name), selection)
+        return
+    known = selection.leaves.get(item.task_name, item)
+    if (known.path, known.overrides) != (item.path, item.overrides):
+        raise UserError(
+            f"The task {item.task_name} is named twice, with different configurations. Run them apart, or rename one."
+        )
+    through = tuple(dict.fromkeys(known.reached_through + reached_through))
+    selection.leaves[item.task_name] = replace(item, reached_through=through)

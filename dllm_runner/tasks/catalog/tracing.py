@@ -1,0 +1,106 @@
+"""Tracing the failure of someone's YAML task back to its file and key."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from dllm_runner.errors import WORDED, TaskError, UserError, did_you_mean, explain
+from dllm_runner.tasks.catalog.checks import TEMPLATE_KEYS, check_readable, check_task_file
+from dllm_runner.tasks.catalog.index import OWN_TASKS, STOCK_TASKS
+from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
+
+# The key that each of lm-eval's methods acts on.
+_KEY_OF_METHOD = {name: name for name in TEMPLATE_KEYS} | {
+    "download": "dataset_path",
+    "test_docs": "test_split",
+    "validation_docs": "validation_split",
+    "training_docs": "training_split",
+    "fewshot_docs": "fewshot_split",
+    "resolve_field": "description",
+    "doc_to_prefix": "gen_prefix",
+    "build_filter_ensemble": "filter_list",
+    "apply_filters": "filter_list",
+    "process_results": "metric_list",
+}
+
+
+def check_syntax(leaf: Leaf) -> None:
+    if path := _users_file(leaf):
+        check_readable(path)
+
+
+@contextmanager
+def naming_the_key(leaf: Leaf) -> Iterator[None]:
+    """Around loading a task. A mistake in its file fails this task alone, so it is a TaskError."""
+    if (path := _users_file(leaf)) and not leaf.inline:
+        try:
+            check_task_file(path, leaf.overrides)
+        except UserError as error:
+            raise TaskError(str(error)) from None
+    try:
+        # Importing a task's module would leave __pycache__ in the folder that holds its data.
+        with mock.patch("sys.dont_write_bytecode", True) if path else nullcontext():
+            yield
+    except Exception as error:
+        if (located := locate_error(leaf, error)) is error:
+            raise
+        raise located from error
+
+
+def locate_error(leaf: Leaf, error: Exception) -> Exception:
+    """The error, led by the key that it came from. One that we worded, or one from a stock task, stays as it is."""
+    if isinstance(error, WORDED) or not (path := _users_file(leaf)):
+        return error
+    located = TaskError(_locate(path, error))
+    located.__cause__ = error
+    return located
+
+
+def check_loaded(leaf: Leaf, task: Any) -> None:
+    """Mistakes that lm-eval lets through, or meets only once there are replies to score."""
+    if not (path := _users_file(leaf)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
+        return
+    try:
+        for build in (build for ensemble in task._filters for build in ensemble.filters):
+            build()
+    except Exception as error:
+        raise TaskError(f"{keys.get('filter_list', path)}: {explain(error)}") from error
+    # A misspelt column is a valid template with no variables, so replies would be scored against its name.
+    if task.config.process_results is not None:  # Its own scorer may never read the target.
+        keys.pop("doc_to_target", None)
+    for name in sorted(keys.keys() & {"doc_to_text", "doc_to_target"}):
+        value, fixed_choices = task.get_config(name), task.get_config("doc_to_choice")
+        is_a_choice = isinstance(fixed_choices, list) and value in fixed_choices
+        if isinstance(value, str) and value.isidentifier() and value not in task.features and not is_a_choice:
+            raise TaskError(
+                f"{keys[name]}: the data has no column {value!r}, only {', '.join(task.features)}."
+                f"{did_you_mean(value, task.features)} For fixed text, write \"{{{{ '{value}' }}}}\"."
+            )
+
+
+def _locate(path: Path, error: Exception) -> str:
+    keys = {key.name: key for key in read_keys(path)}
+    functions = {(file, name): key for key in keys.values() for _, file, name in key.functions()}
+    functions |= {(file, "<module>"): key for (file, _), key in functions.items()}
+    absent = [key for (_, name), key in functions.items() if f"has no function {name!r}" in str(error)]
+    place: Key | Path = absent[0] if absent else path
+    for frame in traceback.extract_tb(error.__traceback__):
+        if key := functions.get((Path(frame.filename), frame.name)):
+            return f"{key}: {explain(error)} ({Path(frame.filename).name}, line {frame.lineno})"
+        if "lm_eval" in Path(frame.filename).parts:
+            place = keys.get(_KEY_OF_METHOD.get(frame.name, ""), place)
+    if isinstance(place, Key) and place.name.endswith("_split") and isinstance(error, KeyError):
+        return f"{place}: the data has no split {error}. Name one that it has; a lone data file is the split 'train'."
+    if isinstance(place, Key) and place.name == "dataset_path" and isinstance(error, FileNotFoundError):
+        place = keys.get("dataset_kwargs", place) if "Unable to find" in str(error) else place
+    return f"{place}: {explain(error)}"
+
+
+def _users_file(leaf: Leaf) -> Path | None:
+    if leaf.path is None or leaf.is_table or any(map(leaf.path.is_relative_to, (STOCK_TASKS, OWN_TASKS))):
+        return None
+    return leaf.path

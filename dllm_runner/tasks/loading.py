@@ -1,0 +1,110 @@
+"""From a leaf to an lm-eval task with its data."""
+
+import glob
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from lm_eval import defaults
+from lm_eval.api.task import Task
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from dllm_runner.errors import UserError
+from dllm_runner.models.sources import digest_files
+from dllm_runner.options import Options
+from dllm_runner.scoring.code.builtin import stock_code_defused
+from dllm_runner.tasks.building import build_task
+from dllm_runner.tasks.catalog.index import STOCK_TASKS
+from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax
+from dllm_runner.tasks.tables.task import table_task
+
+
+def check_task(leaf: Leaf, options: Options) -> None:
+    """What the file alone can tell, before any of its code or data loads."""
+    check_syntax(leaf)
+    config = read_config(leaf, resolve_functions=False)
+    if config.get("unsafe_code") and not options.allow_code_execution:
+        raise UserError(
+            f"{leaf.task_name} runs code that the model writes. To allow that, pass --allow-code-execution."
+        )
+    if config.get("doc_to_image") or config.get("doc_to_audio"):
+        raise UserError(f"{leaf.task_name} needs images or sound, and these models read only text. Leave it out.")
+    if leaf.path and leaf.path.parent == STOCK_TASKS / "ruler":  # It would load ours with the checkpoint's own code.
+        raise UserError(
+            f"{leaf.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
+            "name one that transformers can load under `metadata: {tokenizer: ...}`."
+        )
+
+
+def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
+    """Unresolved, a `!function` is a string and its module is not imported."""
+    config = {} if leaf.inline or leaf.is_table else load_yaml(leaf.path, resolve_func=resolve_functions)
+    return config | deepcopy(leaf.overrides) | {"task": leaf.task_name}
+
+
+def load_task(leaf: Leaf, options: Options) -> Task:
+    with stock_code_defused():
+        config = read_config(leaf, resolve_functions=True)
+    if leaf.path:
+        config |= table_task(leaf.path, options) if leaf.is_table else {}
+        _anchor_data_paths(config, leaf.path.parent)
+        if inspect.isfunction(config.get("process_docs")) and STOCK_TASKS not in leaf.path.parents:
+            config["process_docs"] = _tied_to_its_source(config["process_docs"])
+    if config.get("dataset_path"):
+        config["dataset_path"] = _locate_dataset(options, config["dataset_path"])
+    task = build_task(config, options, partial(_locate_dataset, options))
+    check_loaded(leaf, task)
+
+    # As lm-eval has it: a task that says 0 shots keeps 0.
+    shots = task.get_config("num_fewshot")
+    if shots != 0 and options.num_fewshot is not None:
+        shots = options.num_fewshot
+    task.set_config("num_fewshot", shots or 0)
+    task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
+    return task
+
+
+def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """datasets caches a `map` under its function's name, so an edit to the task's code would change nothing."""
+    modules = sorted(Path(inspect.getfile(process_docs)).parent.glob("*.py"))
+    code = digest_files(modules)
+
+    @wraps(process_docs)
+    def process(docs: Any) -> Any:
+        fingerprint = xxhash.xxh3_64_hexdigest(f"{docs._fingerprint} {code}".encode())
+        return process_docs(docs.select(range(len(docs)), new_fingerprint=fingerprint))
+
+    return process
+
+
+def _locate_dataset(options: Options, name: str) -> str:
+    local = Path(options.data_dir or "").expanduser() / name
+    return str(local.resolve()) if options.data_dir and local.is_dir() else name
+
+
+def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
+    """Paths are relative to the task's file. One that is not there is left to lm-eval and the working folder."""
+
+    def anchor(value: Any, base: Path = folder) -> Any:
+        if isinstance(value, dict):
+            return {split: anchor(files, base) for split, files in value.items()}
+        if isinstance(value, list):
+            return [anchor(file, base) for file in value]
+        return str(base / value) if isinstance(value, str) and glob.glob(value, root_dir=folder) else value  # noqa: PTH207
+
+    arguments = config.get("dataset_kwargs") or {}
+    for key in arguments.keys() & {"data_files", "data_dir"}:
+        # Files are glob patterns, and a folder's name can hold brackets.
+        arguments[key] = anchor(arguments[key], Path(glob.escape(str(folder))) if key == "data_files" else folder)
+    # A stock task means the Hub's data set, even where one of the harness's own folders has its name.
+    if (
+        not arguments.keys() & {"data_files", "data_dir"}
+        and STOCK_TASKS not in folder.parents
+        and "dataset_path" in config
+    ):
+        config["dataset_path"] = anchor(config["dataset_path"])

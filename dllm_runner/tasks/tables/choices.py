@@ -1,0 +1,149 @@
+"""A table's choices, and which one each row's answer names."""
+
+import ast
+import re
+from collections.abc import Sequence
+from string import ascii_lowercase
+
+from dllm_runner.errors import UserError
+from dllm_runner.tasks.tables.rows import Cell, Row, tidy
+
+_LIST_COLUMNS = ("choices", "options")
+_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _-]?|\()?([a-z]|\d{1,2})[).]?")
+_LETTER = re.compile(r"\(?([a-z])[).]?")
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+# JSON, Python and NumPy lists. NumPy's have no commas, and `literal_eval` would join their items into one.
+_LIST_ITEM = re.compile(rf"""\s*(?:({_QUOTED})\s*,?|([^,'"\s][^,]*)(?:,|$))""")
+
+
+def find_choice_columns(columns: Sequence[str], where: str) -> list[str]:
+    """The column of lists, or a column for each choice in order; none for a generation task."""
+    lists = [name for name in columns if name in _LIST_COLUMNS]
+    marks = {name: found[1] for name in columns if name not in lists and (found := _CHOICE_COLUMN.fullmatch(name))}
+    positions = {name: int(mark) if mark.isdigit() else ascii_lowercase.index(mark) + 1 for name, mark in marks.items()}
+    # Columns such as `n` and `x` are something else.
+    separate = sorted((name for name in marks if positions[name] <= len(marks) + 1), key=positions.__getitem__)
+    separate = separate if len(separate) > 1 else []
+    first = min(1, positions[separate[0]]) if separate else 1
+    in_sequence = [positions[name] for name in separate] == list(range(first, first + len(separate)))
+    if not in_sequence or len(lists) + bool(separate) > 1:
+        raise UserError(
+            f"{where}: the columns {', '.join(map(repr, lists + separate))} are not one full set of choices. "
+            "Keep either `choices` or A, B and so on, or name them in order with --choice-columns."
+        )
+    return lists or separate
+
+
+def read_choices(rows: Sequence[Row], columns: Sequence[str]) -> list[list[str]]:
+    """Each row's choices in order. An empty one keeps its place, so that the letters after it stay right."""
+    if len(columns) > 1:
+        cells: list[Cell] = [[row.cells.get(name, "") for name in columns] for row in rows]
+    else:
+        cells = [row.cells.get(columns[0], "") for row in rows]
+    separator = _separator([cell for cell in cells if isinstance(cell, str) and cell])
+    return [_choices(row, cell, separator) for row, cell in zip(rows, cells, strict=True)]
+
+
+def read_labels(rows: Sequence[Row], answers: Sequence[str], choices: Sequence[list[str]]) -> list[int]:
+    """The position of each right choice. A reading that fits every row settles rows that could be read two ways."""
+    by_text = [_by_text(*pair) for pair in zip(answers, choices, strict=True)]
+    by_letter = [_by_letter(*pair) for pair in zip(answers, choices, strict=True)]
+    if (None in by_text) != (None in by_letter):
+        return [label for label in (by_letter if None in by_text else by_text) if label is not None]
+    # If most answers are choices' texts, the others are slips, not positions.
+    if by_text.count(None) > len(rows) / 2 and all(re.fullmatch(r"\d{1,4}(\.0)?", answer) for answer in answers):
+        return _by_number(rows, [int(float(answer)) for answer in answers], choices)
+
+    labels = []
+    for row, answer, offered, text, letter in zip(rows, answers, choices, by_text, by_letter, strict=True):
+        if text is not None and letter is not None and offered[text] != offered[letter]:
+            raise row.error(
+                f"the answer {answer!r} is ambiguous: it is one choice's text, and the letter of another, "
+                f"{offered[letter]!r}. Reorder this row's choices so that the two agree."
+            )
+        if (label := letter if text is None else text) is None:
+            raise _not_a_choice(row, answer, offered)
+        labels.append(label)
+    return labels
+
+
+def _separator(cells: list[str]) -> str | None:
+    """One for the whole column, so that a semicolon inside a choice does not split it."""
+    cells = [cell for cell in cells if _parse_list(cell) is None]
+    for separator in "\n|;":
+        if sum(separator in cell for cell in cells) > len(cells) / 2:
+            return separator
+    # Commas are common inside choices, and in numbers.
+    regular = len({cell.count(",") for cell in cells}) == 1
+    return "," if regular and not any(re.search(r"\d,\d{3}", cell) for cell in cells) else None
+
+
+def _choices(row: Row, cell: Cell, separator: str | None) -> list[str]:
+    items: Sequence[Cell]
+    if isinstance(cell, dict):
+        if sorted(cell) != list(ascii_lowercase[: len(cell)]):
+            raise row.error("the choices must be a list, or an object whose keys are A, B and so on.")
+        items = [cell[letter] for letter in sorted(cell)]
+    elif isinstance(cell, str):
+        items = _parse_list(cell) or (cell.split(separator) if separator else [cell])
+    else:
+        items = cell
+    texts = [tidy(item) for item in items if isinstance(item, str)]
+    if len(texts) < len(items):
+        raise row.error("each choice must be text, not a list or an object.")
+    if len(set(texts) - {""}) < 2:
+        raise row.error(
+            f"cannot find two different choices in {cell!r:.80}. Give each a column (A, B and so on), "
+            'or write them as one|two or ["one", "two"].'
+        )
+    return texts
+
+
+def _parse_list(cell: str) -> list[str] | None:
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    items, position, body = [], 0, cell[1:-1].strip()
+    while found := _LIST_ITEM.match(body, position):
+        if found[2] and not set(found[2]).isdisjoint("[]"):
+            return None  # Not a list, but choices that are in brackets themselves: [0, 1]|[1, 2].
+        try:
+            text = ast.literal_eval(found[1].replace("\\/", "/")) if found[1] else found[2]
+            items.append(text.encode("utf-16", "surrogatepass").decode("utf-16"))  # JSON escapes an emoji in halves.
+        except (SyntaxError, ValueError):
+            return None
+        position = found.end()
+    return items if position == len(body) else None
+
+
+def _by_text(answer: str, choices: list[str]) -> int | None:
+    if answer in choices:
+        return choices.index(answer)
+    alike = [position for position, choice in enumerate(choices) if choice.casefold() == answer.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _by_letter(answer: str, choices: list[str]) -> int | None:
+    found = _LETTER.fullmatch(answer.lower())
+    return _offered(ascii_lowercase.index(found[1]), choices) if found else None
+
+
+def _by_number(rows: Sequence[Row], numbers: list[int], choices: Sequence[list[str]]) -> list[int]:
+    first = 0 if 0 in numbers else 1
+    for row, number, offered in zip(rows, numbers, choices, strict=True):
+        if _offered(number - first, offered) is None:
+            raise _not_a_choice(row, str(number), offered)
+    if first == 1 and None not in map(_offered, numbers, choices):
+        raise rows[0].error(
+            f"the answer '{numbers[0]}' is ambiguous: no row shows whether choices are counted from 0 or from 1. "
+            "Give each answer as a letter, or as the choice's text."
+        )
+    return [number - first for number in numbers]
+
+
+def _offered(position: int, choices: list[str]) -> int | None:
+    return position if position < len(choices) and choices[position] else None
+
+
+def _not_a_choice(row: Row, answer: str, choices: list[str]) -> UserError:
+    listed = ", ".join(f"{choice[:40]!r}" for choice in choices if choice)
+    return row.error(f"the answer {answer[:80]!r} is not among the choices {listed}. Give a choice's letter or text.")

@@ -1,0 +1,131 @@
+"""A file of questions and answers as an lm-eval task. docs/own-tasks.md describes the rules."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from dllm_runner.errors import UserError
+from dllm_runner.options import Options
+from dllm_runner.tasks.tables.choices import find_choice_columns, read_choices, read_labels
+from dllm_runner.tasks.tables.rows import SUFFIXES, Row, column_name, read_table
+
+_NEAR_MISSES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+_CANVAS_STEP, _LONGEST_CANVAS = 32, 1024
+
+Document = dict[str, Any]
+
+
+def is_table(name: str) -> bool:
+    """Whether an entry of `tasks` is meant as a table. Workbooks count, so that they get a helpful refusal."""
+    return name.lower().endswith(SUFFIXES + _NEAR_MISSES)
+
+
+def table_task(path: Path, options: Options) -> dict[str, Any]:
+    """The task's config. The whole file is read and checked here, before any model loads."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise UserError(f"Cannot read {path} as a task. Save it as CSV, TSV, JSON or JSON Lines.")
+    documents = read_documents(path, options)
+    if (options.num_fewshot or 0) >= len(documents):
+        raise UserError(
+            f"num_fewshot is {options.num_fewshot}, but examples come from the other rows of {path}, "
+            f"and there are {len(documents) - 1}. Lower it, or add rows."
+        )
+    return {
+        "task": path.stem,
+        "custom_dataset": lambda **_: datasets.DatasetDict(test=datasets.Dataset.from_list(documents)),
+        "test_split": "test",
+        "fewshot_split": "test",  # Naming it makes lm-eval keep a row out of its own examples.
+        "doc_to_text": "question" if options.apply_chat_template else "Q: {{question}}\nA:",
+        "metadata": {"version": 1},
+    } | (_choice_config() if "choices" in documents[0] else _generation_config(documents))
+
+
+def read_documents(path: Path, options: Options) -> list[Document]:
+    """`question` and `answer`; for a choice task `choices` and `label` too; and the file's other columns, as text."""
+    question, answer = column_name(options.question_column), column_name(options.answer_column)
+    named = [column_name(name) for name in options.choice_columns]
+    if len({question, answer, *named}) < 2 + len(named):
+        raise UserError("question_column, answer_column and choice_columns must name different columns.")
+    rows = read_table(
+        path, {question: "--question-column", answer: "--answer-column"} | dict.fromkeys(named, "--choice-columns")
+    )
+    others = list(dict.fromkeys(name for row in rows for name in row.cells if name not in (question, answer)))
+    choice_columns = named or find_choice_columns(others, str(path))
+
+    questions = [_text(row, question) for row in rows]
+    if questions[-1].casefold().rstrip(":") in ("total", "grand total"):
+        raise rows[-1].error("this looks like a spreadsheet's total, not a question. Delete the row.")
+    answers = _choice_answers(rows, answer, choice_columns) if choice_columns else _written_answers(rows, answer)
+    kept = [name for name in others if name not in (*choice_columns, "question", "choices", *answers[0])]
+    return [
+        {"question": text} | fields | {name: _as_text(row.cells.get(name, "")) for name in kept}
+        for row, text, fields in zip(rows, questions, answers, strict=True)
+    ]
+
+
+def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[str]) -> list[Document]:
+    choices = read_choices(rows, choice_columns)
+    labels = read_labels(rows, [_text(row, column) for row in rows], choices)
+    fields = []
+    for offered, label in zip(choices, labels, strict=True):
+        distinct = list(dict.fromkeys(filter(None, offered)))  # Of two equal choices, only the first could ever win.
+        fields.append({"choices": distinct, "answer": offered[label], "label": distinct.index(offered[label])})
+    return fields
+
+
+def _written_answers(rows: Sequence[Row], column: str) -> list[Document]:
+    if not any(isinstance(row.cells.get(column), list) for row in rows):
+        return [{"answer": _text(row, column)} for row in rows]
+    # Several accepted answers. lm-eval looks at the first document only, so every row gets a list.
+    fields = []
+    for row in rows:
+        cell = row.cells.get(column) or ""
+        accepted = cell if isinstance(cell, list) else [cell]
+        fields.append({"answer": [_text(Row(row.place, {column: item}), column) for item in accepted]})
+    return fields
+
+
+def _text(row: Row, column: str) -> str:
+    cell = row.cells.get(column)
+    if not cell:
+        raise row.error(f"{column!r} is empty or missing. Fill it in, or delete the row.")
+    if not isinstance(cell, str):
+        raise row.error(f"{column!r} must be text, not a list or an object.")
+    return cell
+
+
+def _as_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
+
+def _choice_config() -> dict[str, Any]:
+    return {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": _mean_metrics("acc", "acc_norm"),
+    }
+
+
+def _generation_config(documents: Sequence[Document]) -> dict[str, Any]:
+    cells = [document["answer"] for document in documents]
+    answers = [answer for cell in cells for answer in (cell if isinstance(cell, list) else [cell])]
+    stop = next((stop for stop in ("\n", "\n\n") if not any(stop in answer for answer in answers)), "\n\nQ:")
+    # No tokenizer needs more than a token a byte. The space before the answer and the stop need room too.
+    needed = max(len(f" {answer}{stop}".encode()) for answer in answers)
+    canvas = min(math.ceil(needed / _CANVAS_STEP) * _CANVAS_STEP, _LONGEST_CANVAS)
+    return {
+        "output_type": "generate_until",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": [stop], "max_gen_toks": canvas},
+        "filter_list": [{"name": "none", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}],
+        "metric_list": _mean_metrics("exact_match"),
+    }
+
+
+def _mean_metrics(*names: str) -> list[dict[str, Any]]:
+    return [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in names]

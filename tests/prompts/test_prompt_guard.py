@@ -1,0 +1,91 @@
+import shutil
+import threading
+
+import pytest
+
+from dllm_runner import evaluate
+from dllm_runner.cli.main import main
+from dllm_runner.errors import UserError
+from dllm_runner.log import RunLog
+from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.loading import Loader
+from dllm_runner.options import Options
+from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.run.plan import make_plan
+from tests import tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_prompt_is_never_wrapped_twice(family):
+    render = guarded_renderer(open_checkpoint(Options(model=tiny.model(family))))
+    once = render([{"role": "user", "content": "Fill in the [Answer] for <b>."}])
+    with pytest.raises(UserError, match="wrapped twice"):
+        render([{"role": "user", "content": once}])
+
+
+def test_a_task_with_turn_markers_runs_only_without_the_template(tmp_path):
+    marked = "<|im_start|>user\n{{question}}<|im_end|>\n<|im_start|>assistant\n"
+    arguments = tiny.model("dream"), tiny.changed_task(tmp_path, "toy_add_chat", doc_to_text=marked)
+    with pytest.raises(UserError, match="wrapped twice"):
+        evaluate(*arguments, limit=1, apply_chat_template=True)
+    assert evaluate(*arguments, limit=1)["status"] == "complete"
+
+
+@pytest.fixture
+def warnings_of(bubblewrap, data_dir):
+    def plan(model, tasks, **options):
+        log = RunLog([], fail_on_error=True)
+        options |= {"data_dir": data_dir, "allow_code_execution": True, "max_new_tokens": 8, "limit": 1}
+        make_plan(Options(model=model, tasks=tasks, **options), log, threading.Event())
+        return [warning for warning in log.warnings if "cut from the left" not in warning]
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "template", "expected"),
+    [
+        ("x-Instruct", "humaneval_instruct", True, None),
+        ("x-Base", "humaneval", False, None),
+        ("x", "gsm8k", True, None),
+        ("x", "gsm8k", False, None),
+        ("x-base-chat", "gsm8k", True, None),
+        ("x-Instruct", "humaneval", True, "Use humaneval_instruct"),
+        ("x-Instruct", "mbpp", False, "use mbpp_instruct with --apply-chat-template"),
+        ("x-Base", "mbpp_instruct", False, "for a base model use mbpp."),
+        ("x-Instruct", "gsm8k", False, "looks like a chat model"),
+        ("x-Base", "gsm8k", True, "looks like a base model"),
+        ("x", "humaneval_fim", True, "between the code and its gap"),
+    ],
+)
+def test_task_model_and_template_must_fit(warnings_of, tmp_path, name, task, template, expected):
+    shutil.copytree(tiny.model("llada"), tmp_path / name)
+    warnings = warnings_of(tmp_path / name, task, apply_chat_template=template)
+    assert [expected in warning for warning in warnings] == ([True] if expected else [])
+
+
+def test_what_a_chat_trainer_saved_counts_as_a_chat_model(warnings_of, tmp_path):
+    base = shutil.copytree(tiny.model("llada"), tmp_path / "base/tiny-llada")
+    adaptor = shutil.copytree(tiny.adaptor("llada"), tmp_path / "adaptor")
+    (adaptor / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "looks like a chat model" in warnings_of(base, "gsm8k", adaptor=adaptor)[0]
+    (base / "training_args.bin").touch()
+    assert "looks like a chat model" in warnings_of(base, "gsm8k")[0]
+
+
+def test_one_system_instruction_for_several_tasks_gets_a_warning(warnings_of):
+    tasks = [tiny.task("toy_add"), tiny.task("toy_place")]
+    assert warnings_of(tiny.model("llada"), tasks[:1], system_instruction="Be brief.") == []
+    assert "IFEval" in warnings_of(tiny.model("llada"), tasks, system_instruction="Be brief.")[0]
+
+
+def test_a_dry_run_shows_the_input_and_the_cost_and_touches_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.delattr(Loader, "load")
+    words = ["--tasks", f"{tiny.task('toy_add')},{tiny.task('toy_colour_word')}", "--limit", "2", "--steps", "8"]
+    assert main(["run", "--model", tiny.model("bert"), *words, "--output", str(tmp_path / "run"), "--dry-run"]) == 0
+    printed = capsys.readouterr().out
+    question = tiny.read_lines(tiny.TINY / "tasks/add.jsonl")[0]["question"]
+    assert f"\n[CLS]Q: {question}\nA:[[32 masks]][SEP]\n" in printed
+    assert "[[scored: " in printed
+    assert "toy_add: 2 documents, 2 requests, at most 16 forward passes" in printed
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,173 @@
+import shutil
+
+import pytest
+import yaml
+
+from dllm_runner import UserError, evaluate, events
+from dllm_runner.cli.main import main
+from dllm_runner.options import Options
+from dllm_runner.recipes.applying import follow_recipe
+from dllm_runner.recipes.reading import load_recipe, recipe_names, recipes_for
+from dllm_runner.tasks.catalog.selection import select
+from tests import tiny
+
+RECIPE = f"""
+source: a paper
+measured_on: {{dtype: float32}}
+options:
+  model: {tiny.model("llada")}
+  include_path: {tiny.TINY / "tasks"}
+  limit: 6
+  seed: 3
+  max_new_tokens: 16
+tasks:
+  toy_add: {{steps: 4, primary_metric: exact_match, published: 90}}
+  toy_colour: {{mc_num: 3, primary_metric: acc, published: 20, deviations: [Their prompts differ.]}}
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "paper.yaml").write_text(RECIPE)
+    return tmp_path / "paper.yaml"
+
+
+def run(**options):
+    return evaluate(show_progress=False, **options)
+
+
+def deviations(results):
+    return {task: entry["deviations"] for task, entry in results["recipe"]["scores"].items()}
+
+
+def test_a_recipe_runs_its_whole_table_and_weighs_each_gap(recipe, capsys):
+    results = evaluate(recipe=recipe, cache="none", cfg_scale=0)  # Spelling out a default changes nothing.
+    settings = results["settings"]
+    assert (settings["toy_add"]["max_new_tokens"], settings["toy_add"]["steps"]) == (16, 4)
+    assert (settings["toy_colour"]["mc_num"], settings["toy_colour"]["seed"]) == (3, 3)
+    add, colour = results["recipe"]["scores"].values()
+    assert (add["published"], add["within_noise"], add["source"]) == (0.9, True, "a paper")
+    assert (colour["gap"], colour["within_noise"]) == (0.8, False)
+    assert deviations(results) == {"toy_add": [], "toy_colour": ["Their prompts differ."]}
+    assert "toy_colour acc: 100.0% against the published 20.0% (+80.0, beyond noise)" in capsys.readouterr().out
+
+
+def test_the_user_beats_the_recipe_and_every_deviation_is_listed(recipe):
+    changes = {"steps": 8, "seed": 0, "threshold": 0.9, "num_fewshot": 1, "limit": 2, "dtype": "bfloat16"}
+    results = run(recipe=recipe, model=tiny.model("dream"), tasks="toy_add,toy_place", **changes)
+    assert sorted(deviations(results)["toy_add"]) == [
+        "A partial run: 2 of 100 documents.",
+        f"Another checkpoint: the model is {tiny.model('dream')}, not {tiny.model('llada')}.",
+        "dtype is bfloat16, not float32.",
+        "num_fewshot is 1, not the task's own.",
+        "seed is 0, not 3.",
+        "steps is 8, not 4.",
+        "threshold is 0.9, not off.",
+    ]
+    assert any("no entry for toy_place" in warning for warning in results["warnings"])
+
+
+def test_changing_an_included_recipes_options_is_a_deviation_from_its_scores(recipe):
+    mine = recipe.with_name("mine.yaml")
+    mine.write_text("include: paper.yaml\noptions: {max_new_tokens: 32}")
+    assert "max_new_tokens is 32, not 16." in deviations(run(recipe=mine, tasks="toy_add"))["toy_add"]
+
+
+def test_every_run_writes_the_recipe_that_repeats_it(recipe, tmp_path, monkeypatch):
+    shutil.copytree(tiny.model("dream"), tmp_path / "model")
+    (tmp_path / "both.yaml").write_text(
+        "group: both\ntask: [toy_colour, toy_place]\naggregate_metric_list: [{metric: acc}]"
+    )
+    monkeypatch.chdir(tmp_path)
+    first = run(recipe=recipe, model="model", tasks="both.yaml,toy_add", output="a", temperature=3, max_samples=3)
+    monkeypatch.chdir(tmp_path / "a")
+    second = run(recipe="recipe.yaml", output="../b")
+    assert (tmp_path / "a/samples.jsonl").read_text() == (tmp_path / "b/samples.jsonl").read_text()
+    assert second["settings"] == first["settings"]
+    assert deviations(second) == {"both": [], "toy_add": []}
+    assert [entry["gap"] for entry in second["recipe"]["scores"].values()] == [0, 0]
+
+    with (tmp_path / "model/config.json").open("a") as config:
+        config.write("\n")
+    (changed,) = deviations(run(recipe="recipe.yaml", tasks="toy_add"))["toy_add"]
+    assert "has changed since the recipe was written" in changed
+
+
+def test_a_recipes_adaptor_goes_only_with_its_model(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("options: {model: org/base, adaptor: org/lora}")
+    assert follow_recipe(Options(recipe=path)).options.adaptor == "org/lora"
+    assert follow_recipe(Options(recipe=path, model="org/base")).options.adaptor is None
+
+
+def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):
+    recipe.write_text(RECIPE.replace("primary_metric: acc,", "primary_metric: acc_norm,"))
+    with pytest.raises(UserError, match="toy_colour lacks the recipe's metric 'acc_norm'"):
+        run(recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tasks: {gsm8k: {stepz: 4}}", "unknown key 'stepz'. Did you mean 'steps'"),
+        ("tasks: {gsm8k: {steps: many}}", "under gsm8k, steps must be a whole number"),
+        ("tasks: {gsm8k: {limit: 4}}", "gsm8k cannot set limit. Give it under `options`"),
+        ("tasks: {gsm8k: {published: 70}}", "primary_metric"),
+        ("tasks: {gsm8k: {published: 70%}}", "published must be a number"),
+        ("tasks:\n  gsm8k: {}\n  gsm8k: {}", "line 3 repeats gsm8k"),
+        ("options: {allow_code_execution: true}", "with the command, not in a recipe"),
+        ("include: bad.yaml", "includes itself"),
+        ("tasks: [gsm8k]", "tasks must be lines of `name: value`"),
+        ("tasks: {", "line 2"),
+        ("# Nothing yet.", "the file is empty"),
+    ],
+)
+def test_a_faulty_recipe_is_refused_with_its_name_and_the_cause(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"bad.yaml: .*{message}"):
+        load_recipe(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_each_shipped_entry_has_a_task_a_source_and_a_published_score(name):
+    entries = load_recipe(name).entries
+    selection = select(list(entries))
+    assert entries.keys() <= selection.leaves.keys() | selection.groups.keys()
+    assert all("https://" in entry.origin.source for entry in entries.values())
+    unscored = [task for task, entry in entries.items() if entry.published is None]
+    assert unscored == (["ifeval"] if name == "llada-8b-instruct" else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "expected"),
+    [
+        ("llada-8b-base", "mmlu_anatomy", {"num_fewshot": 5, "mc_num": 1}),
+        ("llada-8b-base", "mmlu_pro_law", {"num_fewshot": None, "mc_num": 128}),
+        ("llada-8b-base-cfg", "truthfulqa_mc2", {"cfg_scale": 2}),
+        ("llada-8b-base-cfg", "gsm8k", {"cfg_scale": 0, "block_length": 1024}),
+        ("llada-8b-base-256", "gsm8k", {"max_new_tokens": 256, "block_length": 256}),
+        ("dream-7b-instruct", "gsm8k_cot", {"temperature": 0.1, "top_p": 0.9, "fewshot_as_multiturn": False}),
+    ],
+)
+def test_a_task_gets_its_authors_settings(name, task, expected):
+    options = follow_recipe(Options(recipe=name, tasks=task)).options_for(select([task]).leaves[task])
+    assert {option: getattr(options, option) for option in expected} == expected
+
+
+def test_a_known_checkpoint_suggests_its_recipes(tmp_path):
+    assert recipes_for("/hub/models--Dream-org--Dream-v0-Base-7B/snapshots/1a2b") == ["dream-7b-base"]
+    assert recipes_for("me/LLaDA-1.5-tuned") == []
+    (tmp_path / "LLaDA-1.5").symlink_to(tiny.model("llada"))
+    heard = []
+    run(model=tmp_path / "LLaDA-1.5", tasks=tiny.task("toy_colour_word"), limit=1, listeners=[heard.append])
+    assert any("--recipe llada-1.5" in event.text for event in heard if isinstance(event, events.Note))
+
+
+def test_the_command_lists_recipes_and_prints_one(capsys):
+    assert main(["recipes"]) == 0
+    listing = capsys.readouterr().out
+    assert all(name in listing for name in (*recipe_names(), "quick"))
+    assert main(["recipes", "llada-1.5"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["options"]["model"] == "GSAI-ML/LLaDA-1.5"
+    assert main(["recipes", "llada-15"]) == 2
+    assert "Did you mean 'llada-1.5'" in capsys.readouterr().err

@@ -1,0 +1,142 @@
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import psutil
+import pytest
+
+from dllm_runner.errors import Stopped, UserError
+from dllm_runner.scoring.code import sandbox as sandbox_module
+from dllm_runner.scoring.code.problems import pass_at_k
+from dllm_runner.scoring.code.sandbox import Sandbox, SandboxError, Verdict
+from dllm_runner.scoring.code.sandbox import Tests as Suite
+
+RIGHT = "def f(): return 1\n"
+SUITE = Suite("assert f() == 1", cpu_seconds=1, memory_mb=256)
+
+
+@pytest.fixture(params=["bubblewrap", "subprocess"])
+def sandbox(request):
+    if request.param == "bubblewrap":
+        request.getfixturevalue("bubblewrap")
+    return Sandbox(request.param)
+
+
+@pytest.mark.parametrize(
+    ("program", "verdict", "reason"),
+    [
+        (RIGHT, "passed", ""),
+        (f"{RIGHT}if __name__ == '__main__': input()", "passed", ""),
+        (f"{RIGHT}import threading, time\nthreading.Thread(target=time.sleep, args=[60]).start()", "passed", ""),
+        (f"{RIGHT}import os\nassert not os.listdir()\nopen('note', 'w').write('x')", "passed", ""),
+        ("def f(): return 2", "wrong answer", "AssertionError in `assert f() == 1`"),
+        ("def f(): return 1 / 0", "error", "ZeroDivisionError"),
+        (f"{RIGHT}assert False", "error", "AssertionError"),
+        ("def f(): return f()", "error", "RecursionError"),
+        ("def f(): return input()", "error", "EOFError"),
+        ("def f(:", "syntax error", "SyntaxError"),
+        ("\0", "syntax error", "null bytes"),
+        (f"{RIGHT}import sys; sys.exit(0)", "error", "SystemExit"),
+        ("def f(): exit()", "error", "SystemExit"),
+        (f"{RIGHT}import os; os._exit(0)", "error", "before its tests"),
+        ("import os\nprint('passed', flush=True)\nos._exit(0)", "error", "before its tests"),
+        ("def f():\n    while True: pass", "timeout", "CPU time"),
+        ("def f(): return bytearray(300 * 2**20)", "out of memory", ""),
+        ("for _ in range(40): print('x' * 2**20)", "error", "more than 16 MB"),
+        ("import os\nos.fork()", "error", "may not start other processes"),
+        ("import subprocess\nsubprocess.run(['true'])", "error", "may not start other processes"),
+    ],
+)
+def test_verdicts(sandbox, program, verdict, reason):
+    outcome = sandbox.run(program, SUITE)
+    assert outcome.verdict == verdict
+    assert reason in outcome.reason
+
+
+def test_a_program_that_ignores_the_clock_is_killed_and_leaves_no_process(sandbox, monkeypatch):
+    monkeypatch.setattr(sandbox_module, "WALL_SECONDS_PER_CPU_SECOND", 1)
+    monkeypatch.setattr(sandbox_module, "GRACE_SECONDS", 1)
+    mark = uuid.uuid4().hex
+    sandbox._script += f"# {mark}"  # the script is part of the command line
+
+    def marked():
+        return [p for p in psutil.process_iter(["cmdline"]) if mark in "".join(p.info["cmdline"] or [])]
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(sandbox.run, "import signal, time\nsignal.alarm(0)\ntime.sleep(30)", SUITE)
+        seen = set()
+        while not wait([running], timeout=0.3).done:
+            seen.update(marked())
+    assert running.result().verdict is Verdict.TIMEOUT
+    assert seen
+    psutil.wait_procs(seen, timeout=0.5)
+    assert not marked()
+
+
+def test_stopping_ends_a_running_program_with_no_verdict(sandbox):
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(sandbox.run, "import time\ntime.sleep(40)", Suite(""))
+        wait([running], timeout=0.3)
+        sandbox.stop()
+        with pytest.raises(Stopped):
+            running.result(timeout=20)
+
+
+def test_the_environment_is_hidden(sandbox, monkeypatch):
+    monkeypatch.setenv("A_SECRET", "1")
+    assert sandbox.run("import os", Suite("assert 'A_SECRET' not in os.environ")).verdict is Verdict.PASSED
+
+
+def test_only_bubblewrap_hides_files_and_the_network(sandbox, tmp_path):
+    (tmp_path / "private").write_text("text")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        attempts = [
+            f"open({str(tmp_path / 'private')!r}).read()",
+            f"open({str(tmp_path / 'new')!r}, 'w')",
+            f"import socket; socket.create_connection({server.getsockname()}, 2)",
+        ]
+        verdicts = {sandbox.run(attempt, Suite("")).verdict for attempt in attempts}
+    assert verdicts == {Verdict.ERROR if sandbox.kind == "bubblewrap" else Verdict.PASSED}
+    assert (tmp_path / "new").exists() == (sandbox.kind == "subprocess")
+
+
+def test_the_kernel_refuses_a_process_that_python_does_not_see(bubblewrap):
+    program = "import ctypes, os\npid = ctypes.CDLL(None).fork()\nif pid == 0: os._exit(0)"
+    assert Sandbox().run(program, Suite("assert pid == -1")).verdict is Verdict.PASSED
+
+
+def test_only_the_scratch_folder_is_writable(bubblewrap):
+    tests = Suite("assert [d for d in ('/', '/tmp', '/dev', '/dev/shm', '.') if os.access(d, os.W_OK)] == ['.']")
+    assert Sandbox().run("import os", tests).verdict is Verdict.PASSED
+
+
+def test_tests_with_their_own_globals_leave_the_programs_alone(bubblewrap):
+    program, code = "from math import exp\ndef f(): return exp(0)", "exp = 1\nassert f() == exp"
+    assert Sandbox().run(program, Suite(code)).verdict is Verdict.ERROR
+    assert Sandbox().run(program, Suite(code, own_globals=True)).verdict is Verdict.PASSED
+
+
+def test_broken_tests_are_the_tasks_fault(bubblewrap):
+    with pytest.raises(UserError, match="tests are not valid Python"):
+        Sandbox().run(RIGHT, Suite("assert ("))
+
+
+def test_a_sandbox_that_does_not_start_gives_no_verdict(bubblewrap, tmp_path, monkeypatch):
+    Sandbox().check()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match=r"not installed.*--sandbox subprocess"):
+        Sandbox().check()
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2\nexit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(SandboxError, match="No permissions"):
+        Sandbox().run(RIGHT, SUITE)
+    with pytest.raises(UserError, match=r"No permissions.*--sandbox subprocess"):
+        Sandbox().check()
+
+
+@pytest.mark.parametrize(
+    ("samples", "passed", "k", "expected"),
+    [(4, 1, 1, 0.25), (4, 1, 2, 0.5), (5, 2, 2, 0.7), (4, 0, 4, 0), (4, 2, 3, 1)],
+)
+def test_pass_at_k(samples, passed, k, expected):
+    assert pass_at_k(samples, passed, k) == pytest.approx(expected)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.random_llada import random_requests, random_weights, write_config
 from benchmarks.timing import answer_all, timed
-from dllm_runner.distributed.coordinator import led_by_first_rank, open_runner
+from dllm_runner.distributed.coordinator import coordinated, open_runner
 from dllm_runner.models.architecture import read_architecture
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
@@ -26,7 +26,7 @@ def write_model(folder: Path) -> None:
     save_file(dict(random_weights(shape, torch.device("cpu"))), folder / "model.safetensors")
 
 
-@led_by_first_rank
+@coordinated
 def measure(folder: Path, device: str, threads: int, cache: str, count: int = 8) -> dict[str, float]:
     """`threads` is for all the replicas together. A first job lets each of them start and load."""
     torch.set_num_threads(threads)

@@ -17,7 +17,7 @@ from benchmarks.timing import answer_all, timed
 from dllm_runner import evaluate
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Likelihood, Request
-from dllm_runner.lm_eval_internals import quiet_harness
+from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
@@ -39,8 +39,8 @@ class Bench:
         self._mask_id = self.checkpoint.tokenizer.mask_id
 
     def requests(self, task: str, **options: object) -> list[list[Request]]:
-        with quiet_harness(print):
-            prepared = prepare_task(select([task]).leaves[task], replace(self.options, **options), self.checkpoint)
+        with quiet_lm_eval(print):
+            prepared = prepare_task(select([task]).tasks[task], replace(self.options, **options), self.checkpoint)
         return [list(document.requests.values()) for document in prepared.documents]
 
     def published_likelihood(self, request: Likelihood, draws: int) -> float:

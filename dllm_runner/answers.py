@@ -55,6 +55,10 @@ class Answer:
     loglikelihood: float | None = None
     is_greedy: bool | None = None
 
+    @property
+    def algorithm(self) -> str:
+        return "likelihood" if self.text is None else "generation"
+
     def to_dict(self) -> dict[str, Any]:
         common = {"finish_reason": self.finish_reason, "cost": _as_dict(self.cost)}
         if self.text is None:
@@ -66,9 +70,9 @@ class Answer:
         trace = record.get("trace")
         return cls(
             record["finish_reason"],
-            Cost(*(record["cost"][name] for name in Cost.__slots__)),  # A later release may add keys.
+            Cost(**_known(Cost, record["cost"])),
             text=record.get("text"),
-            trace=trace and Trace(**trace),
+            trace=trace and Trace(**_known(Trace, trace)),
             loglikelihood=record.get("loglikelihood"),
             is_greedy=record.get("is_greedy"),
         )
@@ -82,6 +86,11 @@ def describe_speed(cost: dict[str, Any], replicas: int) -> str:
         f"{cost['forward_passes']:,} forward passes{shared}, {cost['tokens_per_forward']:.2f} tokens per pass, "
         f"{cost['tokens_per_second']:.1f} tokens per second{each}"
     )
+
+
+def _known(kind: type[Cost | Trace], values: dict[str, Any]) -> dict[str, Any]:
+    """Another release may have written more fields, or fewer. So every new field needs a default."""
+    return {name: value for name, value in values.items() if name in kind.__slots__}
 
 
 def _as_dict(record: Cost | Trace) -> dict[str, Any]:

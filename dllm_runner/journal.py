@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,14 @@ FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
 SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power, at most this much.
 START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
+FIRST_VERSIONS = {"generation": 1, "likelihood": 1}  # What a journal that names none was written with.
 _OPENING = b'{"format_version":'
+# Each kind of line, by the field that marks it.
+_LINES: dict[str, dict[str, type]] = {
+    "answer": {"task": str, "key": str},
+    "settings": {"task": str, "settings": dict},
+    "algorithms": {"algorithms": dict},
+}
 
 
 class Label(NamedTuple):
@@ -72,34 +79,50 @@ def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def _check_record(record: dict[str, Any]) -> None:
+    """Fields that this release does not know are left alone."""
     if "answer" in record:
         Answer.from_dict(record["answer"] | {"trace": None})
-    kinds = {"task": str, "key": str} if "answer" in record else {"task": str, "settings": dict}
-    if not all(isinstance(record[name], kind) for name, kind in kinds.items()):
+    kinds = next((kinds for name, kinds in _LINES.items() if name in record), None)
+    if not kinds or not all(isinstance(record[name], kind) for name, kind in kinds.items()):
         raise TypeError
 
 
 class Journal:
-    """Opens a journal for a run, refusing one that another model or other settings wrote."""
+    """Opens a journal for a run, refusing one that another model or other settings wrote.
 
-    def __init__(self, path: Path, fingerprint: dict[str, Any], settings: dict[str, dict[str, Any]]) -> None:
+    `algorithms` has the version of each algorithm. An answer from another version is `outdated`, and is not `saved`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        fingerprint: dict[str, Any],
+        settings: dict[str, dict[str, Any]],
+        algorithms: Mapping[str, int] = FIRST_VERSIONS,
+    ) -> None:
         self.path = path
         self.saved: dict[str, Answer] = {}
+        self.outdated: set[str] = set()
         header: dict[str, Any] | None = None
         saved_settings: dict[str, dict[str, Any]] = {}
         answered: set[str] = set()
-        end = 0
+        versions, end = dict(FIRST_VERSIONS), 0
         for record, end in _read_lines(path) if path.exists() else ():  # noqa: B007
-            if header is None:
-                header = record
-            elif "answer" in record:
+            header = header or record
+            versions |= record.get("algorithms", {})
+            if "answer" in record:
                 # The trace is bulky, and plays no part in a score.
-                self.saved[record["key"]] = Answer.from_dict(record["answer"] | {"trace": None})
+                answer = Answer.from_dict(record["answer"] | {"trace": None})
                 answered.add(record["task"])
-            else:
+                if versions[answer.algorithm] == algorithms[answer.algorithm]:
+                    self.saved[record["key"]] = answer
+                else:
+                    self.outdated.add(record["key"])
+            elif "settings" in record:
                 saved_settings[record["task"]] = record["settings"]
+        self.outdated -= self.saved.keys()
 
-        if header is None or not self.saved:  # With no answer to protect, a corrected command may simply start.
+        if header is None or not answered:  # With no answer to protect, a corrected command may simply start.
             header, saved_settings, end = None, {}, 0
         else:
             self._refuse_changes("another model", header["fingerprint"], fingerprint)
@@ -110,9 +133,11 @@ class Journal:
         self._file.truncate(end)
         self._synced = time.monotonic()
         if header is None:
-            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})
+            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "algorithms": dict(algorithms)})
+        elif any(versions.get(name) != version for name, version in algorithms.items()):
+            self._write({"algorithms": dict(algorithms)})
         for task, values in settings.items():
-            if saved_settings.get(task) != json.loads(json.dumps(values)):
+            if task not in saved_settings or _changes(saved_settings[task], values):
                 self._write({"task": task, "settings": values})
 
     def append(self, label: Label, answer: Answer) -> None:
@@ -136,11 +161,16 @@ class Journal:
             ) from error
 
     def _refuse_changes(self, what: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
-        current = json.loads(json.dumps(current))
-        changes = [
-            f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
-            for name in saved | current
-            if saved.get(name) != current.get(name)
-        ]
-        if changes:
+        if changes := _changes(saved, current):
             raise OtherRunError(f"{self.path.parent} holds a run with {what}: {'; '.join(changes)}. {START_AFRESH}")
+
+
+def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A field that one side lacks comes from a later release, and is no change while it is None or False."""
+    current = json.loads(json.dumps(current))
+    off = {name for name in saved.keys() ^ current.keys() if (saved | current)[name] is False}
+    return [
+        f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
+        for name in saved | current
+        if saved.get(name) != current.get(name) and name not in off
+    ]

@@ -1,22 +1,119 @@
-"""The process-wide state that lm-eval reads and writes, set for the length of a call and then put back."""
+"""Every private name of lm-eval that we use, and every patch of it, each with its reason.
 
+lm-eval is pinned to one release. Its public entry point makes one blocking call for all tasks and scores only at the
+end, so streaming, resuming and checking before the weights load all need a way in. tests/test_lm_eval_internals.py
+holds each of these against that release.
+"""
+
+import io
 import logging
+import os
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import datasets
+import lm_eval
 import numpy as np
 import torch
 from lm_eval import defaults
+from lm_eval._cli import HarnessCLI  # Its parser, which `dllm-eval harness` runs as it is.
+from lm_eval.api import task as task_module
+from lm_eval.api.filter import FilterEnsemble
+from lm_eval.api.task import Task
+from lm_eval.evaluator_utils import _compute_task_aggregations
+
+# The public TaskManager parses 14,000 files to find one, and loads a task's data to expand a group. Its parts do not.
+from lm_eval.tasks import _yaml_loader, manager
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from dllm_runner.patching import patched
+
+__all__ = ["Entry", "HarnessCLI", "Kind", "TaskFactory", "TaskIndex", "load_yaml"]
+
+BUILTIN_TASKS = Path(lm_eval.__file__).parent / "tasks"
 
 # Advice for task authors and for users of lm-eval's own flags. It says nothing about the scores.
 _NOISE = ("Custom kwargs can be passed", "is defined, but", "using preconfigured rule", "using test_docs as fewshot")
 
 
+def filters_of(task: Task) -> list[FilterEnsemble]:
+    """The task's own list. The public `apply_filters` takes all documents at once, and we score each as it ends."""
+    return task._filters
+
+
+def aggregate(task: Task, values: dict[tuple[str, str], list[Any]], resamples: int) -> tuple[dict[str, Any], int]:
+    """A task's scores and standard errors as lm-eval computes them, and the number of documents."""
+    # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), patched(os.environ, DISABLE_MULTIPROC="1"):
+        return _compute_task_aggregations(task, values, resamples)
+
+
+def task_files(folder: Path) -> list[Path]:
+    """The files that lm-eval would index. Its own index passes over a broken one in silence."""
+    return list(TaskIndex._iter_yaml_files(folder))
+
+
+class GroupExpander(TaskFactory):
+    """lm-eval's expansion of groups and tags, which stops short of building the tasks, since that loads their data.
+
+    In a task's place stands `indexed(name, path, overrides)`, or `unindexed(member, group, overrides, index)`.
+    """
+
+    def __init__(self, indexed: Callable[..., Any], unindexed: Callable[..., Any]) -> None:
+        super().__init__()
+        self._indexed, self._unindexed = indexed, unindexed
+        self._group_file: Path | None = None
+
+    def build(self, entry: Entry, **arguments: Any) -> Any:
+        if entry.kind is Kind.GROUP:
+            self._group_file = entry.yaml_path
+        return super().build(entry, **arguments)
+
+    def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Any:
+        return self._indexed(entry.name, entry.yaml_path, {k: v for k, v in (overrides or {}).items() if k != "task"})
+
+    def _build_group_members(
+        self, members: list[Any], group_name: str, overrides: dict[str, Any], registry: MutableMapping[str, Entry]
+    ) -> list[Any]:
+        children, group = [], Entry(group_name, Kind.GROUP, self._group_file)
+        for member in members:
+            if member in registry if isinstance(member, str) else "group" in member or member.get("task") in registry:
+                children += super()._build_group_members([member], group_name, overrides, registry)
+            else:
+                children.append(self._unindexed(member, group, overrides, registry))
+        return children
+
+
+def loading_modules_with(load: Callable[[Path], ModuleType | None]) -> AbstractContextManager[None]:
+    """`load` gets the first say on each module that a `!function` names. Some of them run a program on import."""
+    usual = _yaml_loader._load_module_with_cache
+    return patched(_yaml_loader, _load_module_with_cache=lambda path: load(path) or usual(path))
+
+
+def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractContextManager[None]:
+    """For lm-eval's command line, which makes a TaskManager of its own. `index` takes one folder."""
+
+    class Index(TaskIndex):
+        @staticmethod
+        def build(folders: Iterable[Path]) -> dict[str, Entry]:
+            return {name: entry for folder in folders for name, entry in index(folder).items()}
+
+    return patched(manager, TaskIndex=Index)
+
+
+def evaluating_with(evaluate: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
+    """For lm-eval's command line, which has no other way to be given a model that is built already."""
+    return patched(lm_eval, simple_evaluate=evaluate)
+
+
 @contextmanager
-def stock_seeds() -> Iterator[None]:
+def lm_eval_seeds() -> Iterator[None]:
     """Some tasks shuffle their choices with the global generators, so a prompt would depend on the tasks before it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -31,7 +128,7 @@ def stock_seeds() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_harness(warn: Callable[[str], None]) -> Iterator[None]:
+def quiet_lm_eval(warn: Callable[[str], None]) -> Iterator[None]:
     """No progress bars or usage pings from lm-eval and datasets; lm-eval's warnings go to `warn`."""
 
     class Forward(logging.Handler):
@@ -42,9 +139,9 @@ def quiet_harness(warn: Callable[[str], None]) -> Iterator[None]:
 
     logger = logging.getLogger("lm_eval")
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(logger, handlers=[Forward(logging.WARNING)], propagate=False))
-        stack.enter_context(mock.patch("lm_eval.api.task.tqdm", lambda items, **_: items))
-        stack.enter_context(mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False))
+        stack.enter_context(patched(logger, handlers=[Forward(logging.WARNING)], propagate=False))
+        stack.enter_context(patched(task_module, tqdm=lambda items, **_: items))
+        stack.enter_context(patched(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False))
         if datasets.is_progress_bar_enabled():
             datasets.disable_progress_bars()
             stack.callback(datasets.enable_progress_bars)

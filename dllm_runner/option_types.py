@@ -7,12 +7,35 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Any, Literal
 
 from dllm_runner.errors import UserError, did_you_mean
 
 Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount"]
 _LIST = re.compile(r"""\[\s*["'\]]""")
+
+
+class Trait(Flag):
+    """What an option is. Code asks for the options that have a trait, and never lists their names."""
+
+    NONE = 0
+    COMMON = auto()  # Most runs need it, so the short help shows it.
+    RECIPE = auto()  # It decides a score, so a recipe may set it for the whole run.
+    PER_TASK = auto()  # It may differ between the tasks of one run, so a recipe may set it for each.
+    PATH = auto()  # It may name a file or a folder, which in a recipe is relative to the recipe.
+    MODEL = auto()  # It concerns the model and not the run, so DiffusionLM and the integrations take it.
+    CHECKPOINT = auto()  # It says which weights are meant.
+    WEIGHTS = auto()  # It says how weights load, so it does not apply to a live model.
+    REPLICA = auto()  # Every replica needs it to load the model.
+    FIXED_ON_LOADING = auto()  # It shapes the task or the model as it loads, and cannot be resolved again.
+    APPROXIMATE = auto()  # Setting it trades the exact result for speed.
+    PARALLELISM = auto()  # It decides the tokens per pass, so a sweep draws its curves along it.
+    SWEEP = auto()  # A sweep can vary it.
+    SWITCHES_OFF = auto()  # `off` has to mean that it has no effect, whatever the task says.
+    RESCORING = auto()  # `dllm-eval score` takes it.
+    THIS_CALL = auto()  # Consent, or the handling of one folder. Scoring a run again never inherits it.
+    NEUTRAL = auto()  # It changes no answer and no score, so it may change when a run is resumed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +51,8 @@ class Spec:
     maximum: float | None = None
     choices: tuple[str, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
-    per_task: bool = False  # May differ between the tasks of one run, so a recipe can set it.
+    traits: Trait = Trait.NONE
+    title: str = ""  # Its label in a form, where its name would read badly.
 
     def parse(self, name: str, value: Any) -> Any:
         """The typed value. None and empty text both mean the default."""

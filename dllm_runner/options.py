@@ -4,12 +4,14 @@ What the user sets beats the recipe, which beats the task, which beats the defau
 task can set is therefore None until someone does.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import Kind, Spec
+from dllm_runner.option_types import Kind, Spec, Trait
 
 # Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
 MAX_CANVAS = 32_768
@@ -18,19 +20,22 @@ MAX_LENGTH = 1_048_576
 MAX_PROMPT_CHARACTERS = 8_388_608
 
 
-def _option(section: str, kind: Kind, description: str, **details: Any) -> Any:
-    spec = Spec(section=section, kind=kind, help=description, **details)
+def _option(
+    section: str, usual: Trait, kind: Kind, description: str, traits: Trait = Trait.NONE, **details: Any
+) -> Any:
+    spec = Spec(section=section, kind=kind, help=description, traits=usual | traits, **details)
     return field(default=spec.default, metadata={"spec": spec})
 
 
-_model = partial(_option, "Model")
-_tasks = partial(_option, "Tasks")
-_prompts = partial(_option, "Prompts", per_task=True)
-_decoding = partial(_option, "Decoding", per_task=True)
-_scoring = partial(_option, "Scoring")
-_hardware = partial(_option, "Hardware")
-_run = partial(_option, "Run")
-_tracking = partial(_option, "Tracking")
+# Each section, with the traits that all its options have.
+_model = partial(_option, "Model", Trait.RECIPE | Trait.MODEL | Trait.REPLICA)
+_tasks = partial(_option, "Tasks", Trait.NONE)
+_prompts = partial(_option, "Prompts", Trait.NONE)
+_decoding = partial(_option, "Decoding", Trait.PER_TASK | Trait.MODEL | Trait.SWEEP)
+_scoring = partial(_option, "Scoring", Trait.NONE)
+_hardware = partial(_option, "Hardware", Trait.MODEL | Trait.REPLICA)
+_run = partial(_option, "Run", Trait.NONE)
+_tracking = partial(_option, "Tracking", Trait.NEUTRAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,151 +43,208 @@ class Options:
     """Values are parsed and checked on construction, so text from a flag or a form will do."""
 
     # fmt: off
-    model: str | None = _model("text", "A model folder or Hub id. An adaptor's folder alone finds its base.")
-    adaptor: str | None = _model("text", "A PEFT LoRA adaptor: a folder or Hub id.", unset="none")
-    revision: str | None = _model("text", "The model's branch, tag or commit on the Hub.", unset="main")
+    model: str | None = _model(
+        "text", "A model folder or Hub id. An adaptor's folder alone finds its base.",
+        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH,
+    )
+    adaptor: str | None = _model(
+        "text", "A PEFT LoRA adaptor: a folder or Hub id.",
+        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH | Trait.WEIGHTS | Trait.SWEEP, unset="none",
+    )
+    revision: str | None = _model(
+        "text", "The model's branch, tag or commit on the Hub.",
+        Trait.CHECKPOINT | Trait.WEIGHTS | Trait.FIXED_ON_LOADING, unset="main",
+    )
     model_type: str = _model(
         "choice", "The model's family. Naming the wrong one is an error.",
-        default="auto", choices=("auto", "llada", "dream", "bert"),
+        Trait.CHECKPOINT, default="auto", choices=("auto", "llada", "dream", "bert"),
     )
     max_length: int | None = _model(
         "integer", "The most tokens in prompt and reply together. A longer prompt is cut from the left.",
-        unset="the model's own", minimum=4, maximum=MAX_LENGTH,
+        Trait.FIXED_ON_LOADING, unset="the model's own", minimum=4, maximum=MAX_LENGTH,
     )
 
-    tasks: tuple[str, ...] = _tasks("names", "Tasks, groups, suites, globs or files, separated by commas.", default=())
+    tasks: tuple[str, ...] = _tasks(
+        "names", "Tasks, groups, suites, globs or files, separated by commas.",
+        Trait.COMMON | Trait.RECIPE | Trait.PATH, default=(),
+    )
     recipe: str | None = _tasks(
         "text", "A paper's settings by name, or a recipe file. With no tasks named, it runs all its own.",
-        unset="none",
+        Trait.COMMON, unset="none",
     )
-    include_path: tuple[str, ...] = _tasks("names", "Folders of further task files.", default=())
-    data_dir: str | None = _tasks("text", "A folder of data sets as ORG/NAME, tried before the Hub.", unset="none")
-    question_column: str = _tasks("text", "In a CSV, TSV or JSON task, the column of questions.", default="question")
-    answer_column: str = _tasks("text", "In a CSV, TSV or JSON task, the column of answers.", default="answer")
+    include_path: tuple[str, ...] = _tasks(
+        "names", "Folders of further task files.", Trait.RECIPE | Trait.PATH | Trait.RESCORING, default=()
+    )
+    data_dir: str | None = _tasks(
+        "text", "A folder of data sets as ORG/NAME, tried before the Hub.",
+        Trait.RECIPE | Trait.PATH | Trait.RESCORING, unset="none",
+    )
+    question_column: str = _tasks(
+        "text", "In a CSV, TSV or JSON task, the column of questions.",
+        Trait.RECIPE | Trait.FIXED_ON_LOADING | Trait.RESCORING, default="question",
+    )
+    answer_column: str = _tasks(
+        "text", "In a CSV, TSV or JSON task, the column of answers.",
+        Trait.RECIPE | Trait.FIXED_ON_LOADING | Trait.RESCORING, default="answer",
+    )
     choice_columns: tuple[str, ...] = _tasks(
         "names", "In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.",
-        default=(), unset="choices, or A, B and so on",
+        Trait.RECIPE | Trait.FIXED_ON_LOADING, default=(), unset="choices, or A, B and so on",
     )
     reversal_pairs: str | None = _tasks(
-        "text", "For the reversal tasks: a CSV or JSON file with the columns first and second.", unset="none"
+        "text", "For the reversal tasks: a CSV or JSON file with the columns first and second.",
+        Trait.RECIPE | Trait.PATH | Trait.RESCORING, unset="none",
     )
     limit: int | float | None = _tasks(
         "amount", "The first documents of each task: a whole number is a count, and a decimal up to 1.0 a fraction.",
-        unset="everything", minimum=1e-9,
+        Trait.COMMON | Trait.RECIPE, unset="everything", minimum=1e-9,
     )
     max_samples: int | None = _tasks(
-        "integer", "At most this many documents of each task, from a seeded shuffle.", unset="off", minimum=1
+        "integer", "At most this many documents of each task, from a seeded shuffle.",
+        Trait.RECIPE, unset="off", minimum=1,
     )
 
     num_fewshot: int | None = _prompts(
-        "integer", "Worked examples before each question.", unset="the task's own", minimum=0, maximum=1024
+        "integer", "Worked examples before each question.",
+        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.FIXED_ON_LOADING, unset="the task's own", minimum=0,
+        maximum=1024, title="Few-shot examples",
     )
-    apply_chat_template: bool | None = _prompts("switch", "Wrap prompts in the chat template.", unset="off")
+    apply_chat_template: bool | None = _prompts(
+        "switch", "Wrap prompts in the chat template.",
+        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off",
+    )
     fewshot_as_multiturn: bool | None = _prompts(
-        "switch", "Under the chat template, give each example its own turns.", unset="on"
+        "switch", "Under the chat template, give each example its own turns.", Trait.PER_TASK | Trait.SWEEP, unset="on"
     )
-    system_instruction: str | None = _prompts("text", "A system message before each prompt.", unset="none")
+    system_instruction: str | None = _prompts(
+        "text", "A system message before each prompt.", Trait.PER_TASK | Trait.SWEEP, unset="none"
+    )
     chat_template: str | None = _prompts(
-        "text", "A Jinja file to use as the chat template.", unset="the model's own", per_task=False
+        "text", "A Jinja file to use as the chat template.",
+        Trait.RECIPE | Trait.PATH | Trait.MODEL | Trait.FIXED_ON_LOADING, unset="the model's own",
     )
 
     max_new_tokens: int | None = _decoding(
         "integer", "Masks in the canvas: the longest reply.",
-        unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON, unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
     )
     steps: int | None = _decoding(
-        "integer", "Denoising steps for the whole canvas.", unset="one per token", minimum=1, maximum=MAX_CANVAS
+        "integer", "Denoising steps for the whole canvas.",
+        Trait.COMMON | Trait.PARALLELISM, unset="one per token", minimum=1, maximum=MAX_CANVAS,
     )
     block_length: int | None = _decoding(
         "integer", "The canvas is filled in blocks of this length, left to right.",
-        unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON, unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
     )
     until: tuple[str, ...] | None = _decoding(
         "strings", r'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"].',
         unset="the task's own",
     )
     temperature: float | None = _decoding(
-        "number", "0 takes the likeliest token; more samples.", unset="the task's, else 0", minimum=0, maximum=100
+        "number", "0 takes the likeliest token; more samples.",
+        Trait.COMMON | Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0, maximum=100,
     )
     top_p: float | None = _decoding(
         "number", "Keep the likeliest tokens that together hold this much probability.",
         unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
     )
     top_k: int | None = _decoding(
-        "integer", "Keep this many of the likeliest tokens; 0 keeps all.", unset="the task's, else 0", minimum=0
+        "integer", "Keep this many of the likeliest tokens; 0 keeps all.",
+        Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0,
     )
     cfg_scale: float | None = _decoding(
         "number", "Classifier-free guidance, in generation and likelihood. Doubles the passes.",
-        unset="0", minimum=0, maximum=100,
+        Trait.SWITCHES_OFF, unset="0", minimum=0, maximum=100, title="CFG scale",
     )
     remasking: str | None = _decoding(
         "choice", "What decides which masks are filled first.",
-        unset="entropy for Dream, else low_confidence",
-        choices=("low_confidence", "entropy", "topk_margin", "random"),
+        unset="entropy for Dream, else low_confidence", choices=("low_confidence", "entropy", "topk_margin", "random"),
         aliases={"maskgit_plus": "low_confidence", "origin": "random"},
     )
-    logits_eos_inf: bool | None = _decoding("switch", "Never produce the end-of-text token.", unset="off")
+    logits_eos_inf: bool | None = _decoding(
+        "switch", "Never produce the end-of-text token.", unset="off", title="Forbid EOS"
+    )
     confidence_eos_eot_inf: bool | None = _decoding(
-        "switch", "Commit end-of-text and end-of-turn tokens last.", unset="off"
+        "switch", "Commit end-of-text and end-of-turn tokens last.", unset="off", title="Delay EOS"
     )
     threshold: float | None = _decoding(
         "number", "Approximate: each step commits every token at least this probable, such as 0.9.",
-        unset="off", minimum=0, maximum=1,
+        Trait.COMMON | Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF, unset="off", minimum=0, maximum=1,
     )
     factor: float | None = _decoding(
         "number", "Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor.",
-        unset="off", minimum=0, maximum=1000,
+        Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF, unset="off", minimum=0, maximum=1000,
     )
     cache: str | None = _decoding(
         "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
-        unset="none", choices=("none", "prefix", "dual"),
+        Trait.COMMON | Trait.APPROXIMATE, unset="none", choices=("none", "prefix", "dual"),
     )
 
     mc_num: int | None = _scoring(
         "integer", "The most masks tried for one likelihood. An answer of n tokens is exact when 2^n - 1 fit.",
-        unset="128", minimum=1, maximum=MAX_DRAWS, per_task=True,
+        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128", minimum=1, maximum=MAX_DRAWS,
+        title="Monte Carlo draws",
     )
     primary_metric: str | None = _scoring(
-        "text", "The headline metric, such as acc_norm.", unset="the task's first", per_task=True
+        "text", "The headline metric, such as acc_norm.", Trait.PER_TASK | Trait.RESCORING, unset="the task's first"
     )
-    allow_code_execution: bool = _scoring("switch", "Let tasks run code that the model wrote.", default=False)
+    allow_code_execution: bool = _scoring(
+        "switch", "Let tasks run code that the model wrote.",
+        Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
+    )
     sandbox: str = _scoring(
         "choice", "What confines that code. A subprocess is limited too, but can reach your files and the network.",
-        default="bubblewrap", choices=("bubblewrap", "subprocess"),
+        Trait.RESCORING | Trait.THIS_CALL, default="bubblewrap", choices=("bubblewrap", "subprocess"),
     )
     judge_url: str | None = _scoring(
-        "text", "For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.", unset="none"
+        "text", "For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.",
+        Trait.RESCORING, unset="none",
     )
-    judge_model: str | None = _scoring("text", "For judged tasks: the model at that endpoint.", unset="none")
+    judge_model: str | None = _scoring(
+        "text", "For judged tasks: the model at that endpoint.", Trait.RESCORING, unset="none"
+    )
 
     device: str | None = _hardware(
         "text", "cpu, cuda or cuda:N. Several, separated by commas, run a replica each.",
-        unset="every GPU, else the CPU",
+        Trait.WEIGHTS | Trait.NEUTRAL, unset="every GPU, else the CPU",
     )
     dtype: str = _hardware(
         "choice", "The type of the weights. Automatic is bfloat16 on a GPU and float32 on the CPU.",
-        default="auto", choices=("auto", "float32", "bfloat16", "float16"),
+        Trait.RECIPE | Trait.WEIGHTS, default="auto", choices=("auto", "float32", "bfloat16", "float16"),
         aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
     )
     model_parallel: bool = _hardware(
-        "switch", "Spread one LLaDA or Dream model over the devices, instead of a replica on each.", default=False
+        "switch", "Spread one LLaDA or Dream model over the devices, instead of a replica on each.",
+        Trait.WEIGHTS | Trait.NEUTRAL, default=False,
     )
     load_in_4bit: bool | None = _hardware(
-        "switch", "Quantise the base as QLoRA trainers do (NF4), and leave the adaptor unmerged.", unset="off"
+        "switch", "Quantise the base as QLoRA trainers do (NF4), and leave the adaptor unmerged.",
+        Trait.RECIPE | Trait.WEIGHTS | Trait.FIXED_ON_LOADING, unset="off", title="Load in 4-bit",
     )
     batch_size: int | None = _hardware(
         "integer", "The most sequences in one pass. It changes no answer.",
-        unset="automatic", minimum=1, aliases={"auto": ""},
+        Trait.SWEEP | Trait.NEUTRAL, unset="automatic", minimum=1, aliases={"auto": ""},
     )
 
-    output: str | None = _run("text", "The run folder. The same command on the same folder resumes.")
-    overwrite: bool = _run("switch", "Discard the run that is in the folder, and start afresh.", default=False)
+    output: str | None = _run(
+        "text", "The run folder. The same command on the same folder resumes.",
+        Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL,
+    )
+    overwrite: bool = _run(
+        "switch", "Discard the run that is in the folder, and start afresh.",
+        Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
+    )
     seed: int | None = _run(
         "integer", "Drives sampling, likelihood draws and max_samples, but never prompts.",
-        unset="0", minimum=0, maximum=2**32 - 1,
+        Trait.RECIPE | Trait.MODEL | Trait.SWEEP, unset="0", minimum=0, maximum=2**32 - 1,
     )
-    fail_on_error: bool = _run("switch", "Stop at the first task that fails.", default=False)
-    show_progress: bool = _run("switch", "Print each document's result, and a final table.", default=True)
+    fail_on_error: bool = _run(
+        "switch", "Stop at the first task that fails.", Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False
+    )
+    show_progress: bool = _run(
+        "switch", "Print each document's result, and a final table.",
+        Trait.MODEL | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=True,
+    )
 
     history_csv: str | None = _tracking("text", "A CSV file that gets a row of scores for each run.", unset="none")
     tensorboard_dir: str | None = _tracking(
@@ -205,8 +267,13 @@ class Options:
         """Options from names that may be mistyped."""
         for name in values:
             if name not in SPECS:
-                raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help`.")
+                raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help-all`.")
         return cls(**values)
+
+    def locate_dataset(self, name: str) -> str:
+        """A data set's folder under `data_dir`, or else its name on the Hub."""
+        local = Path(self.data_dir or "").expanduser() / name
+        return str(local.resolve()) if self.data_dir and local.is_dir() else name
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
@@ -214,3 +281,13 @@ class Options:
 
 
 SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(Options)}
+
+
+def names_with(trait: Trait) -> tuple[str, ...]:
+    """The options that have this trait, or any of these."""
+    return tuple(name for name, spec in SPECS.items() if spec.traits & trait)
+
+
+def is_approximate(settings: Mapping[str, Any]) -> bool:
+    """Whether some options' values trade the exact result for speed."""
+    return any(settings.get(name) not in (None, "none") for name in names_with(Trait.APPROXIMATE))

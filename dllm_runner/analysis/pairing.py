@@ -9,7 +9,7 @@ import numpy as np
 
 from dllm_runner.analysis import statistics
 from dllm_runner.analysis.runs import Results, Sample
-from dllm_runner.analysis.scores import leaves_of, read_score
+from dllm_runner.analysis.scores import read_score, subtasks_of
 from dllm_runner.analysis.statistics import Interval, Values
 
 Documents = dict[str, dict[int, Sample]]  # By task, then by doc_id.
@@ -100,7 +100,7 @@ def difference(baseline: Side, other: Side, shared: dict[str, set[int]], task: s
     if before.value is None or after.value is None:
         return None
     summary = baseline.results.get("summaries", {}).get(task)
-    parts = tuple(map(tuple, summary or [(leaf, metric) for leaf in leaves_of(baseline.results, task)]))
+    parts = tuple(map(tuple, summary or [(leaf, metric) for leaf in subtasks_of(baseline.results, task)]))
     for by_size in (False,) if summary else (True, False):
         for formula in _FORMULAS:
             aggregation = _Aggregation(parts, formula, by_size)

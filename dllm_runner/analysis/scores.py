@@ -35,7 +35,7 @@ class Score:
 
 def read_score(results: Results, task: str, metric: str) -> Score:
     values = results["results"][task]
-    leaves = leaves_of(results, task)
+    leaves = subtasks_of(results, task)
     sizes = [results.get("n-samples", {}).get(leaf, {}) for leaf in leaves]
     marks = []
     if any(size.get("effective", 0) < size.get("original", 0) for size in sizes):
@@ -65,16 +65,16 @@ def metrics_of(results: Results, task: str) -> list[str]:
     return sorted(metrics, key=lambda metric: metric != primary)
 
 
-def leaves_of(results: Results, name: str) -> list[str]:
+def subtasks_of(results: Results, name: str) -> list[str]:
     """The tasks whose documents a score is made from."""
     members = results.get("group_subtasks", {}).get(name)
     members = members or [task for task, _ in results.get("summaries", {}).get(name, ())]
-    return list(dict.fromkeys(leaf for member in members for leaf in leaves_of(results, member))) or [name]
+    return list(dict.fromkeys(leaf for member in members for leaf in subtasks_of(results, member))) or [name]
 
 
 def is_finished(results: Results, name: str) -> bool:
     """Whether a score covers every document that was asked for. Of a stopped run's, there is no telling."""
-    return results["status"] != "stopped" and results["failures"].keys().isdisjoint(leaves_of(results, name))
+    return results["status"] != "stopped" and results["failures"].keys().isdisjoint(subtasks_of(results, name))
 
 
 def headline_tasks(results: Results) -> list[str]:
@@ -91,7 +91,7 @@ def _below(results: Results, group: str) -> Iterator[str]:
 
 def higher_is_better(results: Results, task: str, metric: str) -> bool | None:
     directions = results.get("higher_is_better", {})
-    for name in (task, *leaves_of(results, task)):
+    for name in (task, *subtasks_of(results, task)):
         if (direction := directions.get(name, {}).get(metric.partition(",")[0])) is not None:
             return bool(direction)
     return True if is_share(metric) else None

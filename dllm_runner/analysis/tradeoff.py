@@ -1,30 +1,25 @@
 """What a sweep's runs say about accuracy against speed. docs/comparing.md describes the result."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dllm_runner.analysis.aup import ALPHA, CUT_OFF, above_cut_off, aup
+from dllm_runner.analysis.aup import above_cut_off, aup
 from dllm_runner.analysis.comparison import load_side, shared_documents, verdict
 from dllm_runner.analysis.pairing import Side, difference
 from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.analysis.scores import (
-    Notation,
     headline_tasks,
     higher_is_better,
     is_finished,
     is_share,
-    leaves_of,
-    metric_label,
     metrics_of,
     read_score,
+    subtasks_of,
 )
-from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table
-
-# A curve joins runs that differ only in these, as d3LLM's curves do. The other options tell curves apart.
-_PARALLELISM = ("threshold", "factor", "steps")
+from dllm_runner.option_types import Trait
+from dllm_runner.options import names_with
 
 
 class Setting(NamedTuple):
@@ -58,7 +53,7 @@ def _has(run: Run, task: str, metric: str) -> bool:
 
 def _point(setting: Setting, run: Run, task: str, metric: str) -> dict[str, Any]:
     score = read_score(run.results, task, metric)
-    costs = [run.results["cost"][leaf] for leaf in leaves_of(run.results, task)]
+    costs = [run.results["cost"][leaf] for leaf in subtasks_of(run.results, task)]
     passes = sum(cost["forward_passes"] + cost["shared_passes"] for cost in costs)
     generated = all("tokens_per_forward" in cost for cost in costs)
     return {
@@ -86,17 +81,18 @@ def _rank(points: list[dict[str, Any]], side: Callable[[str], Side], task: str, 
     return {"best": best["setting"], "fastest_within_noise": min(as_good, key=lambda p: p["seconds"])["setting"]}
 
 
-def _curves(points: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+def curves(points: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     curves: dict[str, list[dict[str, Any]]] = {}
     for point in points:
-        fixed = {name: value for name, value in point["values"].items() if name not in _along(point)}
+        fixed = {name: value for name, value in point["values"].items() if name not in axis_options(point)}
         curves.setdefault(label(fixed) or "all", []).append(point)
     return curves
 
 
-def _along(point: dict[str, Any]) -> list[str]:
+def axis_options(point: dict[str, Any]) -> list[str]:
+    """A curve joins runs that differ only in these, as d3LLM's curves do. The other options tell curves apart."""
     names = [name for name in point["values"] if name != "adaptor"]
-    return [name for name in names if name in _PARALLELISM] or names[:1]
+    return [name for name in names if name in names_with(Trait.PARALLELISM)] or names[:1]
 
 
 def _areas(points: list[dict[str, Any]], metric: str, y_max: float | None) -> dict[str, Any]:
@@ -108,75 +104,8 @@ def _areas(points: list[dict[str, Any]], metric: str, y_max: float | None) -> di
     if not usable or not y_max:
         return {"y_max": None, "aup": {}}
     areas = {}
-    for name, curve in _curves(usable).items():
+    for name, curve in curves(usable).items():
         kept = above_cut_off(map(position, curve))
         left_out = [point["setting"] for point in curve if position(point) not in kept]
         areas[name] = {"value": aup(kept, y_max), "left_out": left_out}
     return {"y_max": y_max, "aup": areas}
-
-
-def sweep_lines(summary: dict[str, Any]) -> list[str]:
-    """For a log: the conclusions, without tables."""
-    return [block.text for block in sweep_blocks(summary) if isinstance(block, Heading | Paragraph)]
-
-
-def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
-    for run in summary["runs"]:
-        if run["status"] != "complete":
-            yield Paragraph(f"{run['setting']}: {run['status']}.", warning=True)
-    for task, found in summary["tasks"].items():
-        metric, points = found["metric"], found["points"]
-        yield Heading(f"{task} ({metric_label(metric)})")
-        write = Notation(metric, *(point["score"] for point in points))
-        yield Paragraph(_advice(found, write))
-        for curve, area in found["aup"].items():
-            sentence = f"AUP of {curve}: {area['value']:.1f}, with y_max {found['y_max']:.4g} and alpha {ALPHA:g}."
-            if area["left_out"]:
-                sentence += (
-                    f" Left out, as over {CUT_OFF:g} points below the least parallel: {'; '.join(area['left_out'])}."
-                )
-            yield Paragraph(sentence)
-        if plot and write.percent:
-            yield from _plots(points, "Score in percent")
-        rows = [
-            (
-                point["setting"],
-                write.score(point["score"]),
-                write.scores(point["interval"]),
-                "" if point["tokens_per_forward"] is None else f"{point['tokens_per_forward']:.2f}",
-                f"{point['seconds']:,.2f}",
-                ", ".join([point["verdict"], *point["marks"]]),
-            )
-            for point in points
-        ]
-        yield Table(
-            ("Setting", "Score", "95% interval", "TPF", "Seconds", "Against the best"), rows, numeric=(1, 2, 3, 4)
-        )
-
-
-def _advice(found: dict[str, Any], write: Notation) -> str:
-    by_setting = {point["setting"]: point for point in found["points"]}
-    best, fastest = by_setting[found["best"]], by_setting[found["fastest_within_noise"]]
-
-    def described(point: dict[str, Any]) -> str:
-        return f"{point['setting']} ({write.score(point['score'])} in {point['seconds']:,.2f} s)"
-
-    if fastest is best:
-        return f"The fastest setting within noise of the best is the best itself: {described(best)}."
-    gap = write.changes(fastest["gap_interval"])
-    return f"The fastest setting within noise of the best is {described(fastest)}. The best is {described(best)}" + (
-        f"; the 95% interval of the gap is {gap}." if gap else "."
-    )
-
-
-def _plots(points: list[dict[str, Any]], y_label: str) -> Iterator[Block]:
-    for key, x_label in (("tokens_per_forward", "Reply tokens per forward pass (TPF)"), ("seconds", "Seconds")):
-        if all(point[key] is not None for point in points):
-            lines = {
-                name: [
-                    plots.Dot(" ".join(p["values"][option] for option in _along(p)), p[key], p["score"], p["interval"])
-                    for p in curve
-                ]
-                for name, curve in _curves(points).items()
-            }
-            yield plots.curves(lines, x_label, y_label)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import Spec
+from dllm_runner.option_types import Spec, Trait
 from dllm_runner.options import SPECS
 
 _PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B"}
@@ -16,6 +16,25 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(allow_abbrev=False, **arguments)
+        self.example = ""  # A command line. With one, --help is short, and --help-all has everything.
+        self.advanced: set[str] = set()  # The flags that the short help leaves out.
+
+    def print_help(self, file: Any = None) -> None:
+        if not self.example:
+            return super().print_help(file)
+        print(f"{self.description}\n\n  {self.example}\n", file=file)
+        for action in self._actions:
+            if action.dest not in {"help", *self.advanced}:
+                value = action.metavar or ""
+                # The first sentence says what it is. The rest has details and the default.
+                summary = str(action.help).split(". ")[0].removesuffix(".")
+                print(f"  {f'{action.option_strings[0]} {value}':<26}{summary}.", file=file)
+        return None
+
+    def shorten_help(self, example: str) -> None:
+        self.example = example
+        self.advanced = {name for name, spec in SPECS.items() if Trait.COMMON not in spec.traits}
+        self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every option, with its default.")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -25,13 +44,21 @@ class Parser(argparse.ArgumentParser):
         for flag in (word.partition("=")[0] for word in words if word.startswith("--") and " " not in word):
             if flag not in self._option_string_actions and flag != "--":
                 nearest = did_you_mean(flag, self._option_string_actions)
-                raise UserError(f"Unknown option {flag}.{nearest} See `{self.prog} --help`.")
+                raise UserError(
+                    f"Unknown option {flag}.{nearest} See `{self.prog} --help{'-all' if self.example else ''}`."
+                )
         return self.parse_args(words)
 
     @staticmethod
     def _with_dashes(word: str) -> str:
         flag, equals, value = word.partition("=")
         return flag.replace("_", "-") + equals + value if flag.startswith("--") else word
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.format_help(), end="")
+        parser.exit()
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = SPECS) -> None:

@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.integrations.stock_cli import run_stock_cli
+    from dllm_runner.integrations.stock_cli import run_lm_eval_cli
 
     asks_for_help = arguments.words in ([], ["-h"], ["--help"])
-    run_stock_cli(["run", "--help"] if asks_for_help else arguments.words)
+    run_lm_eval_cli(["run", "--help"] if asks_for_help else arguments.words)
     return EXIT_STATUS["complete"]

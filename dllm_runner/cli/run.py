@@ -7,18 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.options import Options
 from dllm_runner.report.plain_text import printable
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
     parser.add_argument(
         "--dry-run", action="store_true", help="Print the first prompt and the cost. No weights are loaded."
     )
     add_options(parser)
+    parser.shorten_help(
+        "dllm-eval run --model GSAI-ML/LLaDA-8B-Base --tasks gsm8k,piqa --limit 100 --output runs/first"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

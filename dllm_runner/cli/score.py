@@ -6,13 +6,8 @@ from pathlib import Path
 from dllm_runner.cli.flags import add_options, given_options
 from dllm_runner.cli.run import default_output, exit_status
 from dllm_runner.errors import UserError
-from dllm_runner.options import Options
-
-_OPTIONS = (
-    *("include_path", "data_dir", "reversal_pairs", "question_column", "answer_column", "primary_metric"),
-    *("allow_code_execution", "sandbox", "judge_url", "judge_model"),
-    *("output", "overwrite", "fail_on_error", "show_progress"),
-)
+from dllm_runner.option_types import Trait
+from dllm_runner.options import Options, names_with
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="JSON lines with task_id or doc_id, and reply, completion or solution. Lines with one id are samples.",
     )
-    add_options(parser, _OPTIONS)
+    add_options(parser, names_with(Trait.RESCORING))
 
 
 def run(arguments: argparse.Namespace) -> int:

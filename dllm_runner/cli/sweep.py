@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.options import Options
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model M --tasks T --output DIR --vary OPTION=V1,V2 [--vary ...] [--OPTION VALUE ...]"
     parser.add_argument(
         "--vary",
@@ -24,12 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="For AUP, the best accuracy of any method compared. Default: the best in the sweep.",
     )
     add_options(parser)
+    parser.shorten_help("dllm-eval sweep --model MODEL --tasks gsm8k --vary threshold=off,0.9,0.5 --output runs/sweep")
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
-    from dllm_runner.analysis.tradeoff import sweep_blocks
     from dllm_runner.report.layout import print_blocks
+    from dllm_runner.report.sweep_views import sweep_blocks
     from dllm_runner.run.sweep import sweep
 
     summary = sweep(options, arguments.vary, y_max=arguments.y_max)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dllm_runner.diffusion.masks import Mask, is_exact, plan_masks
-from dllm_runner.diffusion.queries import Conventions, Query, Reading, Score, Steps, Tokens
+from dllm_runner.diffusion.queries import Conventions, Lookup, Query, Reading, Steps, Tokens
 
 
 class Span(NamedTuple):
@@ -40,8 +40,8 @@ class Estimator:
         self._spans_done, self._estimating = 0, True
         self._spans = [span for span in spans if span.answer]
         self._conventions, self._mc_num, self._seed = conventions, mc_num, seed
-        banned_ids = (conventions.mask_id, *conventions.unspeakable_ids) if check_greedy else ()
-        self._readout = Score(cfg_scale=cfg_scale, banned_ids=banned_ids, greedy=check_greedy)
+        banned_ids = (conventions.mask_id, *conventions.ids_without_token) if check_greedy else ()
+        self._readout = Lookup(cfg_scale=cfg_scale, banned_ids=banned_ids, greedy=check_greedy)
 
     def progress(self, answered: float) -> float:
         return (self._spans_done + (answered if self._estimating else 0)) / max(len(self._spans), 1)

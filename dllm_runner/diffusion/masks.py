@@ -12,14 +12,14 @@ from itertools import combinations, islice, pairwise
 import numpy as np
 
 Mask = frozenset[int]
-Plan = dict[Mask, dict[int, float]]  # By mask, the weight of each position that it scores.
+MaskWeights = dict[Mask, dict[int, float]]  # By mask, the weight of each position that it scores.
 
 
 def is_exact(length: int, budget: int) -> bool:
     return 2**length - 1 <= budget
 
 
-def plan_masks(length: int, budget: int, rng: np.random.Generator) -> Plan:
+def plan_masks(length: int, budget: int, rng: np.random.Generator) -> MaskWeights:
     """At most `budget` masks whose weighted log-probabilities sum to the bound: exactly, or on average."""
     if is_exact(length, budget):
         return {
@@ -37,7 +37,7 @@ def plan_masks(length: int, budget: int, rng: np.random.Generator) -> Plan:
         orders = [order, order[::-1]][:budget]
         strides = budget // len(orders)
 
-    plan: Plan = defaultdict(lambda: defaultdict(float))
+    plan: MaskWeights = defaultdict(lambda: defaultdict(float))
     for order in orders:
         for start, stop in pairwise(length * stride // strides for stride in range(strides + 1)):
             # One pass stands for the steps from `start` to `stop`, so it takes the mask size of one of them at random.

@@ -18,16 +18,16 @@ class Conventions:
     """What the maths needs to know about a model."""
 
     mask_id: int
-    unspeakable_ids: Tokens = ()  # Ids that the head has and the tokenizer lacks.
+    ids_without_token: Tokens = ()  # Ids that the head has and the tokenizer lacks.
     eos_ids: Tokens = ()
     end_ids: Tokens = ()  # End of text and end of turn.
-    # Dream's way: output i predicts position i + 1, steps follow a time grid, and confidence is read after
-    # temperature and top-p.
-    dream_style: bool = False
+    shift: int = 0  # Output i predicts position i + shift.
+    timed_steps: bool = False  # Steps follow a time grid, instead of filling equal shares.
+    confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
 
     def row_of(self, position: int) -> int:
         """The output row that predicts a position."""
-        return max(position - 1, 0) if self.dream_style else position
+        return max(position - self.shift, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,15 +45,15 @@ class Propose:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
-    """Read a row by scoring a known token. Its operand is that token."""
+class Lookup:
+    """Read a row by looking up the log-probability of a known token. Its operand is that token."""
 
     cfg_scale: float
     banned_ids: Tokens
     greedy: bool  # Also find the likeliest token.
 
 
-Readout = Propose | Score
+Readout = Propose | Lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ class Reading(NamedTuple):
 
     tokens: list[int]
     probabilities: list[float]
-    scores: list[float]  # Propose: the higher, the sooner it is committed. Score: the known token's log-probability.
+    scores: list[float]  # Propose: the higher, the sooner it is committed. Lookup: the known token's log-probability.
 
 
 Steps = Generator[list[Query], list[Reading], None]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dllm_runner.diffusion.queries import Propose, Readout, Score, Tokens
+from dllm_runner.diffusion.queries import Lookup, Propose, Readout, Tokens
 
 DRAW_LEVELS = 4
 _DRAW_FANOUT = 32
@@ -22,7 +22,7 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
 def read(logits: Tensor, readout: Readout, operands: Tensor | None) -> Tensor:
     """Each row's token, probability and score; NaN for a row that is not finite. Overwrites `logits`."""
     finite = logits.sum(-1).isfinite()
-    if isinstance(readout, Score):
+    if isinstance(readout, Lookup):
         assert operands is not None
         columns = _score(logits, readout, targets=operands)
     else:
@@ -30,7 +30,7 @@ def read(logits: Tensor, readout: Readout, operands: Tensor | None) -> Tensor:
     return torch.stack([column.float() for column in columns], dim=-1).where(finite[:, None], math.nan)
 
 
-def _score(logits: Tensor, readout: Score, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _score(logits: Tensor, readout: Lookup, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     log_probabilities = logits.log_softmax(-1)
     scores = _pick(log_probabilities, targets)
     if not readout.greedy:

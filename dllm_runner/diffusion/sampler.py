@@ -10,6 +10,7 @@ import numpy as np
 from dllm_runner.diffusion import schedule
 from dllm_runner.diffusion.queries import Conventions, Propose, Query, Reading, Steps, Tokens
 from dllm_runner.diffusion.readout import DRAW_LEVELS
+from dllm_runner.options import is_approximate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Sampling:
 
     @property
     def exact(self) -> bool:
-        return not self.adaptive and self.cache == "none"
+        return not is_approximate(vars(self))
 
     @property
     def varies(self) -> bool:
@@ -73,12 +74,12 @@ class Sampler:
         eos_ids = conventions.eos_ids if sampling.logits_eos_inf else ()
         self._readout = Propose(
             cfg_scale=sampling.cfg_scale,
-            banned_ids=(conventions.mask_id, *conventions.unspeakable_ids, *eos_ids),
+            banned_ids=(conventions.mask_id, *conventions.ids_without_token, *eos_ids),
             delayed_ids=conventions.end_ids if sampling.confidence_eos_eot_inf else (),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
-            confidence_after_filters=conventions.dream_style,
+            confidence_after_filters=conventions.confidence_after_filters,
             remasking=self._remasking,
         )
 
@@ -94,7 +95,7 @@ class Sampler:
                 if not masks:
                     break
                 quota: int | None
-                if cached and step == 0 and self._conventions.dream_style:
+                if cached and step == 0 and self._conventions.shift:
                     # The row that predicts this position lies before the block, where cached passes do not reach.
                     masks, quota = masks[:1], 1
                 elif (quota := self._scheduled_quota(block, len(masks), step)) == 0:
@@ -108,7 +109,7 @@ class Sampler:
         if self._sampling.adaptive:
             return None
         steps = self._sampling.steps_per_block
-        if self._conventions.dream_style:
+        if self._conventions.timed_steps:
             return schedule.timed_quota(masks, steps, step, self._rng if self._remasking == "random" else None)
         return schedule.even_quota(len(block), steps, step)
 

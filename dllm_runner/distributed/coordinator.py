@@ -12,22 +12,21 @@ from contextvars import ContextVar
 from functools import wraps
 from types import ModuleType
 from typing import Any, ParamSpec
-from unittest import mock
 
 import torch
 from torch import multiprocessing
 
 from dllm_runner.answers import Answer
 from dllm_runner.distributed import worker
-from dllm_runner.distributed.launched_worker import Follower
-from dllm_runner.distributed.rendezvous import venue_of
+from dllm_runner.distributed.launched_worker import LaunchedWorker
+from dllm_runner.distributed.rendezvous import rendezvous_of
 from dllm_runner.distributed.store import (
     LOOPBACK,
     POLL_SECONDS,
     SILENCE_SECONDS,
     Channel,
+    Heartbeat,
     Launch,
-    Pulse,
     current_launch,
     host_store,
 )
@@ -37,45 +36,47 @@ from dllm_runner.errors import ReplicaError, Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
-from dllm_runner.options import SPECS, Options
+from dllm_runner.option_types import Trait
+from dllm_runner.options import Options, names_with
+from dllm_runner.patching import patched
 
 logger = logging.getLogger(__name__)
 
 _GROUPS_AHEAD = 256  # For each replica. Posting a whole task at once would hold it in memory twice.
 
 Arguments = ParamSpec("Arguments")
-_team: ContextVar["_Team"] = ContextVar("team")
+_coordinator: ContextVar["_Coordinator"] = ContextVar("coordinator")
 _launches = itertools.count()  # Every rank makes the same calls, so this names one call on them all.
 
 
-def led_by_first_rank(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments, dict[str, Any]]:
+def coordinated(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments, dict[str, Any]]:
     """Replicas last as long as the outermost such verb. Under a launcher, other ranks serve it and return {}."""
 
     @wraps(verb)
     def lead_or_serve(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> dict[str, Any]:
-        if _team.get(None):
+        if _coordinator.get(None):
             return verb(*arguments, **keywords)
         launch = current_launch()
         prefix = f"dllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         if launch and launch.rank:
-            Follower(launch, prefix).serve()
+            LaunchedWorker(launch, prefix).serve()
             return {}
-        with _Team(launch, prefix) as team:
-            team.callback(_team.reset, _team.set(team))
+        with _Coordinator(launch, prefix) as coordinator:
+            coordinator.callback(_coordinator.reset, _coordinator.set(coordinator))
             return verb(*arguments, **keywords)
 
     return lead_or_serve
 
 
 def open_runner(checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader) -> Runner:
-    """An engine, or a team of them. Call it within a verb that is `led_by_first_rank`."""
-    team = _team.get()
-    if len(placements) == 1 and not team.launch:
+    """An engine, or a coordinator of them. Call it within a verb that is `coordinated`."""
+    coordinator = _coordinator.get()
+    if len(placements) == 1 and not coordinator.launch:
         return Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
-    return team.start_job(checkpoint, options, placements, loader)
+    return coordinator.start_job(checkpoint, options, placements, loader)
 
 
-class _Team(ExitStack):
+class _Coordinator(ExitStack):
     def __init__(self, launch: Launch | None, prefix: str) -> None:
         super().__init__()
         self.launch, self._prefix = launch, prefix
@@ -84,11 +85,11 @@ class _Team(ExitStack):
         self._processes: list[Any] = []
         self._threads = 0
 
-    def __enter__(self) -> "_Team":
+    def __enter__(self) -> "_Coordinator":
         if self.launch:  # At once, so that the others hear of a run that is refused.
-            venue = venue_of(self.launch)
-            channel = self._open(venue.host, self.launch.port)
-            self.push(lambda _, error, __: venue.closed(channel, in_haste=not isinstance(error, UserError | None)))
+            rendezvous = rendezvous_of(self.launch)
+            channel = self._open(rendezvous.host, self.launch.port)
+            self.push(lambda _, error, __: rendezvous.closed(channel, in_haste=not isinstance(error, UserError | None)))
         return self
 
     def start_job(
@@ -96,14 +97,12 @@ class _Team(ExitStack):
     ) -> Runner:
         channel = self._channel or self._spawn(placements)
         number = next(self._jobs)
-        shared = {
-            name: value for name, value in options.given().items() if SPECS[name].section in ("Model", "Hardware")
-        }
+        shared = {name: value for name, value in options.given().items() if name in names_with(Trait.REPLICA)}
         job = {"identity": worker.identity(checkpoint), "keep_base": loader.keep_base, "threads": self._threads}
         channel.put(f"job/{number}", job | {"options": shared | {"dtype": placements[0].dtype_name}})
         engine = Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
         size = self.launch.size if self.launch else 1 + len(self._processes)
-        return _Dealer(channel, number, engine, size, self._processes)
+        return _WorkQueue(channel, number, engine, size, self._processes)
 
     def _open(self, host: str, port: int) -> Channel:
         channel = self._channel = Channel(host, port, self._prefix)
@@ -120,7 +119,7 @@ class _Team(ExitStack):
             self._threads = max(torch.get_num_threads() // on_cpu, 1)
             torch.set_num_threads(self._threads)
         # A spawned process would first run the caller's script again, which may be a host's, or have no main guard.
-        with mock.patch.dict(sys.modules, __main__=ModuleType("__main__")):
+        with patched(sys.modules, __main__=ModuleType("__main__")):
             context = multiprocessing.start_processes(
                 worker.serve_spawned, (channel.address,), nprocs=len(placements) - 1, join=False, daemon=True
             )
@@ -131,12 +130,12 @@ class _Team(ExitStack):
         return channel
 
 
-class _Dealer:
+class _WorkQueue:
     """One run over all the replicas. Rank 0's own works like any other, from a thread."""
 
     def __init__(self, channel: Channel, number: int, engine: Engine, size: int, processes: list[Any]) -> None:
         self._channel, self._number, self._engine, self._size = channel, number, engine, size
-        self._pulses = [Pulse(channel, rank) for rank in range(1, size)]
+        self._heartbeats = [Heartbeat(channel, rank) for rank in range(1, size)]
         self._processes = processes
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
@@ -189,7 +188,11 @@ class _Dealer:
             )
 
     def _check_alive(self) -> None:
-        causes = {pulse.rank: f"silent for {SILENCE_SECONDS} seconds" for pulse in self._pulses if pulse.is_dead()}
+        causes = {
+            heartbeat.rank: f"silent for {SILENCE_SECONDS} seconds"
+            for heartbeat in self._heartbeats
+            if heartbeat.is_dead()
+        }
         causes |= {
             rank: f"exit status {process.exitcode}"
             for rank, process in enumerate(self._processes, start=1)

@@ -18,7 +18,7 @@ from dllm_runner.errors import ReplicaError
 _HALT_SECONDS = 5
 
 
-class Follower:
+class LaunchedWorker:
     def __init__(self, launch: Launch, prefix: str) -> None:
         self._launch, self._prefix = launch, prefix
         self._halt, self._done = threading.Event(), threading.Event()
@@ -51,7 +51,7 @@ class Follower:
             except Exception as error:  # `serve` raises it again.
                 self._errors.put(error)
 
-        thread = threading.Thread(target=run, name="dllm-follower", daemon=True)
+        thread = threading.Thread(target=run, name="dllm-launched_worker", daemon=True)
         thread.start()
         self._threads.append(thread)
         return thread

@@ -40,7 +40,7 @@ def await_store(launch: Launch) -> None:
             return
 
 
-class Venue:
+class Rendezvous:
     """Rank 0's way to the store. Where the launcher has none, it hosts one for the rest of its life.
 
     A store that ended with the run would strand a rank that starts late, or that has gone on to a script's next run.
@@ -75,4 +75,4 @@ class Venue:
             time.sleep(POLL_SECONDS)
 
 
-venue_of = cache(Venue)
+rendezvous_of = cache(Rendezvous)

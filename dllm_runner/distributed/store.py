@@ -124,7 +124,7 @@ class Silence:
         return self._seconds > SILENCE_SECONDS
 
 
-class Pulse:
+class Heartbeat:
     """Watches another rank's heartbeat, and seldom troubles the store."""
 
     def __init__(self, channel: Channel, rank: int) -> None:

@@ -41,10 +41,12 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         for index, query in enumerate(job.queries):
-            # What a cached pass computes depends on the request's past, so nobody can share it.
-            identity = job if job.slot else (query.tokens, query.prompt_length if query.readout.cfg_scale else None)
+            identity: Hashable = (query.tokens, query.prompt_length if query.readout.cfg_scale else None)
+            if slot := job.slot if query.window else None:
+                # What a cached pass computes depends on the request's past, so nobody can share it.
+                identity = (job, index)
             if (entry := self._inputs.get(identity)) is None:
-                entry = self._inputs[identity] = Input(identity, query, job.slot)
+                entry = self._inputs[identity] = Input(identity, query, slot)
                 self._tokens += entry.tokens
                 self._sequences += entry.sequences
             entry.waiting.append((job, index))
@@ -53,7 +55,11 @@ class Scheduler:
         """The oldest input, so that none starves, and those nearest to it in length, so that little is padded."""
         oldest = next(iter(self._inputs.values()))
         considered = islice(self._inputs.values(), min(_MOST_CONSIDERED, 8 * self._budget.sequences))
-        alike = [entry for entry in considered if (entry.slot is None) == (oldest.slot is None)]
+        # A cached pass writes to its slot, so the queries of one request take a pass each, in the order it asked them.
+        turns: dict[Hashable, Input] = {}
+        for entry in considered:
+            turns.setdefault(entry.slot or entry.identity, entry)
+        alike = [entry for entry in turns.values() if (entry.slot is None) == (oldest.slot is None)]
         batch: list[Input] = []
         tokens = sequences = 0
         for entry in sorted(alike, key=lambda entry: abs(entry.length - oldest.length)):
@@ -64,7 +70,10 @@ class Scheduler:
         return batch
 
     def remove_cached(self) -> None:
-        self.remove([entry for entry in self._inputs.values() if entry.slot])
+        """Forgets every request that holds a slot."""
+        for entry in self._inputs.values():
+            entry.waiting = [(job, index) for job, index in entry.waiting if not job.slot]
+        self.remove([entry for entry in self._inputs.values() if not entry.waiting])
 
     def remove(self, batch: list[Input]) -> None:
         for entry in batch:

@@ -85,7 +85,7 @@ def check_claims(arguments: dict[str, Any], checkpoint: Checkpoint, chat: bool) 
     conventions = checkpoint.conventions(max(tokenizer.known_ids) + 1)
     claims = {
         "mask_id": (arguments.get("mask_id"), tokenizer.mask_id),
-        "right_shift_logits": (switch(arguments, "right_shift_logits"), family.dream_style),
+        "right_shift_logits": (switch(arguments, "right_shift_logits"), bool(family.shift)),
         "add_bos_token": (switch(arguments, "add_bos_token"), family.opening == "bos" and not chat),
         "suppress_tokens": (_ids("suppress_tokens", arguments.get("suppress_tokens")), conventions.eos_ids),
         "begin_suppress_tokens": (

@@ -5,7 +5,7 @@ from typing import Any
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.options import Options
 from dllm_runner.prompts.responder import MODEL_OPTIONS
-from dllm_runner.recipes.applying import follow_recipe
+from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.recipes.reading import PER_TASK
 
 
@@ -17,14 +17,14 @@ def model_options(values: dict[str, Any]) -> Options:
         if task:
             raise UserError("recipe_task names an entry of a recipe. Pass recipe too.")
         return given
-    following = follow_recipe(given)
-    recipe = following.recipe
+    applied = apply_recipe(given)
+    recipe = applied.recipe
     if task not in recipe.entries and (task or recipe.entries):
         raise UserError(
             f"recipe_task must be one of the recipe's tasks, not {task!r}.{did_you_mean(str(task), recipe.entries)} "
             f"It has {', '.join(recipe.entries) or 'none'}."
         )
     per_task = {name: value for name, value in recipe.options.items() if name in PER_TASK}
-    from_recipe = following.options.given() | per_task | (recipe.entries[task].options if task else {})
+    from_recipe = applied.options.given() | per_task | (recipe.entries[task].options if task else {})
     kept = {name: value for name, value in from_recipe.items() if name in MODEL_OPTIONS}
     return Options.parse(kept | given.given() | {"recipe": None})

@@ -3,40 +3,45 @@
 import argparse
 import logging
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import lm_eval
 import xxhash
-from lm_eval._cli import HarnessCLI
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import simple_evaluate
-from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
-from dllm_runner.distributed.coordinator import led_by_first_rank
+from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.distributed.store import current_launch
 from dllm_runner.distributed.worker import identity
 from dllm_runner.errors import UserError
 from dllm_runner.integrations.model_args import DEFAULTS, check_claims, switch, translate
+from dllm_runner.lm_eval_internals import (
+    BUILTIN_TASKS,
+    Entry,
+    HarnessCLI,
+    TaskIndex,
+    evaluating_with,
+    indexing_tasks_with,
+)
+from dllm_runner.option_types import Trait
+from dllm_runner.options import names_with
+from dllm_runner.patching import patched
 from dllm_runner.prompts.lm import DiffusionLM
-from dllm_runner.prompts.responder import TeamResponder
+from dllm_runner.prompts.responder import DistributedResponder
 from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
-from dllm_runner.tasks.catalog.index import OWN_TASKS, STOCK_TASKS, stock_index
+from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
 
 logger = logging.getLogger(__name__)
 _PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Those that need nothing but lm-eval.
-_CHANGE_NO_ANSWER = ("device", "batch_size", "show_progress")
 
 
-def run_stock_cli(words: list[str]) -> None:
+def run_lm_eval_cli(words: list[str]) -> None:
     cli = HarnessCLI()
-    with mock.patch.object(sys, "argv", ["dllm-eval harness", *words]):
+    with patched(sys, argv=["dllm-eval harness", *words]):
         arguments = cli.parse_args()
     setup_logging()
-    with mock.patch("lm_eval.tasks.manager.TaskIndex", _CachedIndex):
+    with indexing_tasks_with(_index):
         if arguments.command == "run":
             typed = _typed_flags(arguments)
             arguments.model = typed.get("model", "dllm")
@@ -55,7 +60,7 @@ def _typed_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for flags in (from_file, vars(arguments)) for name, value in flags.items() if value is not None}
 
 
-@led_by_first_rank
+@coordinated
 def _lead(cli: HarnessCLI, arguments: argparse.Namespace, typed: dict[str, Any]) -> dict[str, Any]:
     """lm-eval runs on one rank, since its own sharding changes few-shot prompts and pads the repeats."""
     began = False
@@ -73,7 +78,7 @@ def _lead(cli: HarnessCLI, arguments: argparse.Namespace, typed: dict[str, Any])
         return results
 
     try:
-        with mock.patch.object(lm_eval, "simple_evaluate", evaluate_ours):
+        with evaluating_with(evaluate_ours):
             cli.execute(arguments)
     except ValueError as error:
         if began or isinstance(error, UserError):
@@ -85,7 +90,7 @@ def _lead(cli: HarnessCLI, arguments: argparse.Namespace, typed: dict[str, Any])
 class CommandLineLM(DiffusionLM):
     """From the arguments of lm-eval's call to `simple_evaluate`, and the flags that were typed."""
 
-    _responder_class = TeamResponder
+    _responder_class = DistributedResponder
 
     def __init__(self, call: dict[str, Any], typed: dict[str, Any]) -> None:
         arguments, chat = call["model_args"], call["apply_chat_template"]
@@ -105,7 +110,8 @@ class CommandLineLM(DiffusionLM):
 
     @property
     def digest(self) -> str:
-        settings = {name: value for name, value in self.options.given().items() if name not in _CHANGE_NO_ANSWER}
+        neutral = names_with(Trait.NEUTRAL)
+        settings = {name: value for name, value in self.options.given().items() if name not in neutral}
         parts = (identity(self._checkpoint), self._placement.dtype_name, settings, self._checks_greedy)
         return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
@@ -131,13 +137,6 @@ def _flag_options(call: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]
     }
 
 
-class _CachedIndex(TaskIndex):
+def _index(folder: Path) -> dict[str, Entry]:
     """Spares the half minute that lm-eval takes to parse its own task files, and adds ours."""
-
-    @staticmethod
-    def build(paths: Iterable[Path]) -> dict[str, Entry]:
-        index: dict[str, Entry] = {}
-        for path in paths:
-            is_stock = path == STOCK_TASKS
-            index |= stock_index() | TaskIndex.build(_PLAIN_OWN_TASKS) if is_stock else TaskIndex.build([path])
-        return index
+    return builtin_index() | TaskIndex.build(_PLAIN_OWN_TASKS) if folder == BUILTIN_TASKS else TaskIndex.build([folder])

@@ -57,10 +57,12 @@ class Checkpoint:
         turn_ids = {id_ for id_ in map(self.tokenizer.backend.token_to_id, self.family.end_of_turn) if id_ is not None}
         return Conventions(
             mask_id=self.tokenizer.mask_id,
-            unspeakable_ids=tuple(sorted(set(range(vocabulary)) - self.tokenizer.known_ids)),
+            ids_without_token=tuple(sorted(set(range(vocabulary)) - self.tokenizer.known_ids)),
             eos_ids=tuple(sorted(id_ for id_ in eos_ids - turn_ids if id_ < vocabulary)),
             end_ids=tuple(sorted(id_ for id_ in eos_ids | turn_ids if id_ < vocabulary)),
-            dream_style=self.family.dream_style,
+            shift=self.family.shift,
+            timed_steps=self.family.timed_steps,
+            confidence_after_filters=self.family.confidence_after_filters,
         )
 
 

@@ -27,7 +27,10 @@ class Family:
     end_of_turn: tuple[str, ...]  # As text: a base model may lack the token, and its chat adaptor spells it out.
     chat_template: str | None = None  # For checkpoints that have none.
     chat_openings: tuple[str, ...] = ()  # How that template's text begins.
-    dream_style: bool = False
+    shift: int = 0  # Output i predicts position i + shift.
+    timed_steps: bool = False  # Steps follow a time grid, instead of filling equal shares.
+    confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
+    one_block: bool = False  # By default, exact decoding fills the whole canvas as one block.
     can_cache: bool = True
     top_p: float = 1.0
     remasking: str = "low_confidence"
@@ -39,7 +42,10 @@ DREAM = Family(
     opening="bos",
     likelihood_closing="eos",
     end_of_turn=("<|im_end|>",),
-    dream_style=True,
+    shift=1,
+    timed_steps=True,
+    confidence_after_filters=True,
+    one_block=True,
     top_p=0.95,
     remasking="entropy",
 )

@@ -17,10 +17,10 @@ from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.denoiser import Denoiser, Feed
 from dllm_runner.models.loading import make_denoiser
 from dllm_runner.models.placement import Placement
-from dllm_runner.options import Options
+from dllm_runner.option_types import Trait
+from dllm_runner.options import Options, names_with
 
 LIVE_DIGEST = "live-"
-_ITS_OWN = ("adaptor", "revision", "device", "dtype", "load_in_4bit", "model_parallel")
 _SAVE_IT = "Save a checkpoint, and evaluate that folder."
 
 
@@ -40,7 +40,7 @@ class LiveModel:
         return Placement(devices, weights[0].dtype, bool(getattr(self.network, "is_loaded_in_4bit", False)))
 
     def open_checkpoint(self, options: Options) -> Checkpoint:
-        for name in _ITS_OWN:
+        for name in names_with(Trait.WEIGHTS):
             if name in options.given():
                 raise UserError(f"A live model is evaluated as it is, so {name} does not apply. Leave it out.")
         checkpoint = open_checkpoint(replace(options, model=str(self.folder)))

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from dllm_runner.models.masked_lm import MaskedLM
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
 from dllm_runner.models.transformer import Block, Transformer, build_network
 from dllm_runner.models.weights import read_shapes, read_tensors
+from dllm_runner.patching import patched
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
@@ -69,7 +69,7 @@ class Loader:
         self._bases: dict[tuple[object, ...], nn.Module] = {}
 
     # PEFT imports bitsandbytes, which then complains of a missing CPU kernel that we would not use.
-    @mock.patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True)
+    @patched(logging.getLogger("bitsandbytes.backends.cpu.ops"), disabled=True)
     def load(self, checkpoint: Checkpoint, placement: Placement) -> Denoiser:
         try:
             network = self._base(checkpoint, placement)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+from dllm_runner.patching import patched
 
 _MOST_PADDING = 0.03
 
@@ -43,9 +43,9 @@ class MaskedLM(Denoiser):
         given = replace(self._body_output, last_hidden_state=hidden[None])
         placeholder = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
         with (
-            mock.patch.object(self._body, "forward", lambda *_, **__: given),
+            patched(self._body, forward=lambda *_, **__: given),
             # No attention runs here, but under flash-attn an older ModernBERT would pad the rows again.
-            mock.patch.object(self._model.config, "_attn_implementation_internal", "eager", create=True),
+            patched(self._model.config, _attn_implementation_internal="eager"),
         ):
             # The class's forward, since a trainer wraps the instance's in mixed precision.
             return type(self._model).forward(self._model, input_ids=placeholder).logits[0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dllm_runner.errors import UserError
-from dllm_runner.option_types import Spec
+from dllm_runner.option_types import Spec, Trait
 from dllm_runner.options import SPECS
 from dllm_runner.recipes.reading import recipe_names
 
@@ -54,6 +54,7 @@ _OWN = {
         default=(),
     ),
     "dataset_name": Spec(
+        title="Data set",
         section="Tasks",
         kind="text",
         help="One of the app's data sets, to score as a task. It needs the columns question and answer.",
@@ -61,17 +62,22 @@ _OWN = {
     ),
     "recipe_file": Spec(section="Tasks", kind="text", help="The path of a recipe of your own.", unset="none"),
     "compare_with": Spec(
+        title="Compare with jobs",
+        traits=Trait.NEUTRAL,
         section="Run",
         kind="names",
         help="The ids of earlier jobs, separated by commas. The log says whether this job's scores really differ.",
         default=(),
     ),
     "vary": Spec(
+        title="Vary (a sweep)",
         section="Run",
         kind="text",
         help="Makes the job a sweep, with a run for each combination: threshold=0.5,0.9; cache=none,dual",
     ),
     "y_max": Spec(
+        title="Best known accuracy",
+        traits=Trait.NEUTRAL,
         section="Run",
         kind="number",
         help="For a sweep's AUP: the best accuracy of any method, in percent.",

@@ -19,19 +19,6 @@ NAME = "Diffusion LLM Evaluator"
 LIMIT_STEP = 0.05
 
 _PICKERS = {"model": "lab_model_select", "dataset_name": "lab_dataset_select"}
-# Where a field's own name would read badly as its label.
-_TITLES = {
-    "num_fewshot": "Few-shot examples",
-    "cfg_scale": "CFG scale",
-    "mc_num": "Monte Carlo draws",
-    "dataset_name": "Data set",
-    "logits_eos_inf": "Forbid EOS",
-    "confidence_eos_eot_inf": "Delay EOS",
-    "compare_with": "Compare with jobs",
-    "vary": "Vary (a sweep)",
-    "y_max": "Best known accuracy",
-    "load_in_4bit": "Load in 4-bit",
-}
 
 
 def render_forms() -> dict[str, str]:
@@ -130,7 +117,7 @@ def _default(spec: Spec) -> dict[str, Any]:
 
 
 def _title(name: str) -> str:
-    return _TITLES.get(name, name.replace("_", " ").capitalize())
+    return FIELDS[name].title or name.replace("_", " ").capitalize()
 
 
 def _help(spec: Spec) -> str:

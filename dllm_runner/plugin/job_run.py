@@ -12,17 +12,17 @@ from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserEr
 from dllm_runner.events import Note, Warned
 from dllm_runner.options import Options
 from dllm_runner.plugin.fields import name_fields
-from dllm_runner.plugin.jobs import Job, open_job
+from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.request import Request, read_request
+from dllm_runner.plugin.request import JobInput, read_request
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.csv_tables import write_csv
 
 
-def run_job(job: Job) -> int:
+def run_job(job: LabJob) -> int:
     """Returns the exit status."""
     try:
         _run(job)
@@ -36,7 +36,7 @@ def run_job(job: Job) -> int:
     return 0
 
 
-def _run(job: Job) -> None:
+def _run(job: LabJob) -> None:
     workspace, monitor = Workspace(), Monitor(job)
     try:
         with monitor:
@@ -63,12 +63,12 @@ def _run(job: Job) -> None:
     job.complete(summary_line(runs), row_scores(runs))
 
 
-def _evaluate(request: Request, job: Job, workspace: Workspace, monitor: Monitor) -> str:
+def _evaluate(request: JobInput, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
     """Returns the status of the run or the sweep."""
     monitor.expect(request.run_count)
     monitor(Note("Starting the evaluator"))
     # These take seconds to import, and a mistake in the form should not wait for them.
-    from dllm_runner.analysis.tradeoff import sweep_lines
+    from dllm_runner.report.sweep_views import sweep_lines
     from dllm_runner.run.evaluate import Check, run_evaluation
     from dllm_runner.run.sweep import sweep
 
@@ -92,7 +92,7 @@ def _evaluate(request: Request, job: Job, workspace: Workspace, monitor: Monitor
         return start(replace(request.options, overwrite=True))
 
 
-def _compare(request: Request, job: Job, monitor: Monitor) -> None:
+def _compare(request: JobInput, job: LabJob, monitor: Monitor) -> None:
     from dllm_runner.analysis.comparison import compare  # Imports SciPy.
     from dllm_runner.report.comparison_views import verdict_lines, write_comparison_page
 
@@ -107,12 +107,12 @@ def _compare(request: Request, job: Job, monitor: Monitor) -> None:
             monitor(Note(line))
 
 
-def _name_run(run: Run, request: Request) -> Run:
+def _name_run(run: Run, request: JobInput) -> Run:
     """A sweep's runs are told apart by their folders' names. A job's only run needs no name."""
     return run if request.vary else replace(run, name="")
 
 
-def _attach(runs: list[Run], folder: Path, job: Job) -> None:
+def _attach(runs: list[Run], folder: Path, job: LabJob) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scores, details = Path(scratch, "metrics.csv"), Path(scratch, "details.csv")
         write_csv(scores, SCORE_COLUMNS, (row for run in runs for row in score_rows(run)))

@@ -19,7 +19,7 @@ TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 Scores = dict[str, float]
 
 
-class Job(ABC):
+class LabJob(ABC):
     """The SDK rewrites a job's record without a lock, so only one thread at a time may call these methods."""
 
     def __init__(self, experiment: str | None) -> None:
@@ -80,7 +80,7 @@ class Job(ABC):
         asyncio.run(lab.job.update_job_data_field(key, value))
 
 
-class ClassicJob(Job):
+class ClassicJob(LabJob):
     """Transformer Lab 0.30: the app's harness imports `main`, with the job on its command line."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
@@ -119,7 +119,7 @@ class ClassicJob(Job):
         return json.loads(Path(self._arguments.input_file).read_bytes())
 
 
-class CurrentJob(Job):
+class CurrentJob(LabJob):
     """Transformer Lab 0.40: a task runs `python main.py`, with the job in its environment."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class CurrentJob(Job):
         lab.finish(message, score=scores)
 
 
-def open_job() -> Job:
+def open_job() -> LabJob:
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
     for name in ("job_id", "experiment_name", "input_file", "model_name", "model_adapter"):
         parser.add_argument(f"--{name}")

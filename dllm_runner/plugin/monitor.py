@@ -8,14 +8,14 @@ from queue import SimpleQueue
 from dllm_runner.errors import explain
 from dllm_runner.events import Event, Finished, Progress, Scored, Warned
 from dllm_runner.plugin.fields import name_fields
-from dllm_runner.plugin.jobs import Job
+from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.report.console import PlainLog
 
 SEND_SECONDS = 0.5
 
 
 class Monitor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LabJob) -> None:
         self.cancel = threading.Event()
         self.written: list[Path] = []  # The run folders that are written so far.
         self._job = job

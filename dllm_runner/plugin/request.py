@@ -16,7 +16,7 @@ from dllm_runner.plugin.workspace import Model, Workspace
 
 
 @dataclass(frozen=True)
-class Request:
+class JobInput:
     options: Options
     folder: Path  # The run folder.
     model_home: Path | None  # The app's folder for the model, if it is a local one.
@@ -29,7 +29,7 @@ class Request:
         return math.prod(text.count(",") + 1 for text in self.vary)
 
 
-def read_request(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> Request:
+def read_request(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:
     model, weights = _find_weights(saved, workspace)
     if is_stock_template(saved):
         from dllm_runner.models.checkpoint import open_checkpoint  # Imports torch.
@@ -52,7 +52,7 @@ def read_request(saved: dict[str, Any], workspace: Workspace, experiment: str, e
     vary, y_max = _read_vary(form.pop("vary", ""), workspace, model), form.pop("y_max", None)
     if vary and job_ids:
         raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")
-    return Request(
+    return JobInput(
         options=Options.parse(form | {"output": folder, "show_progress": False}),
         folder=folder,
         model_home=model.home if model else None,

@@ -14,7 +14,7 @@ from lab import dirs, storage
 
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import PACKAGE
-from dllm_runner.plugin.jobs import Job, open_job
+from dllm_runner.plugin.jobs import LabJob, open_job
 
 POLL_SECONDS = 0.5
 
@@ -43,7 +43,7 @@ def main() -> int:
     return 1
 
 
-def _wait(child: subprocess.Popen[bytes], job: Job) -> int:
+def _wait(child: subprocess.Popen[bytes], job: LabJob) -> int:
     while child.poll() is None and not job.stop_requested():
         time.sleep(POLL_SECONDS)
     child.terminate()

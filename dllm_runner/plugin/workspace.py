@@ -13,15 +13,11 @@ from lab import dirs, storage
 from werkzeug.utils import secure_filename
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import Trait
 from dllm_runner.plugin.bundle import PLUGIN_ID
+from dllm_runner.plugin.fields import FIELDS
 
 Record = dict[str, Any]
-
-# Changing one of these is how a failed job gets mended, and keeps its answers valid.
-_FREE_ON_RESUME = (
-    "batch_size", "device", "model_parallel", "allow_code_execution", "fail_on_error", "overwrite",
-    "compare_with", "y_max", "history_csv", "tensorboard_dir", "wandb_project", "training_step",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,7 @@ class Workspace:
 
     def run_folder(self, experiment: str, form: dict[str, Any]) -> Path:
         """The same folder for the same form, so that a job which is queued again finds the answers of the last."""
-        fixed = {name: value for name, value in form.items() if name not in _FREE_ON_RESUME}
+        fixed = {name: value for name, value in form.items() if Trait.NEUTRAL not in FIELDS[name].traits}
         # A mirror is in another place for each job.
         text = json.dumps([experiment, fixed], sort_keys=True, ensure_ascii=False).replace(str(self.root), "")
         return self._folder(PLUGIN_ID, hashlib.sha256(text.encode()).hexdigest()[:16])

@@ -11,7 +11,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.prompts.responder import Question, Responder
 from dllm_runner.prompts.settings import ignored_arguments
-from dllm_runner.scoring.scorer import harness_response
+from dllm_runner.scoring.scorer import lm_eval_response
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class DiffusionLM(LM):
         ]
         responses: list[Any] = [None] * len(instances)
         for position, _, answer in self._responder.respond(kind, questions, greedy=self._checks_greedy):
-            responses[position] = harness_response(kind, answer)
+            responses[position] = lm_eval_response(kind, answer)
             self.cache_hook.add_partial(kind, instances[position].args, responses[position])
         return responses
 

@@ -4,76 +4,31 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict
 
 import xxhash
-from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask, Task
 
-from dllm_runner.engine.requests import Likelihood, Request
+from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.journal import Label
-from dllm_runner.lm_eval_internals import stock_seeds
+from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_DRAWS, Options
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer
 from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
-from dllm_runner.tasks.building import check_scorer, scoring_warnings
-from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.scoring.documents import Document, PreparedTask
+from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import naming_the_key
 from dllm_runner.tasks.loading import load_task
 
 
-@dataclass(eq=False, slots=True)
-class Document:
-    task: str
-    doc_id: int
-    instances: list[Instance]
-    requests: dict[Label, Request] = field(default_factory=dict)  # Each instance's, once for every repeat.
-    truncated: bool = False
-
-
-@dataclass(eq=False)
-class PreparedTask:
-    name: str
-    task: Task
-    options: Options
-    documents: list[Document]
-    total_documents: int
-    settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def generates(self) -> bool:
-        return any(instance.request_type == "generate_until" for instance in self.documents[0].instances)
-
-    @property
-    def metric_names(self) -> set[str]:
-        """Its declared metrics, alone and with each filter."""
-        metrics = self.task.aggregation()
-        return {*metrics, *(f"{metric},{ensemble.name}" for metric in metrics for ensemble in self.task._filters)}
-
-    @property
-    def reported_settings(self) -> dict[str, Any]:
-        settings = self.settings
-        exact = all(settings.get(name) in (None, "none") for name in ("threshold", "factor", "cache"))
-        return settings | {
-            "limit": self.options.limit,
-            "max_samples": self.options.max_samples,
-            "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,
-            "repeats": self.documents[0].instances[0].repeats,
-            "exact": exact,
-            **getattr(self.task, "scoring_settings", {}),
-        }
-
-
-def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> PreparedTask:
-    prepared = build_documents(leaf, options, guarded_renderer(checkpoint))
-    check_scorer(prepared.task)
+def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoint) -> PreparedTask:
+    prepared = build_documents(selected, options, guarded_renderer(checkpoint))
+    prepared.scorer.check_scoring()
     prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
-    prepared.warnings += scoring_warnings(prepared.name, prepared.task, options)
+    prepared.warnings += prepared.scorer.scoring_warnings()
     encoder, greedy = Encoder(checkpoint, options), _reads_is_greedy(prepared.task)
     for document in prepared.documents:
         for instance in document.instances:
@@ -91,12 +46,12 @@ def prepare_task(leaf: Leaf, options: Options, checkpoint: Checkpoint) -> Prepar
     return prepared
 
 
-def build_documents(leaf: Leaf, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
+def build_documents(selected: SelectedTask, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
     """The part that needs no model: the documents, with the prompts that they have in a full run of lm-eval."""
-    with stock_seeds(), naming_the_key(leaf):
-        task = load_task(leaf, options)
+    with lm_eval_seeds(), naming_the_key(selected):
+        task = load_task(selected, options)
         total = len(getattr(task, "task_docs", None) or task.eval_docs)
-        chosen = _choose_documents(leaf.task_name, total, options)
+        chosen = _choose_documents(selected.task_name, total, options)
         chat = bool(options.apply_chat_template)
         # Examples come from one random stream, so every document up to the last chosen one has to draw its own.
         task.build_all_requests(
@@ -109,8 +64,8 @@ def build_documents(leaf: Leaf, options: Options, render_chat: Callable[..., str
     instances = defaultdict(list)
     for instance in sorted(task.instances, key=lambda instance: instance.idx):
         instances[instance.doc_id].append(instance)
-    documents = [Document(leaf.task_name, doc_id, instances[doc_id]) for doc_id in chosen]
-    return PreparedTask(leaf.task_name, task, options, documents, total)
+    documents = [Document(selected.task_name, doc_id, instances[doc_id]) for doc_id in chosen]
+    return PreparedTask(selected.task_name, task, options, documents, total)
 
 
 def _choose_documents(task_name: str, total: int, options: Options) -> list[int]:

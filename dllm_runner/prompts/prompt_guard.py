@@ -10,7 +10,7 @@ from lm_eval.api.task import Task
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import Options
-from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.selection import SelectedTask
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
 _CHAT_NAME = re.compile(r"instruct|chat|(?<![a-z])(?:sft|it)(?![a-z])|llada-1\.5", re.IGNORECASE)
@@ -69,11 +69,11 @@ def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint
         yield f"{model} looks like a chat model, and the chat template is off. Pass --apply-chat-template."
 
 
-def system_instruction_warnings(instruction: str | None, leaves: Iterable[Leaf]) -> Iterator[str]:
+def system_instruction_warnings(instruction: str | None, leaves: Iterable[SelectedTask]) -> Iterator[str]:
     """`instruction` is the whole run's. The subjects of one group count as one task."""
     leaves = list(leaves)
-    named = {(*leaf.reached_through, leaf.task_name)[0] for leaf in leaves}
-    mixed = len(named) > 1 or (len(leaves) > 1 and any("ifeval" in leaf.task_name for leaf in leaves))
+    named = {(*selected.reached_through, selected.task_name)[0] for selected in leaves}
+    mixed = len(named) > 1 or (len(leaves) > 1 and any("ifeval" in selected.task_name for selected in leaves))
     if instruction and mixed:
         yield (
             "One system_instruction applies to all the tasks, which breaks those that test a format, such as IFEval. "

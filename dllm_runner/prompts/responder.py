@@ -19,17 +19,15 @@ from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader, check_weights
-from dllm_runner.options import SPECS, Options
+from dllm_runner.option_types import Trait
+from dllm_runner.options import Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin
 from dllm_runner.prompts.prompt_guard import guarded_renderer
 from dllm_runner.prompts.settings import resolve_sampling
 
 logger = logging.getLogger(__name__)
 
-MODEL_OPTIONS = (
-    *(name for name, spec in SPECS.items() if spec.section in ("Model", "Decoding", "Hardware")),
-    *("apply_chat_template", "chat_template", "mc_num", "seed", "show_progress"),
-)
+MODEL_OPTIONS = names_with(Trait.MODEL)
 
 
 class Question(NamedTuple):
@@ -141,8 +139,8 @@ class Responder:
             logger.warning("%d prompts were cut from the left to fit %d tokens.", truncated, self.checkpoint.max_length)
 
 
-class TeamResponder(Responder):
-    """With a replica on every device, or on every rank. Use it within a verb that is `led_by_first_rank`."""
+class DistributedResponder(Responder):
+    """With a replica on every device, or on every rank. Use it within a verb that is `coordinated`."""
 
     @property
     def replicas(self) -> int:

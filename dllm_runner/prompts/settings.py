@@ -6,7 +6,7 @@ from typing import Any
 from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.errors import UserError
 from dllm_runner.models.families import Family
-from dllm_runner.options import SPECS, Options
+from dllm_runner.options import SPECS, Options, is_approximate
 
 DEFAULT_MC_NUM = 128
 _DEFAULT_CANVAS = 256
@@ -34,9 +34,8 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
     if chosen.get("cache", "none") != "none" and not family.can_cache:
         raise UserError(f"cache is for LLaDA and Dream; {family.name} models have none. Pass --cache none.")
     canvas = chosen["max_new_tokens"]
-    approximate = "threshold" in chosen or "factor" in chosen or chosen.get("cache", "none") != "none"
     chosen.setdefault("steps", canvas)
-    chosen.setdefault("block_length", canvas if family.dream_style and not approximate else _DEFAULT_BLOCK)
+    chosen.setdefault("block_length", canvas if family.one_block and not is_approximate(chosen) else _DEFAULT_BLOCK)
     return Sampling(**chosen | {"block_length": min(chosen["block_length"], canvas)})
 
 

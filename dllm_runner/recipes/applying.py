@@ -1,4 +1,4 @@
-"""Following a recipe: the user's options over the recipe's, for the whole run and for each task."""
+"""AppliedRecipe a recipe: the user's options over the recipe's, for the whole run and for each task."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,17 +7,16 @@ from typing import Any
 from dllm_runner.analysis.scores import some_of
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.log import RunLog
-from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import PreparedTask
+from dllm_runner.option_types import Trait
+from dllm_runner.options import Options, names_with
 from dllm_runner.recipes.reading import RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
 from dllm_runner.recipes.suites import expand_suites
-from dllm_runner.tasks.catalog.selection import Leaf, Selection, select
-
-_CHECKPOINT = ("model", "adaptor", "revision", "model_type")
+from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 
 
 @dataclass
-class Following:
+class AppliedRecipe:
     """Without a recipe it is an empty one, which changes nothing."""
 
     given: Options
@@ -27,7 +26,7 @@ class Following:
     entries: dict[str, Entry]  # By the name that each has in the results.
     entries_of: dict[str, list[str]] = field(default_factory=dict)  # By leaf, the most specific last.
 
-    def options_for(self, leaf: Leaf) -> Options:
+    def options_for(self, leaf: SelectedTask) -> Options:
         """What the user sets beats a task's entry, which beats its group's, which beats the recipe's `options`."""
         if leaf.task_name not in self.entries_of:
             names = (*leaf.reached_through, leaf.task_name)
@@ -56,12 +55,12 @@ class Following:
                     f"{name} lacks the recipe's metric {entry.metric!r}.{did_you_mean(entry.metric, offered)}"
                 )
 
-    def _enclosing(self, leaf: Leaf) -> list[str]:
+    def _enclosing(self, leaf: SelectedTask) -> list[str]:
         """One subject that is asked for by itself still gets its group's settings."""
         for key, members in self._members.items():
-            if leaf.task_name in members.leaves:
+            if leaf.task_name in members.tasks:
                 # An entry for a task file goes by the name inside the file.
-                name = next(iter(members.groups), leaf.task_name if len(members.leaves) == 1 else key)
+                name = next(iter(members.groups), leaf.task_name if len(members.tasks) == 1 else key)
                 self.entries[name] = self.recipe.entries[key]
                 return [name]
         return []
@@ -77,16 +76,16 @@ class Following:
             return Selection()
 
 
-def follow_recipe(given: Options) -> Following:
+def apply_recipe(given: Options) -> AppliedRecipe:
     recipe = load_recipe(given.recipe) if given.recipe else Recipe()
     values = {name: value for name, value in recipe.options.items() if name in RUN_WIDE}
     if given.model:  # On the user's model, the recipe's adaptor would be a surprise and its revision wrong.
-        values = {name: value for name, value in values.items() if name not in _CHECKPOINT}
+        values = {name: value for name, value in values.items() if name not in names_with(Trait.CHECKPOINT)}
     if given.limit or given.max_samples:
         values = {name: value for name, value in values.items() if name not in ("limit", "max_samples")}
     options = _under(given, values)
     names = options.tasks or tuple(recipe.entries)
-    return Following(given, recipe, names, replace(options, tasks=expand_suites(names)), dict(recipe.entries))
+    return AppliedRecipe(given, recipe, names, replace(options, tasks=expand_suites(names)), dict(recipe.entries))
 
 
 def _under(options: Options, values: dict[str, Any]) -> Options:

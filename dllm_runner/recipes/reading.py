@@ -9,26 +9,17 @@ from typing import Any
 import yaml
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import Spec
-from dllm_runner.options import SPECS
+from dllm_runner.option_types import Spec, Trait
+from dllm_runner.options import SPECS, names_with
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "deviations", "include", "options", "tasks")
 _ENTRY_KEYS = ("published", "source", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
 _SPECS = SPECS | {"published": Spec(kind="number", help="The score to compare with.", section="")}
-_PATHS = ("model", "adaptor", "chat_template", "data_dir", "include_path", "tasks", "reversal_pairs")
 
-PER_TASK = tuple(name for name, spec in SPECS.items() if spec.per_task)
-# What decides a score. Consent to run code, the hardware and the output are never a recipe's to give.
-RUN_WIDE = (
-    *(
-        name
-        for name, spec in SPECS.items()
-        if spec.section in ("Model", "Tasks", "Prompts") and name not in (*PER_TASK, "recipe")
-    ),
-    *("seed", "dtype", "load_in_4bit"),
-)
+PER_TASK = names_with(Trait.PER_TASK)
+RUN_WIDE = names_with(Trait.RECIPE)
 
 
 @dataclass(frozen=True)
@@ -190,7 +181,7 @@ def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 def anchored(folder: Path, name: str, value: Any) -> Any:
     """An option's value, with its paths made absolute. What is not in `folder` is a Hub id or a task's name."""
-    if name not in _PATHS or not value:
+    if Trait.PATH not in SPECS[name].traits or not value:
         return value
     if isinstance(value, tuple):
         return tuple(anchored(folder, name, item) for item in value)

@@ -2,39 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis.runs import Results
-from dllm_runner.analysis.scores import is_finished, is_share, leaves_of, metrics_of, read_score
-from dllm_runner.options import SPECS, Options
-from dllm_runner.prompts.preparation import PreparedTask, settle
+from dllm_runner.analysis.scores import is_finished, is_share, metrics_of, read_score, subtasks_of
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.option_types import Trait
+from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.prompts.preparation import settle
+from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import Entry
-from dllm_runner.recipes.suites import add_summaries
-from dllm_runner.recipes.writing import write_own_recipe
-from dllm_runner.run.plan import Plan
-
-# These shaped the task or the model as it loaded, so they cannot be resolved a second time.
-_APPLIED_ON_LOADING = (
-    *("num_fewshot", "question_column", "answer_column", "choice_columns"),
-    *("max_length", "chat_template", "revision", "load_in_4bit"),
-)
+from dllm_runner.scoring.documents import PreparedTask
 
 
-def conclude_recipe(plan: Plan, results: Results, folder: Path | None) -> None:
-    """Adds the suites' summaries and the published scores to the results, and writes the run's own recipe."""
-    add_summaries(results, plan.following.names)
-    results["recipe"] = _against_recipe(plan, results)
-    if folder:
-        write_own_recipe(folder, plan, results)
-
-
-def _against_recipe(plan: Plan, results: Results) -> dict[str, Any] | None:
-    following = plan.following
-    if not following.given.recipe:
+def against_recipe(
+    applied: AppliedRecipe, tasks: list[PreparedTask], checkpoint: Checkpoint, results: Results
+) -> dict[str, Any] | None:
+    """The `recipe` entry of results.json."""
+    if not applied.given.recipe:
         return None
     scores = {}
-    for name, entry in following.entries.items():
+    for name, entry in applied.entries.items():
         wanted = entry.metric
         metric = next((key for key in metrics_of(results, name) if wanted in (key, key.partition(",")[0])), None)
         if entry.published is None or metric is None:
@@ -42,6 +30,7 @@ def _against_recipe(plan: Plan, results: Results) -> dict[str, Any] | None:
         score = read_score(results, name, metric)
         published = entry.published / 100 if is_share(metric, score.value or 0) else entry.published
         gap = None if score.value is None else round(score.value - published, 8)
+        own_tasks = [task for task in tasks if task.name in subtasks_of(results, name)]
         scores[name] = {
             "metric": metric,
             "score": score.value,
@@ -49,22 +38,24 @@ def _against_recipe(plan: Plan, results: Results) -> dict[str, Any] | None:
             "gap": gap,
             "within_noise": True if gap == 0 else score.interval and score.interval.holds(published),
             "source": entry.origin.source,
-            "deviations": list(dict.fromkeys(_deviations(plan, results, name, entry))),
+            "deviations": list(dict.fromkeys(_deviations(applied, own_tasks, checkpoint, results, name))),
         }
-    return {"name": following.given.recipe, "scores": scores}
+    return {"name": applied.given.recipe, "scores": scores}
 
 
-def _deviations(plan: Plan, results: Results, name: str, entry: Entry) -> Iterator[str]:
+def _deviations(
+    applied: AppliedRecipe, tasks: list[PreparedTask], checkpoint: Checkpoint, results: Results, name: str
+) -> Iterator[str]:
+    entry = applied.entries[name]
     yield from _other_checkpoint(results, entry)
-    tasks = [task for task in plan.tasks if task.name in leaves_of(results, name)]
     for task in tasks:
-        reference = Options(**entry.origin.options | plan.following.entry_options(task.name))
-        yield from _other_settings(plan, task, reference)
+        reference = Options(**entry.origin.options | applied.entry_options(task.name))
+        yield from _other_settings(checkpoint, task, reference)
 
     sizes = [results["n-samples"][task.name] for task in tasks]
     scored, total = (sum(size[key] for size in sizes) for key in ("effective", "original"))
     their_part = _part(Options(**entry.origin.options))
-    if their_part != _part(plan.options) or not is_finished(results, name):
+    if their_part != _part(applied.options) or not is_finished(results, name):
         if scored < total:
             yield f"A partial run: {scored:,} of {total:,} documents."
         elif their_part:
@@ -97,15 +88,15 @@ def _other_checkpoint(results: Results, entry: Entry) -> Iterator[str]:
         yield f"dtype is {dtype}, not {measured_on['dtype']}."
 
 
-def _other_settings(plan: Plan, task: PreparedTask, reference: Options) -> Iterator[str]:
+def _other_settings(checkpoint: Checkpoint, task: PreparedTask, reference: Options) -> Iterator[str]:
     """Settings are compared as resolved, so spelling out a default is no deviation."""
     # The recipe may have a cache that this model lacks, and that the user has turned off.
-    checkpoint = replace(plan.checkpoint, family=replace(plan.checkpoint.family, can_cache=True))
+    checkpoint = replace(checkpoint, family=replace(checkpoint.family, can_cache=True))
     as_published = replace(task, options=reference, warnings=[])
     settle(as_published, checkpoint)
     ours = {name: value for name, value in task.settings.items() if name in SPECS}
     theirs = as_published.settings
-    for name in _APPLIED_ON_LOADING:
+    for name in names_with(Trait.FIXED_ON_LOADING):
         chosen, published = getattr(task.options, name), getattr(reference, name)
         if chosen not in (None, published) and (name, chosen, published) != ("load_in_4bit", False, None):
             ours[name], theirs[name] = chosen, published

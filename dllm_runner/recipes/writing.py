@@ -6,35 +6,34 @@ from typing import Any
 import yaml
 
 from dllm_runner.analysis.runs import Results
-from dllm_runner.analysis.scores import headline_tasks, is_finished, is_share, leaves_of
+from dllm_runner.analysis.scores import headline_tasks, is_finished, is_share, subtasks_of
 from dllm_runner.atomic import replacing
+from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
-from dllm_runner.run.plan import Plan
+from dllm_runner.tasks.catalog.selection import Selection
 
 RECIPE = "recipe.yaml"
 
 
-def write_own_recipe(folder: Path, plan: Plan, results: Results) -> None:
+def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, results: Results) -> None:
     chosen = {
-        name: {
-            option: value for option, value in plan.following.options_for(leaf).given().items() if option in PER_TASK
-        }
-        for name, leaf in plan.selection.leaves.items()
+        name: {option: value for option, value in applied.options_for(leaf).given().items() if option in PER_TASK}
+        for name, leaf in selection.tasks.items()
     }
     everywhere = _common(list(chosen.values()))
     entries: dict[str, dict[str, Any]] = {}
     covered: dict[str, dict[str, Any]] = {}  # By leaf, what it gets without an entry of its own.
     for name in headline_tasks(results):
         if name not in results.get("summaries", ()):
-            shared = _common([chosen[leaf] for leaf in leaves_of(results, name)])
+            shared = _common([chosen[leaf] for leaf in subtasks_of(results, name)])
             entries[name] = _without(shared, everywhere) | _score(results, name)
-            covered |= dict.fromkeys(leaves_of(results, name), shared)
+            covered |= dict.fromkeys(subtasks_of(results, name), shared)
     for leaf, options in chosen.items():
         if options != covered.get(leaf):
             entries[leaf] = _without(options, covered.get(leaf, everywhere))
 
     model, adaptor = results["model"], results["adaptor"]
-    run_wide = plan.options.given() | {"model": model["name"], "tasks": plan.following.names}
+    run_wide = applied.options.given() | {"model": model["name"], "tasks": applied.names}
     run_wide |= {"adaptor": adaptor and adaptor["name"], "revision": model["revision"]}
     recipe = {
         "description": f"Repeats the run of {results['started']}",

@@ -10,7 +10,7 @@ from dllm_runner.answers import Answer
 from dllm_runner.engine.engine import Group, Runner
 from dllm_runner.errors import Stopped
 from dllm_runner.journal import Journal, Label
-from dllm_runner.prompts.preparation import Document
+from dllm_runner.scoring.documents import Document
 
 
 class Decoder(threading.Thread):

@@ -4,25 +4,25 @@ import threading
 from collections.abc import Callable, Iterator
 
 from dllm_runner.engine.requests import Generation, Request
-from dllm_runner.lm_eval_internals import quiet_harness
+from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import PreparedTask
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.plan import make_plan
+from dllm_runner.scoring.documents import PreparedTask
 
 
 def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     """Makes a run's checks and writes its plan, a line at a time. Returns whether every task loaded."""
     log = RunLog([PlainLog(write)], fail_on_error=options.fail_on_error)
-    with quiet_harness(log.warn):
+    with quiet_lm_eval(log.warn):
         plan = make_plan(options, log, threading.Event())
     shown = set()
     for task in plan.tasks:
         # The subjects of a group look alike, so the first stands for them all.
-        benchmark = (*plan.selection.leaves[task.name].reached_through, task.name)[0]
+        benchmark = (*plan.selection.tasks[task.name].reached_through, task.name)[0]
         if benchmark not in shown:
             shown.add(benchmark)
             for line in _first_input(task, plan.checkpoint.tokenizer):

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.distributed.coordinator import led_by_first_rank, open_runner
+from dllm_runner.distributed.coordinator import coordinated, open_runner
 from dllm_runner.engine.engine import Engine, Runner
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, Journal, read_journal
-from dllm_runner.lm_eval_internals import quiet_harness, stock_seeds
+from dllm_runner.lm_eval_internals import lm_eval_seeds, quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
-from dllm_runner.recipes.reproduction import conclude_recipe
+from dllm_runner.recipes.reproduction import against_recipe
+from dllm_runner.recipes.suites import add_summaries
+from dllm_runner.recipes.writing import write_recipe
 from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.finish import conclude_run
+from dllm_runner.run.finish import finish_run
 from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.session import Session
@@ -55,11 +57,11 @@ def evaluate(
         if tokenizer is not None:
             raise UserError("tokenizer goes with a live model. A saved model brings its own, so leave it out.")
         return run_evaluation(Options.parse(options | {"model": model}), listeners=listeners, cancel=cancel)
-    with stock_seeds(), borrow(model, tokenizer) as live:  # The first puts the trainer's random state back.
+    with lm_eval_seeds(), borrow(model, tokenizer) as live:  # The first puts the trainer's random state back.
         return _run(Options.parse(options | {"model": live.name}), listeners, cancel, (), live)
 
 
-@led_by_first_rank
+@coordinated
 def run_evaluation(
     options: Options,
     *,
@@ -84,7 +86,7 @@ def _run(
         console = [stack.enter_context(console_listener())] if options.show_progress else []
         trackers = stack.enter_context(Trackers(options))
         log = RunLog([*console, *listeners, trackers], fail_on_error=options.fail_on_error)
-        stack.enter_context(quiet_harness(log.warn))
+        stack.enter_context(quiet_lm_eval(log.warn))
         plan = make_plan(options, log, cancel, live)
         if not live:
             log.note(f"Checking the weights of {plan.checkpoint.source.name}")
@@ -96,7 +98,8 @@ def _run(
             overwrite = options.overwrite or (live is not None and _holds_live_run(folder))
             stack.enter_context(claim_folder(folder, overwrite=overwrite))
             settings = {task.name: task.settings for task in plan.tasks}
-            journal = Journal(folder / JOURNAL, record.fingerprint(plan.checkpoint, plan.placements[0]), settings)
+            fingerprint = record.fingerprint(plan.checkpoint, plan.placements[0])
+            journal = Journal(folder / JOURNAL, fingerprint, settings, record.algorithm_versions(plan.checkpoint))
             stack.callback(journal.close)
         started = _announce(plan, journal, log)
         for warning in (warning for check in checks for warning in check(started)):
@@ -108,18 +111,26 @@ def _run(
             "adaptor": started.adaptor,
             "environment": record.describe_environment(plan.placements, alone=live is not None),
         }
-        extend = partial(conclude_recipe, plan)
-        conclude = partial(conclude_run, session, plan.selection, options, about, log, folder, extend=extend)
+        extend = partial(_add_recipe, plan)
+        finish = partial(finish_run, session, plan.selection, options, about, log, folder, extend=extend)
         try:
             session.run(partial(_open_runner, plan, supplier, log), cancel)
         except (Exception, KeyboardInterrupt) as error:
-            conclude(error)  # What was finished is written first.
+            finish(error)  # What was finished is written first.
             raise
-        return conclude(None)
+        return finish(None)
+
+
+def _add_recipe(plan: Plan, results: dict[str, Any], folder: Path | None) -> None:
+    """Adds the suites' summaries and the published scores to the results, and writes the run's own recipe."""
+    add_summaries(results, plan.applied.names)
+    results["recipe"] = against_recipe(plan.applied, plan.tasks, plan.checkpoint, results)
+    if folder:
+        write_recipe(folder, plan.applied, plan.selection, results)
 
 
 def _fail(plan: Plan, log: RunLog, task_name: str, error: Exception) -> None:
-    log.fail(task_name, locate_error(plan.selection.leaves[task_name], error))
+    log.fail(task_name, locate_error(plan.selection.tasks[task_name], error))
 
 
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:
@@ -136,6 +147,8 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
     missing = [request for label, request in requests if label.key not in saved]
     if len(missing) < len(requests):
         log.note(f"Resuming: {len(requests) - len(missing):,} of {len(requests):,} answers are in the journal")
+    if journal and (outdated := sum(label.key in journal.outdated for label, _ in requests)):
+        log.warn(f"{outdated:,} saved answers come from another version of their algorithm, and are computed again.")
     if missing:
         passes = sum(request.most_passes for request in missing)
         log.note(f"To do: {len(missing):,} requests, in {passes:,} forward passes or fewer")

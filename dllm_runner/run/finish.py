@@ -18,7 +18,7 @@ from dllm_runner.scoring.scorer import as_json
 from dllm_runner.tasks.catalog.selection import Selection
 
 
-def conclude_run(
+def finish_run(
     session: Session,
     selection: Selection,
     options: Options,

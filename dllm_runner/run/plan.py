@@ -11,10 +11,11 @@ from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.live import LiveModel
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import PreparedTask, prepare_task
+from dllm_runner.prompts.preparation import prepare_task
 from dllm_runner.prompts.prompt_guard import system_instruction_warnings
 from dllm_runner.prompts.settings import resolve_sampling
-from dllm_runner.recipes.applying import Following, follow_recipe
+from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import Selection, select
 from dllm_runner.tasks.loading import check_task
 
@@ -26,35 +27,35 @@ class Plan:
     checkpoint: Checkpoint
     selection: Selection
     tasks: list[PreparedTask]  # Without those that failed to load.
-    following: Following
+    applied: AppliedRecipe
 
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
     """The quickest checks come first. Reads no weights."""
-    following = follow_recipe(options)
-    options = following.options
+    applied = apply_recipe(options)
+    options = applied.options
     placements = [live.placement] if live else own_placements(options)
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
     selection = select(options.tasks, options.include_path)
-    task_options = {name: following.options_for(leaf) for name, leaf in selection.leaves.items()}
-    for name, leaf in selection.leaves.items():
-        check_task(leaf, task_options[name])
+    task_options = {name: applied.options_for(selected) for name, selected in selection.tasks.items()}
+    for name, selected in selection.tasks.items():
+        check_task(selected, task_options[name])
     checkpoint = live.open_checkpoint(options) if live else open_checkpoint(options)
     resolve_sampling(options, {}, checkpoint.family)
     _check_output(options, checkpoint)
-    instruction = options.system_instruction or following.recipe.options.get("system_instruction")
-    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, selection.leaves.values())):
+    instruction = options.system_instruction or applied.recipe.options.get("system_instruction")
+    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, selection.tasks.values())):
         log.warn(warning)
 
     names = ", ".join(options.tasks)
-    log.note(f"Loading {names}" + (f" ({len(selection.leaves)} tasks)" if len(selection.leaves) > 1 else ""))
+    log.note(f"Loading {names}" + (f" ({len(selection.tasks)} tasks)" if len(selection.tasks) > 1 else ""))
     tasks = []
-    for name, leaf in selection.leaves.items():
+    for name, selected in selection.tasks.items():
         if cancel.is_set():
             raise Stopped
         try:
-            tasks.append(prepare_task(leaf, task_options[name], checkpoint))
+            tasks.append(prepare_task(selected, task_options[name], checkpoint))
         except UserError as error:  # A setting is wrong, which the user will want to mend before anything runs.
             raise UserError(f"{name}: {error}") from error
         except Exception as error:
@@ -63,10 +64,10 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
         name, cause = next(iter(log.failures.items()))
         raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
     check_primary_metric(options.primary_metric, tasks, log)
-    following.check(tasks, checkpoint.source.name, log)
+    applied.check(tasks, checkpoint.source.name, log)
     for warning in (warning for task in tasks for warning in task.warnings):
         log.warn(warning)
-    return Plan(options, placements, checkpoint, selection, tasks, following)
+    return Plan(options, placements, checkpoint, selection, tasks, applied)
 
 
 def _check_output(options: Options, checkpoint: Checkpoint) -> None:

@@ -50,6 +50,11 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     }
 
 
+def algorithm_versions(checkpoint: Checkpoint) -> dict[str, int]:
+    """Raise one, for the checkpoints that it concerns, with any correction that changes an answer."""
+    return {"generation": 1, "likelihood": 1}
+
+
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:
     devices = [device for placement in placements for device in placement.devices]
     libraries = (*_LIBRARIES, "bitsandbytes") if any(place.load_in_4bit for place in placements) else _LIBRARIES

@@ -10,26 +10,26 @@ from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.journal import Label
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import Document, PreparedTask, build_documents
+from dllm_runner.prompts.preparation import build_documents
 from dllm_runner.run.replies_file import read_replies
 from dllm_runner.scoring.code.task import CodeTask, WholeProgram
+from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.judged_task import JudgedTask
 from dllm_runner.scoring.scorer import as_json
-from dllm_runner.tasks.building import check_scorer, scoring_warnings
-from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.selection import SelectedTask
 
 Answers = dict[str, Answer]  # By key.
 
 _NOTHING_TO_ASK = Likelihood(spans=(), mc_num=1)
 
 
-def from_replies_file(leaf: Leaf, options: Options, path: Path) -> tuple[PreparedTask, Answers]:
-    prepared = _every_document(leaf, options)
+def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> tuple[PreparedTask, Answers]:
+    prepared = _every_document(selected, options)
     task, name = prepared.task, prepared.name
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
         raise UserError(f"{name} scores likelihoods, not written replies. Name a generative task.")
     replies = read_replies(path, [document.instances[0].doc for document in prepared.documents])
-    check_scorer(task)
+    prepared.scorer.check_scoring()
 
     fewest, most = min(map(len, replies.values())), max(map(len, replies.values()))
     warnings = []
@@ -49,12 +49,12 @@ def from_replies_file(leaf: Leaf, options: Options, path: Path) -> tuple[Prepare
 
 
 def from_samples(
-    leaf: Leaf, options: Options, samples: list[dict[str, Any]], journal: Answers
+    selected: SelectedTask, options: Options, samples: list[dict[str, Any]], journal: Answers
 ) -> tuple[PreparedTask, Answers]:
     """`samples` are one task's lines of a run. A run that was scored from a file has no journal."""
-    prepared = _every_document(leaf, options)
+    prepared = _every_document(selected, options)
     if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may not be needed.
-        check_scorer(prepared.task)
+        prepared.scorer.check_scoring()
     changed = sum(_restore_prompts(prepared, sample) for sample in samples)
     if changed:
         prepared.warnings.append(
@@ -63,9 +63,9 @@ def from_samples(
     return _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
 
 
-def _every_document(leaf: Leaf, options: Options) -> PreparedTask:
+def _every_document(selected: SelectedTask, options: Options) -> PreparedTask:
     plain = replace(options, limit=None, max_samples=None, apply_chat_template=False)
-    return replace(build_documents(leaf, plain, None), options=options)
+    return replace(build_documents(selected, plain, None), options=options)
 
 
 def _restore_prompts(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
@@ -115,5 +115,5 @@ def _answered(prepared: PreparedTask, by_row: dict[int, Answers]) -> tuple[Prepa
         documents.append(Document(prepared.name, row, instances, dict.fromkeys(labels, _NOTHING_TO_ASK)))
     prepared.documents = documents
     prepared.task.set_config("repeats", min(document.instances[0].repeats for document in documents))
-    prepared.warnings += scoring_warnings(prepared.name, prepared.task, prepared.options)
+    prepared.warnings += prepared.scorer.scoring_warnings()
     return prepared, {key: answer for answers in by_row.values() for key, answer in answers.items()}

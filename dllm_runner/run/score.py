@@ -15,39 +15,37 @@ from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError, explain
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
-from dllm_runner.lm_eval_internals import quiet_harness
+from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
-from dllm_runner.options import SPECS, Options
-from dllm_runner.prompts.preparation import PreparedTask
-from dllm_runner.recipes.applying import Following, follow_recipe
+from dllm_runner.option_types import Trait
+from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE
 from dllm_runner.recipes.suites import add_summaries
 from dllm_runner.recipes.writing import RECIPE
 from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.finish import conclude_run
+from dllm_runner.run.finish import finish_run
 from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import check_primary_metric
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
+from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.scoring.judge import SAVED_VERDICTS
-from dllm_runner.tasks.catalog.selection import Leaf, Selection, select
+from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 from dllm_runner.tasks.loading import check_task
-
-# Consent is given each time, and the rest concern the old folder.
-_NOT_INHERITED = ("allow_code_execution", "sandbox", "output", "overwrite", "show_progress", "fail_on_error")
 
 
 def score_replies(replies: Path, options: Options, listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
     """Scores a file of replies to the one task in `options`, and returns results.json as a dict."""
     with _logging(options, listeners) as log:
         selection = select(options.tasks, options.include_path)
-        if len(selection.leaves) != 1:
-            some = ", ".join(list(selection.leaves)[:3])
+        if len(selection.tasks) != 1:
+            some = ", ".join(list(selection.tasks)[:3])
             raise UserError(f"A file of replies answers one task, and this names several: {some}. Choose one.")
-        (leaf,) = selection.leaves.values()
-        with _loading(leaf, options):
-            task, answers = from_replies_file(leaf, options, replies)
+        (selected,) = selection.tasks.values()
+        with _loading(selected, options):
+            task, answers = from_replies_file(selected, options, replies)
         about = {"model": {"name": replies.name}, "adaptor": None, "scored_from": str(replies)}
         about["environment"] = record.describe_environment([])
         return _score([task], answers, replace(selection, groups={}), options, about, log, source=None)
@@ -56,21 +54,21 @@ def score_replies(replies: Path, options: Options, listeners: Iterable[events.Li
 def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
     """Scores a run's answers again, under its own options but for those `given`."""
     saved, samples, journal = _read_run(run)
-    following = _follow(run, saved, given)
-    options = replace(following.options, recipe=None, tasks=following.names)
+    applied = _apply_saved_recipe(run, saved, given)
+    options = replace(applied.options, recipe=None, tasks=applied.names)
     if options.output and Path(options.output).expanduser().resolve() == run.resolve():
         raise UserError(f"{run} is the run to score, which is never written to. Choose another --output.")
 
     with _logging(options, listeners) as log:
-        selection = select(following.options.tasks, options.include_path)
+        selection = select(applied.options.tasks, options.include_path)
         tasks = []
         answers: Answers = {}
-        for name, leaf in selection.leaves.items():
+        for name, selected in selection.tasks.items():
             if name not in samples:
                 log.warn(f"{name} has no scored answers in {run}, and is left out. The run's own command resumes it.")
                 continue
-            with _loading(leaf, options):
-                task, task_answers = from_samples(leaf, following.options_for(leaf), samples[name], journal)
+            with _loading(selected, options):
+                task, task_answers = from_samples(selected, applied.options_for(selected), samples[name], journal)
             task.settings = {key: value for key, value in saved["settings"][name].items() if key != "sandbox"}
             primary_metric = given.get("primary_metric") or saved["primary_metrics"].get(name)
             task.options = replace(task.options, primary_metric=primary_metric)
@@ -82,13 +80,17 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
         return _score(tasks, answers, selection, options, about, log, source=run)
 
 
-def _follow(run: Path, saved: dict[str, Any], given: dict[str, Any]) -> Following:
+def _apply_saved_recipe(run: Path, saved: dict[str, Any], given: dict[str, Any]) -> AppliedRecipe:
     """The run's own recipe has its paths made absolute, so it serves from any working folder."""
-    inherited = {name: value for name, value in saved["options"].items() if name in SPECS.keys() - _NOT_INHERITED}
+    inherited = {
+        name: value
+        for name, value in saved["options"].items()
+        if name in SPECS.keys() - set(names_with(Trait.THIS_CALL))
+    }
     if (run / RECIPE).exists():
         inherited = {name: value for name, value in inherited.items() if name not in (*RUN_WIDE, *PER_TASK)}
         inherited["recipe"] = str(run / RECIPE)
-    return follow_recipe(Options.parse(inherited | given))
+    return apply_recipe(Options.parse(inherited | given))
 
 
 def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]], Answers]:
@@ -115,20 +117,21 @@ def _logging(options: Options, listeners: Iterable[events.Listener]) -> Iterator
     with ExitStack() as stack:
         console = [stack.enter_context(console_listener())] if options.show_progress else []
         log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
-        stack.enter_context(quiet_harness(log.warn))
+        stack.enter_context(quiet_lm_eval(log.warn))
         yield log
 
 
 @contextmanager
-def _loading(leaf: Leaf, options: Options) -> Iterator[None]:
-    check_task(leaf, options)
+def _loading(selected: SelectedTask, options: Options) -> Iterator[None]:
+    check_task(selected, options)
     try:
         yield
     except UserError as error:
-        raise UserError(f"{leaf.task_name}: {error}") from error
+        raise UserError(f"{selected.task_name}: {error}") from error
     except Exception as error:
         raise UserError(
-            f"{leaf.task_name} could not be loaded: {explain(error)}\nCheck the task, and the network or --data-dir."
+            f"{selected.task_name} could not be loaded: {explain(error)}\n"
+            "Check the task, and the network or --data-dir."
         ) from error
 
 
@@ -152,13 +155,13 @@ def _score(
         folder = stack.enter_context(_new_folder(options, source)) if options.output else None
         log.note(f"Scoring {len(answers):,} answers")
         session = Session(tasks, answers, None, log.emit, log.fail)
-        conclude = partial(conclude_run, session, selection, options, about, log, folder, extend=add_suites)
+        finish = partial(finish_run, session, selection, options, about, log, folder, extend=add_suites)
         try:
             session.run(_no_model, threading.Event())
         except (Exception, KeyboardInterrupt) as error:
-            conclude(error)
+            finish(error)
             raise
-        return conclude(None)
+        return finish(None)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.engine.engine import Runner
 from dllm_runner.journal import Journal
-from dllm_runner.prompts.preparation import Document, PreparedTask
 from dllm_runner.run.decoding import Decoder
+from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.scorer import ScoredDocument, score_document
 from dllm_runner.scoring.tally import Tally
 
@@ -41,7 +41,7 @@ class Session:
         self._documents = [document for task in tasks for document in task.documents]
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self._stoppers = [task.task.stop_scoring for task in tasks if hasattr(task.task, "stop_scoring")]
+        self._scorers = [task.scorer for task in tasks]
         self._in_pools = self._done = 0
         self._decoder = Decoder(self._documents, answers, journal, self._queue)
         self._resumed = {doc for doc in self._documents if all(label.key in answers for label in doc.requests)}
@@ -87,9 +87,9 @@ class Session:
     def _score(self, document: Document) -> None:
         if not (tally := self.tallies.get(document.task)):
             return
-        task = tally.prepared.task
+        task = tally.prepared
         score = partial(score_document, task, document, [self._answers[label.key] for label in document.requests])
-        if not (threads := getattr(task, "scoring_threads", 0)):
+        if not (threads := task.scorer.scoring_threads):
             self._record(document, score)
             return
 
@@ -123,5 +123,5 @@ class Session:
     def _close_pools(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
-        for stop_scoring in self._stoppers:
-            stop_scoring()
+        for scorer in self._scorers:
+            scorer.stop_scoring()

@@ -24,7 +24,7 @@ def summarise(
 
     totals = {}
     for name, group in groups.items():
-        members = [leaf.task_name for leaf in group.get_all_tasks()]
+        members = [selected.task_name for selected in group.get_all_tasks()]
         # The mean of the subjects that happened to finish is no group's score.
         if members and group.has_aggregation and all(task in scores and tallies[task].complete for task in members):
             try:

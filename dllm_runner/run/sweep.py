@@ -14,27 +14,28 @@ from typing import Any
 import xxhash
 
 from dllm_runner import events
-from dllm_runner.analysis.tradeoff import Setting, label, sweep_blocks, tradeoffs
+from dllm_runner.analysis.tradeoff import Setting, label, tradeoffs
 from dllm_runner.atomic import replacing
-from dllm_runner.distributed.coordinator import led_by_first_rank
+from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import Stopped, UserError, did_you_mean
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader, check_weights
-from dllm_runner.options import SPECS, Options
+from dllm_runner.option_types import Trait
+from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.prompts.settings import resolve_sampling
-from dllm_runner.recipes.applying import follow_recipe
-from dllm_runner.recipes.reading import PER_TASK
+from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.plain_text import printable
+from dllm_runner.report.sweep_views import sweep_blocks
 from dllm_runner.run.evaluate import Check, run_evaluation
 
 FORMAT_VERSION = 1
 MOST_SETTINGS = 1000
-VARIABLE = (*(name for name in PER_TASK if name != "primary_metric"), "adaptor", "seed", "batch_size")
-_WHEN_OFF = {"threshold": None, "factor": None, "temperature": 0, "top_k": 0, "cfg_scale": 0}
+VARIABLE = names_with(Trait.SWEEP)
 
 
-@led_by_first_rank
+@coordinated
 def sweep(
     options: Options,
     vary: Sequence[str],
@@ -76,7 +77,7 @@ def sweep(
             raise
     finally:
         if statuses:  # Whatever went wrong, what was finished is written.
-            summary = _conclude(folder, settings, statuses, y_max)
+            summary = _finish(folder, settings, statuses, y_max)
     return summary
 
 
@@ -131,10 +132,10 @@ def _shortened(combinations: list[dict[str, str]]) -> list[dict[str, str]]:
 def _options_of(texts: dict[str, str], options: Options, folder: Path) -> Options:
     values = {name: _parse(name, text) for name, text in texts.items()}
     run = replace(options, **values, output=str(folder))
-    following = follow_recipe(run)
-    from_recipe = following.recipe.options.keys() | {name for e in following.entries.values() for name in e.options}
+    applied = apply_recipe(run)
+    from_recipe = applied.recipe.options.keys() | {name for e in applied.entries.values() for name in e.options}
     for name in from_recipe & {name for name, value in values.items() if value is None}:
-        if name != "adaptor" or following.options.adaptor:
+        if name != "adaptor" or applied.options.adaptor:
             raise UserError(f"{name} cannot be off, as the recipe sets it. Give it a value, or edit the recipe.")
     return run
 
@@ -144,23 +145,25 @@ def _check_all(runs: list[Options]) -> None:
     checkpoints: dict[str | None, Checkpoint] = {}
     for run in runs:
         if run.adaptor not in checkpoints:
-            checkpoints[run.adaptor] = open_checkpoint(follow_recipe(run).options)
+            checkpoints[run.adaptor] = open_checkpoint(apply_recipe(run).options)
             check_weights(checkpoints[run.adaptor])
         resolve_sampling(run, {}, checkpoints[run.adaptor].family)
 
 
 def _check_off_is_off(texts: Mapping[str, str], started: events.Started) -> list[str]:
     """A task's own settings are known only once it is loaded."""
-    for name in (name for name in _WHEN_OFF if name in texts and _parse(name, texts[name]) is None):
+    for name in (
+        name for name in names_with(Trait.SWITCHES_OFF) if name in texts and _parse(name, texts[name]) is None
+    ):
         for task, settings in started.settings.items():
-            if settings.get(name) not in (None, _WHEN_OFF[name]):
+            if settings.get(name) not in (None, getattr(Sampling, name)):
                 raise UserError(
                     f"{name} cannot be off, as {task} sets it to {settings[name]}. Give it a value, or edit the task."
                 )
     return []
 
 
-def _conclude(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:
+def _finish(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:
     runs = [
         {"setting": label(setting.values), "folder": setting.folder.name, "status": status}
         for setting, status in zip(settings, itertools.chain(statuses, itertools.repeat("unfinished")), strict=False)

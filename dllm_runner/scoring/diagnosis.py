@@ -24,9 +24,9 @@ _ADVICE = {
 
 
 class Diagnosis:
-    def __init__(self, task_name: str, is_finished: Callable[[str], bool] | None = None) -> None:
+    def __init__(self, task_name: str, is_finished: Callable[[str], bool]) -> None:
         """`is_finished` tells a reply that only ran on after its answer from one that was cut off."""
-        self._task_name, self._is_finished = task_name, is_finished or (lambda _: False)
+        self._task_name, self._is_finished = task_name, is_finished
         self._unjudged = ""
         self._counts: Counter[str] = Counter()
         self._warned: set[str] = set()

@@ -9,9 +9,11 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
+from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.options import Options
 from dllm_runner.scoring.filters import build_filter
 from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, SAVED_VERDICTS, Endpoint, Judge, Judgement
+from dllm_runner.scoring.protocol import Scorer
 from dllm_runner.scoring.sections import fill_in, read_section
 
 _SCORE, _MISSING = "judge_score", "judge_missing"
@@ -19,11 +21,12 @@ _DEFAULT_VERDICTS = {"correct": 1, "incorrect": 0}
 _PROBE = "\0reply\0"
 
 
-def judge_section(config: dict[str, Any]) -> dict[str, Any] | None:
-    return read_section(config, "judge", {"rubric": str, "verdicts": dict}, required="rubric")
+def judged_task(config: dict[str, Any], options: Options) -> "JudgedTask | None":
+    section = read_section(config, "judge", {"rubric": str, "verdicts": dict}, required="rubric")
+    return JudgedTask(config, section, options) if section else None
 
 
-class JudgedTask(ConfigurableTask):
+class JudgedTask(ConfigurableTask, Scorer):
     scoring_threads = 8
     optional_values = ((_SCORE, "none"),)  # A document whose judgement failed has none.
 
@@ -43,11 +46,11 @@ class JudgedTask(ConfigurableTask):
         self.scoring_settings = {"judge_model": options.judge_model}
 
         super().__init__(config=config | {"metric_list": []})
-        self._filters = [build_filter("none", lambda replies, _doc: replies)]
+        filters_of(self)[:] = [build_filter("none", lambda replies, _doc: replies)]
         if _PROBE not in self._question(self.task_docs[0], _PROBE):
             raise UserError("The rubric never shows the judge the reply. Put {{reply}} in it.")
 
-    def check(self) -> None:
+    def check_scoring(self) -> None:
         self._judge.check()
 
     def stop_scoring(self) -> None:

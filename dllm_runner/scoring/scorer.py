@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from lm_eval.api.task import Task
 
 from dllm_runner.answers import Answer
-from dllm_runner.prompts.preparation import Document
+from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.scoring.documents import Document, PreparedTask
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,21 +21,21 @@ class ScoredDocument:
     sample: dict[str, Any]  # Its line in samples.jsonl.
 
 
-def harness_response(kind: str, answer: Answer) -> Any:
+def lm_eval_response(kind: str, answer: Answer) -> Any:
     """An answer in the form that lm-eval expects for a request type."""
     if kind == "generate_until":
         return answer.text
     return answer.loglikelihood if kind == "loglikelihood_rolling" else (answer.loglikelihood, bool(answer.is_greedy))
 
 
-def score_document(task: Task, document: Document, answers: list[Answer]) -> ScoredDocument:
+def score_document(prepared: PreparedTask, document: Document, answers: list[Answer]) -> ScoredDocument:
     """`answers` has each instance's repeats in a row."""
-    remaining = iter(answers)
+    task, remaining = prepared.task, iter(answers)
     instances = [copy(instance) for instance in document.instances]
     for instance in instances:
-        instance.resps = [harness_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
+        instance.resps = [lm_eval_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
         instance.filtered_resps = {}
-    for ensemble in task._filters:
+    for ensemble in filters_of(task):
         ensemble.apply(instances)
 
     first = instances[0]
@@ -65,8 +65,8 @@ def score_document(task: Task, document: Document, answers: list[Answer]) -> Sco
         choices = [instance for instance in instances if instance.args[0] or not first.args[0]]  # Not the baselines.
         likeliest = int(np.argmax([instance.resps[0][0] for instance in choices]))
         sample["extracted"] = dict.fromkeys(first.filtered_resps, likeliest)
-    if details := getattr(task, "sample_details", None):
-        sample["details"] = details(document.doc_id, first.doc, replies)
+    if details := prepared.scorer.sample_details(document.doc_id, first.doc, replies):
+        sample["details"] = details
     return ScoredDocument(document, answers, values, as_json(sample))
 
 

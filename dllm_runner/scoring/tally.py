@@ -1,20 +1,16 @@
 """A task's scored documents so far, and the harness's aggregation of them."""
 
-import io
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
-from unittest import mock
 
 from lm_eval.api import metrics
-from lm_eval.evaluator_utils import _compute_task_aggregations
 
 from dllm_runner.answers import Cost
-from dllm_runner.prompts.preparation import PreparedTask
+from dllm_runner.lm_eval_internals import aggregate
 from dllm_runner.scoring.diagnosis import Diagnosis
+from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.scoring.scorer import ScoredDocument
 
 _PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
@@ -33,7 +29,7 @@ class Tally:
     def __init__(self, prepared: PreparedTask) -> None:
         self.prepared = prepared
         self.scored: list[ScoredDocument] = []
-        self.diagnosis = Diagnosis(prepared.name, getattr(prepared.task, "is_finished", None))
+        self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished)
         self.primary = ""
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
@@ -65,7 +61,7 @@ class Tally:
         self.scored.append(scored)
         if not self.primary:
             declared = list(self.prepared.task.aggregation())
-            keys = [*scored.values, *getattr(self.prepared.task, "optional_values", ())]
+            keys = [*scored.values, *self.prepared.scorer.optional_values]
             ranked = sorted(keys, key=lambda key: declared.index(key[0]) if key[0] in declared else len(declared))
             self.primary = choose_primary(map(",".join, ranked), self.prepared.options.primary_metric) or ""
         metric, _, filter_name = self.primary.rpartition(",")
@@ -84,14 +80,8 @@ class Tally:
                 values[key].append(value)
         resamples = min(max(_RESAMPLED_VALUES // len(self.scored), _FEWEST_RESAMPLES), _MOST_RESAMPLES)
         task, name = self.prepared.task, self.prepared.name
-        # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
-        with (
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-            mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
-        ):
-            scores, length = _compute_task_aggregations(task, values, resamples)
-        for key in getattr(task, "optional_values", ()):
+        scores, length = aggregate(task, values, resamples)
+        for key in self.prepared.scorer.optional_values:
             scores.setdefault(",".join(key), math.nan)
         return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}
 

@@ -1,64 +1,65 @@
-"""From a leaf to an lm-eval task with its data."""
+"""From a selected to an lm-eval task with its data."""
 
 import glob
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from lm_eval import defaults
 from lm_eval.api.task import Task
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
-from dllm_runner.scoring.code.builtin import stock_code_defused
+from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.tasks.building import build_task
-from dllm_runner.tasks.catalog.index import STOCK_TASKS
-from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax
 from dllm_runner.tasks.tables.task import table_task
 
 
-def check_task(leaf: Leaf, options: Options) -> None:
+def check_task(selected: SelectedTask, options: Options) -> None:
     """What the file alone can tell, before any of its code or data loads."""
-    check_syntax(leaf)
-    config = read_config(leaf, resolve_functions=False)
+    check_syntax(selected)
+    config = read_config(selected, resolve_functions=False)
     if config.get("unsafe_code") and not options.allow_code_execution:
         raise UserError(
-            f"{leaf.task_name} runs code that the model writes. To allow that, pass --allow-code-execution."
+            f"{selected.task_name} runs code that the model writes. To allow that, pass --allow-code-execution."
         )
     if config.get("doc_to_image") or config.get("doc_to_audio"):
-        raise UserError(f"{leaf.task_name} needs images or sound, and these models read only text. Leave it out.")
-    if leaf.path and leaf.path.parent == STOCK_TASKS / "ruler":  # It would load ours with the checkpoint's own code.
+        raise UserError(f"{selected.task_name} needs images or sound, and these models read only text. Leave it out.")
+    if (
+        selected.path and selected.path.parent == BUILTIN_TASKS / "ruler"
+    ):  # It would load ours with the checkpoint's own code.
         raise UserError(
-            f"{leaf.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
+            f"{selected.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
             "name one that transformers can load under `metadata: {tokenizer: ...}`."
         )
 
 
-def read_config(leaf: Leaf, *, resolve_functions: bool) -> dict[str, Any]:
+def read_config(selected: SelectedTask, *, resolve_functions: bool) -> dict[str, Any]:
     """Unresolved, a `!function` is a string and its module is not imported."""
-    config = {} if leaf.inline or leaf.is_table else load_yaml(leaf.path, resolve_func=resolve_functions)
-    return config | deepcopy(leaf.overrides) | {"task": leaf.task_name}
+    config = {} if selected.inline or selected.is_table else load_yaml(selected.path, resolve_func=resolve_functions)
+    return config | deepcopy(selected.overrides) | {"task": selected.task_name}
 
 
-def load_task(leaf: Leaf, options: Options) -> Task:
-    with stock_code_defused():
-        config = read_config(leaf, resolve_functions=True)
-    if leaf.path:
-        config |= table_task(leaf.path, options) if leaf.is_table else {}
-        _anchor_data_paths(config, leaf.path.parent)
-        if inspect.isfunction(config.get("process_docs")) and STOCK_TASKS not in leaf.path.parents:
+def load_task(selected: SelectedTask, options: Options) -> Task:
+    with builtin_code_defused():
+        config = read_config(selected, resolve_functions=True)
+    if selected.path:
+        config |= table_task(selected.path, options) if selected.is_table else {}
+        _anchor_data_paths(config, selected.path.parent)
+        if inspect.isfunction(config.get("process_docs")) and BUILTIN_TASKS not in selected.path.parents:
             config["process_docs"] = _tied_to_its_source(config["process_docs"])
     if config.get("dataset_path"):
-        config["dataset_path"] = _locate_dataset(options, config["dataset_path"])
-    task = build_task(config, options, partial(_locate_dataset, options))
-    check_loaded(leaf, task)
+        config["dataset_path"] = options.locate_dataset(config["dataset_path"])
+    task = build_task(config, options)
+    check_loaded(selected, task)
 
     # As lm-eval has it: a task that says 0 shots keeps 0.
     shots = task.get_config("num_fewshot")
@@ -82,11 +83,6 @@ def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], A
     return process
 
 
-def _locate_dataset(options: Options, name: str) -> str:
-    local = Path(options.data_dir or "").expanduser() / name
-    return str(local.resolve()) if options.data_dir and local.is_dir() else name
-
-
 def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
     """Paths are relative to the task's file. One that is not there is left to lm-eval and the working folder."""
 
@@ -104,7 +100,7 @@ def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
     # A stock task means the Hub's data set, even where one of the harness's own folders has its name.
     if (
         not arguments.keys() & {"data_files", "data_dir"}
-        and STOCK_TASKS not in folder.parents
+        and BUILTIN_TASKS not in folder.parents
         and "dataset_path" in config
     ):
         config["dataset_path"] = anchor(config["dataset_path"])

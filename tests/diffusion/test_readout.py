@@ -36,8 +36,8 @@ def test_temperature_sharpens_the_draw():
 
 @pytest.mark.parametrize("limit", [{"top_p": 0.7}, {"top_k": 2}])
 def test_filters_limit_the_draw_and_change_only_dreams_confidence(limit):
-    for dream_style, confidences in [(False, {0.5, 0.3}), (True, {0.625, 0.375})]:
-        tokens, found, _ = propose([0.5, 0.3, 0.2], 100, temperature=1, confidence_after_filters=dream_style, **limit)
+    for after_filters, confidences in [(False, {0.5, 0.3}), (True, {0.625, 0.375})]:
+        tokens, found, _ = propose([0.5, 0.3, 0.2], 100, temperature=1, confidence_after_filters=after_filters, **limit)
         assert set(tokens) == {0, 1}
         assert {round(value, 4) for value in found} == confidences
 
@@ -57,9 +57,9 @@ def test_rankings():
 
 
 @pytest.mark.parametrize("temperature", [0, 0.01, 1])
-@pytest.mark.parametrize("dream_style", [False, True])
-def test_banned_tokens_never_come_and_delayed_ones_come_last(temperature, dream_style):
-    settings = {"temperature": temperature, "confidence_after_filters": dream_style, "top_p": 0.5}
+@pytest.mark.parametrize("after_filters", [False, True])
+def test_banned_tokens_never_come_and_delayed_ones_come_last(temperature, after_filters):
+    settings = {"temperature": temperature, "confidence_after_filters": after_filters, "top_p": 0.5}
     assert set(propose([0.9, 0.08, 0.02], 50, banned_ids=(0,), **settings)[0]) == {1}
     assert propose([0.9, 0.08, 0.02], delayed_ids=(0,), **settings) == [[0], [0], [-math.inf]]
 

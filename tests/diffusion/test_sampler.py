@@ -12,9 +12,9 @@ from dllm_runner.diffusion.queries import Conventions, Reading
 from dllm_runner.diffusion.sampler import Sampler, Sampling
 
 
-def denoise(dream_style=False, **sampling):
+def denoise(like_dream=False, **sampling):
     """The step that committed each position, when all proposals tie."""
-    conventions = Conventions(mask_id=0, dream_style=dream_style)
+    conventions = Conventions(mask_id=0, shift=int(like_dream), timed_steps=like_dream)
     sampler = Sampler((5, 6), (7,), Sampling(**sampling), conventions, 0, lambda _: False)
     steps, passes = sampler.steps(), 0
     try:
@@ -36,17 +36,17 @@ def denoise(dream_style=False, **sampling):
     canvas=st.integers(1, 70),
     steps=st.integers(1, 90),
     block=st.integers(1, 40),
-    dream_style=st.booleans(),
+    like_dream=st.booleans(),
     cache=st.sampled_from(["none", "prefix", "dual"]),
     remasking=st.sampled_from(["low_confidence", "random"]),
 )
-def test_any_schedule_fills_each_block_in_turn_within_its_steps(canvas, steps, block, dream_style, cache, remasking):
+def test_any_schedule_fills_each_block_in_turn_within_its_steps(canvas, steps, block, like_dream, cache, remasking):
     order = denoise(
-        dream_style, max_new_tokens=canvas, steps=steps, block_length=block, cache=cache, remasking=remasking
+        like_dream, max_new_tokens=canvas, steps=steps, block_length=block, cache=cache, remasking=remasking
     )
 
     blocks = [order[start : start + block] for start in range(0, canvas, block)]
-    allowed = max(math.ceil(steps / len(blocks)), 2 if dream_style and cache != "none" else 1)
+    allowed = max(math.ceil(steps / len(blocks)), 2 if like_dream and cache != "none" else 1)
     assert all(len(set(part)) <= allowed for part in blocks)
     assert [sorted(part) for part in blocks] == [sorted(order)[at : at + block] for at in range(0, canvas, block)]
     if remasking != "random":

@@ -11,8 +11,8 @@ import time
 import pytest
 
 from dllm_runner import ReplicaError, UserError
-from dllm_runner.distributed import launched_worker as follower
-from dllm_runner.distributed import rendezvous as venue
+from dllm_runner.distributed import launched_worker as launched_worker
+from dllm_runner.distributed import rendezvous as rendezvous
 from dllm_runner.distributed import store
 
 # As Slurm 22.05 and Open MPI 4.1 set them.
@@ -24,9 +24,9 @@ ADDRESS = {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
 # Prints "begun" once it has a store, and runs two verbs in turn.
 SCRIPT = """
 import sys
-from dllm_runner.distributed.coordinator import led_by_first_rank
+from dllm_runner.distributed.coordinator import coordinated
 
-@led_by_first_rank
+@coordinated
 def verb():
     print("begun", flush=True)
     sys.stdin.readline()
@@ -82,7 +82,7 @@ def test_a_missing_or_impossible_address_is_refused(monkeypatch, address):
 
 def test_a_port_in_use_is_refused():
     with socket.create_server((store.LOOPBACK, 0)) as other, pytest.raises(UserError, match="Set MASTER_PORT"):
-        venue.Venue(store.Launch(0, 0, 2, *other.getsockname()))
+        rendezvous.Rendezvous(store.Launch(0, 0, 2, *other.getsockname()))
 
 
 def test_a_rank_that_starts_after_the_runs_are_over_ends_well(start_rank):
@@ -99,7 +99,7 @@ def test_a_rank_gives_up_on_a_first_rank_that_dies_or_stops_answering(start_rank
     first = start_rank(0)
     assert first.stdout.readline() == "begun\n"
     monkeypatch.setattr(store, "SILENCE_SECONDS", 3)
-    monkeypatch.setattr(follower, "_HALT_SECONDS", 0.1)
+    monkeypatch.setattr(launched_worker, "_HALT_SECONDS", 0.1)
     channel = store.Channel(store.LOOPBACK, port, "dllm/0/0")
 
     def strike():
@@ -109,17 +109,17 @@ def test_a_rank_gives_up_on_a_first_rank_that_dies_or_stops_answering(start_rank
 
     threading.Thread(target=strike, daemon=True).start()
     with pytest.raises(ReplicaError, match=rf"Rank 1 has lost rank 0 \({cause}"):
-        follower.Follower(second_of_two(port), "dllm/0/0").serve()
+        launched_worker.LaunchedWorker(second_of_two(port), "dllm/0/0").serve()
 
 
 def test_a_rank_says_whom_it_waits_for_and_then_what_to_check(monkeypatch, caplog):
-    monkeypatch.setattr(venue, "_QUIET_SECONDS", 0.1)
-    monkeypatch.setattr(venue, "JOIN_SECONDS", 2)
+    monkeypatch.setattr(rendezvous, "_QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 2)
     with socket.socket() as unheard:
         unheard.bind((store.LOOPBACK, 0))
         port = unheard.getsockname()[1]
         with pytest.raises(ReplicaError, match="check MASTER_ADDR"):
-            venue.await_store(second_of_two(port))
+            rendezvous.await_store(second_of_two(port))
     assert caplog.text.count(f"Rank 1 is waiting for rank 0 at 127.0.0.1:{port}") == 1
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dllm_runner import ReplicaError, evaluate, events
-from dllm_runner.distributed import coordinator as team
+from dllm_runner.distributed import coordinator as coordinator
 from dllm_runner.distributed import store
 from tests import tiny
 
@@ -36,7 +36,7 @@ def alone(tmp_path_factory):
 @pytest.fixture
 def idle_first_rank(monkeypatch):
     """Rank 0 would finish these tiny tasks before another process had started."""
-    monkeypatch.setattr(team._Dealer, "_work", lambda *_: None)
+    monkeypatch.setattr(coordinator._WorkQueue, "_work", lambda *_: None)
 
 
 def test_a_spawned_replica_gives_the_same_answers_and_only_loopback_listens(alone, tmp_path, idle_first_rank):
@@ -71,11 +71,11 @@ def test_a_silent_rank_is_dead_but_a_slow_or_late_one_is_not(monkeypatch):
     server = store.host_store(store.LOOPBACK, 0)
     channel, now = store.Channel(store.LOOPBACK, server.port, "test"), [time.monotonic()]
     monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    pulse = store.Pulse(channel, 1)
+    heartbeat = store.Heartbeat(channel, 1)
 
     def is_dead_after(seconds):
         now[0] += seconds
-        return pulse.is_dead()
+        return heartbeat.is_dead()
 
     assert not is_dead_after(3600)
     for _ in range(3):
@@ -92,7 +92,7 @@ def test_a_launchers_rank_that_never_started_is_named(caplog, started, warnings)
         channel.count(f"beat/{rank}", 1)
     case = tiny.cases("generation", "llada", False)[0]
 
-    (answer,) = tiny.answers(team._Dealer(channel, 0, tiny.engine("llada"), 3, []), [tiny.generation(case)])
+    (answer,) = tiny.answers(coordinator._WorkQueue(channel, 0, tiny.engine("llada"), 3, []), [tiny.generation(case)])
 
     assert answer.text == case["reply"]
     assert len(caplog.records) == bool(warnings)

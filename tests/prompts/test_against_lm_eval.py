@@ -168,7 +168,7 @@ def test_files_near_a_group_file_replace_no_other_task(tmp_path):
     for path, name in [("old/stray.yaml", "arc_easy"), ("stray.yaml", "piqa")]:
         (tmp_path / path).write_text(yaml.safe_dump(toy("toy_place", "place.jsonl", task=name)))
 
-    leaves = select([str(tmp_path / "group.yaml"), "piqa"]).leaves
+    leaves = select([str(tmp_path / "group.yaml"), "piqa"]).tasks
     assert [leaf.path.name for leaf in leaves.values()] == ["arc_easy.yaml", "piqa.yaml"]
 
 

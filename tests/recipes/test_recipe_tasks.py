@@ -23,13 +23,13 @@ LETTER_REPLIES = {
 
 
 def first_document(name, shared):
-    leaf = next(iter(select([name]).leaves.values()))
+    leaf = next(iter(select([name]).tasks.values()))
     prepared = build_documents(leaf, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None)
     (document,) = prepared.documents
 
     def score(reply, metric=None):
         reply = reply if isinstance(reply, str) else reply(document.instances[0].doc)
-        values = score_document(prepared.task, document, [Answer("end", text=reply)]).sample["metrics"]
+        values = score_document(prepared, document, [Answer("end", text=reply)]).sample["metrics"]
         return values[metric] if metric else next(iter(values.values()))
 
     return document.instances[0].args[0], score

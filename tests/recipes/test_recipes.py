@@ -6,7 +6,7 @@ import yaml
 from dllm_runner import UserError, evaluate, events
 from dllm_runner.cli.main import main
 from dllm_runner.options import Options
-from dllm_runner.recipes.applying import follow_recipe
+from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.recipes.reading import load_recipe, recipe_names, recipes_for
 from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
@@ -96,8 +96,8 @@ def test_every_run_writes_the_recipe_that_repeats_it(recipe, tmp_path, monkeypat
 def test_a_recipes_adaptor_goes_only_with_its_model(tmp_path):
     path = tmp_path / "recipe.yaml"
     path.write_text("options: {model: org/base, adaptor: org/lora}")
-    assert follow_recipe(Options(recipe=path)).options.adaptor == "org/lora"
-    assert follow_recipe(Options(recipe=path, model="org/base")).options.adaptor is None
+    assert apply_recipe(Options(recipe=path)).options.adaptor == "org/lora"
+    assert apply_recipe(Options(recipe=path, model="org/base")).options.adaptor is None
 
 
 def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):
@@ -132,7 +132,7 @@ def test_a_faulty_recipe_is_refused_with_its_name_and_the_cause(tmp_path, text, 
 def test_each_shipped_entry_has_a_task_a_source_and_a_published_score(name):
     entries = load_recipe(name).entries
     selection = select(list(entries))
-    assert entries.keys() <= selection.leaves.keys() | selection.groups.keys()
+    assert entries.keys() <= selection.tasks.keys() | selection.groups.keys()
     assert all("https://" in entry.origin.source for entry in entries.values())
     unscored = [task for task, entry in entries.items() if entry.published is None]
     assert unscored == (["ifeval"] if name == "llada-8b-instruct" else [])
@@ -150,7 +150,7 @@ def test_each_shipped_entry_has_a_task_a_source_and_a_published_score(name):
     ],
 )
 def test_a_task_gets_its_authors_settings(name, task, expected):
-    options = follow_recipe(Options(recipe=name, tasks=task)).options_for(select([task]).leaves[task])
+    options = apply_recipe(Options(recipe=name, tasks=task)).options_for(select([task]).tasks[task])
     assert {option: getattr(options, option) for option in expected} == expected
 
 

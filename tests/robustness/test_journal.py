@@ -110,3 +110,36 @@ def test_keys_from_a_later_release_of_this_format_are_ignored(path):
         written(path, answers).replace(b'"seconds"', b'"joules":1,"seconds"').replace(b'"text"', b'"x":1,"text"')
     )
     assert session(path) == as_saved(answers)
+
+
+def test_a_setting_that_an_older_journal_lacks_is_no_change_while_it_is_off(path):
+    answers = [Answer("end", text="5")]
+    whole = written(path, answers)
+    later = {"sums": SETTINGS["sums"] | {"sampler": None, "thinks": False}}
+    assert session(path, model=MODEL | {"code": None}, task_settings=later) == as_saved(answers)
+    assert path.read_bytes() == whole
+
+
+def test_a_cost_or_a_trace_may_have_fewer_or_more_fields():
+    trace = {"tokens": [1], "pieces": ["a"], "steps": [0], "confidences": [1.0]}
+    answer = Answer.from_dict({"finish_reason": "end", "text": "a", "cost": {"seconds": 2}, "trace": trace | {"x": []}})
+    assert (answer.cost, answer.trace) == (Cost(seconds=2), Trace(**trace))
+
+
+@pytest.mark.parametrize("names_versions", [True, False])
+def test_a_corrected_algorithm_outdates_its_own_answers_and_no_others(path, names_versions):
+    old, new, likelihood = Answer("end", text="old"), Answer("end", text="new"), Answer("exact", loglikelihood=-1.0)
+    whole = written(path, [old, likelihood])
+    if not names_versions:
+        path.write_bytes(unversioned := whole.replace(b',"algorithms":{"generation":1,"likelihood":1}', b""))
+        assert unversioned != whole
+    corrected = {"generation": 2, "likelihood": 1}
+
+    journal = Journal(path, MODEL, SETTINGS, corrected)
+    assert (journal.saved, journal.outdated) == ({"1": likelihood}, {"0"})
+    journal.append(Label("0", "sums", 0, 0, 0), new)
+    journal.close()
+
+    journal = Journal(path, MODEL, SETTINGS, corrected)
+    journal.close()
+    assert (journal.saved, journal.outdated) == ({"0": new, "1": likelihood}, set())

@@ -49,7 +49,7 @@ def test_tables_are_scored(tmp_path):
 
 def test_a_row_is_never_its_own_example(tmp_path):
     (path := tmp_path / "quiz.csv").write_text("question,answer\none,1\ntwo,2\n{{three}},3\n")
-    leaf = select([str(path)]).leaves["quiz"]
+    leaf = select([str(path)]).tasks["quiz"]
     for document in build_documents(leaf, Options(num_fewshot=2), None).documents:
         prompt = document.instances[0].args[0]
         assert [prompt.count(f"Q: {question}\n") for question in ("one", "two", "{{three}}")] == [1, 1, 1]
@@ -110,7 +110,7 @@ def test_a_copy_is_whole(tmp_path, name):
         return json.dumps(config, default=lambda function: getattr(function, "func", function).__name__)
 
     assert main(["tasks", "--copy", name, str(tmp_path)]) == 0
-    stock, copied = select([name]).leaves, select([name], [str(tmp_path)]).leaves
+    stock, copied = select([name]).tasks, select([name], [str(tmp_path)]).tasks
     assert all(leaf.path.is_relative_to(tmp_path) for leaf in copied.values())
     assert list(map(described, copied.values())) == list(map(described, stock.values()))
 
@@ -124,7 +124,7 @@ def test_a_copy_brings_its_data_and_runs_from_any_folder(tmp_path):
 
 def test_a_copied_subject_takes_its_place_in_the_whole_group(tmp_path):
     main(["tasks", "--copy", "mmlu_anatomy", str(tmp_path)])
-    leaves = select(["mmlu"], [str(tmp_path)]).leaves
+    leaves = select(["mmlu"], [str(tmp_path)]).tasks
     assert len(leaves) == 57
     assert [name for name, leaf in leaves.items() if leaf.path.is_relative_to(tmp_path)] == ["mmlu_anatomy"]
 

@@ -1,37 +1,32 @@
 """lm-eval's HumanEval and MBPP modules, without what they do on import: fetch a metric and run a program."""
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
-from lm_eval.tasks import _yaml_loader
-
-from dllm_runner.tasks.catalog.index import STOCK_TASKS
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, loading_modules_with
 
 _BENCHMARKS = {"humaneval": "humaneval", "humaneval_infilling": "humaneval", "mbpp": "mbpp"}  # By folder.
 _MODULE_PREFIX = "stock_code."
 
 
-@contextmanager
-def stock_code_defused() -> Iterator[None]:
+def builtin_code_defused() -> AbstractContextManager[None]:
     """While a task file is read, those modules yield only their functions. Filters and examples stay lm-eval's own."""
-    load_module = _yaml_loader._load_module_with_cache
 
-    def load(path: Path) -> Any:
+    def load(path: Path) -> ModuleType | None:
         # By content, so that the copy made by `dllm-eval tasks --copy` counts too.
         source = path.read_bytes()
-        folder = next((name for name in _BENCHMARKS if (STOCK_TASKS / name / "utils.py").read_bytes() == source), None)
-        return _functions_of(STOCK_TASKS / folder / "utils.py") if folder else load_module(path)
+        folder = next(
+            (name for name in _BENCHMARKS if (BUILTIN_TASKS / name / "utils.py").read_bytes() == source), None
+        )
+        return _functions_of(BUILTIN_TASKS / folder / "utils.py") if folder else None
 
-    with mock.patch.object(_yaml_loader, "_load_module_with_cache", load):
-        yield
+    return loading_modules_with(load)
 
 
-def stock_metric(config: dict[str, Any]) -> dict[str, Any] | None:
+def builtin_metric(config: dict[str, Any]) -> dict[str, Any] | None:
     """The entry of `metric_list` that would run programs through one of those modules."""
     entries = (entry for entry in config.get("metric_list") or () if isinstance(entry, dict))
     return next((entry for entry in entries if benchmark_of(entry.get("metric"))), None)

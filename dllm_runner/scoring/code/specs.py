@@ -8,11 +8,12 @@ from typing import Any
 import datasets
 
 from dllm_runner.errors import UserError
+from dllm_runner.options import Options
 from dllm_runner.scoring.code import problems
-from dllm_runner.scoring.code.builtin import benchmark_of, stock_metric
+from dllm_runner.scoring.code.builtin import benchmark_of, builtin_metric
 from dllm_runner.scoring.code.problems import Doc, Problem
-from dllm_runner.scoring.code.sandbox import Tests
-from dllm_runner.scoring.code.task import CodeSpec
+from dllm_runner.scoring.code.sandbox import Sandbox, Tests
+from dllm_runner.scoring.code.task import CodeSpec, CodeTask
 from dllm_runner.scoring.sections import fill_in, read_section
 
 _HUMANEVAL = "openai/openai_humaneval"
@@ -26,14 +27,22 @@ _KEYS = {
 _LEAST = {"cpu_seconds": 1, "memory_mb": 256}  # Python and numpy alone reserve most of that memory.
 
 
+def code_task(config: dict[str, Any], options: Options) -> CodeTask | None:
+    if not (spec := code_spec(config, options.locate_dataset)):
+        return None
+    if not options.allow_code_execution:
+        raise UserError("It runs code that the model writes. To allow that, pass --allow-code-execution.")
+    return CodeTask(config, spec, Sandbox(options.sandbox))
+
+
 def code_spec(config: dict[str, Any], locate_dataset: Callable[[str], str]) -> CodeSpec | None:
     if (section := read_section(config, "code", _KEYS, required="tests")) is not None:
         return _own_spec(section)
-    if not (metric := stock_metric(config)):
+    if not (metric := builtin_metric(config)):
         return None
     data = Path(config.get("dataset_path") or "").name
     if benchmark_of(metric["metric"]) == "mbpp":
-        return CodeSpec(problems.mbpp, stock_name="pass_at_1", extended=data == "mbppplus")
+        return CodeSpec(problems.mbpp, builtin_name="pass_at_1", extended=data == "mbppplus")
     ks = _checked_ks(metric.get("k", 1))
     if data != "humanevalplus":
         return CodeSpec(problems.humaneval, ks)

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -14,10 +14,12 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
+from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.scoring.code.problems import Doc, Problem, pass_at_k
 from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.code.statements import essence
 from dllm_runner.scoring.filters import SANITIZED, build_filter
+from dllm_runner.scoring.protocol import Scorer
 
 _MOST_PROGRAMS = 16
 _USUAL_KS = (10, 100)
@@ -36,14 +38,12 @@ class _Sanitised(list[str]):
 class CodeSpec:
     problem_of: Callable[[Doc], Problem]
     ks: tuple[int, ...] = ()
-    stock_name: str | None = None  # What lm-eval calls pass@1 in this task, if not that.
+    builtin_name: str | None = None  # What lm-eval calls pass@1 in this task, if not that.
     extended: bool = False
     masks_before_suffix: bool = False
 
 
-class CodeTask(ConfigurableTask):
-    _filters: list[FilterEnsemble]
-
+class CodeTask(ConfigurableTask, Scorer):
     def __init__(self, config: dict[str, Any], spec: CodeSpec, sandbox: Sandbox) -> None:
         self.spec, self._sandbox = spec, sandbox
         self._outcomes: dict[tuple[Hashable, Tests], Outcome] = {}
@@ -62,14 +62,23 @@ class CodeTask(ConfigurableTask):
             "unsafe_code": True,
         }
         super().__init__(config=config | changes)
-        stock = self._filters if config.get("filter_list") else [build_filter("none", self._join)]
-        self._filters = [
-            *(build_filter(ensemble.name, partial(self._as_stock, ensemble)) for ensemble in stock),
+        stock = filters_of(self) if config.get("filter_list") else [build_filter("none", self._join)]
+        filters_of(self)[:] = [
+            *(build_filter(ensemble.name, partial(self._as_lm_eval, ensemble)) for ensemble in stock),
             build_filter(SANITIZED, self._sanitise),
         ]
 
-    def check(self) -> None:
+    def check_scoring(self) -> None:
         self._sandbox.check()
+
+    def scoring_warnings(self) -> Iterator[str]:
+        if self._sandbox.kind == "subprocess":
+            yield "Generated code runs in a plain subprocess, which can reach your files and the network."
+        if too_many := [k for k in self.spec.ks if k > self.config.repeats]:
+            yield (
+                f"{self.config.task}: pass@k is left out from k = {min(too_many)}, "
+                "for lack of that many samples of each problem."
+            )
 
     def stop_scoring(self) -> None:
         self._sandbox.stop()
@@ -84,7 +93,7 @@ class CodeTask(ConfigurableTask):
     def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
         (programs,) = results
         problem = self.spec.problem_of(doc)
-        first_name = None if isinstance(programs, _Sanitised) else self.spec.stock_name
+        first_name = None if isinstance(programs, _Sanitised) else self.spec.builtin_name
         outcomes = [self._judge(program, problem) for program in programs]
         scores = {}
         for suffix, which in self._suites.items():
@@ -117,7 +126,7 @@ class CodeTask(ConfigurableTask):
         return dict.fromkeys(self.higher_is_better(), mean)
 
     def higher_is_better(self) -> dict[str, bool]:
-        names = [*filter(None, [self.spec.stock_name]), *(f"pass@{k}" for k in self._ks)]
+        names = [*filter(None, [self.spec.builtin_name]), *(f"pass@{k}" for k in self._ks)]
         return {name + suffix: True for suffix in self._suites for name in names}
 
     @property
@@ -144,7 +153,7 @@ class CodeTask(ConfigurableTask):
                 self._outcomes[key] = self._sandbox.run(program, tests)
         return self._outcomes[key]
 
-    def _as_stock(self, ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> list[str]:
+    def _as_lm_eval(self, ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> list[str]:
         """What the task's own filter makes of the replies, had decoding ended at the task's stops."""
         stop = re.compile("|".join(map(re.escape, self._stops)) or r"\Z")
         instance = SimpleNamespace(resps=[stop.split(reply)[0] for reply in replies], doc=doc, filtered_resps={})

@@ -13,10 +13,10 @@ from lm_eval.api import registry
 from lm_eval.api.task import ALL_OUTPUT_TYPES
 from lm_eval.config.group import GroupConfig
 from lm_eval.config.task import TaskConfig
-from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import env as templates
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.lm_eval_internals import load_yaml
 from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
 
 _TASK_KEYS = {field.name for field in fields(TaskConfig)} | {"include", "task_list"}

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lm_eval.tasks._index import Entry, Kind
-from lm_eval.tasks._yaml_loader import load_yaml
-
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.tasks.catalog.index import STOCK_TASKS, build_index
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, load_yaml
+from dllm_runner.tasks.catalog.index import build_index
 from dllm_runner.tasks.catalog.yaml_keys import read_keys
 
 
@@ -67,7 +65,7 @@ def _needed_files(path: Path) -> Iterator[Path]:
 
 def _neighbours(module: Path) -> Iterator[Path]:
     """What a module may find by its own location: the prompts, tables and modules of its whole benchmark."""
-    folder = next((parent for parent in module.parents if parent.parent == STOCK_TASKS.resolve()), module.parent)
+    folder = next((parent for parent in module.parents if parent.parent == BUILTIN_TASKS.resolve()), module.parent)
     for file in sorted(folder.rglob("*")):
         if file.is_file() and file.suffix not in (".yaml", ".pyc"):
             yield file

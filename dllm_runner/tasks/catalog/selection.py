@@ -1,20 +1,18 @@
 """From the names a user gives to the tasks and groups they stand for. No data is loaded, and no task's code runs."""
 
 import fnmatch
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lm_eval.api.group import Group
 from lm_eval.api.task import Task
-from lm_eval.tasks._factory import TaskFactory
-from lm_eval.tasks._index import Entry, Kind, TaskIndex
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from dllm_runner.errors import UserError, did_you_mean, explain
+from dllm_runner.lm_eval_internals import Entry, GroupExpander, Kind, TaskIndex, load_yaml
 from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
-from dllm_runner.tasks.catalog.index import build_index, stock_index
+from dllm_runner.tasks.catalog.index import build_index, builtin_index
 from dllm_runner.tasks.catalog.user_index import index_folder
 from dllm_runner.tasks.tables.task import is_table
 
@@ -22,7 +20,7 @@ _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
 
 
 @dataclass(frozen=True)
-class Leaf:
+class SelectedTask:
     """A task that is yet to be loaded."""
 
     task_name: str
@@ -36,12 +34,12 @@ class Leaf:
         return self.path is not None and is_table(self.path.name)
 
 
-Task.register(Leaf)  # So that lm-eval's groups count a leaf among their tasks.
+Task.register(SelectedTask)  # So that lm-eval's groups count a selected among their tasks.
 
 
 @dataclass
 class Selection:
-    leaves: dict[str, Leaf] = field(default_factory=dict)
+    tasks: dict[str, SelectedTask] = field(default_factory=dict)
     groups: dict[str, Group] = field(default_factory=dict)  # Each before its subgroups.
 
 
@@ -54,7 +52,7 @@ def select(names: Sequence[str], include_path: Sequence[str] = ()) -> Selection:
     for name in names:
         registry = index.new_child()  # What one group file brings along must not change what another name means.
         for entry in _entries(name, registry):
-            built = _Planner().build(entry, registry=registry)
+            built = GroupExpander(SelectedTask, _task_in_group).build(entry, registry=registry)
             for item in built if isinstance(built, list) else [built]:
                 _collect(item, (entry.name,) if entry.kind is Kind.TAG else (), selection)
     return selection
@@ -100,52 +98,31 @@ def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
     entry = next(iter(found.values()))
     if entry.kind is Kind.GROUP:  # Its members are usually the files beside it.
         check_task_file(path)
-        index.update(index_folder(path.resolve().parent, stock_index, recursive=False))
+        index.update(index_folder(path.resolve().parent, builtin_index, recursive=False))
     return entry
 
 
-class _Planner(TaskFactory):
-    """lm-eval's own expansion of groups and tags, stopping short of building the tasks."""
-
-    _group_file: Path | None = None
-
-    def build(self, entry: Entry, **arguments: Any) -> Any:
-        if entry.kind is Kind.GROUP:
-            self._group_file = entry.yaml_path
-        return super().build(entry, **arguments)
-
-    def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Leaf:
-        overrides = {key: value for key, value in (overrides or {}).items() if key != "task"}
-        return Leaf(entry.name, entry.yaml_path, overrides)
-
-    def _build_group_members(
-        self, members: list[Any], group_name: str, overrides: dict[str, Any], registry: MutableMapping[str, Entry]
-    ) -> list[Any]:
-        children, group_file = [], self._group_file
-        for member in members:
-            name = member if isinstance(member, str) else member.get("task")
-            if (isinstance(member, dict) and "group" in member) or name in registry:
-                children += super()._build_group_members([member], group_name, overrides, registry)
-            elif isinstance(member, str) or name is None:
-                raise UserError(
-                    f"The group {group_name} lists an unknown task, {member!r}.{did_you_mean(str(name), registry)} "
-                    "Name its folder in --include-path."
-                )
-            else:  # Spelled out within the group, where lm-eval would load its data at once.
-                children.append(Leaf(f"{group_name}::{name}", group_file, overrides | member, inline=True))
-        return children
+def _task_in_group(member: Any, group: Entry, overrides: dict[str, Any], known: Mapping[str, Entry]) -> SelectedTask:
+    """A member that no file of its own defines. It is spelled out within the group, or it is a mistake."""
+    name = member if isinstance(member, str) else member.get("task")
+    if isinstance(member, str) or name is None:
+        raise UserError(
+            f"The group {group.name} lists an unknown task, {member!r}.{did_you_mean(str(name), known)} "
+            "Name its folder in --include-path."
+        )
+    return SelectedTask(f"{group.name}::{name}", group.yaml_path, overrides | member, inline=True)
 
 
-def _collect(item: Leaf | Group, reached_through: tuple[str, ...], selection: Selection) -> None:
-    if not isinstance(item, Leaf):
+def _collect(item: SelectedTask | Group, reached_through: tuple[str, ...], selection: Selection) -> None:
+    if not isinstance(item, SelectedTask):
         selection.groups.setdefault(item.name, item)
         for child in item:
             _collect(child, (*reached_through, item.name), selection)
         return
-    known = selection.leaves.get(item.task_name, item)
+    known = selection.tasks.get(item.task_name, item)
     if (known.path, known.overrides) != (item.path, item.overrides):
         raise UserError(
             f"The task {item.task_name} is named twice, with different configurations. Run them apart, or rename one."
         )
     through = tuple(dict.fromkeys(known.reached_through + reached_through))
-    selection.leaves[item.task_name] = replace(item, reached_through=through)
+    selection.tasks[item.task_name] = replace(item, reached_through=through)

@@ -1,16 +1,18 @@
 """Tracing the failure of someone's YAML task back to its file and key."""
 
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from dllm_runner.errors import WORDED, TaskError, UserError, did_you_mean, explain
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, filters_of
+from dllm_runner.patching import patched
 from dllm_runner.tasks.catalog.checks import TEMPLATE_KEYS, check_readable, check_task_file
-from dllm_runner.tasks.catalog.index import OWN_TASKS, STOCK_TASKS
-from dllm_runner.tasks.catalog.selection import Leaf
+from dllm_runner.tasks.catalog.index import OWN_TASKS
+from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
 
 # The key that each of lm-eval's methods acts on.
@@ -28,44 +30,44 @@ _KEY_OF_METHOD = {name: name for name in TEMPLATE_KEYS} | {
 }
 
 
-def check_syntax(leaf: Leaf) -> None:
-    if path := _users_file(leaf):
+def check_syntax(selected: SelectedTask) -> None:
+    if path := _users_file(selected):
         check_readable(path)
 
 
 @contextmanager
-def naming_the_key(leaf: Leaf) -> Iterator[None]:
+def naming_the_key(selected: SelectedTask) -> Iterator[None]:
     """Around loading a task. A mistake in its file fails this task alone, so it is a TaskError."""
-    if (path := _users_file(leaf)) and not leaf.inline:
+    if (path := _users_file(selected)) and not selected.inline:
         try:
-            check_task_file(path, leaf.overrides)
+            check_task_file(path, selected.overrides)
         except UserError as error:
             raise TaskError(str(error)) from None
     try:
         # Importing a task's module would leave __pycache__ in the folder that holds its data.
-        with mock.patch("sys.dont_write_bytecode", True) if path else nullcontext():
+        with patched(sys, dont_write_bytecode=True) if path else nullcontext():
             yield
     except Exception as error:
-        if (located := locate_error(leaf, error)) is error:
+        if (located := locate_error(selected, error)) is error:
             raise
         raise located from error
 
 
-def locate_error(leaf: Leaf, error: Exception) -> Exception:
+def locate_error(selected: SelectedTask, error: Exception) -> Exception:
     """The error, led by the key that it came from. One that we worded, or one from a stock task, stays as it is."""
-    if isinstance(error, WORDED) or not (path := _users_file(leaf)):
+    if isinstance(error, WORDED) or not (path := _users_file(selected)):
         return error
     located = TaskError(_locate(path, error))
     located.__cause__ = error
     return located
 
 
-def check_loaded(leaf: Leaf, task: Any) -> None:
+def check_loaded(selected: SelectedTask, task: Any) -> None:
     """Mistakes that lm-eval lets through, or meets only once there are replies to score."""
-    if not (path := _users_file(leaf)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
+    if not (path := _users_file(selected)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
         return
     try:
-        for build in (build for ensemble in task._filters for build in ensemble.filters):
+        for build in (build for ensemble in filters_of(task) for build in ensemble.filters):
             build()
     except Exception as error:
         raise TaskError(f"{keys.get('filter_list', path)}: {explain(error)}") from error
@@ -100,7 +102,7 @@ def _locate(path: Path, error: Exception) -> str:
     return f"{place}: {explain(error)}"
 
 
-def _users_file(leaf: Leaf) -> Path | None:
-    if leaf.path is None or leaf.is_table or any(map(leaf.path.is_relative_to, (STOCK_TASKS, OWN_TASKS))):
+def _users_file(selected: SelectedTask) -> Path | None:
+    if selected.path is None or selected.is_table or any(map(selected.path.is_relative_to, (BUILTIN_TASKS, OWN_TASKS))):
         return None
-    return leaf.path
+    return selected.path

@@ -5,17 +5,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from lm_eval.tasks._index import Entry, Kind, TaskIndex
-from lm_eval.tasks._yaml_loader import load_yaml
-
 from dllm_runner.errors import UserError
+from dllm_runner.lm_eval_internals import Entry, Kind, TaskIndex, load_yaml, task_files
 from dllm_runner.tasks.catalog.checks import check_readable
 
 _NAME = re.compile(rb"""^(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
 
 
 def index_folder(folder: Path, stock: Callable[[], Mapping[str, Entry]], *, recursive: bool = True) -> dict[str, Entry]:
-    paths = list(TaskIndex._iter_yaml_files(folder)) if recursive else sorted(folder.glob("*.yaml"))
+    paths = task_files(folder) if recursive else sorted(folder.glob("*.yaml"))
     index: dict[str, Entry] = {}
     for path in paths:
         with suppress(Exception):  # As lm-eval does: not every YAML file is a task.

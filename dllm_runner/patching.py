@@ -1,0 +1,19 @@
+"""Replacing something for the length of a block."""
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def patched(target: Any, **values: Any) -> Iterator[None]:
+    """Sets a mapping's items, or an object's own attributes, and puts back what was there."""
+    items = target if isinstance(target, MutableMapping) else vars(target)
+    before = {name: items[name] for name in values if name in items}
+    items.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del items[name]
+        items.update(before)

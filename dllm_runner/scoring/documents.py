@@ -1,0 +1,59 @@
+"""A task's chosen documents with their requests, as prompts/ makes them and scorers take them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import Task
+
+from dllm_runner.engine.requests import Request
+from dllm_runner.journal import Label
+from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.options import Options, is_approximate
+from dllm_runner.scoring.protocol import Scorer, scorer_of
+
+
+@dataclass(eq=False, slots=True)
+class Document:
+    task: str
+    doc_id: int
+    instances: list[Instance]
+    requests: dict[Label, Request] = field(default_factory=dict)  # Each instance's, once for every repeat.
+    truncated: bool = False
+
+
+@dataclass(eq=False)
+class PreparedTask:
+    name: str
+    task: Task
+    options: Options
+    documents: list[Document]
+    total_documents: int
+    settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return scorer_of(self.task)
+
+    @property
+    def generates(self) -> bool:
+        return any(instance.request_type == "generate_until" for instance in self.documents[0].instances)
+
+    @property
+    def metric_names(self) -> set[str]:
+        """Its declared metrics, alone and with each filter."""
+        metrics = self.task.aggregation()
+        return {*metrics, *(f"{metric},{ensemble.name}" for metric in metrics for ensemble in filters_of(self.task))}
+
+    @property
+    def reported_settings(self) -> dict[str, Any]:
+        return self.settings | {
+            "limit": self.options.limit,
+            "max_samples": self.options.max_samples,
+            "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,
+            "repeats": self.documents[0].instances[0].repeats,
+            "exact": not is_approximate(self.settings),
+            **self.scorer.scoring_settings,
+        }

@@ -1,4 +1,4 @@
-"""A run's line to its listeners, which also keeps the warnings and failures for the results."""
+"""Sends a run's events to its listeners, and keeps the warnings and failures for the results."""
 
 from collections import deque
 from collections.abc import Iterable

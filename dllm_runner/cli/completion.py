@@ -1,11 +1,10 @@
-"""dllm-eval completion"""
+"""Print the script that completes these commands in a shell."""
 
 import argparse
 
 import shtab
 
-from dllm_runner.cli.main import COMMANDS, parser_for
-from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.main import commands, parser_for
 from dllm_runner.options import SPECS
 from dllm_runner.recipes.reading import recipe_names
 
@@ -14,16 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh"), help='Load it with: eval "$(dllm-eval completion bash)"')
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     parser = argparse.ArgumentParser(prog="dllm-eval")
     parser.add_argument("--version", action="store_true", help="Print the version")
-    commands = parser.add_subparsers()
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, parents=[parser_for(name)], add_help=False)
+    subparsers = parser.add_subparsers()
+    for name, module in commands().items():
+        command = subparsers.add_parser(name, help=module.__doc__, parents=[parser_for(name)], add_help=False)
         for action in command._actions:
             _describe_values(action)
     print(shtab.complete(parser, shell=arguments.shell))
-    return EXIT_STATUS["complete"]
 
 
 def _describe_values(action: argparse.Action) -> None:

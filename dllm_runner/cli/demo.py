@@ -1,4 +1,4 @@
-"""dllm-eval demo"""
+"""Score ModernBERT on a small quiz, to see how it all works."""
 
 import argparse
 

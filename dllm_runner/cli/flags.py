@@ -1,6 +1,7 @@
 """Flags, generated from the options."""
 
 import argparse
+import textwrap
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from dllm_runner.option_types import Spec, Trait
 from dllm_runner.options import SPECS
 
 _PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B"}
+_HELP_COLUMN = 28
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,36 +18,38 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(allow_abbrev=False, **arguments)
-        self.example = ""  # A command line. With one, --help is short, and --help-all has everything.
-        self.advanced: set[str] = set()  # The flags that the short help leaves out.
-
-    def print_help(self, file: Any = None) -> None:
-        if not self.example:
-            return super().print_help(file)
-        print(f"{self.description}\n\n  {self.example}\n", file=file)
-        for action in self._actions:
-            if action.dest not in {"help", *self.advanced}:
-                value = action.metavar or ""
-                # The first sentence says what it is. The rest has details and the default.
-                summary = str(action.help).split(". ")[0].removesuffix(".")
-                print(f"  {f'{action.option_strings[0]} {value}':<26}{summary}.", file=file)
-        return None
+        self.passes_words_on = False  # To another program, as `words`.
+        self._example = ""
 
     def shorten_help(self, example: str) -> None:
-        self.example = example
-        self.advanced = {name for name, spec in SPECS.items() if Trait.COMMON not in spec.traits}
+        """--help shows this command line and the common options, and --help-all has everything."""
+        self._example = example
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every option, with its default.")
+
+    def print_help(self, file: Any = None) -> None:
+        print(self._short_help() if self._example else self.format_help().rstrip(), file=file)
+
+    def _short_help(self) -> str:
+        lines = [f"{self.description}\n\n  {self._example}\n"]
+        for action in self._actions[1:]:  # The first is --help.
+            if action.dest not in SPECS or Trait.COMMON in SPECS[action.dest].traits:
+                flag = f"  {action.option_strings[0]} {action.metavar or ''}".ljust(_HELP_COLUMN)
+                first_sentence = str(action.help).replace("%%", "%").split(". ")[0].removesuffix(".")
+                lines.append(textwrap.fill(f"{flag}{first_sentence}.", 100, subsequent_indent=" " * _HELP_COLUMN))
+        return "\n".join(lines)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def parse(self, words: list[str]) -> argparse.Namespace:
+        if self.passes_words_on:
+            return argparse.Namespace(words=words)
         words = [self._with_dashes(word) for word in words]
         for flag in (word.partition("=")[0] for word in words if word.startswith("--") and " " not in word):
             if flag not in self._option_string_actions and flag != "--":
                 nearest = did_you_mean(flag, self._option_string_actions)
                 raise UserError(
-                    f"Unknown option {flag}.{nearest} See `{self.prog} --help{'-all' if self.example else ''}`."
+                    f"Unknown option {flag}.{nearest} See `{self.prog} --help{'-all' if self._example else ''}`."
                 )
         return self.parse_args(words)
 
@@ -71,7 +75,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = SPECS) -
         if spec.kind == "switch":
             details = {"action": argparse.BooleanOptionalAction}
         else:
-            details = {"metavar": "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, "TEXT")}
+            details = {"metavar": "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, name.split("_")[-1].upper())}
             details["action"] = "append" if spec.kind in ("names", "strings") else "store"
         sections[spec.section].add_argument(flag_of(name), default=argparse.SUPPRESS, help=_help(spec), **details)
 

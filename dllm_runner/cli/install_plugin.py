@@ -1,4 +1,4 @@
-"""`dllm-eval install-plugin`: puts the plugin where Transformer Lab finds it."""
+"""Put the plugin into Transformer Lab."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     if arguments.task:
         target = arguments.task.expanduser()
         write_bundle(target, TASK_FILES)
@@ -36,7 +36,6 @@ def run(arguments: argparse.Namespace) -> int:
             f"Copied the plugin to {target}.\n"
             "In the app, open Plugins > Plugin Script Store, and install or reinstall Diffusion LLM Evaluator."
         )
-    return 0
 
 
 def _find_store(app: Path | None) -> Path:

@@ -1,4 +1,4 @@
-"""dllm-eval run"""
+"""Evaluate a model on some tasks."""
 
 import argparse
 import sys
@@ -16,7 +16,7 @@ from dllm_runner.report.plain_text import printable
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
     parser.add_argument(
-        "--dry-run", action="store_true", help="Print the first prompt and the cost. No weights are loaded."
+        "--dry-run", action="store_true", help="Print the first prompt and the cost, and load no weights."
     )
     add_options(parser)
     parser.shorten_help(
@@ -38,10 +38,8 @@ def evaluate_and_report(options: Options) -> int:
         options = replace(options, output=default_output())
     from dllm_runner.run.evaluate import run_evaluation
 
-    results = run_evaluation(options)
-    if not results:  # This rank only served another.
-        return EXIT_STATUS["complete"]
-    return exit_status(results, options)
+    results = run_evaluation(options)  # Empty for a rank that only served another.
+    return exit_status(results, options) if results else EXIT_STATUS["complete"]
 
 
 def default_output() -> str:

@@ -1,4 +1,4 @@
-"""dllm-eval score"""
+"""Score a run's answers again, or replies made elsewhere, with no model."""
 
 import argparse
 from pathlib import Path

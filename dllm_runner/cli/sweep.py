@@ -1,4 +1,4 @@
-"""dllm-eval sweep"""
+"""Try several settings on one loaded model, and weigh accuracy against speed."""
 
 import argparse
 from pathlib import Path

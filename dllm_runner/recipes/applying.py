@@ -1,5 +1,6 @@
-"""AppliedRecipe a recipe: the user's options over the recipe's, for the whole run and for each task."""
+"""Applying a recipe: the user's options over the recipe's, for the whole run and for each task."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,25 +18,25 @@ from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 
 @dataclass
 class AppliedRecipe:
-    """Without a recipe it is an empty one, which changes nothing."""
+    """The options of a run, with its recipe's filled in. A run without a recipe has an empty one."""
 
     given: Options
     recipe: Recipe
     names: tuple[str, ...]  # The tasks as they were asked for, suites included.
     options: Options  # For the whole run.
     entries: dict[str, Entry]  # By the name that each has in the results.
-    entries_of: dict[str, list[str]] = field(default_factory=dict)  # By leaf, the most specific last.
+    entries_of: dict[str, list[str]] = field(default_factory=dict)  # By task, the most specific last.
 
-    def options_for(self, leaf: SelectedTask) -> Options:
+    def options_for(self, task: SelectedTask) -> Options:
         """What the user sets beats a task's entry, which beats its group's, which beats the recipe's `options`."""
-        if leaf.task_name not in self.entries_of:
-            names = (*leaf.reached_through, leaf.task_name)
-            self.entries_of[leaf.task_name] = [name for name in names if name in self.entries] or self._enclosing(leaf)
-        values = self.recipe.options | self.entry_options(leaf.task_name)
+        if task.task_name not in self.entries_of:
+            names = (*task.reached_through, task.task_name)
+            self.entries_of[task.task_name] = [name for name in names if name in self.entries] or self._enclosing(task)
+        values = self.recipe.options | self.entry_options(task.task_name)
         return _under(self.options, {name: value for name, value in values.items() if name not in RUN_WIDE})
 
-    def entry_options(self, leaf: str) -> dict[str, Any]:
-        return {name: value for key in self.entries_of[leaf] for name, value in self.entries[key].options.items()}
+    def entry_options(self, task_name: str) -> dict[str, Any]:
+        return {name: value for key in self.entries_of[task_name] for name, value in self.entries[key].options.items()}
 
     def check(self, tasks: list[PreparedTask], model: str, log: RunLog) -> None:
         """Once the tasks are loaded, and before the weights are."""
@@ -55,25 +56,24 @@ class AppliedRecipe:
                     f"{name} lacks the recipe's metric {entry.metric!r}.{did_you_mean(entry.metric, offered)}"
                 )
 
-    def _enclosing(self, leaf: SelectedTask) -> list[str]:
+    def _enclosing(self, task: SelectedTask) -> list[str]:
         """One subject that is asked for by itself still gets its group's settings."""
         for key, members in self._members.items():
-            if leaf.task_name in members.tasks:
+            if task.task_name in members.tasks:
                 # An entry for a task file goes by the name inside the file.
-                name = next(iter(members.groups), leaf.task_name if len(members.tasks) == 1 else key)
+                name = next(iter(members.groups), task.task_name if len(members.tasks) == 1 else key)
                 self.entries[name] = self.recipe.entries[key]
                 return [name]
         return []
 
     @cached_property
     def _members(self) -> dict[str, Selection]:
-        return {key: self._select(key) for key in self.recipe.entries}
-
-    def _select(self, key: str) -> Selection:
-        try:
-            return select(expand_suites([key]), self.options.include_path)
-        except UserError:  # A name from a file that this run does not load. `check` warns of tasks with no entry.
-            return Selection()
+        members = {}
+        for key in self.recipe.entries:
+            # It may name a task in a file that this run does not load. `check` warns of tasks with no entry.
+            with suppress(UserError):
+                members[key] = select(expand_suites([key]), self.options.include_path)
+        return members
 
 
 def apply_recipe(given: Options) -> AppliedRecipe:

@@ -17,20 +17,20 @@ RECIPE = "recipe.yaml"
 
 def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, results: Results) -> None:
     chosen = {
-        name: {option: value for option, value in applied.options_for(leaf).given().items() if option in PER_TASK}
-        for name, leaf in selection.tasks.items()
+        name: {option: value for option, value in applied.options_for(task).given().items() if option in PER_TASK}
+        for name, task in selection.tasks.items()
     }
     everywhere = _common(list(chosen.values()))
     entries: dict[str, dict[str, Any]] = {}
-    covered: dict[str, dict[str, Any]] = {}  # By leaf, what it gets without an entry of its own.
+    covered: dict[str, dict[str, Any]] = {}  # By task, what it gets without an entry of its own.
     for name in headline_tasks(results):
         if name not in results.get("summaries", ()):
-            shared = _common([chosen[leaf] for leaf in subtasks_of(results, name)])
+            shared = _common([chosen[task] for task in subtasks_of(results, name)])
             entries[name] = _without(shared, everywhere) | _score(results, name)
             covered |= dict.fromkeys(subtasks_of(results, name), shared)
-    for leaf, options in chosen.items():
-        if options != covered.get(leaf):
-            entries[leaf] = _without(options, covered.get(leaf, everywhere))
+    for task, options in chosen.items():
+        if options != covered.get(task):
+            entries[task] = _without(options, covered.get(task, everywhere))
 
     model, adaptor = results["model"], results["adaptor"]
     run_wide = applied.options.given() | {"model": model["name"], "tasks": applied.names}

@@ -1,4 +1,4 @@
-"""The main verb: a model and some tasks in, a run folder out."""
+"""Evaluating: a model and some tasks in, a run folder out."""
 
 import os
 import threading
@@ -13,22 +13,17 @@ from dllm_runner.distributed.coordinator import coordinated, open_runner
 from dllm_runner.engine.engine import Engine, Runner
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, Journal, read_journal
-from dllm_runner.lm_eval_internals import lm_eval_seeds, quiet_lm_eval
+from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.log import RunLog
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
 from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
-from dllm_runner.recipes.reproduction import against_recipe
-from dllm_runner.recipes.suites import add_summaries
-from dllm_runner.recipes.writing import write_recipe
-from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.finish import finish_run
+from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.session import Session
 from dllm_runner.run.trackers import Trackers
-from dllm_runner.tasks.catalog.tracing import locate_error
 
 Check = Callable[[events.Started], Iterable[str]]
 
@@ -83,10 +78,7 @@ def _run(
 ) -> dict[str, Any]:
     cancel, live = cancel or threading.Event(), supplier if isinstance(supplier, LiveModel) else None
     with ExitStack() as stack:
-        console = [stack.enter_context(console_listener())] if options.show_progress else []
-        trackers = stack.enter_context(Trackers(options))
-        log = RunLog([*console, *listeners, trackers], fail_on_error=options.fail_on_error)
-        stack.enter_context(quiet_lm_eval(log.warn))
+        log = stack.enter_context(open_log(options, [*listeners, stack.enter_context(Trackers(options))]))
         plan = make_plan(options, log, cancel, live)
         if not live:
             log.note(f"Checking the weights of {plan.checkpoint.source.name}")
@@ -105,32 +97,13 @@ def _run(
         for warning in (warning for check in checks for warning in check(started)):
             log.warn(warning)
 
-        session = Session(plan.tasks, journal.saved if journal else {}, journal, log.emit, partial(_fail, plan, log))
+        session = Session(plan, log, journal.saved if journal else {}, journal)
         about = {
             "model": started.model,
             "adaptor": started.adaptor,
             "environment": record.describe_environment(plan.placements, alone=live is not None),
         }
-        extend = partial(_add_recipe, plan)
-        finish = partial(finish_run, session, plan.selection, options, about, log, folder, extend=extend)
-        try:
-            session.run(partial(_open_runner, plan, supplier, log), cancel)
-        except (Exception, KeyboardInterrupt) as error:
-            finish(error)  # What was finished is written first.
-            raise
-        return finish(None)
-
-
-def _add_recipe(plan: Plan, results: dict[str, Any], folder: Path | None) -> None:
-    """Adds the suites' summaries and the published scores to the results, and writes the run's own recipe."""
-    add_summaries(results, plan.applied.names)
-    results["recipe"] = against_recipe(plan.applied, plan.tasks, plan.checkpoint, results)
-    if folder:
-        write_recipe(folder, plan.applied, plan.selection, results)
-
-
-def _fail(plan: Plan, log: RunLog, task_name: str, error: Exception) -> None:
-    log.fail(task_name, locate_error(plan.selection.tasks[task_name], error))
+        return run_and_finish(session, about, folder, partial(_open_runner, plan, supplier, log), cancel)
 
 
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:

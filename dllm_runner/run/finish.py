@@ -1,38 +1,67 @@
-"""Ending a run, however it went: results.json, the other files, and the last event."""
+"""What evaluating and scoring share: the log, and the way from prepared tasks to results.json."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
 from dllm_runner.analysis.scores import metrics_of
+from dllm_runner.engine.engine import Runner
 from dllm_runner.errors import Stopped, TaskError, explain, redact
 from dllm_runner.journal import FORMAT_VERSION
+from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.options import Options
+from dllm_runner.recipes.reproduction import against_recipe
+from dllm_runner.recipes.suites import add_summaries
+from dllm_runner.recipes.writing import write_recipe
+from dllm_runner.report.console import console_listener
 from dllm_runner.run.folder import write_results
+from dllm_runner.run.plan import Plan
 from dllm_runner.run.session import Session
 from dllm_runner.run.summary import summarise
 from dllm_runner.scoring.scorer import as_json
-from dllm_runner.tasks.catalog.selection import Selection
 
 
-def finish_run(
+@contextmanager
+def open_log(options: Options, listeners: Iterable[events.Listener]) -> Iterator[RunLog]:
+    """A log that reaches the console too, and takes in lm-eval's warnings."""
+    with ExitStack() as stack:
+        console = [stack.enter_context(console_listener())] if options.show_progress else []
+        log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
+        with quiet_lm_eval(log.warn):
+            yield log
+
+
+def run_and_finish(
     session: Session,
-    selection: Selection,
-    options: Options,
     about: dict[str, Any],
-    log: RunLog,
     folder: Path | None,
-    error: BaseException | None,
-    extend: Callable[[dict[str, Any], Path | None], None] | None = None,
+    open_runner: Callable[[], Runner] | None = None,
+    cancel: threading.Event | None = None,
 ) -> dict[str, Any]:
-    """`about` has the model, adaptor and environment. `error` is what cut the session short, if anything did."""
+    """Returns results.json, which is written however the session ends. `about` has the model and environment."""
+    try:
+        session.run(open_runner, cancel or threading.Event())
+    except (Exception, KeyboardInterrupt) as error:
+        _finish(session, about, folder, error)
+        raise
+    results = _finish(session, about, folder, None)
+    session.log.raise_if_asked()
+    return results
+
+
+def _finish(
+    session: Session, about: dict[str, Any], folder: Path | None, error: BaseException | None
+) -> dict[str, Any]:
+    work, log, options = session.work, session.log, session.work.applied.given
     unfinished = [name for name, tally in session.tallies.items() if not tally.complete]
     if error and not isinstance(error, KeyboardInterrupt | Stopped | TaskError):
         log.failures |= dict.fromkeys(unfinished, explain(error))
-    summary = summarise(session.tallies, selection.groups, log.record_failure)
+    summary = summarise(session.tallies, work.selection.groups, log.record_failure)
     _warn_of_missing_scores(summary, log)
     left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
     results = {
@@ -47,14 +76,16 @@ def finish_run(
         "started": log.began.isoformat(timespec="seconds"),
         "seconds": (datetime.now(UTC) - log.began).total_seconds(),
     }
-    if extend:
-        extend(results, folder)
+    add_summaries(results, work.applied.names)
+    results["recipe"] = None
+    if isinstance(work, Plan):
+        results["recipe"] = against_recipe(work.applied, work.tasks, work.checkpoint, results)
+        if folder:
+            write_recipe(folder, work.applied, work.selection, results)
     if folder:
         samples = [scored.sample for tally in session.tallies.values() for scored in tally.in_order()]
         write_results(folder, results, samples)
     log.emit(events.Finished(results, str(folder) if folder else None))
-    if not error:
-        log.raise_if_asked()
     return results
 
 

@@ -1,8 +1,9 @@
 """The run folder: one writer at a time, and only our own files are ever touched."""
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +24,20 @@ _LOCK = ".lock"
 
 @contextmanager
 def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    lock = FileLock(path / _LOCK, timeout=0)  # Held by the kernel, so a killed run leaves no stale lock.
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --output.") from None
-    except OSError as error:
-        raise UserError(f"Cannot use {path} as the run folder: {error.strerror}. Choose another --output.") from error
-    try:
+    with ExitStack() as stack:
+        try:  # The lock is the kernel's, so a killed run leaves none to clear. filelock makes the folder.
+            stack.enter_context(FileLock(path / _LOCK, timeout=0))
+        except Timeout:
+            raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --output.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from None
+        if os.name == "posix":  # Elsewhere filelock removes the file itself.
+            stack.callback((path / _LOCK).unlink, missing_ok=True)
         _refuse_foreign_files(path, overwrite)
-        for leftover in path.glob(f".*{TEMPORARY_SUFFIX}"):
-            leftover.unlink()
-        for name in (*_OWN_FILES, SAVED_VERDICTS) if overwrite else ():
-            (path / name).unlink(missing_ok=True)
-        for export in path.glob(EVALPLUS_FILES) if overwrite else ():
-            export.unlink()
+        discarded = (*_OWN_FILES, SAVED_VERDICTS, EVALPLUS_FILES) if overwrite else ()
+        for file in (file for pattern in (*discarded, f".*{TEMPORARY_SUFFIX}") for file in path.glob(pattern)):
+            file.unlink()
         yield path
-    finally:
-        with suppress(OSError):  # Windows refuses, and removes it on release. filelock rechecks a removed file.
-            (path / _LOCK).unlink()
-        lock.release()
 
 
 def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +15,12 @@ from dllm_runner.errors import UserError
 from dllm_runner.report.csv_tables import as_cell
 from dllm_runner.report.score_rows import score_rows
 
-_REMEDY = "Mend it, or name another history_csv."
-
 
 class _Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
-    delimiter: str = ","
-    encoding: str = "utf-8"
+    delimiter: str
+    encoding: str
 
 
 def flat_scores(results: dict[str, Any], separator: str) -> dict[str, float]:
@@ -54,19 +52,12 @@ def append_history(path: Path, results: dict[str, Any]) -> None:
     }
     with _locked(path) as file:
         table = _read(file)
-        names = [_name_of(title, row) for title in table.header]
-        added = [name for name in row if name not in names]
-        header = table.header + added
+        header = table.header + [name for name in row if name not in table.header]
         with replacing(file, table.encoding) as stream:
             writer = csv.writer(stream, delimiter=table.delimiter)
             writer.writerow(header)
             writer.writerows(cells + [""] * (len(header) - len(cells)) for cells in table.rows)
-            writer.writerow(as_cell(row.get(name)) for name in names + added)
-
-
-def _name_of(title: str, names: Container[str]) -> str:
-    """A column stays ours when someone retitles it as `Training Step`."""
-    return title if title in names else "_".join(title.lower().split())
+            writer.writerow(as_cell(row.get(name)) for name in header)
 
 
 @contextmanager
@@ -74,7 +65,6 @@ def _locked(path: Path) -> Iterator[Path]:
     """Several runs may share one history."""
     file = path.expanduser().resolve()  # Replacing a link would cut it off from its file.
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_name(f".{file.name}.lock")):
             yield file
     except OSError as error:
@@ -86,21 +76,12 @@ def _read(file: Path) -> _Table:
     data = file.read_bytes() if file.exists() else b""
     encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
-        first_line = next(iter(text.strip("\r\n").splitlines()), "")
-        delimiter = max(",;\t", key=first_line.count)
-        rows = [row for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True) if row]
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8, or name another history_csv.") from None
-    except csv.Error as error:
-        raise UserError(f"{file} is not a CSV file: {error}. {_REMEDY}") from None
-    if not rows:
-        return _Table([], [])
-    if first_line.startswith(("{", "[")):
-        raise UserError(f"{file} looks like JSON, not CSV. Name another history_csv.")
-    for number, row in enumerate(rows, start=1):
-        if len(row) > len(rows[0]):  # Its extra cells would come to stand under a new score's name.
-            raise UserError(f"Row {number} of {file} has more cells than the header. {_REMEDY}")
-        if "training_step" in row and "training_step" not in rows[0]:
-            raise UserError(f"The header of {file} is in row {number}. Remove the rows above it.")
-    return _Table(rows[0], rows[1:], delimiter, encoding)
+        text = data.decode(encoding).lstrip("\r\n")
+        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+        header, *rows = list(filter(None, lines)) or [[]]
+        if text.startswith(("{", "[")) or any(len(row) > len(header) for row in rows):
+            raise csv.Error("its first line is no header for its rows")
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise UserError(f"{file} is not a CSV table in UTF-8: {error}. Mend it, or name another history_csv.") from None
+    return _Table(header, rows, delimiter, encoding)

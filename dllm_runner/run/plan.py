@@ -21,13 +21,24 @@ from dllm_runner.tasks.loading import check_task
 
 
 @dataclass(frozen=True)
-class Plan:
-    options: Options
-    placements: list[Placement]  # One for each replica that this process starts. All have one dtype.
-    checkpoint: Checkpoint
+class Work:
+    """What is to be scored."""
+
+    applied: AppliedRecipe
     selection: Selection
     tasks: list[PreparedTask]  # Without those that failed to load.
-    applied: AppliedRecipe
+
+    @property
+    def options(self) -> Options:
+        return self.applied.options
+
+
+@dataclass(frozen=True)
+class Plan(Work):
+    """The work, with the model that is to answer it."""
+
+    checkpoint: Checkpoint
+    placements: list[Placement]  # One for each replica that this process starts. All have one dtype.
 
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
@@ -63,11 +74,9 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
     if not tasks:
         name, cause = next(iter(log.failures.items()))
         raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
-    check_primary_metric(options.primary_metric, tasks, log)
     applied.check(tasks, checkpoint.source.name, log)
-    for warning in (warning for task in tasks for warning in task.warnings):
-        log.warn(warning)
-    return Plan(options, placements, checkpoint, selection, tasks, applied)
+    review_tasks(tasks, options.primary_metric, log)
+    return Plan(applied, selection, tasks, checkpoint, placements)
 
 
 def _check_output(options: Options, checkpoint: Checkpoint) -> None:
@@ -78,15 +87,15 @@ def _check_output(options: Options, checkpoint: Checkpoint) -> None:
         raise UserError(f"{options.output} holds the model or the data, which are never written to. Choose another.")
 
 
-def check_primary_metric(wanted: str | None, tasks: list[PreparedTask], log: RunLog) -> None:
-    if not wanted:
-        return
-    offered = {task.name: task.metric_names for task in tasks}
-    lacking = [name for name, metrics in offered.items() if wanted not in metrics]
-    if len(lacking) == len(tasks):
-        known = sorted(set().union(*offered.values()))
+def review_tasks(tasks: list[PreparedTask], metric: str | None, log: RunLog) -> None:
+    """Passes on the loaded tasks' warnings, and checks that they have the primary metric that was asked for."""
+    lacking = [task.name for task in tasks if metric not in task.metric_names]
+    if metric and len(lacking) == len(tasks):
+        known = sorted({name for task in tasks for name in task.metric_names})
         raise UserError(
-            f"No task has the metric {wanted!r}.{did_you_mean(wanted, known)} They have: {'; '.join(known)}."
+            f"No task has the metric {metric!r}.{did_you_mean(metric, known)} They have: {'; '.join(known)}."
         )
-    if lacking:
-        log.warn(f"The primary metric {wanted} is not among those of {', '.join(lacking)}, which keep their first.")
+    if metric and lacking:
+        log.warn(f"The primary metric {metric} is not among those of {', '.join(lacking)}, which keep their first.")
+    for warning in (warning for task in tasks for warning in task.warnings):
+        log.warn(warning)

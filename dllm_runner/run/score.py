@@ -1,44 +1,38 @@
 """Scoring with no model: a run's saved answers again, or replies that were made elsewhere."""
 
-import json
 import shutil
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from dllm_runner import events
+from dllm_runner.analysis.runs import read_run
 from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError, explain
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
-from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE
-from dllm_runner.recipes.suites import add_summaries
 from dllm_runner.recipes.writing import RECIPE
-from dllm_runner.report.console import console_listener
 from dllm_runner.run import record
-from dllm_runner.run.finish import finish_run
+from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.folder import claim_folder
-from dllm_runner.run.plan import check_primary_metric
+from dllm_runner.run.plan import Work, review_tasks
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
-from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.scoring.judge import SAVED_VERDICTS
-from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
+from dllm_runner.tasks.catalog.selection import SelectedTask, select
 from dllm_runner.tasks.loading import check_task
 
 
 def score_replies(replies: Path, options: Options, listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
     """Scores a file of replies to the one task in `options`, and returns results.json as a dict."""
-    with _logging(options, listeners) as log:
+    with open_log(options, listeners) as log:
         selection = select(options.tasks, options.include_path)
         if len(selection.tasks) != 1:
             some = ", ".join(list(selection.tasks)[:3])
@@ -48,7 +42,7 @@ def score_replies(replies: Path, options: Options, listeners: Iterable[events.Li
             task, answers = from_replies_file(selected, options, replies)
         about = {"model": {"name": replies.name}, "adaptor": None, "scored_from": str(replies)}
         about["environment"] = record.describe_environment([])
-        return _score([task], answers, replace(selection, groups={}), options, about, log, source=None)
+        return _score(Work(apply_recipe(options), replace(selection, groups={}), [task]), answers, about, log)
 
 
 def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
@@ -59,7 +53,7 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
     if options.output and Path(options.output).expanduser().resolve() == run.resolve():
         raise UserError(f"{run} is the run to score, which is never written to. Choose another --output.")
 
-    with _logging(options, listeners) as log:
+    with open_log(options, listeners) as log:
         selection = select(applied.options.tasks, options.include_path)
         tasks = []
         answers: Answers = {}
@@ -77,7 +71,7 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
         if not tasks:
             raise UserError(f"{run} has answers for {', '.join(samples) or 'no task'}. Check the run and --task.")
         about = {part: saved[part] for part in ("model", "adaptor", "environment")} | {"scored_from": str(run)}
-        return _score(tasks, answers, selection, options, about, log, source=run)
+        return _score(Work(replace(applied, given=options), selection, tasks), answers, about, log, source=run)
 
 
 def _apply_saved_recipe(run: Path, saved: dict[str, Any], given: dict[str, Any]) -> AppliedRecipe:
@@ -97,28 +91,14 @@ def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]
     """Its results, its samples by task, and the answers in its journal."""
     if (run / JOURNAL).exists() and not (run / "results.json").exists():
         raise UserError(f"{run} was killed before it wrote its results. Run its command again to finish it.")
-    samples = defaultdict(list)
-    try:
-        results = dict(json.loads((run / "results.json").read_bytes()))
-        with (run / "samples.jsonl").open("rb") as file:
-            for sample in map(json.loads, filter(bytes.strip, file)):
-                samples[sample["task"]].append(sample)
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{run} is not a whole run folder ({explain(error)}). For a file of replies, pass --task and --replies."
-        ) from None
-    check_version(results.get("format_version"), run / "results.json")
+    if not (run / "results.json").is_file():
+        raise UserError(f"{run} is not a whole run folder. For a file of replies, pass --task and --replies.")
+    saved, samples = read_run(run), defaultdict(list)
+    check_version(saved.results.get("format_version"), run / "results.json")  # lm-eval's own runs open too.
+    for sample in saved.samples():
+        samples[sample["task"]].append(sample)
     lines = read_journal(run / JOURNAL) if (run / JOURNAL).exists() else ()
-    return results, dict(samples), {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
-
-
-@contextmanager
-def _logging(options: Options, listeners: Iterable[events.Listener]) -> Iterator[RunLog]:
-    with ExitStack() as stack:
-        console = [stack.enter_context(console_listener())] if options.show_progress else []
-        log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
-        stack.enter_context(quiet_lm_eval(log.warn))
-        yield log
+    return saved.results, samples, {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
 
 
 @contextmanager
@@ -136,32 +116,12 @@ def _loading(selected: SelectedTask, options: Options) -> Iterator[None]:
 
 
 def _score(
-    tasks: list[PreparedTask],
-    answers: Answers,
-    selection: Selection,
-    options: Options,
-    about: dict[str, Any],
-    log: RunLog,
-    source: Path | None,
+    work: Work, answers: Answers, about: dict[str, Any], log: RunLog, source: Path | None = None
 ) -> dict[str, Any]:
-    def add_suites(results: dict[str, Any], _folder: Path | None) -> None:
-        add_summaries(results, options.tasks)
-        results["recipe"] = None
-
-    check_primary_metric(options.primary_metric, tasks, log)
-    for warning in (warning for task in tasks for warning in task.warnings):
-        log.warn(warning)
-    with ExitStack() as stack:
-        folder = stack.enter_context(_new_folder(options, source)) if options.output else None
+    review_tasks(work.tasks, work.options.primary_metric, log)
+    with _new_folder(work.options, source) if work.options.output else nullcontext() as folder:
         log.note(f"Scoring {len(answers):,} answers")
-        session = Session(tasks, answers, None, log.emit, log.fail)
-        finish = partial(finish_run, session, selection, options, about, log, folder, extend=add_suites)
-        try:
-            session.run(_no_model, threading.Event())
-        except (Exception, KeyboardInterrupt) as error:
-            finish(error)
-            raise
-        return finish(None)
+        return run_and_finish(Session(work, log, answers), about, folder)
 
 
 @contextmanager
@@ -175,7 +135,3 @@ def _new_folder(options: Options, source: Path | None) -> Iterator[Path]:
             if source and (source / name).exists():
                 shutil.copyfile(source / name, folder / name)
         yield folder
-
-
-def _no_model() -> NoReturn:
-    raise AssertionError("Every answer is known, so no model is opened.")

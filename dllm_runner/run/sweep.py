@@ -1,4 +1,4 @@
-"""The sweep verb: a run for each combination of some options' values, on a model that is loaded once."""
+"""A sweep: a run for each combination of some options' values, on a model that is loaded once."""
 
 import itertools
 import json

@@ -4,6 +4,7 @@ import html
 import json
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dllm_runner.run.history import append_history, check_history, flat_scores
 _PREFIX = "evaluation"
 _SAMPLES_PER_TASK = 50
 _LONGEST_CELL = 2000
+_json = partial(json.dumps, ensure_ascii=False)
 _SETTINGS = ("model", "adaptor", "options", "settings", "environment", "status", "partial", "warnings")
 
 
@@ -77,7 +79,7 @@ class Trackers(ExitStack):
         step = self._options.training_step or 0
         for name, score in _scores(results).items():
             self._writer.add_scalar(name, score, step)
-        settings = json.dumps({key: results[key] for key in _SETTINGS}, indent=2, ensure_ascii=False)
+        settings = _json({key: results[key] for key in _SETTINGS}, indent=2)
         self._writer.add_text(f"{_PREFIX}/settings", f"```\n{settings}\n```", step)
         rows = [SAMPLE_COLUMNS, ["---"] * len(SAMPLE_COLUMNS), *(map(_plain, row) for row in self._table(results))]
         self._writer.add_text(f"{_PREFIX}/samples", "\n".join(f"| {' | '.join(row)} |" for row in rows), step)
@@ -108,9 +110,7 @@ def _scores(results: dict[str, Any]) -> dict[str, float]:
 
 def _text(value: Any) -> str:
     """A long prompt keeps its end, where the question is."""
-    text = (
-        (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).encode(errors="replace").decode()
-    )
+    text = (value if isinstance(value, str) else _json(value)).encode(errors="replace").decode()
     return text if len(text) <= _LONGEST_CELL else f"…{text[-_LONGEST_CELL:]}"
 
 

@@ -1,16 +1,19 @@
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from dllm_runner.cli.flags import given_options
-from dllm_runner.cli.main import COMMANDS, main, parser_for
+from dllm_runner import cli
+from dllm_runner.cli.flags import flag_of, given_options
+from dllm_runner.cli.main import commands, main, parser_for
 from dllm_runner.models.loading import Loader
-from dllm_runner.options import Options
+from dllm_runner.options import SPECS, Options
 from tests import tiny
 
 RUN = ["run", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "2"]
@@ -105,12 +108,40 @@ def test_stop_strings_as_people_type_them(typed, stops):
     assert Options.parse(given_options(parser_for("run").parse(["--until", typed]))).until == stops
 
 
+def help_of(capsys, *words):
+    with pytest.raises(SystemExit, match="0"):
+        main(list(words))
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["run", "sweep", "demo"])
+def test_the_help_is_one_screen_with_an_example_and_help_all_has_everything(command, capsys):
+    lines = help_of(capsys, command, "--help").splitlines()
+    assert len(lines) <= 28
+    assert max(map(len, lines)) <= 100
+    assert 12 <= sum(line.startswith("  --") for line in lines) <= 20
+    (example,) = (shlex.split(line) for line in lines if line.startswith(f"  dllm-eval {command} "))
+    assert Options.parse(given_options(parser_for(command).parse(example[2:]))).output
+    assert set(map(flag_of, SPECS)) <= set(re.findall(r"--[\w-]+", help_of(capsys, command, "--help-all")))
+
+
+def test_a_module_is_all_that_a_command_needs(tmp_path, monkeypatch, capsys):
+    (tmp_path / "say_hello.py").write_text(
+        '"""Greet someone."""\n'
+        "def add_arguments(parser): parser.add_argument('name')\n"
+        "def run(arguments): print('Hello', arguments.name)\n"
+    )
+    monkeypatch.setattr(cli, "__path__", [*cli.__path__, str(tmp_path)])
+    assert main(["--help"]) == main(["say-hello", "Ada"]) == 0
+    assert re.search("say-hello +Greet someone.*Hello Ada", capsys.readouterr().out, re.DOTALL)
+
+
 def test_help_and_mistakes_import_nothing_slow():
     script = f"""
 import contextlib, sys
 from dllm_runner.cli.main import main
 assert main(["--help"]) == 0 and main(["rnu"]) == main(["run", "--stpes"]) == main(["run", "--steps", "0"]) == 2
-for command in {[command for command in COMMANDS if command != "harness"]}:
+for command in {[command for command in commands() if command != "harness"]}:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
 assert not sys.modules.keys() & {{"torch", "lm_eval", "numpy", "transformers"}}

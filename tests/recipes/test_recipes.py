@@ -100,6 +100,14 @@ def test_a_recipes_adaptor_goes_only_with_its_model(tmp_path):
     assert apply_recipe(Options(recipe=path, model="org/base")).options.adaptor is None
 
 
+def test_the_users_choice_of_documents_replaces_both_of_the_recipes(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("options: {limit: 6, max_samples: 4}")
+    for given, expected in [({}, (6, 4)), ({"max_samples": 50}, (None, 50)), ({"limit": 50}, (50, None))]:
+        options = apply_recipe(Options(recipe=path, **given)).options
+        assert (options.limit, options.max_samples) == expected
+
+
 def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):
     recipe.write_text(RECIPE.replace("primary_metric: acc,", "primary_metric: acc_norm,"))
     with pytest.raises(UserError, match="toy_colour lacks the recipe's metric 'acc_norm'"):

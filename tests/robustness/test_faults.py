@@ -94,6 +94,13 @@ def test_a_failing_task_takes_no_other_down(tmp_path, unbroken, fault):
     assert results["results"] == runs.results(unbroken)["results"]
 
 
+def test_a_run_that_lacks_a_task_is_partial_though_the_others_are_whole(tmp_path):
+    (tmp_path / "quiz.csv").write_text("question,A,B,answer\nIs it?,yes,no,A\n")
+    tasks = f"{task_file(tmp_path / 'task', BROKEN['no network'])},{tmp_path / 'quiz.csv'}"
+    assert runs.run(tmp_path / "run", tasks=tasks) == 1
+    assert runs.results(tmp_path / "run")["partial"]
+
+
 def test_fail_on_error_stops_before_the_weights_load(tmp_path, capsys, no_weights):
     tasks = f"{runs.TASKS},{task_file(tmp_path / 'task', BROKEN['no network'])}"
     assert runs.run(tmp_path / "run", tasks=tasks, fail_on_error=True) == 1

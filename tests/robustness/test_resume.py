@@ -37,7 +37,9 @@ def edit_json(path, change):
 
 
 def test_a_finished_run_is_scored_again_without_the_weights(finished, unbroken, no_weights):
+    (finished / ".results.json.123.dllm-tmp").write_text("{")  # As a kill leaves it.
     assert runs.run(finished, batch_size=1) == 0
+    assert runs.contents(finished).keys() == runs.contents(unbroken).keys()
     assert runs.journal_bytes(finished) == runs.journal_bytes(unbroken)
     assert runs.samples(finished) == runs.samples(unbroken)
 

@@ -30,6 +30,7 @@ def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     words = ["sweep", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "8", "--y-max", "90"]
     with mock.patch.object(loading, "_load_base", wraps=loading._load_base) as load:
         assert main([*words, "--output", str(tmp_path), "--vary", vary[0], "--vary", vary[1]]) == 0
+    assert journal.parent.name == "cache=none+threshold=off"  # In whatever order they were named.
     assert (load.call_count, journal.read_bytes()) == (1, saved)
 
     found = json.loads((tmp_path / "sweep.json").read_text())["tasks"]["toy_add"]

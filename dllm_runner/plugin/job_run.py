@@ -15,7 +15,7 @@ from dllm_runner.plugin.fields import name_fields
 from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.request import JobInput, read_request
+from dllm_runner.plugin.job_input import JobInput, read_request
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.workspace import Workspace

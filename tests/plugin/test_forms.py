@@ -9,7 +9,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS
 from dllm_runner.plugin.fields import FIELDS, STOCK_FIELDS, name_fields, read_form
 from dllm_runner.plugin.forms import REGENERATE, render_forms
-from dllm_runner.plugin.original_form import is_stock_template, keep_stock_meaning, lost_stock_meaning
+from dllm_runner.plugin.builtin_template import is_stock_template, keep_stock_meaning, lost_stock_meaning
 from dllm_runner.recipes.suites import SUITES
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT

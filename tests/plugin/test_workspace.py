@@ -6,7 +6,7 @@ import pytest
 from werkzeug.utils import secure_filename
 
 from dllm_runner.errors import UserError
-from dllm_runner.plugin.job_data import dataset_tasks
+from dllm_runner.plugin.datasets import dataset_tasks
 from tests import tiny
 
 

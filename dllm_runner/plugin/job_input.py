@@ -10,8 +10,8 @@ from dllm_runner.errors import UserError
 from dllm_runner.events import Listener, Note, Warned
 from dllm_runner.options import Options
 from dllm_runner.plugin.fields import read_form
-from dllm_runner.plugin.job_data import dataset_tasks
-from dllm_runner.plugin.original_form import is_stock_template, keep_stock_meaning, lost_stock_meaning
+from dllm_runner.plugin.datasets import dataset_tasks
+from dllm_runner.plugin.builtin_template import is_stock_template, keep_stock_meaning, lost_stock_meaning
 from dllm_runner.plugin.workspace import Model, Workspace
 
 

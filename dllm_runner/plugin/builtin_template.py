@@ -1,38 +1,38 @@
-"""Templates saved by the app's stock Diffusion LLM Evaluator, whose values did not all mean what they say."""
+"""Templates saved by the app's built-in Diffusion LLM Evaluator, whose values did not all mean what they say."""
 
 from typing import Any
 
-from dllm_runner.plugin.fields import FIELDS, STOCK_FIELDS
+from dllm_runner.plugin.fields import BUILTIN_FIELDS, FIELDS
 
 _FAMILIES = ("bert", "dream", "llada")
-_OUR_FIELDS = FIELDS.keys() - {"model", "adaptor", *STOCK_FIELDS}
+_OUR_FIELDS = FIELDS.keys() - {"model", "adaptor", *BUILTIN_FIELDS}
 
 
-def is_stock_template(saved: dict[str, Any]) -> bool:
+def is_builtin_template(saved: dict[str, Any]) -> bool:
     """That plugin saved every one of its fields. Ours saves further ones, also when it edits such a template."""
-    return saved.keys() >= set(STOCK_FIELDS) and saved["model_type"] in _FAMILIES and not saved.keys() & _OUR_FIELDS
+    return saved.keys() >= set(BUILTIN_FIELDS) and saved["model_type"] in _FAMILIES and not saved.keys() & _OUR_FIELDS
 
 
-def keep_stock_meaning(saved: dict[str, Any], family: str) -> tuple[dict[str, Any], list[str]]:
+def keep_builtin_meaning(saved: dict[str, Any], family: str) -> tuple[dict[str, Any], list[str]]:
     """The form that says what the template meant, and a line for the log about each value that is dropped."""
     reasons = {}
     if saved["model_type"] != family:
-        reasons["model_type"] = f"this is a {family} model, and the stock dropdown always saved its default"
+        reasons["model_type"] = f"this is a {family} model, and the built-in dropdown always saved its default"
     if _is_zero(saved["num_fewshot"]):
         reasons["num_fewshot"] = "it meant each task's own number of examples"
     if _is_zero(saved["limit"]):
         reasons["limit"] = "it meant everything"
     for name in ("block_length", "cfg_scale") if family == "dream" else ("temperature", "top_p"):
-        reasons[name] = f"the stock plugin did not use it for {family}"
-    notes = [f"Stock template: {name} {saved[name]} is ignored, as {reason}." for name, reason in reasons.items()]
+        reasons[name] = f"the built-in plugin did not use it for {family}"
+    notes = [f"Old template: {name} {saved[name]} is ignored, as {reason}." for name, reason in reasons.items()]
     return {name: value for name, value in saved.items() if name not in reasons}, notes
 
 
-def lost_stock_meaning(saved: dict[str, Any]) -> str | None:
-    """A warning for a stock template that was saved again in our form, where its 0 shots now mean none."""
-    was_stock = saved.get("model_type") in _FAMILIES and isinstance(saved.get("apply_chat_template"), bool)
-    if was_stock and _is_zero(saved.get("num_fewshot")):
-        return "num_fewshot 0 now means no examples. For each task's own number, as in the stock plugin, empty it."
+def lost_builtin_meaning(saved: dict[str, Any]) -> str | None:
+    """A warning for a built-in template that was saved again in our form, where its 0 shots now mean none."""
+    was_builtin = saved.get("model_type") in _FAMILIES and isinstance(saved.get("apply_chat_template"), bool)
+    if was_builtin and _is_zero(saved.get("num_fewshot")):
+        return "num_fewshot 0 now means no examples. For each task's own number, as in the built-in plugin, empty it."
     return None
 
 

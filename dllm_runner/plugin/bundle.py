@@ -1,8 +1,6 @@
 """The plugin as a folder: its own files, and a copy of this package."""
 
-import json
 import shutil
-import tempfile
 from pathlib import Path
 
 from dllm_runner.errors import UserError
@@ -24,40 +22,24 @@ def plugin_files() -> Path:
 
 
 def write_bundle(target: Path, files: tuple[str, ...]) -> None:
-    """Makes `target` a clean copy of the plugin. An earlier copy is replaced only once the new one is whole."""
+    """Makes `target` a clean copy of the plugin."""
     target = target.resolve()
     _check_replaceable(target, files)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as staging:
-            fresh = Path(staging, "new")
-            ignored = shutil.ignore_patterns("__pycache__", ".*", _IN_A_WHEEL)
-            shutil.copytree(PACKAGE, fresh / PACKAGE.name, ignore=ignored)
-            for name in files:
-                shutil.copyfile(plugin_files() / name, fresh / name)
-            if target.exists():
-                target.rename(Path(staging, "old"))
-            fresh.rename(target)
+        if target.exists():
+            shutil.rmtree(target)
+        shutil.copytree(PACKAGE, target / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__", ".*", _IN_A_WHEEL))
+        for name in files:
+            shutil.copyfile(plugin_files() / name, target / name)
     except OSError as error:
         raise UserError(f"Cannot write the plugin to {target}: {error}. Check the folder's permissions.") from error
 
 
 def _check_replaceable(target: Path, files: tuple[str, ...]) -> None:
-    """Only an empty folder, an earlier copy or the stock plugin may go: never a checkout or someone's files."""
+    """Only an empty folder, an earlier copy or the built-in plugin may go: never a checkout or someone's files."""
     if target.is_relative_to(PACKAGE) or PACKAGE.is_relative_to(target):
         raise UserError(f"{target} overlaps the code that is being copied. Name a folder outside it.")
-    if not target.exists():
-        return
-    if target.is_dir():
-        names = {path.name for path in target.iterdir()} - {"__pycache__", ".DS_Store"}
-        is_earlier_copy = PACKAGE.name in names and names <= {*files, PACKAGE.name}
-        if not names or is_earlier_copy or (names <= set(files) and _manifest_id(target) == PLUGIN_ID):
-            return
-    raise UserError(f"{target} holds other files, which would be lost. Move them away, or name another folder.")
-
-
-def _manifest_id(folder: Path) -> str | None:
-    try:
-        return json.loads((folder / "index.json").read_bytes())["uniqueId"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+    names = {path.name for path in target.glob("*")} - {"__pycache__", ".DS_Store"}
+    is_plugin = PACKAGE.name in names or (target.name == PLUGIN_ID and "index.json" in names)
+    if names and not (is_plugin and names <= {*files, PACKAGE.name}):
+        raise UserError(f"{target} holds other files, which would be lost. Move them away, or name another folder.")

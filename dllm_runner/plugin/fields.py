@@ -12,8 +12,8 @@ from dllm_runner.recipes.reading import recipe_names
 AUTO = "auto"  # A switch or a choice cannot be left empty, so this stands for "not set".
 NO_RECIPE = "none"
 
-# The stock plugin's fields, which lead the form.
-STOCK_FIELDS = (
+# The built-in plugin's fields, which lead the form.
+BUILTIN_FIELDS = (
     "model_type", "tasks", "limit", "num_fewshot", "steps", "max_new_tokens", "block_length",
     "cfg_scale", "temperature", "top_p", "mc_num", "apply_chat_template",
 )  # fmt: skip
@@ -89,7 +89,7 @@ _OWN = {
 
 FIELDS: dict[str, Spec] = {
     name: _FITTED.get(name) or _OWN.get(name) or SPECS[name]
-    for name in ("model", "adaptor", *STOCK_FIELDS, *_NEXT, *_OWN, *SPECS)
+    for name in ("model", "adaptor", *BUILTIN_FIELDS, *_NEXT, *_OWN, *SPECS)
     if name not in _SET_BY_THE_PLUGIN
 }
 
@@ -136,4 +136,4 @@ def _read_limit(value: Any) -> float:
         raise UserError(
             f"limit must be a share above 0 and up to 1, not {value!r}. For a count of documents, use max_samples."
         ) from None
-    return round(share, 9)  # The harness rounds up, so a slider's 0.15000000000000002 would add a document.
+    return round(share, 9)  # lm-eval rounds up, so a slider's 0.15000000000000002 would add a document.

@@ -10,7 +10,7 @@ import yaml
 
 from dllm_runner.option_types import Spec
 from dllm_runner.plugin.bundle import PLUGIN_ID, plugin_files
-from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, STOCK_FIELDS, is_tristate
+from dllm_runner.plugin.fields import AUTO, BUILTIN_FIELDS, FIELDS, NO_RECIPE, is_tristate
 from dllm_runner.plugin.task_menu import TASK_MENU
 from dllm_runner.recipes.suites import SUITES
 
@@ -31,7 +31,7 @@ def render_forms() -> dict[str, str]:
 
 def _classic_manifest() -> dict[str, Any]:
     project = tomllib.loads((plugin_files() / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    specs = {name: FIELDS[name] for name in (*STOCK_FIELDS, "other_tasks", *FIELDS)}
+    specs = {name: FIELDS[name] for name in (*BUILTIN_FIELDS, "other_tasks", *FIELDS)}
     del specs["model"], specs["dataset_name"]  # These have the Foundation and Dataset tabs.
     # Foundation does not list the adaptors that were trained on a local model, so the field stays.
     specs["adaptor"] = replace(specs["adaptor"], unset="the one selected in Foundation")

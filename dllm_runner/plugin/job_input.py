@@ -9,9 +9,9 @@ from typing import Any
 from dllm_runner.errors import UserError
 from dllm_runner.events import Listener, Note, Warned
 from dllm_runner.options import Options
-from dllm_runner.plugin.fields import read_form
+from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
 from dllm_runner.plugin.datasets import dataset_tasks
-from dllm_runner.plugin.builtin_template import is_stock_template, keep_stock_meaning, lost_stock_meaning
+from dllm_runner.plugin.fields import read_form
 from dllm_runner.plugin.workspace import Model, Workspace
 
 
@@ -29,15 +29,15 @@ class JobInput:
         return math.prod(text.count(",") + 1 for text in self.vary)
 
 
-def read_request(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:
+def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:
     model, weights = _find_weights(saved, workspace)
-    if is_stock_template(saved):
+    if is_builtin_template(saved):
         from dllm_runner.models.checkpoint import open_checkpoint  # Imports torch.
 
-        saved, notes = keep_stock_meaning(saved, open_checkpoint(Options.parse(weights)).family.name)
+        saved, notes = keep_builtin_meaning(saved, open_checkpoint(Options.parse(weights)).family.name)
         for note in notes:
             emit(Note(note))
-    elif warning := lost_stock_meaning(saved):
+    elif warning := lost_builtin_meaning(saved):
         emit(Warned(warning))
 
     form = read_form(saved) | weights

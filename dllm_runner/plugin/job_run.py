@@ -12,10 +12,10 @@ from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserEr
 from dllm_runner.events import Note, Warned
 from dllm_runner.options import Options
 from dllm_runner.plugin.fields import name_fields
+from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.job_input import JobInput, read_request
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.workspace import Workspace
@@ -40,15 +40,15 @@ def _run(job: LabJob) -> None:
     workspace, monitor = Workspace(), Monitor(job)
     try:
         with monitor:
-            request = read_request(job.saved_form(), workspace, job.experiment, monitor)
-            status = _evaluate(request, job, workspace, monitor)
+            given = read_input(job.saved_form(), workspace, job.experiment, monitor)
+            status = _evaluate(given, job, workspace, monitor)
             if status == "complete":
-                _compare(request, job, monitor)
+                _compare(given, job, monitor)
     finally:
         # Only what this job wrote: until then, the folder's files are an earlier job's.
-        if runs := [_name_run(read_run(folder), request) for folder in monitor.written]:
-            _attach(runs, request.folder, job)
-            workspace.keep_run(request.folder)
+        if runs := [replace(read_run(folder), name=folder.name if given.vary else "") for folder in monitor.written]:
+            _attach(runs, given.folder, job)
+            workspace.keep_run(given.folder)
 
     if status == "stopped":
         raise Stopped
@@ -57,59 +57,54 @@ def _run(job: LabJob) -> None:
         raise TaskError(
             f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
         )
-    if not request.vary and not workspace.is_remote:
-        job.log(record_evaluation(runs[0], job.id, request.model_home))
-    workspace.discard_run(request.folder)
+    if not given.vary and not workspace.is_remote:
+        job.log(record_evaluation(runs[0], job.id, given.model_home, workspace.root / ".provenance.lock"))
+    workspace.discard_run(given.folder)
     job.complete(summary_line(runs), row_scores(runs))
 
 
-def _evaluate(request: JobInput, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
+def _evaluate(given: JobInput, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
     """Returns the status of the run or the sweep."""
-    monitor.expect(request.run_count)
+    monitor.expect(given.run_count)
     monitor(Note("Starting the evaluator"))
     # These take seconds to import, and a mistake in the form should not wait for them.
     from dllm_runner.report.sweep_views import sweep_lines
     from dllm_runner.run.evaluate import Check, run_evaluation
     from dllm_runner.run.sweep import sweep
 
-    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, request.options)]
+    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, given.options)]
 
     def start(options: Options) -> str:
-        if not request.vary:
+        if not given.vary:
             return run_evaluation(options, listeners=[monitor], cancel=monitor.cancel, checks=checks)["status"]
         summary = sweep(
-            options, request.vary, y_max=request.y_max, listeners=[monitor], cancel=monitor.cancel, checks=checks
+            options, given.vary, y_max=given.y_max, listeners=[monitor], cancel=monitor.cancel, checks=checks
         )
         for line in sweep_lines(summary):
             monitor(Note(line))
         return summary["status"]
 
     try:
-        return start(request.options)
+        return start(given.options)
     except OtherRunError:
-        monitor.expect(request.run_count)
+        monitor.expect(given.run_count)
         monitor(Note("The weights or the tasks changed since this job was left unfinished, so it starts afresh."))
-        return start(replace(request.options, overwrite=True))
+        return start(replace(given.options, overwrite=True))
 
 
-def _compare(request: JobInput, job: LabJob, monitor: Monitor) -> None:
+def _compare(given: JobInput, job: LabJob, monitor: Monitor) -> None:
     from dllm_runner.analysis.comparison import compare  # Imports SciPy.
     from dllm_runner.report.comparison_views import verdict_lines, write_comparison_page
 
-    for name, folder in request.baselines.items():
+    for name, folder in given.baselines.items():
         try:
-            comparison = compare([folder, request.folder], names=(f"job {name}", f"job {job.id[:8]}"))
+            comparison = compare([folder, given.folder], names=(f"job {name}", f"job {job.id[:8]}"))
         except UserError as error:  # The job's own scores are still good.
             monitor(Warned(f"Cannot compare with job {name}. {error}"))
             continue
-        write_comparison_page(comparison, request.folder / f"comparison-with-job-{name}.html")
+        write_comparison_page(comparison, given.folder / f"comparison-with-job-{name}.html")
         for line in verdict_lines(comparison):
             monitor(Note(line))
-
-
-def _name_run(run: Run, request: JobInput) -> Run:
-    """A sweep's runs are told apart by their folders' names. A job's only run needs no name."""
-    return run if request.vary else replace(run, name="")
 
 
 def _attach(runs: list[Run], folder: Path, job: LabJob) -> None:

@@ -86,19 +86,17 @@ class ClassicJob(LabJob):
     def __init__(self, arguments: argparse.Namespace) -> None:
         os.environ["_TFL_JOB_ID"] = arguments.job_id  # Without it, the SDK creates a second job.
         super().__init__(arguments.experiment_name)
-        self._arguments = arguments
+        # Unlike the command line, the input file keeps the values' types.
+        self._input = json.loads(Path(arguments.input_file).read_bytes())
+        self._named = {"model_name": arguments.model_name, "model_adapter": arguments.model_adapter}
 
     def saved_form(self) -> dict[str, Any]:
-        # Unlike the command line, the input file keeps the values' types.
-        config = self._input()["config"]
         # Not --model_path: it follows the Foundation tab, while the name and the adaptor are those of the template.
-        return config | {
-            "model": config.get("model_name", self._arguments.model_name),
-            "adaptor": config.get("adaptor") or config.get("model_adapter", self._arguments.model_adapter),
-        }
+        config = self._named | self._input["config"]
+        return config | {"model": config["model_name"], "adaptor": config.get("adaptor") or config["model_adapter"]}
 
     def warnings(self) -> list[str]:
-        form, now = self.saved_form(), self._input().get("experiment", {}).get("config", {})
+        form, now = self.saved_form(), self._input.get("experiment", {}).get("config", {})
         same_model = form["model"] in (now.get("foundation"), now.get("foundation_filename"))
         same_adaptor = (form.get("model_adapter") or "") == (now.get("adaptor") or "")
         if not now.get("foundation") or (same_model and same_adaptor):
@@ -114,9 +112,6 @@ class ClassicJob(LabJob):
         chart = Path(asyncio.run(lab.job.get_dir()), "plot_data.json")
         chart.write_text(row, encoding="utf-8")
         lab.finish(message, score=row, plot_data_path=str(chart))
-
-    def _input(self) -> dict[str, Any]:
-        return json.loads(Path(self._arguments.input_file).read_bytes())
 
 
 class CurrentJob(LabJob):

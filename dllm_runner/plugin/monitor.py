@@ -1,4 +1,4 @@
-"""A run's listener. One thread passes its log lines and progress to the app, so that the run never waits for it."""
+"""Sends a run's log lines and progress to the app, from a thread of its own so that the run never waits."""
 
 import signal
 import threading
@@ -23,7 +23,6 @@ class Monitor:
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._log = PlainLog(self._lines.put)
         self._percent = self._percent_sent = 0
-        self._catches_sigterm = False
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
 
@@ -41,8 +40,9 @@ class Monitor:
         self._runs, self.written, self._percent = runs, [], 0
 
     def __call__(self, event: Event) -> None:
-        if not self._catches_sigterm and isinstance(event, Progress | Scored | Finished):
-            self._catch_sigterm()
+        if isinstance(event, Progress | Finished | Scored):
+            # Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them.
+            signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))
             event = Finished(event.results, None)  # The files are about to move to the job.
@@ -51,11 +51,6 @@ class Monitor:
         if isinstance(progress, Progress):
             percent = int(100 * (len(self.written) + progress.fraction) / self._runs)
             self._percent = max(self._percent, min(percent, 99))
-
-    def _catch_sigterm(self) -> None:
-        """Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them."""
-        signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
-        self._catches_sigterm = True
 
     def _keep_sending(self) -> None:
         while not self._done.wait(SEND_SECONDS):

@@ -1,15 +1,14 @@
 """The record of an evaluation that the app shows on a model's Provenance tab."""
 
-import fcntl
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from dllm_runner.analysis.runs import Run
+from dllm_runner.atomic import replacing
 from dllm_runner.errors import explain
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.jobs import TIME_FORMAT
@@ -18,7 +17,7 @@ from dllm_runner.plugin.scores import row_scores
 PROVENANCE = "_tlab_provenance.json"
 
 
-def record_evaluation(run: Run, job_id: str, model_folder: Path | None) -> str:
+def record_evaluation(run: Run, job_id: str, model_folder: Path | None, lock: Path) -> str:
     """Adds a complete run to the app's folder for the model, or else to the adaptor's. Returns a line for the log."""
     adaptor = run.results["adaptor"]
     # An adaptor that came from the Hub is in a cache, which is no place for our records.
@@ -28,7 +27,8 @@ def record_evaluation(run: Run, job_id: str, model_folder: Path | None) -> str:
         return "No provenance is written: the app keeps it only for local models. This job holds the scores."
     file = folder / PROVENANCE
     try:
-        _append(file, _evaluation(run, job_id))
+        with FileLock(lock):  # Two jobs may end at once.
+            _append(file, _evaluation(run, job_id))
     except (OSError, ValueError) as error:
         return f"Warning: The scores were not added to {file} ({explain(error)}). That file is as it was."
     if model_folder:
@@ -54,26 +54,10 @@ def _evaluation(run: Run, job_id: str) -> dict[str, Any]:
 
 
 def _append(file: Path, evaluation: dict[str, Any]) -> None:
-    with _locked(file.parent):
-        # The app finds a model's evaluations by this name.
-        record = json.loads(file.read_bytes()) if file.exists() else {"model_name": file.parent.name, "parameters": {}}
-        if not isinstance(record, dict) or not isinstance(record.setdefault("evaluations", []), list):
-            raise ValueError("it is not a provenance record")
-        record["evaluations"].append(evaluation)
-        draft = file.with_suffix(".tmp")
-        try:
-            draft.write_text(json.dumps(record, indent=2), encoding="utf-8")
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Two jobs may end at once. Locking the folder itself leaves no lock file among the weights."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    # The app finds a model's evaluations by this name.
+    record = json.loads(file.read_bytes()) if file.exists() else {"model_name": file.parent.name, "parameters": {}}
+    if not isinstance(record, dict) or not isinstance(record.setdefault("evaluations", []), list):
+        raise ValueError("it is not a provenance record")
+    record["evaluations"].append(evaluation)
+    with replacing(file) as text:
+        json.dump(record, text, indent=2)

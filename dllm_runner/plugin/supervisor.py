@@ -1,4 +1,4 @@
-"""What the app starts. The job runs in a child process, while this one watches for Stop and for its sudden death.
+"""Runs a job in a child process, and watches for Stop and for the child's sudden death.
 
 The classic app sends no signal, and calls any job COMPLETE whose process has ended, also for lack of memory.
 """
@@ -14,7 +14,7 @@ from lab import dirs, storage
 
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import PACKAGE
-from dllm_runner.plugin.jobs import LabJob, open_job
+from dllm_runner.plugin.jobs import open_job
 
 POLL_SECONDS = 0.5
 
@@ -33,7 +33,10 @@ def main() -> int:
         stderr=subprocess.STDOUT,  # The classic app drops stderr.
     )
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    status = _wait(child, job)
+    while child.poll() is None and not job.stop_requested():
+        time.sleep(POLL_SECONDS)
+    child.terminate()
+    status = child.wait()
     if job.has_ended():
         return max(status, 0)
     if job.stop_requested() or status == -signal.SIGTERM:
@@ -41,13 +44,6 @@ def main() -> int:
         return 0
     job.fail(f"{_cause_of_death(status)} Finished answers are kept: queue the same task again to go on.")
     return 1
-
-
-def _wait(child: subprocess.Popen[bytes], job: LabJob) -> int:
-    while child.poll() is None and not job.stop_requested():
-        time.sleep(POLL_SECONDS)
-    child.terminate()
-    return child.wait()
 
 
 def _child_environment() -> dict[str, str]:

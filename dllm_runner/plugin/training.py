@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from werkzeug.utils import secure_filename
+
 from dllm_runner.events import Started
 from dllm_runner.options import Options
 from dllm_runner.plugin.provenance import PROVENANCE
-from dllm_runner.plugin.workspace import Workspace, adaptor_shelf, read_record
+from dllm_runner.plugin.workspace import Workspace, read_record
 
 Training = dict[str, Any]  # The trainer's form.
 
@@ -22,8 +24,7 @@ def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Trai
     """The latest training that shaped the weights: the adaptor's if there is one, else the model's."""
     if adaptor:
         # The trainer leaves no record beside an adaptor, and overwrites one of the same name.
-        folder = Path(adaptor)
-        return next((form for form in _finished_forms(workspace) if _saved_adaptor_in(form, folder)), None)
+        return next((form for form in _finished_forms(workspace) if _saved_adaptor_in(form, Path(adaptor))), None)
     form = read_record(Path(model, PROVENANCE)).get("parameters")
     return form if _is_the_trainers(form) else None
 
@@ -74,7 +75,7 @@ def _is_the_trainers(form: Any) -> bool:
 
 
 def _saved_adaptor_in(form: Training, folder: Path) -> bool:
-    place = (adaptor_shelf(form.get("model_name", "")), form.get("adaptor_name", "adaptor"))
+    place = (secure_filename(form.get("model_name", "")), form.get("adaptor_name", "adaptor"))
     return _is_on(form.get("lora")) and place == (folder.parent.name, folder.name)
 
 

@@ -41,7 +41,9 @@ class Workspace:
             home = self._home_of(folder)
             known_as = read_record(home / "index.json").get("model_id") if home else None
             return Model(str(folder), (known_as or folder.name, name, folder.name), home)
-        for home in self._model_folders(name):
+        # The classic app flattens an id, the current one nests it, and both give their own models a prefix.
+        flat, nested = [name.removeprefix("TransformerLab/")], name.split("/")
+        for home in (self._folder("models", *map(secure_filename, parts)) for parts in (flat, nested)):
             imported = _imported_from(home)
             # For a model that it downloaded from the Hub, the app keeps only a record here.
             if imported or (home / "config.json").is_file() or (home / "adapter_config.json").is_file():
@@ -52,15 +54,15 @@ class Workspace:
         """`name` is a folder, an adaptor of `model`, one of the app's models, or a Hub id."""
         if Path(name).expanduser().is_absolute():
             return str(Path(name).expanduser())
-        shelves = list(dict.fromkeys(map(adaptor_shelf, model.names if model else ())))
-        for shelf in shelves:
+        parents = list(dict.fromkeys(map(secure_filename, model.names if model else ())))
+        for parent in parents:
             for entry in (name, secure_filename(name)):  # The second is how the app files a download.
-                if (folder := self._folder("adaptors", shelf, entry)).is_dir():
+                if (folder := self._folder("adaptors", parent, entry)).is_dir():
                     return str(folder)
         source = self.find_model(name).source
         if "/" in source:
             return source
-        present = [path.name for shelf in shelves for path in (self.root / "adaptors" / shelf).glob("*/")]
+        present = [path.name for parent in parents for path in (self.root / "adaptors" / parent).glob("*/")]
         raise UserError(
             f"The adaptor {name!r} is not in the app{' for this model' if model else ''}.{did_you_mean(name, present)} "
             "Pick it again, or give the path of its folder in the field adaptor."
@@ -106,12 +108,6 @@ class Workspace:
         if self.is_remote:
             asyncio.run(storage.rm_tree(self._remote(folder)))
 
-    def _model_folders(self, name: str) -> Iterator[Path]:
-        """The classic app flattens an id, the current one nests it, and both give their own models a prefix."""
-        yield self._folder("models", secure_filename(name.removeprefix("TransformerLab/")))
-        if "/" in name:
-            yield self._folder("models", *map(secure_filename, name.split("/")))
-
     def _home_of(self, folder: Path) -> Path | None:
         models = self.root / "models"
         if folder.resolve().is_relative_to(models.resolve()) or folder.parent == models:
@@ -126,11 +122,6 @@ class Workspace:
 
     def _remote(self, local: Path) -> str:
         return storage.join(self._location, *local.relative_to(self.root).parts)
-
-
-def adaptor_shelf(model_name: str) -> str:
-    """The name of the folder that holds a model's adaptors."""
-    return secure_filename(model_name)
 
 
 def read_record(file: Path) -> Record:

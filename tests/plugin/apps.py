@@ -117,8 +117,8 @@ class App:
     def add_model(self, family, name=None):
         return Path(shutil.copytree(tiny.model(family), self.workspace / "models" / (name or f"tiny-{family}")))
 
-    def add_adaptor(self, family, shelf, name):
-        return Path(shutil.copytree(tiny.adaptor(family), self.workspace / "adaptors" / shelf / name))
+    def add_adaptor(self, family, parent, name):
+        return Path(shutil.copytree(tiny.adaptor(family), self.workspace / "adaptors" / parent / name))
 
     def create_job(self, **job_data):
         environment = self.environment | {"TFL_WORKSPACE_DIR": str(self.workspace)}

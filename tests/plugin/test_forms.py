@@ -7,13 +7,13 @@ import yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS
-from dllm_runner.plugin.fields import FIELDS, STOCK_FIELDS, name_fields, read_form
+from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
+from dllm_runner.plugin.fields import BUILTIN_FIELDS, FIELDS, name_fields, read_form
 from dllm_runner.plugin.forms import REGENERATE, render_forms
-from dllm_runner.plugin.builtin_template import is_stock_template, keep_stock_meaning, lost_stock_meaning
 from dllm_runner.recipes.suites import SUITES
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT
-from tests.plugin.test_jobs import STOCK_TEMPLATE
+from tests.plugin.test_jobs import BUILTIN_TEMPLATE
 
 MANIFEST = json.loads((ROOT / "index.json").read_text())
 TASK = yaml.safe_load((ROOT / "task.yaml").read_text())
@@ -28,11 +28,11 @@ def test_the_forms_follow_the_options(name):
     assert (ROOT / name).read_text() == render_forms()[name], f"{name} is out of date. Run: {REGENERATE}"
 
 
-def test_the_classic_form_replaces_the_stock_one():
+def test_the_classic_form_replaces_the_builtin_one():
     fields, hints = MANIFEST["parameters"], MANIFEST["parameters_ui"]
 
     assert (MANIFEST["uniqueId"], MANIFEST["name"]) == ("dllm_evaluator", "Diffusion LLM Evaluator")
-    assert set(list(fields)[: len(STOCK_TEMPLATE)]) == set(STOCK_TEMPLATE)
+    assert set(list(fields)[: len(BUILTIN_TEMPLATE)]) == set(BUILTIN_TEMPLATE)
     assert all(hints[name]["ui:help"] for name in fields)
     assert all("ui:widget" in hints[name] for name, field in fields.items() if "enum" in field), "the broken dropdown"
     assert [fields[name][end] for name in ("limit", "steps") for end in ("minimum", "maximum")] == [0.05, 1, 1, 2048]
@@ -57,7 +57,7 @@ def test_the_current_app_accepts_the_task():
 @pytest.mark.parametrize("form", [MANIFEST, TASK], ids=["classic", "current"])
 def test_an_untouched_form_sets_nothing(form):
     assert read_form(untouched(form)) == {}
-    assert not is_stock_template(untouched(form) | {"model_type": "llada"})
+    assert not is_builtin_template(untouched(form) | {"model_type": "llada"})
 
 
 def test_every_option_has_a_field():
@@ -98,19 +98,19 @@ def test_a_bad_value_is_named(saved):
         read_form(saved)
 
 
-def test_what_the_stock_plugin_ignored_for_llada_stays_ignored():
-    saved, notes = keep_stock_meaning(STOCK_TEMPLATE | {"temperature": 1, "num_fewshot": 3, "limit": 0}, "llada")
+def test_what_the_builtin_plugin_ignored_for_llada_stays_ignored():
+    saved, notes = keep_builtin_meaning(BUILTIN_TEMPLATE | {"temperature": 1, "num_fewshot": 3, "limit": 0}, "llada")
 
-    assert set(STOCK_FIELDS) - set(saved) == {"temperature", "top_p", "limit"}
+    assert set(BUILTIN_FIELDS) - set(saved) == {"temperature", "top_p", "limit"}
     assert len(notes) == 3
 
 
-def test_a_stock_template_saved_again_warns_that_zero_shots_means_none():
-    edited = untouched(MANIFEST) | STOCK_TEMPLATE
+def test_a_builtin_template_saved_again_warns_that_zero_shots_means_none():
+    edited = untouched(MANIFEST) | BUILTIN_TEMPLATE
 
-    assert not is_stock_template(edited)
-    assert "now means no examples" in lost_stock_meaning(edited)
-    assert lost_stock_meaning(untouched(MANIFEST) | {"num_fewshot": 0}) is None
+    assert not is_builtin_template(edited)
+    assert "now means no examples" in lost_builtin_meaning(edited)
+    assert lost_builtin_meaning(untouched(MANIFEST) | {"num_fewshot": 0}) is None
 
 
 def test_messages_name_fields_in_place_of_flags():

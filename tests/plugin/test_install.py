@@ -19,7 +19,7 @@ def names_in(folder):
 
 
 @pytest.mark.parametrize("store", ["src/transformerlab/plugins", "api/transformerlab/plugins"])
-def test_the_stock_plugin_is_replaced_by_a_clean_copy(tmp_path, monkeypatch, store):
+def test_the_builtin_plugin_is_replaced_by_a_clean_copy(tmp_path, monkeypatch, store):
     plugin = tmp_path / store / "dllm_evaluator"
     plugin.mkdir(parents=True)
     (plugin / "index.json").write_text(json.dumps({"uniqueId": "dllm_evaluator", "version": "0.0.5"}))

@@ -13,8 +13,8 @@ import yaml
 from tests import tiny
 from tests.plugin.apps import ROOT, Classic
 
-# As the stock plugin's form saved it, with only the task picked.
-STOCK_TEMPLATE = {
+# As the built-in plugin's form saved it, with only the task picked.
+BUILTIN_TEMPLATE = {
     "model_type": "llada", "tasks": [tiny.task("toy_colour")], "limit": 1, "steps": 128, "max_new_tokens": 128,
     "block_length": 32, "cfg_scale": 0, "temperature": 0, "top_p": 0.95, "mc_num": 1, "num_fewshot": 0,
     "apply_chat_template": False,
@@ -118,11 +118,11 @@ def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path)
     assert evaluation["parameters"]["adaptor"].endswith("tiny-llada/swap")
 
 
-def test_a_stock_template_keeps_its_meaning(tmp_path):
+def test_a_builtin_template_keeps_its_meaning(tmp_path):
     app = Classic(tmp_path / "app")
     rows = [{"question": f"What is {number} + 3?", "answer": str(number + 3)} for number in range(3)]
     task = write_task(tmp_path, "sums", rows, num_fewshot=2)
-    template = STOCK_TEMPLATE | {"tasks": [task], "cfg_scale": 2, "block_length": 8, "top_p": 0.5}
+    template = BUILTIN_TEMPLATE | {"tasks": [task], "cfg_scale": 2, "block_length": 8, "top_p": 0.5}
     foundation = {"foundation": "org/other", "adaptor": "newer"}
 
     job = app.run(model=app.add_model("dream"), template=template, foundation=foundation)
@@ -132,7 +132,7 @@ def test_a_stock_template_keeps_its_meaning(tmp_path):
     kept = {"num_fewshot": 2, "steps": 128, "max_new_tokens": 128, "block_length": 128, "cfg_scale": 0, "top_p": 0.5}
     assert {name: job.results["settings"]["sums"][name] for name in kept} == kept
     assert not job.results["partial"]
-    ignored = [line.split()[2] for line in job.log.splitlines() if line.startswith("Stock template:")]
+    ignored = [line.split()[2] for line in job.log.splitlines() if line.startswith("Old template:")]
     assert ignored == ["model_type", "num_fewshot", "block_length", "cfg_scale"]
     assert any("Foundation now has org/other with the adaptor newer" in text for text in job.results["warnings"])
 

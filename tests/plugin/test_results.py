@@ -94,10 +94,11 @@ def test_long_text_is_shortened_for_the_viewers(run):
 
 
 def test_jobs_that_end_together_all_reach_the_provenance(run, tmp_path):
+    (folder := tmp_path / "model").mkdir()
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: record_evaluation(run, str(number), tmp_path), range(8)))
+        list(pool.map(lambda number: record_evaluation(run, str(number), folder, tmp_path / "lock"), range(8)))
 
-    [file] = tmp_path.iterdir()
+    [file] = folder.iterdir()
     assert sorted(entry["job_id"] for entry in json.loads(file.read_text())["evaluations"]) == list("01234567")
 
 
@@ -105,7 +106,7 @@ def test_jobs_that_end_together_all_reach_the_provenance(run, tmp_path):
 def test_a_damaged_provenance_file_is_left_as_it_is(run, tmp_path, text):
     (tmp_path / "_tlab_provenance.json").write_text(text)
 
-    assert record_evaluation(run, "1", tmp_path).startswith("Warning: ")
+    assert record_evaluation(run, "1", tmp_path, tmp_path / "lock").startswith("Warning: ")
     assert (tmp_path / "_tlab_provenance.json").read_text() == text
 
 
@@ -116,9 +117,9 @@ def with_adaptor(run, name):
 def test_on_a_hub_base_the_record_goes_beside_the_adaptor(run, tmp_path):
     adaptor = shutil.copytree(tiny.adaptor("bert"), tmp_path / "mine")
 
-    line = record_evaluation(with_adaptor(run, str(adaptor)), "1", None)
+    line = record_evaluation(with_adaptor(run, str(adaptor)), "1", None, tmp_path / "lock")
 
     assert "beside the adaptor" in line
     [evaluation] = json.loads((adaptor / "_tlab_provenance.json").read_text())["evaluations"]
     assert evaluation["parameters"]["settings"]["prose"]["mc_num"] == 4
-    assert "No provenance" in record_evaluation(with_adaptor(run, "org/on-the-hub"), "1", None)
+    assert "No provenance" in record_evaluation(with_adaptor(run, "org/on-the-hub"), "1", None, tmp_path / "lock")

@@ -16,11 +16,11 @@ def write_record(folder, **record):
     return folder
 
 
-@pytest.mark.parametrize("shelf", ["the trainer's", "TransformerLab_fused", "fused"])
+@pytest.mark.parametrize("parent", ["the trainer's", "TransformerLab_fused", "fused"])
 @pytest.mark.parametrize("by_id", [False, True])
-def test_a_local_models_adaptor_is_found_under_each_of_its_names(current, workspace, shelf, by_id):
+def test_a_local_models_adaptor_is_found_under_each_of_its_names(current, workspace, parent, by_id):
     folder = write_record(current.add_model("bert", "fused"), model_id="TransformerLab/fused")
-    adaptor = current.add_adaptor("bert", secure_filename(str(folder)) if " " in shelf else shelf, "mine")
+    adaptor = current.add_adaptor("bert", secure_filename(str(folder)) if " " in parent else parent, "mine")
 
     model = workspace.find_model("TransformerLab/fused" if by_id else str(folder))
 

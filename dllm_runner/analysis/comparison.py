@@ -1,15 +1,13 @@
 """Compares runs document by document. docs/comparing.md describes the result."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dllm_runner.analysis.pairing import Difference, Documents, Side, difference
-from dllm_runner.analysis.runs import Results, Run, Sample, read_run
+from dllm_runner.analysis.pairing import Shared, Side, difference, load_side, shared_documents
+from dllm_runner.analysis.runs import Results, Run, read_run
 from dllm_runner.analysis.samples import answer_of, is_right, question_of
 from dllm_runner.analysis.scores import headline_tasks, higher_is_better, metrics_of, read_score, some_of
-from dllm_runner.analysis.statistics import FEWEST_CHANGES
 from dllm_runner.errors import UserError
 
 FORMAT_VERSION = 1
@@ -32,35 +30,6 @@ def compare(paths: Sequence[str | os.PathLike[str]], names: Sequence[str] = ()) 
     }
 
 
-def load_side(run: Run) -> Side:
-    documents: Documents = defaultdict(dict)
-    for sample in run.samples():
-        documents[sample["task"]][sample["doc_id"]] = sample
-    return Side(run.results, dict(documents))
-
-
-def shared_documents(baseline: Side, other: Side) -> dict[str, set[int]]:
-    """By task, the ids that stand for the same document in both runs."""
-    return {
-        task: {i for i, sample in ours.items() if i in theirs and _same_document(sample, theirs[i])}
-        for task, ours in baseline.documents.items()
-        if (theirs := other.documents.get(task))
-    }
-
-
-def verdict(change: Difference, higher_wins: bool | None) -> str:
-    if change.changed is not None and change.changed < FEWEST_CHANGES:
-        return "within noise" if change.changed else "identical"
-    if change.interval is None:
-        return "not tested"
-    if change.interval.holds(0):
-        return "within noise"
-    rose = change.interval.low > 0
-    if higher_wins is None:
-        return "higher" if rose else "lower"
-    return "better" if rose == higher_wins else "worse"
-
-
 def _distinct_names(runs: list[Run]) -> list[str]:
     for names in ([run.name for run in runs], [f"{run.folder.parent.name}/{run.name}" for run in runs]):
         if len(set(names)) == len(names):
@@ -73,37 +42,28 @@ def _describe(run: Run, name: str) -> dict[str, Any]:
     return {"name": name, "path": str(run.folder), "model": model.get("name"), "adaptor": adaptor.get("name")}
 
 
-def _same_document(ours: Sample, theirs: Sample) -> bool:
-    # Only the fields that both have: a task may add its own.
-    a, b = ours["doc"], theirs["doc"]
-    return all(a[field] == b[field] for field in a.keys() & b.keys())
-
-
 def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[str, Any]:
     shared = shared_documents(baseline, other)
     scores = list(_scores(baseline, other, shared))
     if not scores:
-        held = ("; ".join(headline_tasks(side.results)) or "no scores" for side in (baseline, other))
-        raise UserError(
-            "{} and {} have no score in common: one has {} and the other {}. Run both on the same task.".format(
-                *names, *held
-            )
-        )
+        ours, theirs = ("; ".join(headline_tasks(side.results)) or "no scores" for side in (baseline, other))
+        held = f"one has {ours} and the other {theirs}"
+        raise UserError(f"{' and '.join(names)} have no score in common: {held}. Run both on the same task.")
     leading = {score["task"]: score["metric"] for score in scores if score["primary"]}
     return {
         "baseline": names[0],
         "other": names[1],
         "scores": scores,
-        "flips": list(_flips(baseline, other, shared, leading)),
+        "flips": [flip for task, metric in leading.items() for flip in _flips(baseline, other, shared, task, metric)],
         "settings": _changed_settings(baseline.results, other.results),
         "warnings": list(_warnings(baseline, other, shared, names)),
     }
 
 
-def _scores(baseline: Side, other: Side, shared: dict[str, set[int]]) -> Iterator[dict[str, Any]]:
+def _scores(baseline: Side, other: Side, shared: Shared) -> Iterator[dict[str, Any]]:
     common = {name: values for name, values in baseline.results["results"].items() if metrics_of(other.results, name)}
     headlines = headline_tasks(baseline.results | {"results": common})
-    leader = baseline if "primary_metrics" in baseline.results else other  # Stock lm-eval names no headline metric.
+    leader = baseline if "primary_metrics" in baseline.results else other  # lm-eval names no headline metric.
     for task in sorted(common, key=lambda task: task not in headlines):
         both = set(metrics_of(baseline.results, task)) & set(metrics_of(other.results, task))
         changes = {
@@ -122,7 +82,7 @@ def _scores(baseline: Side, other: Side, shared: dict[str, set[int]]) -> Iterato
                 "other": change.other,
                 "difference": change.other - change.baseline,
                 "interval": change.interval and list(change.interval),
-                "verdict": verdict(change, higher_is_better(baseline.results, task, metric)),
+                "verdict": change.verdict(higher_is_better(baseline.results, task, metric)),
                 "method": change.method,
                 "documents": change.documents,
                 "gained": change.gained,
@@ -131,62 +91,53 @@ def _scores(baseline: Side, other: Side, shared: dict[str, set[int]]) -> Iterato
             }
 
 
-def _flips(
-    baseline: Side, other: Side, shared: dict[str, set[int]], metrics: dict[str, str]
-) -> Iterator[dict[str, Any]]:
-    for task, metric in metrics.items():
-        for doc_id in sorted(shared.get(task, ())):
-            before, after = baseline.documents[task][doc_id], other.documents[task][doc_id]
-            if {is_right(before, metric), is_right(after, metric)} == {True, False}:
-                yield {
-                    "task": task,
-                    "doc_id": doc_id,
-                    "metric": metric,
-                    "change": "gained" if is_right(after, metric) else "lost",
-                    "question": question_of(before),
-                    "baseline": answer_of(before, metric),
-                    "other": answer_of(after, metric),
-                }
+def _flips(baseline: Side, other: Side, shared: Shared, task: str, metric: str) -> Iterator[dict[str, Any]]:
+    for doc_id in sorted(shared.get(task, ())):
+        before, after = baseline.documents[task][doc_id], other.documents[task][doc_id]
+        if {is_right(before, metric), is_right(after, metric)} == {True, False}:
+            yield {
+                "task": task,
+                "doc_id": doc_id,
+                "metric": metric,
+                "change": "gained" if is_right(after, metric) else "lost",
+                "question": question_of(before),
+                "baseline": answer_of(before, metric),
+                "other": answer_of(after, metric),
+            }
 
 
 def _changed_settings(baseline: Results, other: Results) -> list[dict[str, Any]]:
     """Each change once, with the tasks that it applies to; none for one that concerns the whole run."""
-    # Stock lm-eval records less, and what it leaves out is unknown rather than different.
+    # lm-eval records less, and what it leaves out is unknown rather than different.
     both_ours = "format_version" in baseline and "format_version" in other
-
-    def changes(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        for name in ours | theirs:
-            if ours.get(name) != theirs.get(name) and (both_ours or (name in ours and name in theirs)):
-                yield {"name": name, "baseline": ours.get(name), "other": theirs.get(name)}
-
-    ours, theirs = _run_facts(baseline), _run_facts(other)
+    ours, theirs = _facts(baseline), _facts(other)
     for part in ("model", "adaptor"):
-        if ours.get(f"{part} digest", "unknown") == theirs.get(f"{part} digest"):
-            theirs[part] = ours[part]  # The same files under another name.
-    found: list[dict[str, Any]] = [change | {"tasks": []} for change in changes(ours, theirs)]
-    by_change: dict[str, dict[str, Any]] = {}
-    for task in baseline.get("settings", {}):
-        if task in other.get("settings", {}):
-            for change in changes(_task_facts(baseline, task), _task_facts(other, task)):
-                by_change.setdefault(repr(change), change | {"tasks": []})["tasks"].append(task)
-    return found + list(by_change.values())
+        if ours[None].get(f"{part} digest", "unknown") == theirs[None].get(f"{part} digest"):
+            theirs[None][part] = ours[None][part]  # The same files under another name.
+    changes: dict[str, dict[str, Any]] = {}
+    for task in (task for task in ours if task in theirs):
+        a, b = ours[task], theirs[task]
+        for name in a | b:
+            if a.get(name) != b.get(name) and (both_ours or name in a.keys() & b.keys()):
+                change = {"name": name, "baseline": a.get(name), "other": b.get(name), "tasks": []}
+                changes.setdefault(repr(change), change)["tasks"] += [task] if task else []
+    return list(changes.values())
 
 
-def _run_facts(results: Results) -> dict[str, Any]:
-    facts = {"model": None, "adaptor": None}
+def _facts(results: Results) -> dict[str | None, dict[str, Any]]:
+    """By task, and under None those of the whole run."""
+    facts: dict[str | None, dict[str, Any]] = {None: {"model": None, "adaptor": None}}
     for part in ("model", "adaptor", "environment"):
         for key, value in (results.get(part) or {}).items():
             if key not in ("path", "base"):
-                facts[part if key == "name" else f"{part} {key}"] = value
+                facts[None][part if key == "name" else f"{part} {key}"] = value
+    for task, settings in results.get("settings", {}).items():
+        facts[task] = {name: value for name, value in settings.items() if name != "exact"}
+        facts[task]["task version"] = results.get("versions", {}).get(task)
     return facts
 
 
-def _task_facts(results: Results, task: str) -> dict[str, Any]:
-    settings = {name: value for name, value in results["settings"][task].items() if name != "exact"}
-    return settings | {"task version": results.get("versions", {}).get(task)}
-
-
-def _warnings(baseline: Side, other: Side, shared: dict[str, set[int]], names: tuple[str, str]) -> Iterator[str]:
+def _warnings(baseline: Side, other: Side, shared: Shared, names: tuple[str, str]) -> Iterator[str]:
     for name, side, rest in ((names[0], baseline, other), (names[1], other, baseline)):
         if (status := side.results.get("status")) != "complete":
             yield f"{name} did not complete: its status is {status}."

@@ -1,4 +1,4 @@
-"""Translates what stock lm-eval writes under `--output_path` into our results and samples."""
+"""Translates what lm-eval writes under `--output_path` into our results and samples."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,44 +8,38 @@ RESULTS = "*_????-??-??T*.json"  # results_DATE.json, or NAME_DATE.json when the
 
 
 def sample_files(results_file: Path, results: dict[str, Any]) -> dict[str, Path]:
-    """By task. A run without `--log_samples` has none."""
     date = results_file.stem.rpartition("_")[2]
-    files = {task: results_file.with_name(f"samples_{task}_{date}.jsonl") for task in results["configs"]}
-    return {task: file for task, file in files.items() if file.exists()}
+    return {task: results_file.with_name(f"samples_{task}_{date}.jsonl") for task in results["configs"]}
 
 
-def convert_results(stock: dict[str, Any]) -> dict[str, Any]:
-    config = stock.get("config", {})
-    sizes = stock.get("n-samples", {})
+def convert_results(logged: dict[str, Any]) -> dict[str, Any]:
+    config = logged.get("config", {})
     return {
         "status": "complete",
-        "partial": any(size["effective"] < size["original"] for size in sizes.values()),
-        "results": stock["results"],
-        "group_subtasks": {name: tasks for name, tasks in stock.get("group_subtasks", {}).items() if tasks},
-        "n-samples": sizes,
-        "higher_is_better": stock.get("higher_is_better", {}),
-        "versions": stock.get("versions", {}),
-        "settings": {task: _settings(task_config, stock) for task, task_config in stock["configs"].items()},
+        "results": logged["results"],
+        "group_subtasks": {name: tasks for name, tasks in logged.get("group_subtasks", {}).items() if tasks},
+        **{part: logged.get(part, {}) for part in ("n-samples", "higher_is_better", "versions")},
+        "settings": {task: _settings(task_config, logged) for task, task_config in logged["configs"].items()},
         "model": {
-            "name": stock.get("model_name") or config.get("model"),
+            "name": logged.get("model_name") or config.get("model"),
             "family": f"lm-eval's {config.get('model')}",
             "dtype": str(config.get("model_dtype", "")).removeprefix("torch.") or None,
         },
-        "environment": {"lm_eval": stock.get("lm_eval_version"), "transformers": stock.get("transformers_version")},
+        "environment": {"lm_eval": logged.get("lm_eval_version"), "transformers": logged.get("transformers_version")},
     }
 
 
-def _settings(task_config: dict[str, Any], stock: dict[str, Any]) -> dict[str, Any]:
+def _settings(task_config: dict[str, Any], logged: dict[str, Any]) -> dict[str, Any]:
     """The settings that mean the same for any kind of model, under our names."""
     settings = {
         "output_type": task_config.get("output_type"),
         "repeats": task_config.get("repeats", 1),
         "num_fewshot": task_config.get("num_fewshot", 0),
-        "apply_chat_template": bool(stock.get("chat_template")),
-        "system_instruction": stock.get("system_instruction"),
+        "apply_chat_template": bool(logged.get("chat_template")),
+        "system_instruction": logged.get("system_instruction"),
     }
     if settings["apply_chat_template"]:
-        settings["fewshot_as_multiturn"] = bool(stock.get("fewshot_as_multiturn"))
+        settings["fewshot_as_multiturn"] = bool(logged.get("fewshot_as_multiturn"))
     generation = task_config.get("generation_kwargs") or {}
     for theirs, ours in {"max_gen_toks": "max_new_tokens", "until": "until", "temperature": "temperature"}.items():
         if theirs in generation:

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dllm_runner.analysis import statistics
-from dllm_runner.analysis.runs import Results, Sample
+from dllm_runner.analysis.runs import Results, Run, Sample
 from dllm_runner.analysis.scores import read_score, subtasks_of
 from dllm_runner.analysis.statistics import Interval, Values
 
 Documents = dict[str, dict[int, Sample]]  # By task, then by doc_id.
+Shared = dict[str, set[int]]  # By task, the ids of the documents that may be paired.
 
 
 class Side(NamedTuple):
+    """One of the two runs, with its samples in memory."""
+
     results: Results
     documents: Documents
 
@@ -31,6 +35,38 @@ class Difference:
     gained: int | None = None
     lost: int | None = None
 
+    def verdict(self, higher_wins: bool | None) -> str:
+        if self.changed is not None and self.changed < statistics.FEWEST_CHANGES:
+            return "within noise" if self.changed else "identical"
+        if self.interval is None:
+            return "not tested"
+        if self.interval.holds(0):
+            return "within noise"
+        rose = self.interval.low > 0
+        if higher_wins is None:
+            return "higher" if rose else "lower"
+        return "better" if rose == higher_wins else "worse"
+
+
+def load_side(run: Run) -> Side:
+    documents: Documents = {}
+    for sample in run.samples():
+        documents.setdefault(sample["task"], {})[sample["doc_id"]] = sample
+    return Side(run.results, documents)
+
+
+def shared_documents(baseline: Side, other: Side) -> Shared:
+    """By task, the ids whose documents agree in the fields that both runs have. A task may add fields of its own."""
+    return {
+        task: {i for i in ours.keys() & theirs.keys() if _agree(ours[i]["doc"], theirs[i]["doc"])}
+        for task, ours in baseline.documents.items()
+        if (theirs := other.documents.get(task))
+    }
+
+
+def _agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    return all(a[field] == b[field] for field in a.keys() & b.keys())
+
 
 class _Formula(NamedTuple):
     """A score as `finish(sum of numerators / sum of denominators)`, which covers most of lm-eval's."""
@@ -39,28 +75,19 @@ class _Formula(NamedTuple):
     finish: Callable[[Any], Any] = lambda ratio: ratio
 
 
-def _one(value: Any) -> tuple[float, float]:
-    return float(value), 1.0
-
-
-def _pair(value: Any) -> tuple[float, float]:
-    loglikelihood, length = value
-    return float(loglikelihood), float(length)
-
-
-_MEAN = _Formula(_one)
+_MEAN = _Formula(lambda value: (value, 1))
 _FORMULAS = (
     _MEAN,
-    _Formula(_one, lambda ratio: np.exp(-ratio)),  # perplexity
-    _Formula(_pair, lambda ratio: np.exp(-ratio)),  # word_perplexity, byte_perplexity
-    _Formula(_pair, lambda ratio: -ratio / math.log(2)),  # bits_per_byte
+    _Formula(_MEAN.terms, lambda ratio: np.exp(-ratio)),  # perplexity
+    _Formula(tuple, lambda ratio: np.exp(-ratio)),  # word_perplexity, byte_perplexity
+    _Formula(tuple, lambda ratio: -ratio / math.log(2)),  # bits_per_byte
     _Formula(lambda checks: (sum(checks), len(checks))),  # IFEval's instruction level
 )
 
 
 @dataclass(frozen=True)
 class _Aggregation:
-    """How the documents make up a score. Results do not record it, so it is found by trial."""
+    """How the documents make up a score. The right one is that which reproduces the reported score."""
 
     parts: tuple[tuple[str, str], ...]  # Task and metric.
     formula: _Formula
@@ -71,7 +98,9 @@ class _Aggregation:
         by_task: dict[str, Values] = {}
         for task, metric in self.parts:
             terms = np.array([self.formula.terms(documents[task][i]["metrics"][metric]) for i in ids[task]], float)
-            by_task[task] = by_task.get(task, 0) + terms.reshape(-1, 2) / (1 if self.by_size else len(terms) or 1)
+            by_task[task] = by_task.get(task, 0) + terms.reshape(len(terms), 2) / (
+                1 if self.by_size else len(terms) or 1
+            )
         return np.concatenate(list(by_task.values()))
 
     def score(self, terms: Values) -> Any:
@@ -94,23 +123,20 @@ class _Aggregation:
         return math.isclose(self.score(terms), reported, rel_tol=1e-6, abs_tol=1e-9)
 
 
-def difference(baseline: Side, other: Side, shared: dict[str, set[int]], task: str, metric: str) -> Difference | None:
-    """None when either run has no finite score. `shared` holds, by task, the documents that may be paired."""
+def difference(baseline: Side, other: Side, shared: Shared, task: str, metric: str) -> Difference | None:
+    """None when either run has no finite score."""
     before, after = (read_score(side.results, task, metric) for side in (baseline, other))
     if before.value is None or after.value is None:
         return None
     summary = baseline.results.get("summaries", {}).get(task)
-    parts = tuple(map(tuple, summary or [(leaf, metric) for leaf in subtasks_of(baseline.results, task)]))
-    for by_size in (False,) if summary else (True, False):
-        for formula in _FORMULAS:
-            aggregation = _Aggregation(parts, formula, by_size)
-            if aggregation.reproduces(baseline, before.value) and aggregation.reproduces(other, after.value):
-                ours, theirs = (aggregation.scored_ids(baseline.documents), aggregation.scored_ids(other.documents))
-                ids = {leaf: sorted(shared.get(leaf, set()).intersection(ours[leaf], theirs[leaf])) for leaf in ours}
-                if any(ids.values()):
-                    return _paired(
-                        aggregation, aggregation.terms(baseline.documents, ids), aggregation.terms(other.documents, ids)
-                    )
+    parts = tuple(map(tuple, summary or [(subtask, metric) for subtask in subtasks_of(baseline.results, task)]))
+    for by_size, formula in product((False,) if summary else (True, False), _FORMULAS):
+        aggregation = _Aggregation(parts, formula, by_size)
+        if aggregation.reproduces(baseline, before.value) and aggregation.reproduces(other, after.value):
+            ours, theirs = aggregation.scored_ids(baseline.documents), aggregation.scored_ids(other.documents)
+            ids = {name: sorted(shared.get(name, set()).intersection(ours[name], theirs[name])) for name in ours}
+            if any(ids.values()):
+                return _paired(aggregation, *(aggregation.terms(side.documents, ids) for side in (baseline, other)))
 
     interval = None
     if before.stderr and after.stderr:

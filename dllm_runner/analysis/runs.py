@@ -1,8 +1,8 @@
-"""Opens a finished run, ours or stock lm-eval's, in the shape that docs/run-folder.md describes."""
+"""Opens a finished run, ours or lm-eval's, in the shape that docs/run-folder.md describes."""
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,34 +20,29 @@ class Run:
     name: str
     folder: Path
     results: Results
-    samples: Callable[[], Iterator[Sample]]  # Reads afresh each time: all of MMLU is 50 MB of prompts.
+    sample_files: dict[str, Path] | None = None  # Those of lm-eval, by task.
+
+    def samples(self) -> Iterator[Sample]:
+        """Reads afresh each time: all of MMLU is 50 MB of prompts."""
+        if self.sample_files is None:
+            yield from _read_lines(self.folder / "samples.jsonl")
+        for task, file in (self.sample_files or {}).items():
+            yield from lm_eval_format.convert_samples(task, _read_lines(file))
 
 
 def read_run(path: str | os.PathLike[str]) -> Run:
-    """`path` is a run folder, a stock `--output_path`, or the results file inside either."""
+    """`path` is a run folder, lm-eval's `--output_path`, or the results file inside either."""
     path = Path(path).expanduser().resolve()
     file = _results_file(path)
-    results = _read_object(file)
-    is_stock = "format_version" not in results and "configs" in results
-    if not is_stock:
-        check_version(results.get("format_version"), file)
+    results = _parsed(file.read_bytes(), f"{file} is not a results file. Name the --output folder of a run.")
+    if "format_version" not in results and results.keys() >= {"configs", "results"}:
+        name = file.parent.name if path == file else path.name
+        files = lm_eval_format.sample_files(file, results)
+        return Run(name, file.parent, lm_eval_format.convert_results(results), files)
+    check_version(results.get("format_version"), file)
     if not isinstance(results.get("results"), dict):
         raise UserError(f"{file} holds no scores. Name the --output folder of a run.")
-    folder = file.parent
-    if is_stock:
-        logs = lm_eval_format.sample_files(file, results)
-        return Run(
-            folder.name if path == file else path.name,
-            folder,
-            lm_eval_format.convert_results(results),
-            lambda: (
-                sample
-                for task, log in logs.items()
-                for sample in lm_eval_format.convert_samples(task, _read_lines(log))
-            ),
-        )
-    samples = folder / "samples.jsonl"
-    return Run(folder.name, folder, results, lambda: _read_lines(samples) if samples.exists() else iter(()))
+    return Run(file.parent.name, file.parent, results)
 
 
 def _results_file(path: Path) -> Path:
@@ -66,19 +61,17 @@ def _results_file(path: Path) -> Path:
     return found[0]
 
 
-def _read_object(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{file} is not a results file: {error}. Name the --output folder of a run.") from None
-
-
 def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    with file.open("rb") as lines:
-        for number, line in enumerate(lines, start=1):
-            if not line.strip():
-                continue
-            try:
-                yield dict(json.loads(line))
-            except (TypeError, ValueError):
-                raise UserError(f"Line {number} of {file} is damaged. Run the evaluation again.") from None
+    """A run of lm-eval without `--log_samples` has no such file."""
+    if file.exists():
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                if line.strip():
+                    yield _parsed(line, f"Line {number} of {file} is damaged. Run the evaluation again.")
+
+
+def _parsed(text: bytes, complaint: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (TypeError, ValueError) as error:
+        raise UserError(complaint) from error

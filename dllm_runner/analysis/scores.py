@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,23 +35,23 @@ class Score:
 
 def read_score(results: Results, task: str, metric: str) -> Score:
     values = results["results"][task]
-    leaves = subtasks_of(results, task)
-    sizes = [results.get("n-samples", {}).get(leaf, {}) for leaf in leaves]
+    subtasks = subtasks_of(results, task)
+    sizes = [results.get("n-samples", {}).get(subtask, {}) for subtask in subtasks]
     marks = []
     if any(size.get("effective", 0) < size.get("original", 0) for size in sizes):
         marks.append("partial")
-    if not all(results.get("settings", {}).get(leaf, {}).get("exact", True) for leaf in leaves):
+    if not all(results.get("settings", {}).get(subtask, {}).get("exact", True) for subtask in subtasks):
         marks.append("approximate")
     if bound := results.get("bounds", {}).get(task, {}).get(metric.partition(",")[0]):
         marks.insert(0, bound)
-    return Score(
-        task,
-        metric,
-        _finite(values[metric]),
-        _finite(values.get(stderr_key(metric))),
-        sum(size.get("effective", 0) for size in sizes),
-        tuple(marks),
-    )
+    documents = sum(size.get("effective", 0) for size in sizes)
+    value, stderr = _finite(values[metric]), _finite(values.get(stderr_key(metric)))
+    return Score(task, metric, value, stderr, documents, tuple(marks))
+
+
+def scores_of(results: Results, task: str) -> list[Score]:
+    """The headline first."""
+    return [read_score(results, task, metric) for metric in metrics_of(results, task)]
 
 
 def stderr_key(metric: str) -> str:
@@ -69,7 +69,7 @@ def subtasks_of(results: Results, name: str) -> list[str]:
     """The tasks whose documents a score is made from."""
     members = results.get("group_subtasks", {}).get(name)
     members = members or [task for task, _ in results.get("summaries", {}).get(name, ())]
-    return list(dict.fromkeys(leaf for member in members for leaf in subtasks_of(results, member))) or [name]
+    return list(dict.fromkeys(subtask for member in members for subtask in subtasks_of(results, member))) or [name]
 
 
 def is_finished(results: Results, name: str) -> bool:
@@ -123,6 +123,14 @@ class Notation:
 
     def changes(self, interval: Sequence[float] | None) -> str:
         return " to ".join(map(self.change, interval or ()))
+
+
+def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    """The second of each pair, under the first."""
+    groups: dict[Any, list[Any]] = {}
+    for key, member in pairs:
+        groups.setdefault(key, []).append(member)
+    return groups
 
 
 def some_of(tasks: Sequence[str]) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy  # Loads each part when first used. A single run needs only `special`: `stats` takes most of a second.
+import scipy  # Loads `stats` when first used, which takes most of a second.
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
 
-TAIL = 0.025
+LEVEL = 0.95
+TAIL = (1 - LEVEL) / 2
 RESAMPLES = 2000
 FEWEST_CHANGES = 6  # Five documents all change the same way by chance 1 time in 16.
 FEWEST_TO_RESAMPLE = 10  # Below this, a bootstrap interval is far too narrow.
@@ -26,17 +27,13 @@ class Interval(NamedTuple):
 
 def share_interval(right: int, documents: int) -> Interval:
     """Wilson's interval, which keeps its width at 0% and 100%."""
-    z = float(scipy.special.ndtri(1 - TAIL))
-    centre, reach = right + z**2 / 2, z * math.sqrt(right * (documents - right) / documents + z**2 / 4)
-    low, high = ((centre + sign * reach) / (documents + z**2) for sign in (-1, 1))
-    return Interval(low if right else 0.0, high if right < documents else 1.0)
+    return Interval(*map(float, scipy.stats.binomtest(right, documents).proportion_ci(LEVEL, "wilson")))
 
 
 def stderr_interval(value: float, stderr: float, documents: int) -> Interval | None:
     if documents < 2 or stderr <= 0:
         return None
-    reach = float(scipy.special.stdtrit(documents - 1, 1 - TAIL)) * stderr
-    return Interval(value - reach, value + reach)
+    return Interval(*map(float, scipy.stats.t.interval(LEVEL, documents - 1, value, stderr)))
 
 
 def flips_interval(gained: int, lost: int, documents: int) -> Interval:
@@ -69,7 +66,7 @@ def paired_mean_interval(before: Values, after: Values) -> Interval | None:
     """The paired t interval. Changes that are all alike say nothing about their spread."""
     if np.ptp(after - before) < 1e-12:
         return None
-    return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(1 - 2 * TAIL)))
+    return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(LEVEL)))
 
 
 def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents: int) -> Interval | None:
@@ -81,7 +78,7 @@ def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents:
         lambda rows, axis: change(rows.astype(np.int64)),
         n_resamples=RESAMPLES,
         batch=100,
-        confidence_level=1 - 2 * TAIL,
+        confidence_level=LEVEL,
         method="percentile",
         random_state=0,
     ).confidence_interval

@@ -7,7 +7,7 @@ from typing import Any
 from dllm_runner.analysis.samples import as_text
 from dllm_runner.analysis.scores import Notation, metric_label, some_of
 from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table
+from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
 from dllm_runner.report.pages import write_page
 
 FIRST_FLIPS = 10
@@ -22,11 +22,7 @@ _VERDICTS = {
 
 def verdict_lines(comparison: dict[str, Any]) -> list[str]:
     """For a log: a sentence for each headline score, then the warnings."""
-    return [
-        line
-        for pair in comparison["comparisons"]
-        for line in (*_sentences(pair), *(f"Warning: {warning}" for warning in pair["warnings"]))
-    ]
+    return [line for pair in comparison["comparisons"] for line in to_lines(_conclusions(pair))]
 
 
 def write_comparison_page(comparison: dict[str, Any], path: Path) -> None:
@@ -39,8 +35,7 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
     yield Table(("Run", "Model", "Adaptor"), runs)
     for pair in comparison["comparisons"]:
         yield Heading(f"{pair['other']} against {pair['baseline']}")
-        yield from map(Paragraph, _sentences(pair))
-        yield from (Paragraph(warning, warning=True) for warning in pair["warnings"])
+        yield from _conclusions(pair)
         headlines = [score for score in pair["scores"] if score["headline"]]
         shares = [score for score in headlines if score["interval"] and _notation(score).percent]
         if plot and shares:
@@ -60,7 +55,7 @@ def _notation(score: dict[str, Any]) -> Notation:
     return Notation(score["metric"], score["baseline"], score["other"])
 
 
-def _sentences(pair: dict[str, Any]) -> Iterator[str]:
+def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
     for score in pair["scores"]:
         if not (score["headline"] and score["primary"]):
             continue
@@ -71,7 +66,8 @@ def _sentences(pair: dict[str, Any]) -> Iterator[str]:
             facts.append(f"95% interval of the difference {write.changes(score['interval'])}")
         facts += [f"{score['documents']:,} documents" if score["documents"] else "unpaired", *score["marks"]]
         claim = claim.format(other=pair["other"], baseline=pair["baseline"], verdict=score["verdict"])
-        yield f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}."
+        yield Paragraph(f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}.")
+    yield from (Paragraph(warning, warning=True) for warning in pair["warnings"])
 
 
 def _score_table(pair: dict[str, Any], scores: list[dict[str, Any]], **style: Any) -> Table:

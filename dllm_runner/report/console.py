@@ -3,22 +3,21 @@
 import json
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from rich import progress
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from dllm_runner import events
+from dllm_runner.analysis.scores import grouped, some_of
 from dllm_runner.answers import describe_speed
-from dllm_runner.report.plain_text import printable
-from dllm_runner.report.published import published_lines
-from dllm_runner.report.score_rows import ScoreRow, score_rows
+from dllm_runner.report.layout import Block, Paragraph, Table, print_blocks, to_lines
+from dllm_runner.report.published import published_blocks
+from dllm_runner.report.score_rows import score_rows
 
 _QUIET_SECONDS = 5.0  # After this long with no line, a log says how far the slow sample has come.
 _EXCERPT = 60
@@ -29,13 +28,20 @@ def console_listener() -> Iterator[events.Listener]:
     if not sys.stdout.isatty():
         yield PlainLog(partial(print, flush=True))
         return
-    columns = (
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-    )
-    with progress.Progress(*columns, console=Console(highlight=False), transient=True) as bar:
-        yield _TerminalLog(bar)
+    description = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), description
+    with progress.Progress(*columns, console=Console(), transient=True) as bar:
+        yield partial(_show_on_terminal, bar, bar.add_task("starting", total=None))
+
+
+def _show_on_terminal(bar: progress.Progress, row: progress.TaskID, event: events.Event) -> None:
+    state = event.progress if isinstance(event, events.Scored) else event
+    if isinstance(state, events.Progress):
+        bar.update(row, total=1, completed=state.fraction, description=_progress_line(state))
+    if isinstance(event, events.Finished):
+        bar.stop()
+    if not isinstance(event, events.Progress):
+        print_blocks(_blocks(event), bar.console)
 
 
 class PlainLog:
@@ -47,49 +53,30 @@ class PlainLog:
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Progress) and time.monotonic() - self._last_line < _QUIET_SECONDS:
             return
-        for line in describe(event):
+        for line in to_lines(_blocks(event)):
             self._write(line)
         self._last_line = time.monotonic()
 
 
-class _TerminalLog:
-    def __init__(self, bar: progress.Progress) -> None:
-        self._bar, self._task = bar, bar.add_task("starting", total=None)
-
-    def __call__(self, event: events.Event) -> None:
-        state = event.progress if isinstance(event, events.Scored) else event
-        if isinstance(state, events.Progress):
-            self._bar.update(self._task, total=1, completed=state.fraction, description=_progress_line(state))
-        if isinstance(event, events.Finished):
-            self._bar.stop()
-            self._bar.console.print(_table(event.results))
-            self._print(_closing_lines(event), "")
-        elif not isinstance(event, events.Progress):
-            self._print(describe(event), {events.Warned: "yellow", events.TaskFailed: "red"}.get(type(event), ""))
-
-    def _print(self, lines: Iterable[str], style: str) -> None:
-        for line in lines:
-            self._bar.console.print(Text(printable(line), style), soft_wrap=True)
-
-
-def describe(event: events.Event) -> list[str]:
-    """An event as lines that are safe to print."""
+def _blocks(event: events.Event) -> Iterator[Block]:
     match event:
-        case events.Note(text):
-            lines = [text]
-        case events.Warned(text):
-            lines = [f"Warning: {text}"]
+        case events.Note(text) | events.Warned(text):
+            yield Paragraph(text, warning=isinstance(event, events.Warned))
         case events.TaskFailed(task, message):
-            lines = f"Failed: {task}: {message}".splitlines()
+            yield from (Paragraph(line, colour="red") for line in f"Failed: {task}: {message}".splitlines())
         case events.Started():
-            lines = list(_opening_lines(event))
+            yield from map(Paragraph, _opening_lines(event))
         case events.Progress():
-            lines = [_progress_line(event)]
+            yield Paragraph(_progress_line(event))
         case events.Scored():
-            lines = [_sample_line(event)]
-        case events.Finished():
-            lines = [*map(_score_line, score_rows(event.results)), *_closing_lines(event)]
-    return [printable(line) for line in lines]
+            yield Paragraph(_sample_line(event))
+        case events.Finished(results):
+            yield _score_table(results)
+            for task, cost in results["cost"].items():
+                if cost.get("tokens_per_second") is not None:
+                    yield Paragraph(f"{task}: {describe_speed(cost, results['environment'].get('replicas', 1))}")
+            yield from published_blocks(results)
+            yield Paragraph(_closing_line(event))
 
 
 def _opening_lines(event: events.Started) -> Iterator[str]:
@@ -98,12 +85,13 @@ def _opening_lines(event: events.Started) -> Iterator[str]:
     yield f"Model: {model['name']} ({model['family']}, {model['dtype']}{quantised})"
     if event.adaptor:
         yield f"Adaptor: {event.adaptor['name']}"
-    tasks_by_settings = defaultdict(list)
-    for task, settings in event.settings.items():
-        shown = {name: value for name, value in settings.items() if value is not None and not name.endswith("digest")}
-        tasks_by_settings[" ".join(f"{name}={json.dumps(value)}" for name, value in shown.items())].append(task)
-    for line, tasks in tasks_by_settings.items():
-        yield f"Settings for {', '.join(tasks[:3])}{f' and {len(tasks) - 3} more' if len(tasks) > 3 else ''}: {line}"
+    for line, tasks in grouped((_settings_line(settings), task) for task, settings in event.settings.items()).items():
+        yield f"Settings for {some_of(tasks)}: {line}"
+
+
+def _settings_line(settings: dict[str, Any]) -> str:
+    shown = {name: value for name, value in settings.items() if value is not None and not name.endswith("digest")}
+    return " ".join(f"{name}={json.dumps(value)}" for name, value in shown.items())
 
 
 def _progress_line(state: events.Progress) -> str:
@@ -127,31 +115,19 @@ def _sample_line(event: events.Scored) -> str:
     return line
 
 
-def _score_line(row: ScoreRow) -> str:
-    stderr = "" if row.stderr is None else f" +/- {_number(row.stderr)}"
-    notes = f" ({', '.join(row.notes)})" if row.notes else ""
-    return f"{'  ' * row.depth}{row.task}  {row.metric.removesuffix(',none')}  {_number(row.score)}{stderr}{notes}"
-
-
-def _table(results: dict[str, Any]) -> Table:
-    table = Table(
-        "Task", "Metric", *(Column(title, justify="right") for title in ("Score", "Std. error", "Documents")), "Notes"
-    )
+def _score_table(results: dict[str, Any]) -> Table:
+    rows, lines = [], []
     for row in score_rows(results):
-        stderr = "" if row.stderr is None else _number(row.stderr)
-        cells = ["  " * row.depth + row.task, row.metric.removesuffix(",none"), _number(row.score), stderr]
-        cells += [str(row.documents or ""), ", ".join(row.notes)]
-        is_headline = row.metric == results["primary_metrics"].get(row.task)
-        table.add_row(*(Text(printable(cell)) for cell in cells), style="bold" if is_headline else "")
-    return table
+        cells = "  " * row.depth + row.task, row.metric.removesuffix(",none"), _number(row.score)
+        stderr, notes = "" if row.stderr is None else _number(row.stderr), ", ".join(row.notes)
+        rows.append((*cells, stderr, str(row.documents or ""), notes))
+        lines.append("  ".join(cells) + (stderr and f" +/- {stderr}") + (notes and f" ({notes})"))
+    columns = ("Task", "Metric", "Score", "Std. error", "Documents", "Notes")
+    return Table(columns, rows, numeric=(2, 3, 4), log_lines=lines)
 
 
-def _closing_lines(event: events.Finished) -> Iterator[str]:
+def _closing_line(event: events.Finished) -> str:
     results = event.results
-    for task, cost in results["cost"].items():
-        if cost.get("tokens_per_second") is not None:
-            yield f"{task}: {describe_speed(cost, results['environment'].get('replicas', 1))}"
-    yield from published_lines(results)
     outcome = {
         "complete": "Complete",
         "stopped": "Stopped" + (" (the same command resumes)" if event.output else ""),
@@ -159,22 +135,11 @@ def _closing_lines(event: events.Finished) -> Iterator[str]:
     }[results["status"]]
     warnings = f", with {count} warning{'s' * (count > 1)}" if (count := len(results["warnings"])) else ""
     where = f" Results: {event.output}" if event.output else ""
-    yield f"{outcome} after {_duration(results['seconds'])}{warnings}.{where}"
+    return f"{outcome} after {timedelta(seconds=round(results['seconds']))}{warnings}.{where}"
 
 
 def _time_left(state: events.Progress, separator: str) -> str:
-    return "" if state.seconds_left is None else f"{separator}{_duration(state.seconds_left)} left"
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m"
-        if minutes >= 60
-        else f"{minutes}m {seconds:02}s"
-        if minutes
-        else f"{seconds}s"
-    )
+    return "" if state.seconds_left is None else f"{separator}{timedelta(seconds=round(state.seconds_left))} left"
 
 
 def _number(value: Any) -> str:

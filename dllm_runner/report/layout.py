@@ -1,13 +1,12 @@
-"""Headings, sentences and tables that can be shown in a terminal, as Markdown or in a page."""
+"""Headings, sentences and tables that can be shown in a terminal, in a log, as Markdown or in a page."""
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rich import box
+from rich import box, table
 from rich.console import Console
-from rich.table import Table as RichTable
 from rich.text import Text
 
 from dllm_runner.report.plain_text import printable
@@ -22,6 +21,10 @@ class Heading:
 class Paragraph:
     text: str
     warning: bool = False
+    colour: str = ""  # On a terminal.
+
+    def __str__(self) -> str:
+        return f"Warning: {self.text}" if self.warning else self.text
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Table:
     title: str = ""
     numeric: Sequence[int] = ()  # Columns to align to the right.
     folded: bool = False  # Long or secondary: closed in a page, and left out elsewhere.
+    log_lines: Sequence[str] = ()  # What stands for the table in a log.
 
 
 @dataclass(frozen=True)
@@ -44,26 +48,30 @@ class Plot:
 Block = Heading | Paragraph | Table | Plot
 
 
-def print_blocks(blocks: Iterable[Block]) -> None:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+def print_blocks(blocks: Iterable[Block], console: Console | None = None) -> None:
+    console = console or Console(width=None if sys.stdout.isatty() else 160)
     for block in blocks:
         if isinstance(block, Heading):
-            console.print()
-            console.print(_plain(block.text, "bold"))
+            console.print(Text("\n") + _plain(block.text, "bold"))
         elif isinstance(block, Paragraph):
-            text = f"Warning: {block.text}" if block.warning else block.text
-            console.print(_plain(text, "yellow" if block.warning else ""), soft_wrap=True)
+            console.print(_plain(str(block), "yellow" if block.warning else block.colour), soft_wrap=True)
         elif isinstance(block, Table) and not block.folded:
-            table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+            title = _plain(block.title, "italic")
+            grid = table.Table(title=title, title_justify="left", box=box.MINIMAL, pad_edge=False)
             for index, column in enumerate(block.columns):
-                table.add_column(_plain(column), justify="right" if index in block.numeric else "left", overflow="fold")
+                grid.add_column(_plain(column), justify="right" if index in block.numeric else "left", overflow="fold")
             for row in block.rows:
-                table.add_row(*map(_plain, row))
-            console.print()
-            if block.title:
-                console.print(_plain(block.title, "italic"))
-            console.print(table)
-            console.print()
+                grid.add_row(*map(_plain, row))
+            console.print(grid)
+
+
+def to_lines(blocks: Iterable[Block]) -> Iterator[str]:
+    """For a log, which may wrap lines and so cannot hold a table."""
+    for block in blocks:
+        if isinstance(block, Heading | Paragraph):
+            yield printable(block.text if isinstance(block, Heading) else str(block))
+        elif isinstance(block, Table):
+            yield from map(printable, block.log_lines)
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dllm_runner.analysis.runs import Results
-from dllm_runner.analysis.scores import Notation, metric_label
+from dllm_runner.analysis.scores import Notation, grouped, metric_label
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 
 _NOISE = {True: "within noise", False: "beyond noise", None: "not tested"}
@@ -25,12 +25,10 @@ def published_blocks(results: Results) -> Iterator[Block]:
         )
         for task, entry in recipe["scores"].items()
     ]
-    yield Table(("Task", "Metric", "This run", "Published", "Gap", "Verdict"), rows, numeric=(2, 3, 4))
+    lines = ["{} {}: {} against the published {} ({}, {})".format(*row) for row in rows]
+    yield Table(("Task", "Metric", "This run", "Published", "Gap", "Verdict"), rows, numeric=(2, 3, 4), log_lines=lines)
 
-    tasks_of: dict[str, list[str]] = {}
-    for task, entry in recipe["scores"].items():
-        for deviation in entry["deviations"]:
-            tasks_of.setdefault(deviation, []).append(task)
+    tasks_of = grouped((text, task) for task, entry in recipe["scores"].items() for text in entry["deviations"])
     for deviation, tasks in tasks_of.items():
         where = "" if len(tasks) == len(recipe["scores"]) else f" in {', '.join(tasks)}"
         yield Paragraph(f"Deviation{where}: {deviation}")
@@ -38,14 +36,3 @@ def published_blocks(results: Results) -> Iterator[Block]:
         yield Paragraph("No deviation from the recipe.")
     sources = dict.fromkeys(entry["source"] for entry in recipe["scores"].values() if entry["source"])
     yield from (Paragraph(f"Source: {source}") for source in sources)
-
-
-def published_lines(results: Results) -> list[str]:
-    """The same for a log."""
-    lines = []
-    for block in published_blocks(results):
-        if isinstance(block, Table):
-            lines += ["{} {}: {} against the published {} ({}, {})".format(*row) for row in block.rows]
-        elif isinstance(block, Paragraph):
-            lines.append(block.text)
-    return lines

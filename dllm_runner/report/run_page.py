@@ -7,15 +7,7 @@ from typing import Any
 
 from dllm_runner.analysis.runs import Results, read_run
 from dllm_runner.analysis.samples import as_text
-from dllm_runner.analysis.scores import (
-    Notation,
-    headline_tasks,
-    is_share,
-    metric_label,
-    metrics_of,
-    read_score,
-    some_of,
-)
+from dllm_runner.analysis.scores import Notation, grouped, headline_tasks, is_share, metric_label, scores_of, some_of
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
@@ -80,13 +72,13 @@ def _scores(results: Results) -> Iterator[Block]:
         return
     yield Heading("Scores")
     yield _score_table(results, headlines)
-    if parts := [task for task in results["results"] if task not in headlines and metrics_of(results, task)]:
+    if parts := [task for task in results["results"] if task not in headlines and scores_of(results, task)]:
         yield _score_table(results, parts, title=f"All {len(parts)} subtasks and subgroups", folded=True)
 
     published = (results.get("recipe") or {}).get("scores", {})
     bars = []
     for task in headlines:
-        score = read_score(results, task, metrics_of(results, task)[0])
+        score = scores_of(results, task)[0]
         if score.value is not None and is_share(score.metric, score.value):
             entry = published.get(task, {})
             theirs = entry["published"] if entry.get("metric") == score.metric else None
@@ -99,11 +91,10 @@ def _scores(results: Results) -> Iterator[Block]:
 def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:
     rows = []
     for task in tasks:
-        for position, metric in enumerate(metrics_of(results, task)):
-            score = read_score(results, task, metric)
-            write = Notation(metric, score.value)
+        for position, score in enumerate(scores_of(results, task)):
+            write = Notation(score.metric, score.value)
             figures = write.score(score.value), ", ".join(score.marks), write.scores(score.interval)
-            rows.append(("" if position else task, metric_label(metric), *figures, f"{score.documents:,}"))
+            rows.append(("" if position else task, metric_label(score.metric), *figures, f"{score.documents:,}"))
     return Table(("Task", "Metric", "Score", "", "95% interval", "Documents"), rows, numeric=(2, 4, 5), **style)
 
 
@@ -126,11 +117,8 @@ def _cost(results: Results) -> Iterator[Block]:
         )
         for task, cost in costs.items()
     ]
-    columns = (
-        "Task",
-        *(title for title, _ in _COSTS.values()),
-        *(name.replace("_", " ").capitalize() for name in counted),
-    )
+    titles = [title for title, _ in _COSTS.values()] + [name.replace("_", " ").capitalize() for name in counted]
+    columns = ("Task", *titles)
     folded = len(rows) > 12
     yield Table(columns, rows, "By task" if folded else "", numeric=range(1, len(columns)), folded=folded)
 
@@ -138,16 +126,9 @@ def _cost(results: Results) -> Iterator[Block]:
 def _setup(results: Results) -> Iterator[Block]:
     yield Heading("Settings and environment")
     settings = results.get("settings", {})
-    tasks_with: dict[str, dict[str, list[str]]] = {}
-    for task, values in settings.items():
-        for name, value in values.items():
-            if value is not None:
-                tasks_with.setdefault(name, {}).setdefault(_literal(value), []).append(task)
-    rows = [
-        (name, value, "all" if len(tasks) == len(settings) else some_of(tasks))
-        for name, values in tasks_with.items()
-        for value, tasks in values.items()
-    ]
+    given = ((name, value, task) for task in settings for name, value in settings[task].items() if value is not None)
+    tasks_with = grouped(((name, _literal(value)), task) for name, value, task in given)
+    rows = sorted((*key, "all" if len(tasks) == len(settings) else some_of(tasks)) for key, tasks in tasks_with.items())
     yield Table(("Setting", "Value", "Tasks"), rows)
     for part in ("model", "adaptor", "options", "environment"):
         if facts := results.get(part):

@@ -9,7 +9,7 @@ import gzip
 import json
 import math
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +57,12 @@ def packed_samples(run: Run) -> Iterator[tuple[str, str]]:
     traces = _Traces(run.folder / JOURNAL)
     samples = run.samples()
     index = []
-    for part in count():
-        if not (batch := list(islice(samples, PART_SIZE))):
-            break
+    for part, batch in enumerate(iter(lambda: list(islice(samples, PART_SIZE)), [])):
         for place, sample in enumerate(batch):
             metric = next(iter(metrics_of(run.results, sample["task"]) or sample["metrics"]), "")
             index.append([sample["task"], sample["doc_id"], _tags(sample, metric), part, place])
         yield f"samples-{part}", _pack([_shown(sample) for sample in batch])
-        yield (
-            f"traces-{part}",
-            _pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch]),
-        )
+        yield f"traces-{part}", _pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch])
     yield "sample-index", _pack(index)
 
 

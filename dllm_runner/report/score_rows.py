@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dllm_runner.analysis.scores import metrics_of, read_score
+from dllm_runner.analysis.scores import scores_of
 
 
 class ScoreRow(NamedTuple):
@@ -25,17 +25,12 @@ def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
     def visit(name: str, depth: int) -> Iterator[ScoreRow]:
         if name not in seen:
             seen.add(name)
-            yield from _rows(results, name, depth)
+            for score in scores_of(results, name):
+                documents = results["results"][name].get("sample_len")
+                yield ScoreRow(name, score.metric, score.value, score.stderr, documents, list(score.marks), depth)
             for child in children.get(name, ()):
                 yield from visit(child, depth + (name in results["results"]))
 
     for name in [*children, *results["results"]]:
         if name not in members:
             yield from visit(name, 0)
-
-
-def _rows(results: dict[str, Any], name: str, depth: int) -> Iterator[ScoreRow]:
-    for metric in metrics_of(results, name):
-        score = read_score(results, name, metric)
-        documents = results["results"][name].get("sample_len")
-        yield ScoreRow(name, metric, score.value, score.stderr, documents, list(score.marks), depth)

@@ -7,12 +7,12 @@ from dllm_runner.analysis.aup import ALPHA, CUT_OFF
 from dllm_runner.analysis.scores import Notation, metric_label
 from dllm_runner.analysis.tradeoff import axis_options, curves
 from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table
+from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
 
 
 def sweep_lines(summary: dict[str, Any]) -> list[str]:
     """For a log: the conclusions, without tables."""
-    return [block.text for block in sweep_blocks(summary) if isinstance(block, Heading | Paragraph)]
+    return list(to_lines(sweep_blocks(summary)))
 
 
 def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:

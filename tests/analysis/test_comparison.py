@@ -163,3 +163,26 @@ def test_an_unreadable_run_is_refused(make_run, file, content, message):
 def test_runs_with_no_task_in_common_are_refused(make_run):
     with pytest.raises(UserError, match="one has quiz and the other exam"):
         compare([make_run("a", {"quiz": [1]}), make_run("b", {"exam": [1]})])
+
+
+def test_an_unpaired_interval_adds_both_errors(make_run):
+    a, b = (make_run(name, {"t": [["x"]] * 20}, total=lambda _, x=x: x) for name, x in (("a", 20.0), ("b", 30.0)))
+    (score,) = only_pair(a, b)["scores"]
+    assert score["interval"] == pytest.approx(stats.t.interval(0.95, 19, 10, 0.05 * math.sqrt(2)))
+
+
+def test_a_flip_of_acc_norm_shows_the_choice_that_is_likeliest_per_character(make_run):
+    def run(name, value, likelihoods):
+        sample = {"choices": [" no", " certainly"], "replies": likelihoods}
+        return make_run(name, {"t": [value]}, metric="acc_norm,none", sample=lambda _: sample)
+
+    (flip,) = only_pair(run("a", 0, [-1, -9]), run("b", 1, [-2, -3]))["flips"]
+    assert (flip["baseline"], flip["other"]) == ("no", "certainly")
+
+
+def test_the_same_weights_under_another_name_are_no_change(make_run):
+    a, b, c = (
+        make_run(name, {"t": [1]}, model={"name": name, "digest": digest}) for name, digest in ("a1", "b1", "c2")
+    )
+    assert only_pair(a, b)["settings"] == []
+    assert [change["name"] for change in only_pair(a, c)["settings"]] == ["model", "model digest"]

@@ -18,8 +18,8 @@ TASKS = ["toy_colour", "toy_add"]
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    stock, ours = tmp_path_factory.mktemp("stock"), tmp_path_factory.mktemp("ours")
-    tracker = EvaluationTracker(output_path=str(stock))
+    theirs, ours = tmp_path_factory.mktemp("lm_eval"), tmp_path_factory.mktemp("ours")
+    tracker = EvaluationTracker(output_path=str(theirs))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tiny.TINY / "tasks")
         patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # It runs pip, for seconds.
@@ -32,12 +32,12 @@ def folders(tmp_path_factory):
     for task, logged in samples.items():
         tracker.save_results_samples(task, logged)
     evaluate(tiny.model("llada"), list(map(tiny.task, TASKS)), ours, limit=8, steps=8, show_progress=False)
-    return stock, ours, results["results"]
+    return theirs, ours, results["results"]
 
 
-def test_a_stock_run_is_paired_with_ours(folders, capsys, tmp_path):
-    stock, ours, scores = folders
-    assert main(["compare", str(stock), str(ours), "--json", "--html", str(tmp_path / "page.html")]) == 0
+def test_a_run_of_lm_eval_is_paired_with_ours(folders, capsys, tmp_path):
+    theirs, ours, scores = folders
+    assert main(["compare", str(theirs), str(ours), "--json", "--html", str(tmp_path / "page.html")]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["comparisons"]
     assert pair["warnings"] == []
     assert {score["task"]: (score["baseline"], score["method"]) for score in pair["scores"]} == {
@@ -52,16 +52,16 @@ def test_a_stock_run_is_paired_with_ours(folders, capsys, tmp_path):
 
 
 def test_without_logged_samples_the_comparison_is_unpaired_and_says_so(folders, tmp_path):
-    stock, ours, _ = folders
-    shutil.copy(next(stock.glob("*/results_*.json")), tmp_path)
+    theirs, ours, _ = folders
+    shutil.copy(next(theirs.glob("*/results_*.json")), tmp_path)
     (pair,) = compare([tmp_path, ours])["comparisons"]
     assert {score["method"] for score in pair["scores"]} == {"unpaired"}
     assert "--log_samples" in pair["warnings"][0]
 
 
-def test_a_folder_with_several_stock_runs_asks_for_one(folders, tmp_path):
-    stock, ours, _ = folders
+def test_a_folder_with_several_runs_of_lm_eval_asks_for_one(folders, tmp_path):
+    theirs, ours, _ = folders
     for year in (2025, 2026):
-        shutil.copy(next(stock.glob("*/results_*.json")), tmp_path / f"results_{year}-01-01T00-00-00.json")
+        shutil.copy(next(theirs.glob("*/results_*.json")), tmp_path / f"results_{year}-01-01T00-00-00.json")
     with pytest.raises(UserError, match=r"several lm-eval runs.*results_2025"):
         compare([tmp_path, ours])

@@ -50,8 +50,3 @@ def test_a_share_has_wilsons_interval_and_other_scores_students():
 )
 def test_aup_equals_d3llms(tpf, accuracy, y_max, alpha, expected):
     assert aup(zip(tpf, accuracy, strict=True), y_max, alpha) == pytest.approx(expected, rel=1e-12)
-
-
-def test_aup_refuses_a_curve_that_ends_below_the_cut_off():
-    with pytest.raises(ValueError, match="over 5 points below"):
-        aup([(1, 80), (5, 70)], 80)

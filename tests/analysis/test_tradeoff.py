@@ -17,3 +17,9 @@ def test_the_fastest_setting_within_noise_is_named_and_a_collapsed_one_is_left_o
     assert (found["best"], found["fastest_within_noise"], found["y_max"]) == ("threshold=off", "threshold=0.7", 57)
     expected = aup([(1, 57), (3, 56), (6, 52)], 57)
     assert found["aup"] == {"all": {"value": pytest.approx(expected), "left_out": ["threshold=0.5"]}}
+
+
+def test_sharing_passes_raises_no_tpf(make_run):
+    cost = {"forward_passes": 10, "shared_passes": 30, "reply_tokens": 80, "seconds": 1, "tokens_per_forward": 2}
+    setting = Setting({"steps": "8"}, make_run("run", {"quiz": [1]}, cost={"quiz": cost}))
+    assert tradeoffs([setting], y_max=None)["quiz"]["points"][0]["tokens_per_forward"] == 2

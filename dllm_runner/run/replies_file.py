@@ -1,19 +1,17 @@
 """A file of replies that were made elsewhere: JSON lines, ours or EvalPlus's."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError
 from dllm_runner.scoring.code.task import WholeProgram
-from dllm_runner.tasks.tables.text_files import read_text
+from dllm_runner.tasks.tables.text_files import read_json
 
 _TEXT_KEYS = ("reply", "solution", "completion")
 _FORM = 'Write a line such as {"task_id": "HumanEval/0", "reply": "..."} for each reply.'
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> dict[int, list[str]]:
@@ -23,30 +21,13 @@ def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> dict[int, list[s
         if "task_id" in doc:
             rows_by_id[_plain_id(doc["task_id"])].append(row)
     replies = defaultdict(list)
-    for place, record in _records(path):
+    for place, record in read_json(path, json.JSONDecoder()):
         if not isinstance(record, dict):
             raise UserError(f"{place}: this is not a JSON object. {_FORM}")
         replies[_row_of(record, place, rows_by_id, len(docs))].append(_text_of(record, place))
     if not replies:
         raise UserError(f"{path} holds no replies. {_FORM}")
     return dict(sorted(replies.items()))
-
-
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Also reads one JSON list, and objects that are spread over several lines."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    position, line = 0, 1
-    while (gap := _BETWEEN_RECORDS.match(text, position)) and (start := gap.end()) < len(text):
-        line += text.count("\n", position, start)
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). {_FORM}") from None
-        if isinstance(value, list):
-            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, start=1))
-        else:
-            yield f"{path}, line {line}", value
-        line += text.count("\n", start, position)
 
 
 def _plain_id(task_id: Any) -> str:

@@ -1,4 +1,4 @@
-"""From a selected to an lm-eval task with its data."""
+"""From a selected task to an lm-eval task with its data."""
 
 import glob
 import inspect
@@ -33,9 +33,8 @@ def check_task(selected: SelectedTask, options: Options) -> None:
         )
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise UserError(f"{selected.task_name} needs images or sound, and these models read only text. Leave it out.")
-    if (
-        selected.path and selected.path.parent == BUILTIN_TASKS / "ruler"
-    ):  # It would load ours with the checkpoint's own code.
+    # RULER would load the model's tokenizer with the checkpoint's own code.
+    if selected.path and selected.path.parent == BUILTIN_TASKS / "ruler":
         raise UserError(
             f"{selected.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
             "name one that transformers can load under `metadata: {tokenizer: ...}`."
@@ -97,7 +96,7 @@ def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
     for key in arguments.keys() & {"data_files", "data_dir"}:
         # Files are glob patterns, and a folder's name can hold brackets.
         arguments[key] = anchor(arguments[key], Path(glob.escape(str(folder))) if key == "data_files" else folder)
-    # A stock task means the Hub's data set, even where one of the harness's own folders has its name.
+    # A built-in task means the Hub's data set, even where one of lm-eval's own folders has its name.
     if (
         not arguments.keys() & {"data_files", "data_dir"}
         and BUILTIN_TASKS not in folder.parents

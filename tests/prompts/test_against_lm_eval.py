@@ -68,7 +68,7 @@ def test_prompts_replies_and_scores_are_the_harnesss_own(folder, tmp_path, monke
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     tasks = ["shots", "sampled", "both", "cloze", "rolling"]
     results, samples = ours(folder, tmp_path, tasks, family, limit=3, apply_chat_template=chat)
-    stock = simple_evaluate(
+    reference = simple_evaluate(
         DiffusionLM(pretrained=tiny.model(family), mc_num=6, show_progress=False),
         tasks=tasks,
         task_manager=TaskManager(include_path=folder, include_defaults=False),
@@ -76,12 +76,12 @@ def test_prompts_replies_and_scores_are_the_harnesss_own(folder, tmp_path, monke
         apply_chat_template=chat,
     )
 
-    assert results["results"].keys() == stock["results"].keys()
-    for task, scores in stock["results"].items():
+    assert results["results"].keys() == reference["results"].keys()
+    for task, scores in reference["results"].items():
         for key in (key for key in scores if "," in key):
             expected = "N/A" if scores[key] == "N/A" else pytest.approx(scores[key], rel=1e-3, abs=1e-6)
             assert results["results"][task][key] == expected, (task, key)
-    for task, theirs in stock["samples"].items():
+    for task, theirs in reference["samples"].items():
         for sample in theirs:
             replies = [reply[0] if isinstance(reply, tuple) else reply for each in sample["resps"] for reply in each]
             assert samples[task, sample["doc_id"]]["prompt"] == sample["arguments"][0][0]
@@ -120,7 +120,7 @@ def test_cut_prompts_are_counted(folder, tmp_path):
     assert any("cut from the left" in warning for warning in results["warnings"])
 
 
-def test_stock_tasks_on_real_data(shared, tmp_path):
+def test_builtin_tasks_on_real_data(shared, tmp_path):
     tasks = ["arc_easy", "mmlu_anatomy", "lambada_openai", "gsm8k", "winogrande"]
     options = {"data_dir": shared / "datasets", "limit": 2, "max_new_tokens": 4, "primary_metric": "acc_norm"}
     results, samples = ours([], tmp_path, tasks, "bert", **options)
@@ -168,8 +168,8 @@ def test_files_near_a_group_file_replace_no_other_task(tmp_path):
     for path, name in [("old/stray.yaml", "arc_easy"), ("stray.yaml", "piqa")]:
         (tmp_path / path).write_text(yaml.safe_dump(toy("toy_place", "place.jsonl", task=name)))
 
-    leaves = select([str(tmp_path / "group.yaml"), "piqa"]).tasks
-    assert [leaf.path.name for leaf in leaves.values()] == ["arc_easy.yaml", "piqa.yaml"]
+    tasks = select([str(tmp_path / "group.yaml"), "piqa"]).tasks
+    assert [selected.path.name for selected in tasks.values()] == ["arc_easy.yaml", "piqa.yaml"]
 
 
 def test_a_blank_choice_does_not_win_by_default(tmp_path):

@@ -109,5 +109,5 @@ def test_a_replies_file_is_read_however_it_was_saved(tmp_path, encoding, form):
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "file").write_text(f'{{"doc_id": 0, "reply": ""}}\n\n{line}')
-    with pytest.raises(UserError, match=f"line 3: .*{message}"):
+    with pytest.raises(UserError, match=f"line 3[:,] .*{message}"):
         read_replies(tmp_path / "file", DOCS)

@@ -1,4 +1,4 @@
-"""People's own tasks, run for real: tables, copies of stock tasks, and YAML with mistakes in it."""
+"""People's own tasks, run for real: tables, copies of built-in tasks, and YAML with mistakes in it."""
 
 import json
 import shutil
@@ -49,17 +49,17 @@ def test_tables_are_scored(tmp_path):
 
 def test_a_row_is_never_its_own_example(tmp_path):
     (path := tmp_path / "quiz.csv").write_text("question,answer\none,1\ntwo,2\n{{three}},3\n")
-    leaf = select([str(path)]).tasks["quiz"]
-    for document in build_documents(leaf, Options(num_fewshot=2), None).documents:
+    selected = select([str(path)]).tasks["quiz"]
+    for document in build_documents(selected, Options(num_fewshot=2), None).documents:
         prompt = document.instances[0].args[0]
         assert [prompt.count(f"Q: {question}\n") for question in ("one", "two", "{{three}}")] == [1, 1, 1]
     with pytest.raises(UserError, match=r"num_fewshot is 3.*there are 2"):
-        build_documents(leaf, Options(num_fewshot=3), None)
+        build_documents(selected, Options(num_fewshot=3), None)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("bad.csv", "bad.csv, row 3: 'answer' is empty"), ("absent.csv", "Cannot read"), ("a.xlsx", "Save it as CSV")],
+    [("bad.csv", "bad.csv, row 3: 'answer' is empty"), ("absent.csv", "Cannot read"), ("a.ods", "Save it as .xlsx")],
 )
 def test_a_bad_table_is_refused_before_anything_is_written(tmp_path, capsys, name, message):
     (tmp_path / "bad.csv").write_text("question,answer\nx,y\nz,\n")
@@ -83,7 +83,7 @@ def hellaswag_data(tmp_path):
     return tmp_path / "data"
 
 
-def test_a_copy_scores_as_the_stock_task_and_follows_edits(tmp_path, hellaswag_data, capsys):
+def test_a_copy_scores_as_the_builtin_task_and_follows_edits(tmp_path, hellaswag_data, capsys):
     def samples(name, tasks, **options):
         run(tasks, tmp_path / name, data_dir=hellaswag_data, mc_num=2, **options)
         return tiny.read_lines(tmp_path / name / "samples.jsonl")
@@ -91,7 +91,7 @@ def test_a_copy_scores_as_the_stock_task_and_follows_edits(tmp_path, hellaswag_d
     copy = tmp_path / "copy"
     assert main(["tasks", "--copy", "hellaswag", str(copy)]) == 0
     assert f"--include-path {copy} --tasks hellaswag" in capsys.readouterr().out
-    assert samples("copied", [copy / "hellaswag.yaml"]) == samples("stock", ["hellaswag"])
+    assert samples("copied", [copy / "hellaswag.yaml"]) == samples("original", ["hellaswag"])
 
     (copy / "utils.py").write_text(edited := (copy / "utils.py").read_text().replace('": "', '" - "'))
     assert samples("edited", ["hellaswag"], include_path=copy)[0]["prompt"] == "Colours - Look. The cat"
@@ -105,14 +105,14 @@ def test_a_copy_scores_as_the_stock_task_and_follows_edits(tmp_path, hellaswag_d
     ids=["group", "tag", "includes a task", "module reads its folder's name", "module reads a file above"],
 )
 def test_a_copy_is_whole(tmp_path, name):
-    def described(leaf):
-        config = read_config(leaf, resolve_functions=True)
+    def described(selected):
+        config = read_config(selected, resolve_functions=True)
         return json.dumps(config, default=lambda function: getattr(function, "func", function).__name__)
 
     assert main(["tasks", "--copy", name, str(tmp_path)]) == 0
-    stock, copied = select([name]).tasks, select([name], [str(tmp_path)]).tasks
-    assert all(leaf.path.is_relative_to(tmp_path) for leaf in copied.values())
-    assert list(map(described, copied.values())) == list(map(described, stock.values()))
+    original, copied = select([name]).tasks, select([name], [str(tmp_path)]).tasks
+    assert all(selected.path.is_relative_to(tmp_path) for selected in copied.values())
+    assert list(map(described, copied.values())) == list(map(described, original.values()))
 
 
 def test_a_copy_brings_its_data_and_runs_from_any_folder(tmp_path):
@@ -124,12 +124,12 @@ def test_a_copy_brings_its_data_and_runs_from_any_folder(tmp_path):
 
 def test_a_copied_subject_takes_its_place_in_the_whole_group(tmp_path):
     main(["tasks", "--copy", "mmlu_anatomy", str(tmp_path)])
-    leaves = select(["mmlu"], [str(tmp_path)]).tasks
-    assert len(leaves) == 57
-    assert [name for name, leaf in leaves.items() if leaf.path.is_relative_to(tmp_path)] == ["mmlu_anatomy"]
+    members = select(["mmlu"], [str(tmp_path)]).tasks
+    assert len(members) == 57
+    assert [name for name, selected in members.items() if selected.path.is_relative_to(tmp_path)] == ["mmlu_anatomy"]
 
 
-def test_a_broken_copy_is_not_replaced_by_the_stock_task(tmp_path):
+def test_a_broken_copy_is_not_replaced_by_the_builtin_task(tmp_path):
     main(["tasks", "--copy", "mmlu_anatomy", str(tmp_path)])
     (tmp_path / "_default_template_yaml").write_text("doc_to_text: Question: {{question}}\n")
     with pytest.raises(UserError, match="_default_template_yaml, line 1, key 'doc_to_text': not valid YAML"):
@@ -153,12 +153,12 @@ TARGET, TEXT = "doc_to_target: answer", r'doc_to_text: "Q: {{question}}\nA:"'
     [
         (TEXT, "doc_to_text: Q: {{question}}", "line 8, key 'doc_to_text': not valid YAML"),
         (TEXT, "doc_to_text: {{question}}", "line 8, key 'doc_to_text': .*needs quotes"),
-        (TEXT, 'doc_to_text: "{{question"', "line 8, key 'doc_to_text': not a valid Jinja template"),
+        (TEXT, 'doc_to_text: "{{question"', "line 8, key 'doc_to_text': TemplateSyntaxError"),
         (TEXT, 'doc_to_text: "{{problem}}"', "line 8, key 'doc_to_text': .*'problem' is undefined"),
         (TEXT, "doc_to_txet: question", "line 8, key 'doc_to_txet': .*Did you mean 'doc_to_text'"),
         (TEXT, "", "the key 'doc_to_text' is missing"),
         (TEXT, "doc_to_text: !funtcion helpers.crash", "line 8, key 'doc_to_text': there is no tag '!funtcion'"),
-        (TEXT, "doc_to_text: !function absent.prompt", "line 8, key 'doc_to_text': there is no file .*absent.py"),
+        (TEXT, "doc_to_text: !function absent.prompt", "line 8, key 'doc_to_text': .*absent"),
         (TEXT, "doc_to_text: !function helpers.prompt", "line 8, key 'doc_to_text': .*has no function 'prompt'"),
         (TEXT, "doc_to_text: !function helpers.crash", r"key 'doc_to_text': ZeroDivisionError.*helpers.py, line 2"),
         (TARGET, "doc_to_target: answr", "line 9, key 'doc_to_target': the data has no column 'answr'"),

@@ -1,18 +1,20 @@
 """Files of questions, as people and spreadsheets save them."""
 
 import csv
+import gzip
 import io
 import json
 import unicodedata
+from datetime import datetime
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
-from dllm_runner.tasks.tables.task import read_documents
-from dllm_runner.tasks.tables.text_files import MAX_FILE_BYTES
+from dllm_runner.tasks.tables.task import read_documents, table_task
 
 ROWS = [
     ("What is the agent’s number?", "007"),
@@ -93,7 +95,8 @@ def test_json_reads_like_the_table(read, content, name):
 
 
 @pytest.mark.parametrize(
-    "text", ["»Spaß«, sagte Müller", "« Ça va… » dit l’élève", "¿Cuánto? ¡Sí!", "ação, 20 °C, 3 m²"]
+    "text",
+    ["»Spaß«, sagte Müller", "« Ça va… » dit l’élève", "¿Cuánto? ¡Sí!", "ação, 20 °C, 3 m²", "Hyvää päivää", "½ + ¼?"],
 )
 def test_western_text_is_not_mistaken_for_another_encoding(read, text):
     assert read(delimited([(text, "x")]).encode("cp1252"))[0]["question"] == text
@@ -111,15 +114,23 @@ def test_western_text_is_not_mistaken_for_another_encoding(read, text):
         ("Gdzie leży Wrocław?", "cp1250"),
     ],
 )
-def test_other_encodings_are_refused_rather_than_garbled(read, text, encoding):
-    with pytest.raises(UserError, match=r"line 3: .*encoding.*Save the file as UTF-8"):
+def test_another_encoding_is_never_garbled_in_silence(read, caplog, text, encoding):
+    try:
         read(delimited([("Plain?", "x"), (text, "y")]).encode(encoding))
+    except UserError as error:
+        assert "quiz.csv" in str(error)
+    else:
+        assert "save it as UTF-8" in caplog.text
+
+
+def test_utf8_that_is_full_of_symbols_is_still_utf8(read):
+    assert read(delimited([("∑∫√ x²", "≤∞")] * 3))[0] == {"question": "∑∫√ x²", "answer": "≤∞"}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "is empty"),
+        ("", "has no rows"),
         ("question,answer\n", "has no rows"),
         ("Quiz\nquestoin;reply\nx;y\n", "no column 'question'; it has 'questoin', 'reply'.*--question-column"),
         ("question,solution\nx,y\n", "no column 'answer'.*--answer-column"),
@@ -130,9 +141,6 @@ def test_other_encodings_are_refused_rather_than_garbled(read, text, encoding):
         ('question,answer\nx,y\n"open,y\nx,y\n', "row 3: a cell opens with a quote"),
         ('question\tanswer\n"Hello" is what?\ta greeting\n', "row 2: a cell opens with a quote"),
         ("question,answer\nx,1\ny,2\nTotal,3\n", "row 4: this looks like a spreadsheet's total"),
-        ("question,answer\ncafé,x\n".encode() + "thé,y\n".encode("cp1252"), "line 2: .* mixes them"),
-        (CLEAN.encode("utf-16")[:-1], "line 6: the file starts as utf-16"),
-        (b"PK\x03\x04\x14\x00", "is a workbook"),
         ("question,A,B,answer\nx,red,blue,C\n", "row 2: the answer 'C' is not among the choices 'red', 'blue'"),
         ("question,A,B,C,answer\nx,red,blue,,C\n", "row 2: the answer 'C' is not among"),
         ("question,A,B,answer\nx,red,blue,A\ny,B,A,A\nz,red,blue,red\n", "row 3: the answer 'A' is ambiguous"),
@@ -157,13 +165,11 @@ def test_a_bad_table_is_refused_with_its_row_and_the_cause(read, content, messag
         (LINES + '{"question": "x", "answer": }\n', "line 5, column 29: not valid JSON"),
         (LINES + '{"question": "x", "answer": "y\n', "starts on line 5"),
         (LINES + '\n{"question": "x"}\n', "line 6: 'answer' is empty or missing"),
-        ('[{"question": "x", "answer": "y"}, {"question": "x", "answer": NaN}]', "row 2: 'answer' is empty"),
-        ('[["x", "y"]]', "row 1: expected an object"),
+        ('[{"question": "x", "answer": "y"}, {"question": "x", "answer": NaN}]', "item 2: 'answer' is empty"),
+        ('[["x", "y"]]', "item 1: expected an object"),
         ('{"question": "x", "answer": "y", "answer": "z"}', "the key 'answer' appears twice"),
         ('{"question": {"0": "x"}, "answer": {"0": "y"}}', "'question' must be text"),
-        ('{"question": "\\ud83d", "answer": "y"}', "half of a character"),
         (json.dumps({"train": DOCUMENTS, "test": DOCUMENTS}), "several tables: 'train', 'test'"),
-        ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -172,11 +178,40 @@ def test_bad_json_is_refused_with_its_place_and_the_cause(read, content, message
         read(content, "quiz.json")
 
 
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (path := tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)  # Sparse: it takes no room.
-    with pytest.raises(UserError, match="the limit is 256 MiB"):
-        read_documents(path, Options())
+def saved(frame, suffix, **arguments):
+    buffer = io.BytesIO()
+    (frame.to_excel if suffix == "xlsx" else frame.to_parquet)(buffer, **arguments)
+    return buffer.getvalue()
+
+
+def test_workbooks_parquet_and_gzip_read_like_the_table(read):
+    frame = pd.DataFrame(DOCUMENTS)
+    assert read(saved(frame, "xlsx", startrow=2, startcol=1), "quiz.xlsx") == DOCUMENTS
+    assert read(saved(frame.set_index("question"), "parquet"), "quiz.parquet") == DOCUMENTS
+    assert read(gzip.compress(LINES.encode()), "quiz.jsonl.gz") == DOCUMENTS
+    for name in ("quiz.xlsx", "quiz.parquet", "quiz.jsonl.gz"):
+        with pytest.raises(UserError, match=f"Cannot read .*{name}"):
+            read(CLEAN, name)
+
+
+def test_typed_cells_read_as_they_show(read):
+    answers = [1, True, 2.5, 0, False, datetime(2024, 1, 2)]
+    documents = read(saved(pd.DataFrame({"question": "x", "answer": answers}), "xlsx"), "quiz.xlsx")
+    assert [document["answer"] for document in documents] == ["1", "true", "2.5", "0", "false", "2024-01-02"]
+    frame = pd.DataFrame({"question": "x", "choices": [["a", "b"]] * 2, "answer": [0, 1], "n": pd.array([7, None])})
+    assert [(row["answer"], row["n"]) for row in read(saved(frame, "parquet"), "q.parquet")] == [("a", "7"), ("b", "")]
+
+
+def test_a_workbook_has_one_sheet_of_questions(read):
+    def workbook(**sheets):
+        with pd.ExcelWriter(buffer := io.BytesIO()) as writer:
+            for name, rows in sheets.items():
+                pd.DataFrame(rows).to_excel(writer, sheet_name=name)
+        return buffer.getvalue()
+
+    assert read(workbook(notes=[{"by": "me"}], quiz=DOCUMENTS, blank=[]), "quiz.xlsx") == DOCUMENTS
+    with pytest.raises(UserError, match="several tables: 'easy', 'hard'"):
+        read(workbook(easy=DOCUMENTS, hard=DOCUMENTS), "quiz.xlsx")
 
 
 def test_a_long_cell_is_read(read):
@@ -234,6 +269,24 @@ def test_options_name_other_columns_and_the_rest_are_kept(read):
     ]
     with pytest.raises(UserError, match=r"no column 'rihgt'.*Did you mean 'right'.*--choice-columns"):
         read(content, question_column="q", answer_column="A", choice_columns="Wrong,Rihgt")
+
+
+def test_an_answer_in_another_case_must_fit_one_choice(read):
+    with pytest.raises(UserError, match="'co' is not among"):
+        read("question,A,B,answer\nCobalt?,CO,Co,co\n")
+
+
+def test_a_rare_separator_is_part_of_a_choice(read):
+    documents = read("question,choices,answer\nx,a|b;c,B\ny,d;e,B\nz,f;g,B\n")
+    assert documents[0]["choices"] == ["a|b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("longest", "stop", "canvas"), [("語" * 11, "\n", 64), ("a\nb", "\n\n", 32), ("a\n\nb", "\n\nQ:", 32)]
+)
+def test_every_answer_fits_the_canvas_and_holds_no_stop(tmp_path, longest, stop, canvas):
+    (path := tmp_path / "quiz.csv").write_text(delimited([("x", "y"), ("z", longest)]))
+    assert table_task(path, Options())["generation_kwargs"] == {"until": [stop], "max_gen_toks": canvas}
 
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -1,19 +1,15 @@
 """Mistakes that show in the text of someone's YAML task, reported with the file, the line and the key."""
 
-import ast
-import importlib.util
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 from lm_eval.api import registry
 from lm_eval.api.task import ALL_OUTPUT_TYPES
 from lm_eval.config.group import GroupConfig
 from lm_eval.config.task import TaskConfig
-from lm_eval.utils import env as templates
 
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.lm_eval_internals import load_yaml
@@ -21,7 +17,6 @@ from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
 
 _TASK_KEYS = {field.name for field in fields(TaskConfig)} | {"include", "task_list"}
 _GROUP_KEYS = {field.name for field in fields(GroupConfig)}
-TEMPLATE_KEYS = ("doc_to_text", "doc_to_target", "doc_to_choice", "description", "gen_prefix")
 _KINDS: dict[type, tuple[str, tuple[str, ...]]] = {
     str: ("text", ("task", "dataset_path", "output_type", "target_delimiter", "fewshot_delimiter", "gen_prefix")),
     int: ("a whole number", ("num_fewshot", "repeats")),
@@ -43,8 +38,6 @@ def check_task_file(path: Path, overrides: dict[str, Any] | None = None) -> None
     written = read_keys(path)
     _check_no_repeats(written)
     keys = {key.name: key for key in written}
-    for key in keys.values():
-        _check_functions(key)
     config = load_yaml(path, resolve_func=False)
     if "class" in config:
         return  # The class decides what its keys mean.
@@ -70,77 +63,36 @@ def _check_no_repeats(keys: list[Key]) -> None:
             raise UserError(f"{key}: line {earlier.line} sets this key too. Keep one of them.")
 
 
-def _check_functions(key: Key) -> None:
-    for module, file, function in key.functions():
-        if not module:
-            raise UserError(f"{key}: write `!function module.{function}`, where module.py lies beside this file.")
-        if not file.is_file():
-            package = module.partition(".")[0]
-            if not package or importlib.util.find_spec(package) is None:
-                raise UserError(f"{key}: there is no file {file}, and no installed module {module!r}. Add it.")
-            continue
-        try:
-            ast.parse(file.read_bytes())
-        except SyntaxError as error:
-            raise UserError(f"{key}: {file}, line {error.lineno}, is not valid Python: {error.msg}.") from None
-
-
 def _check_value(name: str, config: dict[str, Any]) -> None:
     value = config[name]
     for kind, (words, names) in _KINDS.items():
         if name in names and not isinstance(value, kind):
             raise UserError(f"expected {words}, not {value!r}.")
-    if name in TEMPLATE_KEYS and isinstance(value, str):
-        try:
-            templates.from_string(value)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"not a valid Jinja template: {error.message}") from None
-    if check := _VALUE_CHECKS.get(name):
-        check(value, config)
+    if name == "output_type":
+        _check_known("output type", value, ALL_OUTPUT_TYPES)
+    # A task with code of its own can register metrics and filters. A `!function` reads as an absolute path here.
+    if any(isinstance(other, str) and Path(other).is_absolute() for other in config.values()):
+        return
+    for metric in _items(value, "metric") if name == "metric_list" else ():
+        # Any other name is looked up in Hugging Face's `evaluate`, so only a near miss is surely a slip.
+        if did_you_mean(str(metric["metric"]), registry.metric_registry.keys()) and not metric.get("hf_evaluate"):
+            _check_known("metric", metric["metric"], registry.metric_registry.keys())
+        _check_known("aggregation", metric.get("aggregation", "mean"), registry.aggregation_registry.keys())
+    for pipeline in _items(value, "name", "filter") if name == "filter_list" else ():
+        for step in _items(pipeline["filter"], "function"):
+            _check_known("filter", step["function"], registry.filter_registry.keys())
 
 
 def _check_known(what: str, value: Any, known: Collection[str]) -> None:
-    # A `!function` reads as an absolute path here.
     if not isinstance(value, str) or (value not in known and not Path(value).is_absolute()):
         advice = did_you_mean(str(value), known) or f" Choose from {', '.join(sorted(known))}."
         raise UserError(f"there is no {what} {value!r}.{advice}")
 
 
-def _check_items(items: Any, *names: str) -> None:
-    for item in items if isinstance(items, list) else [None]:
-        if not isinstance(item, dict) or not item.keys() >= set(names):
-            raise UserError(f"expected a list whose items have {' and '.join(names)}, not {items!r}.")
-
-
-def _check_metrics(metrics: list[Any], config: dict[str, Any]) -> None:
-    _check_items(metrics, "metric")
-    if _runs_own_code(config):
-        return
-    for metric in metrics:
-        # Any other name is looked up in Hugging Face's `evaluate`, so only a near miss is surely a slip.
-        if did_you_mean(str(metric["metric"]), registry.metric_registry.keys()) and not metric.get("hf_evaluate"):
-            _check_known("metric", metric["metric"], registry.metric_registry.keys())
-        _check_known("aggregation", metric.get("aggregation", "mean"), registry.aggregation_registry.keys())
-
-
-def _check_filters(pipelines: list[Any], config: dict[str, Any]) -> None:
-    _check_items(pipelines, "name", "filter")
-    for pipeline in pipelines:
-        _check_items(pipeline["filter"], "function")
-        for step in pipeline["filter"] if not _runs_own_code(config) else ():
-            _check_known("filter", step["function"], registry.filter_registry.keys())
-
-
-def _runs_own_code(config: dict[str, Any]) -> bool:
-    """Such a task can name metrics and filters of its own."""
-    return any(isinstance(value, str) and Path(value).is_absolute() for value in config.values())
-
-
-_VALUE_CHECKS: dict[str, Callable[[Any, dict[str, Any]], None]] = {
-    "output_type": lambda value, _: _check_known("output type", value, ALL_OUTPUT_TYPES),
-    "metric_list": _check_metrics,
-    "filter_list": _check_filters,
-}
+def _items(items: Any, *names: str) -> list[dict[str, Any]]:
+    if not isinstance(items, list) or not all(isinstance(item, dict) and item.keys() >= set(names) for item in items):
+        raise UserError(f"expected a list whose items have {' and '.join(names)}, not {items!r}.")
+    return items
 
 
 def _check_complete(path: Path, config: dict[str, Any]) -> None:

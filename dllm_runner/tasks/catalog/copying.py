@@ -1,4 +1,4 @@
-"""An editable copy of a stock task or group: the same files, in the same layout."""
+"""An editable copy of a built-in task or group: the same files, in the same layout."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence

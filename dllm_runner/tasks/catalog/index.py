@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections import ChainMap, UserDict
 from collections.abc import Sequence
 from functools import cache
@@ -14,10 +15,11 @@ import xxhash
 
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
-from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, TaskIndex
-from dllm_runner.tasks.catalog.user_index import index_folder
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, TaskIndex, load_yaml, task_files
+from dllm_runner.tasks.catalog.checks import check_readable
 
 OWN_TASKS = Path(__file__).parents[1] / "shipped"
+_NAME = re.compile(rb"""^(?:\xef\xbb\xbf)?(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
 
 
 def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:
@@ -26,8 +28,28 @@ def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"include_path names {folder}, which is not a folder. Check the path.")
-    layers = [index_folder(folder.resolve(), builtin_index) for folder in reversed(folders)]
+    layers = [index_folder(folder.resolve()) for folder in reversed(folders)]
     return ChainMap({}, *layers, _own_index(), _LazyBuiltinIndex())
+
+
+def index_folder(folder: Path, *, recursive: bool = True) -> dict[str, Entry]:
+    """The tasks in a user's folder. A built-in task must never run in place of a broken one of theirs."""
+    index: dict[str, Entry] = {}
+    for path in task_files(folder) if recursive else sorted(folder.glob("*.yaml")):
+        try:
+            TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, index)
+        except Exception:  # Not every YAML file is a task. One that cannot be read is refused once it is asked for.
+            try:
+                check_readable(path)
+            except UserError:
+                found = _NAME.search(path.read_bytes()) if os.access(path, os.R_OK) else None
+                name = found[1].decode() if found else path.stem
+                index.setdefault(name, Entry(name, Kind.TASK, path))
+    # A copy of one MMLU subject carries its tag, which would otherwise shrink to that subject.
+    for name, entry in index.items():
+        if entry.kind is Kind.TAG and (original := builtin_index().get(name)) and original.tags & entry.tags:
+            entry.tags |= original.tags
+    return index
 
 
 @cache

@@ -12,8 +12,7 @@ from lm_eval.api.task import Task
 from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.lm_eval_internals import Entry, GroupExpander, Kind, TaskIndex, load_yaml
 from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
-from dllm_runner.tasks.catalog.index import build_index, builtin_index
-from dllm_runner.tasks.catalog.user_index import index_folder
+from dllm_runner.tasks.catalog.index import build_index, index_folder
 from dllm_runner.tasks.tables.task import is_table
 
 _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
@@ -34,7 +33,7 @@ class SelectedTask:
         return self.path is not None and is_table(self.path.name)
 
 
-Task.register(SelectedTask)  # So that lm-eval's groups count a selected among their tasks.
+Task.register(SelectedTask)  # So that lm-eval's groups count one among their tasks.
 
 
 @dataclass
@@ -76,7 +75,7 @@ def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
     if name.lower().endswith((".yaml", ".yml")):
         yield _entry_from_file(Path(name).expanduser(), index)
     elif is_table(name):
-        yield Entry(Path(name).stem, Kind.TASK, Path(name).expanduser().absolute())
+        yield Entry(Path(name.removesuffix(".gz")).stem, Kind.TASK, Path(name).expanduser().absolute())
     elif name in index:
         yield index[name]
     elif _is_glob(name) and (matches := sorted(fnmatch.filter(index, name))):
@@ -86,8 +85,6 @@ def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
 
 
 def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
-    if not path.is_file():
-        raise UserError(f"The task file {path} does not exist. Check the path.")
     check_readable(path)
     try:
         config = load_yaml(path, resolve_func=False)
@@ -98,7 +95,7 @@ def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
     entry = next(iter(found.values()))
     if entry.kind is Kind.GROUP:  # Its members are usually the files beside it.
         check_task_file(path)
-        index.update(index_folder(path.resolve().parent, builtin_index, recursive=False))
+        index.update(index_folder(path.resolve().parent, recursive=False))
     return entry
 
 

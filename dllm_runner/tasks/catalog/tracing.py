@@ -1,5 +1,6 @@
 """Tracing the failure of someone's YAML task back to its file and key."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,13 +11,16 @@ from typing import Any
 from dllm_runner.errors import WORDED, TaskError, UserError, did_you_mean, explain
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, filters_of
 from dllm_runner.patching import patched
-from dllm_runner.tasks.catalog.checks import TEMPLATE_KEYS, check_readable, check_task_file
+from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
 from dllm_runner.tasks.catalog.index import OWN_TASKS
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys
 
 # The key that each of lm-eval's methods acts on.
-_KEY_OF_METHOD = {name: name for name in TEMPLATE_KEYS} | {
+_KEY_OF_METHOD = {
+    "doc_to_text": "doc_to_text",
+    "doc_to_target": "doc_to_target",
+    "doc_to_choice": "doc_to_choice",
     "download": "dataset_path",
     "test_docs": "test_split",
     "validation_docs": "validation_split",
@@ -54,7 +58,7 @@ def naming_the_key(selected: SelectedTask) -> Iterator[None]:
 
 
 def locate_error(selected: SelectedTask, error: Exception) -> Exception:
-    """The error, led by the key that it came from. One that we worded, or one from a stock task, stays as it is."""
+    """The error, led by the key that it came from. One that we worded, or one from a built-in task, stays as it is."""
     if isinstance(error, WORDED) or not (path := _users_file(selected)):
         return error
     located = TaskError(_locate(path, error))
@@ -88,8 +92,11 @@ def _locate(path: Path, error: Exception) -> str:
     keys = {key.name: key for key in read_keys(path)}
     functions = {(file, name): key for key in keys.values() for _, file, name in key.functions()}
     functions |= {(file, "<module>"): key for (file, _), key in functions.items()}
-    absent = [key for (_, name), key in functions.items() if f"has no function {name!r}" in str(error)]
-    place: Key | Path = absent[0] if absent else path
+    # A module or function that cannot be imported leaves no frame, so only the message shows which it was.
+    named = (
+        key for (file, name), key in functions.items() if re.search(rf"'({name}|{file.stem})'|{file.name}", str(error))
+    )
+    place: Key | Path = next(named, path) if isinstance(error, ImportError | AttributeError | SyntaxError) else path
     for frame in traceback.extract_tb(error.__traceback__):
         if key := functions.get((Path(frame.filename), frame.name)):
             return f"{key}: {explain(error)} ({Path(frame.filename).name}, line {frame.lineno})"

@@ -82,11 +82,7 @@ def _describe(error: yaml.MarkedYAMLError, path: Path) -> str:
     )
 
 
-def _walk(root: yaml.Node) -> Iterator[yaml.Node]:
-    waiting, seen = [root], set()
-    while waiting:
-        if (node := waiting.pop()) not in seen:  # An alias can lead back to its own anchor.
-            seen.add(node)
-            yield node
-            if isinstance(node, yaml.CollectionNode):
-                waiting += [item[1] if isinstance(item, tuple) else item for item in node.value]
+def _walk(node: yaml.Node) -> Iterator[yaml.Node]:
+    yield node
+    for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+        yield from _walk(item[1] if isinstance(item, tuple) else item)

@@ -1,25 +1,26 @@
-"""The rows of a CSV, TSV, JSON or JSON Lines file. Nothing is converted: `007`, `1.50` and `NA` stay text."""
+"""The rows of a table, from any of its formats. Nothing is converted: `007`, `1.50` and `NA` stay text."""
 
 import csv
 import io
 import json
-import re
 import unicodedata
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.tasks.tables.text_files import MAX_FILE_BYTES, read_text
+import pandas as pd
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+from dllm_runner.errors import UserError, did_you_mean, explain
+from dllm_runner.tasks.tables.text_files import read_json, read_text
 
-_DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_SPARE_COLUMNS = 32  # To the right of the header, so that a row which is too long shows.
 
 Cell = str | list["Cell"] | dict[str, "Cell"]
+Required = Mapping[str, str]  # The columns to look for, each with the flag that renames it.
 
 
 class Row(NamedTuple):
@@ -30,14 +31,19 @@ class Row(NamedTuple):
         return UserError(f"{self.place}: {problem}")
 
 
-def read_table(path: Path, required: Mapping[str, str]) -> list[Row]:
-    """Every row that holds something. `required` gives the columns to look for, each with the flag that renames it."""
-    required = {column_name(name): flag for name, flag in required.items()}
-    read = _read_delimited if path.suffix.lower() in (".csv", ".tsv") else _read_json
-    rows = read(read_text(path), path, required)
+def read_table(path: Path, required: Required) -> list[Row]:
+    """Every row that holds something."""
+    read = _READERS.get(table_format(path), _read_json)
+    rows = [row for row in read(path, required) if any(row.cells.values())]
     if not rows:
         raise UserError(f"{path} has no rows. Add at least one question.")
+    _require(list(dict.fromkeys(name for row in rows for name in row.cells)), required, path)
     return rows
+
+
+def table_format(path: Path) -> str:
+    """The suffix, or the one before `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def column_name(text: str) -> str:
@@ -49,7 +55,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.rstrip("\0").strip())
 
 
-def _require(columns: list[str], required: Mapping[str, str], path: Path) -> None:
+def _require(columns: list[str], required: Required, path: Path) -> None:
     for name, flag in required.items():
         if name not in columns:
             found = ", ".join(repr(column[:40]) for column in columns[:20] if column)
@@ -59,149 +65,143 @@ def _require(columns: list[str], required: Mapping[str, str], path: Path) -> Non
             )
 
 
-# CSV and TSV
+def _cell(value: Any) -> Cell:
+    if isinstance(value, dict):
+        return _cells(value.items())
+    if isinstance(value, list):
+        return [_cell(item) for item in value]
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return tidy(value if isinstance(value, str) else "" if pd.isna(value) else str(value))
 
 
-def _read_delimited(text: str, path: Path, required: Mapping[str, str]) -> list[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    titles, delimiter, columns = _find_header(text, required)
-    _require(columns, required, path)
-    for name in filter(None, columns):
-        if columns.count(name) > 1:
-            raise UserError(f"{path}, row {titles + 1}: two columns are named {name!r}. Rename or delete one.")
-
-    rows = []
-    for place, cells in _split_rows(text, path, titles + 1, delimiter):
-        while cells and not cells[-1]:
-            cells.pop()
-        if not cells or (len(cells) == len(columns) and list(map(column_name, cells)) == columns):
-            continue  # A blank row, or the header again where two files were joined.
-        if len(cells) > len(columns):
-            raise UserError(
-                f"{place}: {len(cells)} cells under {len(columns)} column names; the last is {cells[-1][:40]!r}. "
-                f"Put quotes around text that holds {delimiter!r}, or name the extra column."
-            )
-        cells += [""] * (len(columns) - len(cells))
-        rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
-    return rows
-
-
-def _find_header(text: str, required: Mapping[str, str]) -> tuple[int, str, list[str]]:
-    """The lines above the header, the delimiter and the column names, by the reading that has most required names."""
-    readings = [
-        (
-            number,
-            delimiter,
-            list(map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))),
-        )
-        for number, line in enumerate(islice(io.StringIO(text), _HEADER_SEARCH_LINES))
-        for delimiter in _DELIMITERS
-    ]
-    # With none of the names anywhere, the first line of several cells is the likeliest header to show.
-    titles, delimiter, columns = max(
-        readings, key=lambda reading: (len(required.keys() & reading[2]), sum(map(bool, reading[2])) > 1)
-    )
-    while columns and not columns[-1]:
-        columns.pop()
-    return titles, delimiter, columns
-
-
-def _split_rows(text: str, path: Path, skipped: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    lines = islice(io.StringIO(text), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    row = line = skipped + 1
-    while True:
-        # A spreadsheet counts rows and an editor lines. They differ after a cell with a line break.
-        place = f"{path}, row {row}" + ("" if line == row else f" (line {line})")
-        try:
-            cells = next(reader, None)
-        except csv.Error:
-            raise UserError(
-                f"{place}: a cell opens with a quote, but does not end with it. Put quotes around the whole cell, "
-                'and double those inside: """Hello"" is a greeting".'
-            ) from None
-        if cells is None:
-            return
-        yield place, list(map(tidy, cells))
-        row, line = row + 1, skipped + reader.line_num + 1
-
-
-# JSON and JSON Lines
-
-
-class _Object(list[tuple[str, Any]]):
-    """A JSON object as its pairs, so that a repeated key shows."""
-
-
-def _read_json(text: str, path: Path, required: Mapping[str, str]) -> list[Row]:
-    records = list(_json_values(text, path))
-    if len(records) == 1 and (items := _wrapped_records(records[0][1], required, path)) is not None:
-        records = [(f"{path}, row {number}", item) for number, item in enumerate(items, start=1)]
-    rows = []
-    for place, record in records:
-        if not isinstance(record, _Object):
-            raise UserError(f'{place}: expected an object such as {{"question": "...", "answer": "..."}}.')
-        if any((cells := _json_cells(record, place)).values()):
-            rows.append(Row(place, cells))
-    if rows:
-        _require(list(dict.fromkeys(name for row in rows for name in row.cells)), required, path)
-    return rows
-
-
-def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """One value after another, so JSON and JSON Lines read alike, whatever the suffix."""
-    decoder = json.JSONDecoder(
-        object_pairs_hook=_Object, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
-    )
-    line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}), in the value that "
-                f"starts on line {line}. Look for a missing quote or bracket, a comment, or a comma too many."
-            ) from None
-        except RecursionError:
-            raise UserError(f"{path}, line {line}: the JSON is nested too deeply to be a table.") from None
-        yield f"{path}, line {line}", value
-
-
-def _wrapped_records(value: Any, required: Mapping[str, str], path: Path) -> list[Any] | None:
-    """The records in `[...]` or `{"data": [...]}`; None when the value is itself a record."""
-    if not isinstance(value, _Object):
-        return value if isinstance(value, list) else None
-    if any(column_name(key) in required for key, _ in value):
-        return None
-    lists = {key: item for key, item in value if type(item) is list and item and isinstance(item[0], _Object)}
-    if len(lists) > 1:
-        raise UserError(f"{path} holds several tables: {', '.join(map(repr, lists))}. Save each in its own file.")
-    return next(iter(lists.values()), None)
-
-
-def _json_cells(record: _Object, place: str) -> dict[str, Cell]:
+def _cells(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
-    for key, value in record:
-        if (name := column_name(_json_text(key, place))) in cells:
-            raise UserError(f"{place}: the key {name!r} appears twice. Rename or delete one.")
-        cells[name] = _json_cell(value, place)
+    for key, value in pairs:
+        if (name := column_name(str(key))) in cells:
+            raise UserError(f"the key {name!r} appears twice, once with {value!r:.40}. Rename or delete one.")
+        cells[name] = _cell(value)
     return cells
 
 
-def _json_cell(value: Any, place: str) -> Cell:
-    if isinstance(value, _Object):
-        return _json_cells(value, place)
-    if isinstance(value, list):
-        return [_json_cell(item, place) for item in value]
-    if isinstance(value, bool):
-        return json.dumps(value)
-    return _json_text(value or "", place)
+def _read_json(path: Path, required: Required) -> list[Row]:
+    # pandas would turn 1.50 into 1.5.
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_cells, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+    )
+    records = list(read_json(path, decoder))
+    if len(records) == 1 and isinstance(whole := records[0][1], dict) and not whole.keys() & required.keys():
+        lists = [key for key, item in whole.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
+        if key := _only_table(lists, path):  # {"data": [...]}
+            records = [(f"{path}, item {number}", item) for number, item in enumerate(whole[key], start=1)]
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f'{place}: expected an object such as {{"question": "...", "answer": "..."}}.')
+    return [Row(*record) for record in records]
 
 
-def _json_text(text: str, place: str) -> str:
+def _read_parquet(path: Path, required: Required) -> list[Row]:
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{place}: {text[error.start]!a} is half of a character. Complete or delete it.") from None
-    return tidy(text)
+        frame = pd.read_parquet(path, dtype_backend="pyarrow")  # Whole numbers stay whole beside a missing one.
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {path} as Parquet ({explain(error)}). Check the path, or export it again."
+        ) from error
+    records = frame.reset_index(drop=not any(frame.index.names)).to_dict("records")
+    return [Row(f"{path}, row {number}", _cells(record.items())) for number, record in enumerate(records, start=1)]
+
+
+def _read_workbook(path: Path, required: Required) -> list[Row]:
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except Exception as error:  # openpyxl lets those of zipfile and of its XML parser through.
+        raise UserError(
+            f"Cannot read {path} as a workbook ({explain(error)}). Check the path, or save it again."
+        ) from error
+    grids = {name: [[str(_cell(value)) for value in row] for row in sheet.to_numpy()] for name, sheet in sheets.items()}
+    headers = [(name, number) for name, grid in grids.items() for number in range(len(grid))[:_HEADER_SEARCH_LINES]]
+    if not headers:
+        return []
+    fits = {(name, number): _header_fit(grids[name][number], required) for name, number in headers}
+    name, titles = max(fits, key=fits.__getitem__)
+    _only_table(list(dict.fromkeys(name for (name, _), fit in fits.items() if fit[0] == len(required) > 0)), path)
+    return _under_header(grids[name][titles:], titles, path, required)
+
+
+def _read_delimited(path: Path, required: Required) -> list[Row]:
+    lines = read_text(path).split("\n")
+    csv.field_size_limit(2**31 - 1)
+    # Line by line, since a title above the header may open a quote and never close it.
+    headers = {
+        (number, delimiter): next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        for number, line in enumerate(lines[:_HEADER_SEARCH_LINES])
+        for delimiter in ",;\t|"
+    }
+    titles, delimiter = max(headers, key=lambda reading: _header_fit(headers[reading], required))
+    body, names = "\n".join(lines[titles:]), range(len(headers[titles, delimiter]) + _SPARE_COLUMNS)
+    # The C engine takes "Hello" is what? for one cell, and drops its quotes.
+    parse = partial(pd.read_csv, engine="python", sep=delimiter, names=names, index_col=False, skipinitialspace=True)
+    try:
+        frame = parse(io.StringIO(body), dtype=object, na_filter=False, skip_blank_lines=False)
+    except pd.errors.ParserError:
+        row = titles + 1
+        with suppress(csv.Error):  # pandas does not say where.
+            for _ in csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True):
+                row += 1
+        raise UserError(
+            f"{path}, row {row}: a cell opens with a quote, but does not end with it. Put quotes around the whole "
+            'cell, and double those inside: """Hello"" is a greeting".'
+        ) from None
+    grid = [[tidy(cell) if cell else "" for cell in row] for row in frame.to_numpy().tolist()]
+    return _under_header(grid, titles, path, required) if grid else []
+
+
+def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool]:
+    """With none of the names anywhere, the first line of several cells is the likeliest header to show."""
+    return len(required.keys() & map(column_name, cells)), sum(map(bool, cells)) > 1
+
+
+def _under_header(grid: list[list[str]], titles: int, path: Path, required: Required) -> list[Row]:
+    """`grid` starts with the header, which has `titles` lines above it."""
+    for cells in grid:
+        while cells and not cells[-1]:
+            cells.pop()
+    columns = list(map(column_name, grid[0]))
+    _require(columns, required, path)
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise UserError(f"{path}, row {titles + 1}: two columns are named {twice[0]!r}. Rename or delete one.")
+
+    rows, breaks = [], 0
+    for number, cells in enumerate(grid, start=titles + 1):
+        # A spreadsheet counts rows and an editor lines. They differ after a cell with a line break.
+        place = f"{path}, row {number}" + (f" (line {number + breaks})" if breaks else "")
+        breaks += sum(cell.count("\n") for cell in cells)
+        if len(cells) > len(columns):
+            raise UserError(
+                f"{place}: {len(cells)} cells under {len(columns)} column names; the last is {cells[-1][:40]!r}. "
+                "Put quotes around text that holds the separator, or name the extra column."
+            )
+        if list(map(column_name, cells)) != columns:  # The header comes again where two files were joined.
+            cells += [""] * (len(columns) - len(cells))
+            rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
+    return rows
+
+
+def _only_table(names: Sequence[str], path: Path) -> str | None:
+    if len(names) > 1:
+        raise UserError(f"{path} holds several tables: {', '.join(map(repr, names))}. Save each in its own file.")
+    return next(iter(names), None)
+
+
+_READERS = {
+    ".csv": _read_delimited,
+    ".tsv": _read_delimited,
+    ".json": _read_json,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".xlsx": _read_workbook,
+    ".parquet": _read_parquet,
+}
+SUFFIXES = tuple(_READERS)

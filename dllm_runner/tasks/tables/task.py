@@ -11,23 +11,23 @@ import datasets
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.tasks.tables.choices import find_choice_columns, read_choices, read_labels
-from dllm_runner.tasks.tables.rows import SUFFIXES, Row, column_name, read_table
+from dllm_runner.tasks.tables.rows import SUFFIXES, Row, column_name, read_table, table_format
 
-_NEAR_MISSES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+_OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
 _CANVAS_STEP, _LONGEST_CANVAS = 32, 1024
 
 Document = dict[str, Any]
 
 
 def is_table(name: str) -> bool:
-    """Whether an entry of `tasks` is meant as a table. Workbooks count, so that they get a helpful refusal."""
-    return name.lower().endswith(SUFFIXES + _NEAR_MISSES)
+    """Whether an entry of `tasks` is meant as a table. Every workbook counts, so that it gets a helpful refusal."""
+    return table_format(Path(name)) in SUFFIXES + _OTHER_WORKBOOKS
 
 
 def table_task(path: Path, options: Options) -> dict[str, Any]:
     """The task's config. The whole file is read and checked here, before any model loads."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise UserError(f"Cannot read {path} as a task. Save it as CSV, TSV, JSON or JSON Lines.")
+    if table_format(path) not in SUFFIXES:
+        raise UserError(f"Cannot read {path} as a task. Save it as .xlsx or CSV.")
     documents = read_documents(path, options)
     if (options.num_fewshot or 0) >= len(documents):
         raise UserError(
@@ -35,7 +35,6 @@ def table_task(path: Path, options: Options) -> dict[str, Any]:
             f"and there are {len(documents) - 1}. Lower it, or add rows."
         )
     return {
-        "task": path.stem,
         "custom_dataset": lambda **_: datasets.DatasetDict(test=datasets.Dataset.from_list(documents)),
         "test_split": "test",
         "fewshot_split": "test",  # Naming it makes lm-eval keep a row out of its own examples.

@@ -1,19 +1,22 @@
 """lm-eval's HumanEval and MBPP modules, without what they do on import: fetch a metric and run a program."""
 
-import ast
+import sys
 from contextlib import AbstractContextManager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, loading_modules_with
+from dllm_runner.patching import patched
 
 _BENCHMARKS = {"humaneval": "humaneval", "humaneval_infilling": "humaneval", "mbpp": "mbpp"}  # By folder.
-_MODULE_PREFIX = "stock_code."
+_MODULE_PREFIX = "builtin_code."
+_IDLE_EVALUATE = SimpleNamespace(load=lambda name: SimpleNamespace(compute=lambda **arguments: None))
 
 
 def builtin_code_defused() -> AbstractContextManager[None]:
-    """While a task file is read, those modules yield only their functions. Filters and examples stay lm-eval's own."""
+    """While a task file is read, those modules import a stand-in for `evaluate`, which does nothing."""
 
     def load(path: Path) -> ModuleType | None:
         # By content, so that the copy made by `dllm-eval tasks --copy` counts too.
@@ -21,7 +24,7 @@ def builtin_code_defused() -> AbstractContextManager[None]:
         folder = next(
             (name for name in _BENCHMARKS if (BUILTIN_TASKS / name / "utils.py").read_bytes() == source), None
         )
-        return _functions_of(BUILTIN_TASKS / folder / "utils.py") if folder else None
+        return _imported(BUILTIN_TASKS / folder / "utils.py") if folder else None
 
     return loading_modules_with(load)
 
@@ -37,13 +40,8 @@ def benchmark_of(function: object) -> str | None:
     return _BENCHMARKS[module.removeprefix(_MODULE_PREFIX)] if module.startswith(_MODULE_PREFIX) else None
 
 
-def _functions_of(path: Path) -> ModuleType:
-    tree = ast.parse(path.read_bytes())
-    tree.body = [node for node in tree.body if not isinstance(node, ast.Try) and not _imports_evaluate(node)]
+def _imported(path: Path) -> ModuleType:
     module = ModuleType(_MODULE_PREFIX + path.parent.name)
-    exec(compile(tree, path, "exec"), vars(module))
+    with patched(sys.modules, evaluate=_IDLE_EVALUATE):
+        SourceFileLoader(module.__name__, str(path)).exec_module(module)
     return module
-
-
-def _imports_evaluate(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Import) and node.names[0].name == "evaluate"

@@ -150,7 +150,8 @@ class Sandbox:
             command = [self._python, "-B", "-P", "-S", "-X", "utf8", "-c", self._script]
             descriptors = [job["report"]]
             if self.kind == "bubblewrap":
-                descriptors.append(stack.enter_context(_file_of(bubblewrap.single_process_filter())).fileno())
+                bubblewrap.write_filter(rules := stack.enter_context(tempfile.TemporaryFile()))
+                descriptors.append(rules.fileno())
                 readable = [self._python, *self._libraries, *self._packages]
                 command = [*bubblewrap.command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
                 scratch, start_in = bubblewrap.SCRATCH, "/"
@@ -158,7 +159,7 @@ class Sandbox:
                 scratch = start_in = stack.enter_context(tempfile.TemporaryDirectory(prefix="dllm-program-"))
             process = subprocess.Popen(
                 command,
-                stdin=stack.enter_context(_file_of(json.dumps(job).encode())),
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=descriptors,
@@ -166,13 +167,13 @@ class Sandbox:
                 env=self._environment(scratch),
                 start_new_session=True,
             )
-            overdue = self._wait(process, deadline)
+            overdue = self._wait(process, json.dumps(job).encode(), deadline)
         if overdue:
             return signal.SIGALRM
         # bubblewrap reports a signal as a shell does.
         return process.returncode - 128 if self.kind == "bubblewrap" else -process.returncode
 
-    def _wait(self, process: subprocess.Popen, deadline: float) -> bool:
+    def _wait(self, process: subprocess.Popen, job: bytes, deadline: float) -> bool:
         """Waits, and leaves nothing of the process's group behind. Returns whether the deadline came first."""
         # `wait(timeout)` polls, which would add half to the time of a short program.
         timer, began = threading.Timer(deadline, _kill_group, [process]), time.monotonic()
@@ -180,12 +181,12 @@ class Sandbox:
         self._running.add(process)
         try:
             if not self._stopped:
-                process.wait()
+                process.communicate(job)
         finally:
             self._running.discard(process)
             timer.cancel()
-            _kill_group(process)
-            process.wait()
+            with process:
+                _kill_group(process)
         if self._stopped:
             raise Stopped
         return time.monotonic() - began >= deadline
@@ -200,13 +201,6 @@ class Sandbox:
             "OPENBLAS_NUM_THREADS": "1",
             "MALLOC_ARENA_MAX": "1",  # Each further arena reserves address space, which is what is limited.
         }
-
-
-def _file_of(content: bytes) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
-    file.write(content)
-    file.seek(0)
-    return file
 
 
 def _kill_group(process: subprocess.Popen) -> None:

@@ -18,8 +18,8 @@ def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: C
     `header` is code that the prompt gave: the reply may continue its last function, repeat it or rely on it.
     `also_keep` holds further names that the tests use.
     """
-    _, closed, conclusion = reply.rpartition("</think>")
-    if closed and (program := sanitise(conclusion, wanted, header, also_keep)):
+    _, closed, answer = reply.rpartition("</think>")
+    if closed and (program := sanitise(answer, wanted, header, also_keep)):
         return program
 
     written = _without_rivals(find_blocks(reply, header))

@@ -1,4 +1,4 @@
-"""Recognises a code task, stock or the user's own, and says how its documents become problems."""
+"""Recognises a code task, built in or the user's own, and says how its documents become problems."""
 
 from collections.abc import Callable
 from functools import partial

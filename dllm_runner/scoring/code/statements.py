@@ -1,31 +1,25 @@
-"""Valid Python as top-level statements, each with the names that it binds and reads.
+"""Valid Python as top-level statements, each with the names that it binds and reads. Nothing here runs the code."""
 
-tree-sitter gives the structure. It also accepts much that Python rejects, prose included, so what is valid and
-which names are global are left to Python's own compiler. Nothing here runs the code.
-"""
-
-import functools
-import io
+import ast
 import re
 import symtable
-import tokenize
+import threading
 import warnings
-from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-
-import tree_sitter_python
-from tree_sitter import Language, Node, Parser
 
 _FILE_NAME = "<reply>"
 _MAY_GO_ON = re.compile(r"""[:(\[{@\\]|"{3}|'{3}""")
 _KINDS = {
-    "function_definition": "function",
-    "class_definition": "class",
-    "import_statement": "import",
-    "import_from_statement": "import",
-    "future_import_statement": "future",
-    "assert_statement": "assert",
+    ast.FunctionDef: "function",
+    ast.AsyncFunctionDef: "function",
+    ast.ClassDef: "class",
+    ast.Import: "import",
+    ast.ImportFrom: "import",
+    ast.Assert: "assert",
 }
+_PARSING = threading.Lock()  # Before Python 3.11.8, `ast.parse` can fail when two threads are in it.
+# A reply's invalid escapes are not our warnings. `catch_warnings` would not be safe across threads.
+warnings.filterwarnings("ignore", module=_FILE_NAME)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +38,6 @@ class Statement:
 
 def error_line(source: str) -> int | None:
     """The line, from 0, at which Python rejects the source; None when it is valid."""
-    _silence_compiler()
     try:
         compile(source + "\n", _FILE_NAME, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -52,6 +45,11 @@ def error_line(source: str) -> int | None:
     except (ValueError, RecursionError, MemoryError):  # Bytes that no source may hold, or endless nesting.
         return source.count("\n")
     return None
+
+
+def parse(source: str) -> ast.Module:
+    with _PARSING:
+        return ast.parse(source + "\n", _FILE_NAME)
 
 
 def valid_length(lines: list[str]) -> int:
@@ -67,14 +65,12 @@ def valid_length(lines: list[str]) -> int:
 
 def split_statements(lines: list[str]) -> list[Statement]:
     """The statements of valid source. Those that share a line stay together."""
-    root = _parse("\n".join(lines))
-    nodes = [node for node in root.children if node.type != "comment"]
-    starts = [row for row, column in (node.start_point for node in nodes) if column == 0]
+    nodes = parse("\n".join(lines)).body
+    starts = [getattr(node, "decorator_list", None) or [node] for node in nodes if node.col_offset == 0]
     statements, start = [], 0
-    for end in [*starts[1:], len(lines)] if nodes else []:
+    for end in [*(first.lineno - 1 for first, *_ in starts[1:]), len(lines)] if nodes else []:
         text = "\n".join(lines[start:end]).strip("\n").rstrip()
-        # tree-sitter ends a block early at some dedented lines inside brackets.
-        if error_line(text) is None and not (root.has_error and error_line("\n".join(lines[end:])) is not None):
+        if error_line(text) is None:  # Else a backslash joins it to the next.
             statements.append(_describe(text))
             start = end
     return statements
@@ -82,7 +78,6 @@ def split_statements(lines: list[str]) -> list[Statement]:
 
 def global_names(source: str) -> tuple[frozenset[str], frozenset[str]]:
     """The global names that valid source binds, and those that it uses."""
-    _silence_compiler()
     module = symtable.symtable(source + "\n", _FILE_NAME, "exec")
     binds = {name.get_name() for name in module.get_symbols() if name.is_assigned() or name.is_imported()}
     uses = {name.get_name() for name in module.get_symbols() if name.is_referenced()}
@@ -99,64 +94,45 @@ def global_names(source: str) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(binds), frozenset(uses)
 
 
-def essence(source: str) -> Hashable:
-    """Equal for two programs that differ only in blank lines and comments."""
-    if error_line(source) is not None:
-        return source
+def essence(source: str) -> str:
+    """Equal for two programs that differ only in layout and comments."""
     try:
-        tokens = list(tokenize.generate_tokens(io.StringIO(source + "\n", newline=None).readline))
-    except (tokenize.TokenError, SyntaxError):  # Before Python 3.12, this tokenizer is not the compiler's.
+        return ast.dump(parse(source)) if error_line(source) is None else source
+    except RecursionError:
         return source
-    return tuple((token.type, token.string) for token in tokens if token.type not in (tokenize.NL, tokenize.COMMENT))
 
 
 def _describe(text: str) -> Statement:
-    root = _parse(text)
-    node = next((child for child in root.children if child.type != "comment"), root)
-    node = node.child_by_field_name("definition") or node  # Under its decorators.
-    kind = _KINDS.get(node.type, "other")
+    node = parse(text).body[0]
+    kind, has_effects = _KINDS.get(type(node), "other"), True
     binds, uses = global_names(text)
-    inner = node.children[0] if node.type == "expression_statement" else node
-    is_plain_assignment = inner.type == "assignment" and _field(inner, "left").isidentifier()
-    if inner.type == "assignment" and not _field(inner, "right"):  # `Output: 5` is valid Python.
-        binds = uses = frozenset()
-    name = _field(node, "name") if kind in ("function", "class") else ""
-    body = node.child_by_field_name("body")
-    is_stub = bool(name) and body is not None and all(map(_is_placeholder, body.named_children))
-    returns = kind == "function" and any(
-        part.type == "yield" or (part.type == "return_statement" and part.named_child_count > 0)
-        for part in _own_nodes(node)
+    match node:
+        case ast.ImportFrom(module="__future__"):
+            kind = "future"
+        case ast.AnnAssign(value=None):  # `Output: 5` is valid Python.
+            binds = uses = frozenset()
+        case ast.Assign(targets=[ast.Name(), *_]) | ast.AnnAssign(target=ast.Name()):
+            has_effects = False
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return Statement(text, kind, "", binds, uses, False, False, has_effects)
+    returns = kind == "function" and _gives_a_value(node)
+    return Statement(text, kind, node.name, binds, uses, returns, all(map(_is_placeholder, node.body)), has_effects)
+
+
+def _is_placeholder(node: ast.stmt) -> bool:
+    match node:
+        case ast.Raise(exc=ast.Name(id=name) | ast.Call(func=ast.Name(id=name))):
+            return name == "NotImplementedError"
+        case ast.Expr(value=ast.Constant(value=value)):
+            return isinstance(value, str) or value is ...
+    return isinstance(node, ast.Pass)
+
+
+def _gives_a_value(function: ast.AST) -> bool:
+    _, *parts = ast.walk(function)
+    nested = {inner for part in parts if _KINDS.get(type(part)) == "function" for inner in ast.walk(part)}
+    return any(
+        isinstance(part, ast.Yield | ast.YieldFrom) or (isinstance(part, ast.Return) and part.value is not None)
+        for part in parts
+        if part not in nested
     )
-    return Statement(text, kind, name, binds, uses, returns, is_stub, has_effects=not is_plain_assignment)
-
-
-def _field(node: Node, name: str) -> str:
-    child = node.child_by_field_name(name)
-    return child.text.decode() if child and child.text else ""
-
-
-def _is_placeholder(node: Node) -> bool:
-    inner = node.children[0] if node.type == "expression_statement" else node
-    is_filler = inner.type in ("comment", "string", "ellipsis", "pass_statement")
-    return is_filler or (inner.text or b"").startswith(b"raise NotImplementedError")
-
-
-def _own_nodes(function: Node) -> Iterator[Node]:
-    """Everything in a function but for the functions inside it."""
-    pending = list(function.children)
-    while pending:
-        node = pending.pop()
-        yield node
-        if node.type != "function_definition":
-            pending += node.children
-
-
-def _parse(source: str) -> Node:
-    # A parser serves one thread, and costs microseconds to make.
-    return Parser(Language(tree_sitter_python.language())).parse(source.encode()).root_node
-
-
-@functools.cache
-def _silence_compiler() -> None:
-    """A reply's invalid escapes are not our warnings. `catch_warnings` would not be safe across threads."""
-    warnings.filterwarnings("ignore", module=_FILE_NAME)

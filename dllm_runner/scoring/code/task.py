@@ -1,9 +1,9 @@
-"""A task whose replies are programs: each is scored as the harness would extract it, and again sanitised."""
+"""A task whose replies are programs: each is scored as lm-eval would extract it, and again sanitised."""
 
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ _NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that t
 
 
 class WholeProgram(str):
-    """A reply that is a program already, as EvalPlus's `solution` is. The stock score takes it as it stands."""
+    """A reply that is a program already, as EvalPlus's `solution` is. lm-eval's score takes it as it stands."""
 
 
 class _Sanitised(list[str]):
@@ -46,8 +46,8 @@ class CodeSpec:
 class CodeTask(ConfigurableTask, Scorer):
     def __init__(self, config: dict[str, Any], spec: CodeSpec, sandbox: Sandbox) -> None:
         self.spec, self._sandbox = spec, sandbox
-        self._outcomes: dict[tuple[Hashable, Tests], Outcome] = {}
-        self._locks: dict[tuple[Hashable, Tests], threading.Lock] = {}
+        self._outcomes: dict[tuple[str, Tests], Outcome] = {}
+        self._locks: dict[tuple[str, Tests], threading.Lock] = {}
         self.scoring_threads = _parallel_programs()
         self.scoring_settings = {"sandbox": sandbox.kind}
 
@@ -62,9 +62,9 @@ class CodeTask(ConfigurableTask, Scorer):
             "unsafe_code": True,
         }
         super().__init__(config=config | changes)
-        stock = filters_of(self) if config.get("filter_list") else [build_filter("none", self._join)]
+        own = filters_of(self) if config.get("filter_list") else [build_filter("none", self._join)]
         filters_of(self)[:] = [
-            *(build_filter(ensemble.name, partial(self._as_lm_eval, ensemble)) for ensemble in stock),
+            *(build_filter(ensemble.name, partial(self._as_lm_eval, ensemble)) for ensemble in own),
             build_filter(SANITIZED, self._sanitise),
         ]
 

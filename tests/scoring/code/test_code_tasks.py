@@ -80,7 +80,7 @@ def test_many_samples_at_temperature_0_get_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "reply", "key", "stock"),
+    ("task", "reply", "key", "builtin"),
     [
         ("humaneval", f"{RIGHT}\nprint(double(", "pass@1,create_test", 1),
         ("humaneval", CHATTY, "pass@1,create_test", 0),
@@ -96,15 +96,15 @@ def test_many_samples_at_temperature_0_get_a_warning(tmp_path):
         ("humaneval_fim", "    y = 2 * x\n    y = 0\n", "pass@1,none", 0),
     ],
 )
-def test_the_stock_score_is_the_harnesss_and_the_sanitised_one_stands_beside_it(score, task, reply, key, stock):
+def test_lm_evals_score_stands_beside_the_sanitised_one(score, task, reply, key, builtin):
     results, (sample,) = score(task, [{"doc_id": 0, "reply": reply}])
-    assert scores(results, task) == {key: stock, "pass@1,sanitized": 1}
+    assert scores(results, task) == {key: builtin, "pass@1,sanitized": 1}
     assert results["primary_metrics"][task] == key
     assert sample["replies"] == [reply]
     assert not [name for name in sys.modules if name.startswith(("lm_eval.tasks.humaneval", "lm_eval.tasks.mbpp"))]
 
 
-def test_a_copy_of_a_stock_task_is_sandboxed_too(score, tmp_path):
+def test_a_copy_of_a_builtin_task_is_sandboxed_too(score, tmp_path):
     assert main(["tasks", "--copy", "mbpp", str(tmp_path / "copy")]) == 0
     results, (sample,) = score(str(tmp_path / "copy/mbpp.yaml"), replies(CHATTY, task_id="Mbpp/11"))
     assert results["results"]["mbpp"]["pass@1,sanitized"] == 1
@@ -115,8 +115,8 @@ def test_a_copy_of_a_stock_task_is_sandboxed_too(score, tmp_path):
 def test_plus_tasks_report_base_and_plus(score, task, task_id):
     solutions = (HEADER + body for body in (RIGHT, RIGHT_ON_BASE, WRONG, WRONG))
     results, (sample,) = score(task, replies(*solutions, task_id=task_id, key="solution"))
-    stock = "pass_at_1{},none" if task == "mbpp_plus" else "pass@1{},create_test"
-    for key in (stock, "pass@1{},sanitized"):
+    builtin = "pass_at_1{},none" if task == "mbpp_plus" else "pass@1{},create_test"
+    for key in (builtin, "pass@1{},sanitized"):
         assert [results["results"][task][key.format(suite)] for suite in ("", "_base")] == [0.25, 0.5]
     assert sample["details"]["verdicts"] == ["passed", "wrong answer", "wrong answer", "wrong answer"]
     assert sample["details"]["base_verdicts"] == ["passed", "passed", "wrong answer", "wrong answer"]

@@ -45,7 +45,7 @@ class DiffusionModel(BaseModel):
         return [str(response.answer.text) for response in self._responder.in_order("generate_until", questions)]
 
     def get_loglikelihood(self, inputs: list[str], conts: list[str]) -> np.ndarray:
-        """Of each continuation, which its input ends with."""
+        """The log-likelihood of each continuation, which its input ends with."""
         self._refuse_chat()
         pairs = []
         for text, continuation in zip(inputs, conts, strict=True):

@@ -19,7 +19,7 @@ AS_OPTIONS = {"max_new_tokens": 16, "steps": 8, "block_length": 8, "cfg_scale": 
 def as_in_a_process_of_its_own(monkeypatch):
     monkeypatch.chdir(TASKS)  # lm-eval reads data paths from the working folder.
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    monkeypatch.setattr("dllm_runner.integrations.stock_cli.setup_logging", lambda: None)
+    monkeypatch.setattr("dllm_runner.integrations.lm_eval_cli.setup_logging", lambda: None)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # It runs pip, for some seconds.
 
 

@@ -1,4 +1,4 @@
-"""Rank 0's side of the store: start or meet the other replicas, deal out the groups, and gather the answers."""
+"""Rank 0's side of the store: start or meet the other replicas, post the groups, and gather the answers."""
 
 import itertools
 import logging
@@ -17,19 +17,10 @@ import torch
 from torch import multiprocessing
 
 from dllm_runner.answers import Answer
-from dllm_runner.distributed import worker
+from dllm_runner.distributed import store, worker
 from dllm_runner.distributed.launched_worker import LaunchedWorker
 from dllm_runner.distributed.rendezvous import rendezvous_of
-from dllm_runner.distributed.store import (
-    LOOPBACK,
-    POLL_SECONDS,
-    SILENCE_SECONDS,
-    Channel,
-    Heartbeat,
-    Launch,
-    current_launch,
-    host_store,
-)
+from dllm_runner.distributed.store import LOOPBACK, Channel, Launch
 from dllm_runner.engine.engine import Engine, Group, Runner, Update
 from dllm_runner.engine.requests import request_to_dict
 from dllm_runner.errors import ReplicaError, Stopped, UserError
@@ -56,7 +47,7 @@ def coordinated(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments
     def lead_or_serve(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> dict[str, Any]:
         if _coordinator.get(None):
             return verb(*arguments, **keywords)
-        launch = current_launch()
+        launch = store.current_launch()
         prefix = f"dllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         if launch and launch.rank:
             LaunchedWorker(launch, prefix).serve()
@@ -77,6 +68,8 @@ def open_runner(checkpoint: Checkpoint, options: Options, placements: list[Place
 
 
 class _Coordinator(ExitStack):
+    """Owns the store and the spawned replicas, for one call of a verb."""
+
     def __init__(self, launch: Launch | None, prefix: str) -> None:
         super().__init__()
         self.launch, self._prefix = launch, prefix
@@ -89,7 +82,7 @@ class _Coordinator(ExitStack):
         if self.launch:  # At once, so that the others hear of a run that is refused.
             rendezvous = rendezvous_of(self.launch)
             channel = self._open(rendezvous.host, self.launch.port)
-            self.push(lambda _, error, __: rendezvous.closed(channel, in_haste=not isinstance(error, UserError | None)))
+            self.push(lambda _, error, __: rendezvous.closed(channel, failed=not isinstance(error, UserError | None)))
         return self
 
     def start_job(
@@ -111,7 +104,7 @@ class _Coordinator(ExitStack):
         return channel
 
     def _spawn(self, placements: list[Placement]) -> Channel:
-        self._server = host_store(LOOPBACK, 0)
+        self._server = store.host_store(LOOPBACK, 0)
         self.callback(delattr, self, "_server")
         channel = self._open(LOOPBACK, self._server.port)
         if on_cpu := sum(placement.devices[0].type == "cpu" for placement in placements):
@@ -135,8 +128,8 @@ class _WorkQueue:
 
     def __init__(self, channel: Channel, number: int, engine: Engine, size: int, processes: list[Any]) -> None:
         self._channel, self._number, self._engine, self._size = channel, number, engine, size
-        self._heartbeats = [Heartbeat(channel, rank) for rank in range(1, size)]
-        self._processes = processes
+        self._silences = {rank: store.Silence() for rank in range(1, size)}
+        self._processes, self._checked = processes, 0.0
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         channel, number, halt = self._channel, self._number, threading.Event()
@@ -146,17 +139,17 @@ class _WorkQueue:
         own = threading.Thread(target=self._work, args=(halt,), name="dllm-replica", daemon=True)
         own.start()
         in_flight: dict[int, dict[str, float]] = {}
-        dealt = read = 0
+        posted = read = 0
         try:
             while missing:
-                for group in groups[dealt : channel.count(f"{number}/claimed") + _GROUPS_AHEAD * self._size]:
-                    channel.put(f"{number}/group/{dealt}", {key: request_to_dict(item) for key, item in group.items()})
-                    dealt += 1
+                for group in groups[posted : channel.count(f"{number}/claimed") + _GROUPS_AHEAD * self._size]:
+                    channel.put(f"{number}/group/{posted}", {key: request_to_dict(item) for key, item in group.items()})
+                    posted += 1
                 if cancel and cancel.is_set():
                     raise Stopped
                 self._check_alive()
                 if (message := channel.take(f"{number}/message/{read}")) is None:
-                    time.sleep(POLL_SECONDS)
+                    time.sleep(store.POLL_SECONDS)
                     continue
                 read += 1
                 if "error" in message:
@@ -188,15 +181,15 @@ class _WorkQueue:
             )
 
     def _check_alive(self) -> None:
-        causes = {
-            heartbeat.rank: f"silent for {SILENCE_SECONDS} seconds"
-            for heartbeat in self._heartbeats
-            if heartbeat.is_dead()
-        }
-        causes |= {
-            rank: f"exit status {process.exitcode}"
-            for rank, process in enumerate(self._processes, start=1)
-            if process.exitcode is not None
-        }
-        for rank, cause in causes.items():
-            raise ReplicaError(f"Rank {rank} has died ({cause}). The same command resumes the run.")
+        for rank, process in enumerate(self._processes, start=1):
+            if process.exitcode is not None:
+                raise _died(rank, f"exit status {process.exitcode}")
+        if time.monotonic() - self._checked > store.BEAT_SECONDS:  # Each look is a call to the store.
+            self._checked = time.monotonic()
+            for rank, silence in self._silences.items():
+                if silence.means_death(self._channel.beats(rank)):
+                    raise _died(rank, f"silent for {store.SILENCE_SECONDS} seconds")
+
+
+def _died(rank: int, cause: str) -> ReplicaError:
+    return ReplicaError(f"Rank {rank} has died ({cause}). The same command resumes the run.")

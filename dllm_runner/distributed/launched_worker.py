@@ -29,7 +29,7 @@ class LaunchedWorker:
     def serve(self) -> None:
         await_store(self._launch)
         silence = Silence()
-        self._start(self._attend)
+        self._start(self._work_and_watch)
         try:
             while not self._done.wait(BEAT_SECONDS):
                 if not self._errors.empty():
@@ -51,12 +51,12 @@ class LaunchedWorker:
             except Exception as error:  # `serve` raises it again.
                 self._errors.put(error)
 
-        thread = threading.Thread(target=run, name="dllm-launched_worker", daemon=True)
+        thread = threading.Thread(target=run, name="dllm-worker", daemon=True)
         thread.start()
         self._threads.append(thread)
         return thread
 
-    def _attend(self) -> None:
+    def _work_and_watch(self) -> None:
         launch, heard = self._launch, 0
         channel = Channel(launch.host, launch.port, self._prefix)
         work = self._start(lambda: worker.serve(channel, launch.rank, launch.local_rank, self._halt))

@@ -57,14 +57,14 @@ class Rendezvous:
         except (OSError, distributed.DistError) as error:
             raise UserError(f"Rank 0 cannot listen on port {launch.port}. Set MASTER_PORT to a free one.") from error
         self.host = LOOPBACK
-        atexit.register(self._see_off)
+        atexit.register(self._wait_for_others)
 
-    def closed(self, channel: Channel, *, in_haste: bool) -> None:
+    def closed(self, channel: Channel, *, failed: bool) -> None:
         """The run on this channel is over. After a failure or a stop, no late rank is waited for."""
         deadline = time.monotonic() + _LEAVE_SECONDS
-        self._last = channel, deadline if in_haste else max(deadline, self._opened + JOIN_SECONDS)
+        self._last = channel, deadline if failed else max(deadline, self._opened + JOIN_SECONDS)
 
-    def _see_off(self) -> None:
+    def _wait_for_others(self) -> None:
         if not self._last:
             return
         (channel, deadline), explain_at = self._last, time.monotonic() + _QUIET_SECONDS

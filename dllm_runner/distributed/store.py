@@ -90,7 +90,7 @@ class Channel:
 
     @contextmanager
     def beating(self, rank: int) -> Iterator[None]:
-        """From a thread of its own, so that a long load or a long pass is not taken for death."""
+        """Sends heartbeats from a thread of its own, so that a long load or a long pass is not taken for death."""
         done = threading.Event()
 
         def beat() -> None:
@@ -109,27 +109,16 @@ class Channel:
 
 
 class Silence:
-    """How long a count has stood still, by this machine's clock."""
+    """Tells from a rank's count of heartbeats whether it has died, by this machine's clock."""
 
     def __init__(self) -> None:
-        self.looked, self._count, self._seconds = time.monotonic(), 0, 0.0
+        self._looked, self._count, self._seconds = time.monotonic(), 0, 0.0
 
     def means_death(self, count: int) -> bool:
         """A rank that has not begun to count is only slow."""
         # A long gap is likely a suspension of the whole job, this process included, so the others get time to wake.
-        self._seconds += min(time.monotonic() - self.looked, _LONGEST_GAP_SECONDS)
-        self.looked = time.monotonic()
+        self._seconds += min(time.monotonic() - self._looked, _LONGEST_GAP_SECONDS)
+        self._looked = time.monotonic()
         if count != self._count or not count:
             self._count, self._seconds = count, 0.0
         return self._seconds > SILENCE_SECONDS
-
-
-class Heartbeat:
-    """Watches another rank's heartbeat, and seldom troubles the store."""
-
-    def __init__(self, channel: Channel, rank: int) -> None:
-        self.rank, self._channel, self._silence = rank, channel, Silence()
-
-    def is_dead(self) -> bool:
-        is_due = time.monotonic() - self._silence.looked > BEAT_SECONDS
-        return is_due and self._silence.means_death(self._channel.beats(self.rank))

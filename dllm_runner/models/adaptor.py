@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, Source, digest_files
-from dllm_runner.models.weights import read_shapes, read_tensors
+from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
 
 _PREFIX = "base_model.model."
 _LOW_RANK = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?)")
@@ -52,10 +52,8 @@ class Adaptor:
         if (init := self.config.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE + _INITS_THAT_PEFT_REPEATS:
             unsupported["init_lora_weights"] = init
         for key, value in unsupported.items():
-            raise UserError(
-                f"The adaptor {name} sets {key} to {value!r}, which is not supported. "
-                "Merge it into its base with PEFT, and evaluate the merged model."
-            )
+            raise self._unsupported(f"sets {key} to {value!r}")
+        self._repeated_init = init if init in _INITS_THAT_PEFT_REPEATS else None
 
     @property
     def base(self) -> str | None:
@@ -70,80 +68,58 @@ class Adaptor:
         return digest_files([*self.files, self.source.folder / ADAPTOR_CONFIG])
 
     def check_fits(self, skeleton: nn.Module, model_name: str) -> None:
-        """Refuse a weight that has no place in the network. Only shapes are read, and `skeleton` is resized."""
+        """Refuse a weight that has no place in the network. Only shapes are read, and `skeleton` is changed."""
         tensors = {key: torch.empty(shape, device="meta") for key, shape in read_shapes(self.files).items()}
         if not tensors:
             raise UserError(f"The adaptor {self.source.name} holds no weights. Save it again.")
         try:
-            low_rank = self._set_whole_weights(skeleton, tensors)
-            uses = Counter(id(weight) for _, weight in skeleton.named_parameters(remove_duplicate=False))
-            for (path, part), tensor in low_rank.items():
-                layer = _find(skeleton, path, "layer")
-                if not isinstance(layer, nn.Embedding if "embedding" in part else nn.Linear | nn.Embedding):
-                    raise _Misfit(f"{path} is not a layer that takes {part}")
-                if uses[id(layer.weight)] > 1 and self.config.get("init_lora_weights") in _INITS_THAT_PEFT_REPEATS:
-                    raise UserError(
-                        f"The adaptor {self.source.name} changed the tied weight {path} when it was initialised, "
-                        "which is not supported. Merge it into its base with PEFT, and evaluate the merged model."
-                    )
-                outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Embedding) else 1]
-                is_input = part.endswith(("A", "A.weight"))
-                if (tensor.shape[-1] != inputs) if is_input else (len(tensor) != outputs):
-                    raise _Misfit(f"its {path}.{part} is {list(tensor.shape)}, for a {outputs} x {inputs} layer")
+            self._put_in(skeleton, tensors, merge=False)
         except _Misfit as misfit:
             raise UserError(
                 f"The adaptor {self.source.name} does not fit {model_name}: {misfit}. "
-                f"Use the base that it was trained on ({self.base or 'not recorded'})."
+                f"Use the base that it was trained on ({self.base or 'not recorded'}), and the config saved with it."
             ) from None
 
     def apply(self, network: nn.Module, *, merge: bool) -> None:
         """Change the network's layers, but no tensor that it had: another network may share those."""
-        init = self.config.get("init_lora_weights")
         try:
-            if init in _INITS_THAT_PEFT_REPEATS and getattr(network, "is_loaded_in_4bit", False):
-                raise _Misfit(f"{init} changes the base's weights")
-            low_rank = self._set_whole_weights(network, dict(read_tensors(self.files)))
+            if self._repeated_init and getattr(network, "is_loaded_in_4bit", False):
+                raise _Misfit(f"{self._repeated_init} changes the base's weights")
+            # With `lora_bias`, the layer may have no bias to merge into.
+            self._put_in(network, dict(read_tensors(self.files)), merge=merge and not self.config.get("lora_bias"))
         except _Misfit as misfit:  # It fitted the plain base.
             raise UserError(
                 f"The adaptor {self.source.name} does not fit a 4-bit base: {misfit}. Leave load_in_4bit off."
             ) from None
-        if not low_rank:
+
+    def _put_in(self, network: nn.Module, tensors: dict[str, Tensor], *, merge: bool) -> None:
+        if not (low_rank := self._set_whole_weights(network, tensors)):
             return
         import peft  # Slow to import.
 
-        merge = merge and not self.config.get("lora_bias")  # The layer may have no bias to merge into.
-        paths = sorted({path for path, _ in low_rank})
-        if merge or init in _INITS_THAT_PEFT_REPEATS:
-            # A copy also unties the head from the embedding, so that an update to one does not reach the other.
-            for layer in (_find(network, path, "layer") for path in paths):
+        layers = {path: _find(network, path, "layer") for path, _ in low_rank}
+        uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+        for path, layer in layers.items():
+            if not isinstance(layer, nn.Linear | nn.Embedding):
+                raise _Misfit(f"{path} is not a layer that LoRA applies to")
+            if self._repeated_init and uses[id(layer.weight)] > 1:
+                raise self._unsupported(f"changed the tied weight {path} when it was initialised")
+            if merge or self._repeated_init:
+                # A copy also unties the head from the embedding, so that an update to one does not reach the other.
                 layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
+        is_skeleton = next(network.parameters()).is_meta
         config = peft.LoraConfig(
-            target_modules="|".join(map(re.escape, paths)),
-            init_lora_weights=init if init in _INITS_THAT_PEFT_REPEATS else True,
+            target_modules="|".join(map(re.escape, layers)),
+            init_lora_weights=is_skeleton or self._repeated_init or True,
             **{key: self.config[key] for key in _ARITHMETIC if self.config.get(key) is not None},
         )
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings")
             adapted = peft.get_peft_model(network, config)
-            self._load_low_rank(network, low_rank)
+            _fill_low_rank(network, low_rank)
             if merge:
                 adapted.merge_and_unload()
         network.eval().requires_grad_(False)
-
-    def _load_low_rank(self, network: nn.Module, low_rank: dict[tuple[str, str], Tensor]) -> None:
-        def identity(name: str) -> str:
-            return _WRAPPERS.sub("", name).removesuffix(".weight")
-
-        slots = {identity(name): slot for name, slot in network.named_parameters() if ".lora_" in name}
-        saved = {identity(f"{path}.{part}"): tensor for (path, part), tensor in low_rank.items()}
-        for name in sorted(slots.keys() | saved.keys()):
-            wanted, found = (list(side[name].shape) if name in side else "nothing" for side in (slots, saved))
-            if wanted != found:
-                raise UserError(
-                    f"The adaptor {self.source.name} has {found} for {name}, where its {ADAPTOR_CONFIG} calls for "
-                    f"{wanted}. Use the config and the weights of one checkpoint."
-                )
-            slots[name].data.copy_(saved[name])
 
     def _set_whole_weights(self, network: nn.Module, tensors: dict[str, Tensor]) -> dict[tuple[str, str], Tensor]:
         """Put in what was saved whole (embeddings, biases, `modules_to_save`). Returns the rest, by layer and part."""
@@ -181,6 +157,12 @@ class Adaptor:
                 layer.out_features = len(layer.weight)
         return low_rank
 
+    def _unsupported(self, what: str) -> UserError:
+        return UserError(
+            f"The adaptor {self.source.name} {what}, which is not supported. "
+            "Merge it into its base with PEFT, and evaluate the merged model."
+        )
+
     def _was_copied(self, weight_name: str) -> bool:
         return any(f"{module}." in weight_name for module in self.config.get("modules_to_save") or ())
 
@@ -192,7 +174,20 @@ class Adaptor:
 
 
 class _Misfit(Exception):
-    pass
+    """A saved weight has no place in the network."""
+
+
+def _fill_low_rank(network: nn.Module, low_rank: dict[tuple[str, str], Tensor]) -> None:
+    def plain(name: str) -> str:
+        return _WRAPPERS.sub("", name).removesuffix(".weight")
+
+    slots = {plain(name): slot.data for name, slot in network.named_parameters() if ".lora_" in name}
+    saved = {plain(f"{path}.{part}"): tensor for (path, part), tensor in low_rank.items()}
+    shapes = ({name: list(tensor.shape) for name, tensor in side.items()} for side in (saved, slots))
+    if mismatch := first_mismatch(*shapes):
+        raise _Misfit(f"it has {mismatch}")
+    for name, slot in slots.items():
+        slot.copy_(saved[name])
 
 
 def _find(network: nn.Module, path: str, what: str) -> Any:

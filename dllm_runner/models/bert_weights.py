@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
-from dllm_runner.models import four_bit
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement
-from dllm_runner.models.weights import read_shapes, read_tensors
+from dllm_runner.models.weights import read_tensors
 
 
 def build_skeleton(checkpoint: Checkpoint) -> nn.Module:
@@ -26,8 +25,9 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if len(placement.devices) > 1:
         raise UserError("model_parallel is for LLaDA and Dream. Leave it out, and each device runs a replica.")
     (device,), dtype = placement.devices, placement.dtype
-    quantisation = {"quantization_config": four_bit.transformers_config(dtype)} if placement.load_in_4bit else {}
-    saved = read_shapes(checkpoint.files)
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if placement.load_in_4bit else None
+    saved = dict(read_tensors(checkpoint.files))
     with _quiet(), tempfile.TemporaryDirectory() as folder:
         # transformers would apply an adaptor that it found in the same folder, unasked and unchecked.
         for path in [*checkpoint.files, *checkpoint.source.folder.glob("*.index.json")]:
@@ -43,7 +43,7 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
             weights_only=True,
             ignore_mismatched_sizes=True,  # Reported below, with the remedy.
             output_loading_info=True,
-            **quantisation,
+            quantization_config=quantisation,
         )
     unusable = [
         key if isinstance(key, str) else key[0] for key in (*report["missing_keys"], *report["mismatched_keys"])
@@ -53,7 +53,7 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
             f"{checkpoint.source.name} has no usable {sorted(unusable)[0]} ({len(unusable)} weights in all), so its "
             "scores would be random. Save the whole masked language model, with any adaptor merged in, and its config."
         )
-    _untie_trained_head(network, checkpoint, set(saved))
+    _untie_trained_head(network, saved)
     return network.eval().requires_grad_(False)
 
 
@@ -68,15 +68,14 @@ def _config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def _untie_trained_head(network: Any, checkpoint: Checkpoint, saved: set[str]) -> None:
+def _untie_trained_head(network: Any, saved: dict[str, Tensor]) -> None:
     """A fused model may have trained its head apart from its embedding, while its config still ties them."""
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
     paths = {f"{path}.weight": layer for path, layer in network.named_modules() if layer in (head, embedding)}
-    if len(paths) == 2 and head.weight is embedding.weight and paths.keys() <= saved:
-        tensors = dict(read_tensors(checkpoint.files, only=set(paths)))
-        if not torch.equal(*tensors.values()):
-            for name, layer in paths.items():
-                layer.weight = nn.Parameter(tensors[name].to(layer.weight))
+    is_tied = len(paths) == 2 and head.weight is embedding.weight
+    if is_tied and paths.keys() <= saved.keys() and not torch.equal(*(saved[name] for name in paths)):
+        for name, layer in paths.items():
+            layer.weight = nn.Parameter(saved[name].to(layer.weight, copy=True))
 
 
 @contextmanager

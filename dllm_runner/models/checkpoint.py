@@ -8,9 +8,9 @@ from typing import Any
 
 from dllm_runner.diffusion.queries import Conventions, Tokens
 from dllm_runner.errors import UserError, explain
+from dllm_runner.families import FAMILIES
+from dllm_runner.families.family import Architecture, Family
 from dllm_runner.models.adaptor import Adaptor
-from dllm_runner.models.architecture import read_architecture
-from dllm_runner.models.families import BERT, Family, detect_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
 from dllm_runner.options import Options
@@ -25,6 +25,7 @@ class Checkpoint:
     adaptor: Adaptor | None
     config: dict[str, Any]
     family: Family
+    architecture: Architecture | None  # None where transformers builds the network.
     tokenizer: Tokenizer
     max_length: int
     origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
@@ -71,11 +72,16 @@ def open_checkpoint(options: Options) -> Checkpoint:
     if not source.has("config.json"):
         raise UserError(f"{source.name} is not a model: it has no config.json. Name the folder that has one.")
     config = source.read_json("config.json")
-    family = detect_family(config, source.name)
+    family = _detect_family(config, source.name)
     if options.model_type not in ("auto", family.name):
         raise UserError(
             f"model_type is {options.model_type}, but {source.name} is a {family.name} model. Leave model_type at auto."
         )
+
+    try:
+        architecture = family.read_architecture(config) if family.read_architecture else None
+    except KeyError as missing:
+        raise UserError(f"The model's config.json lacks {missing}. Copy the file from the base model.") from None
 
     places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
@@ -87,10 +93,32 @@ def open_checkpoint(options: Options) -> Checkpoint:
         adaptor=adaptor,
         config=config,
         family=family,
+        architecture=architecture,
         tokenizer=tokenizer,
-        max_length=choose_max_length(options, config, family, warnings),
+        max_length=_choose_max_length(options.max_length, config, architecture, warnings),
         origins={"tokenizer": tokenizer_origin, "chat_template": template_origin},
         warnings=warnings,
+    )
+
+
+def _detect_family(config: dict[str, Any], name: str) -> Family:
+    model_type = str(config.get("model_type", ""))
+    if (family := FAMILIES.get(model_type.lower())) and family.read_architecture:
+        return family
+
+    from transformers.models.auto import modeling_auto  # Slow to import, and needed only from here on.
+
+    one_way = config.get("is_decoder") or config.get("is_encoder_decoder")
+    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not one_way:
+        return FAMILIES["bert"]
+    if one_way or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise UserError(
+            f"{name} is an autoregressive model ({model_type}), not a diffusion model. "
+            "Score it with lm-eval itself: lm_eval --model hf."
+        )
+    raise UserError(
+        f"{name} has model_type {model_type!r}, which is not supported. "
+        f"The families are {', '.join(FAMILIES)}; bert is any masked language model, such as ModernBERT."
     )
 
 
@@ -129,7 +157,7 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
 
 
 def _compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
-    """Folders get moved and renamed, so between them another name is only a hint. Between Hub ids it is proof."""
+    """Refuse an adaptor of another Hub model. Folders get moved and renamed, so for them only warn."""
     names = (source.folder.name.lower(), Path(source.name).name.lower())
     if not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
         return []
@@ -141,29 +169,24 @@ def _compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
 
 def _choose_template(options: Options, places: dict[str, Source], family: Family) -> tuple[str | None, str | None]:
     if options.chat_template:
-        return options.chat_template, read_template_file(options.chat_template)
+        try:
+            return options.chat_template, Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"chat_template must name a Jinja file in UTF-8 ({explain(error)}).") from error
     for name, place in places.items():
         if template := read_chat_template(place):
             return name, template
     return family.chat_template and "built-in", family.chat_template
 
 
-def read_template_file(path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"chat_template must name a Jinja file in UTF-8 ({explain(error)}).") from error
-
-
-def choose_max_length(options: Options, config: dict[str, Any], family: Family, warnings: list[str]) -> int:
-    if family is BERT:
-        offset = 2 if any(name in config["model_type"] for name in _OFFSET_POSITIONS) else 0
-        trained = config.get("max_position_embeddings", 512) - offset
-    else:
-        trained = read_architecture(config).max_length
-    if options.max_length and options.max_length > trained:
-        excess = f"max_length is {options.max_length}, and the model was made for {trained} tokens."
-        if family is BERT:
+def _choose_max_length(
+    wanted: int | None, config: dict[str, Any], shape: Architecture | None, warnings: list[str]
+) -> int:
+    offset = 2 if any(name in config["model_type"] for name in _OFFSET_POSITIONS) else 0
+    longest = shape.max_length if shape else config.get("max_position_embeddings", 512) - offset
+    if wanted and wanted > longest:
+        excess = f"max_length is {wanted}, and the model was made for {longest} tokens."
+        if not shape:  # A table of positions ends, where rotary positions go on.
             raise UserError(f"{excess} Lower it, or leave it out.")
         warnings.append(f"{excess} It may do poorly beyond that.")
-    return options.max_length or trained
+    return wanted or longest

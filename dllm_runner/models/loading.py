@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
-from dllm_runner.models import four_bit
-from dllm_runner.models.architecture import Architecture, read_architecture
+from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
-from dllm_runner.models.families import BERT
 from dllm_runner.models.kernels import fuse_elementwise_steps, pack_linear_layers
 from dllm_runner.models.masked_lm import MaskedLM
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
 from dllm_runner.models.transformer import Block, Transformer, build_network
-from dllm_runner.models.weights import read_shapes, read_tensors
+from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
 from dllm_runner.patching import patched
 
 
@@ -27,10 +25,14 @@ def check_weights(checkpoint: Checkpoint) -> None:
     """Refuse weights that do not fit the config, the adaptor or the tokenizer. Reads shapes only."""
     shapes = read_shapes(checkpoint.files)
     skeleton: Any
-    if checkpoint.family is not BERT:
-        architecture = _architecture(checkpoint, shapes)
+    if checkpoint.architecture:
+        architecture = _as_saved(checkpoint.architecture, shapes)
         skeleton = build_network(architecture)
-        check_names(skeleton, shapes, checkpoint.source.name)
+        if mismatch := first_mismatch(shapes, {name: list(slot.shape) for name, slot in skeleton.named_parameters()}):
+            raise UserError(
+                f"{checkpoint.source.name} has {mismatch}. "
+                "Use the config.json and the weights of one whole model, with any adaptor merged in."
+            )
         embedding, head = map(skeleton.get_submodule, (architecture.names.embedding, architecture.names.head))
     elif checkpoint.adaptor:
         from dllm_runner.models.bert_weights import build_skeleton  # Imports transformers, which is slow.
@@ -47,18 +49,6 @@ def check_weights(checkpoint: Checkpoint) -> None:
             "After resizing, save both: list them in modules_to_save."
         )
     _check_tokenizer(checkpoint, len(embedding.weight))
-
-
-def check_names(skeleton: nn.Module, shapes: dict[str, tuple[int, ...]], model_name: str) -> None:
-    """Every saved weight has a place of its shape, and every place has a weight."""
-    wanted = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
-    for name in sorted(wanted.keys() | shapes.keys()):
-        if wanted.get(name) != shapes.get(name):
-            found, needed = (list(side[name]) if name in side else "nothing" for side in (shapes, wanted))
-            raise UserError(
-                f"{model_name} has {found} for {name}, where its config.json calls for {needed}. "
-                "Use the config and the weights of one whole model, with any adaptor merged in."
-            )
 
 
 class Loader:
@@ -81,7 +71,10 @@ class Loader:
                 f"The weights of {checkpoint.source.name} do not fit on {placement}. "
                 "Free it, or pass --dtype bfloat16, --load-in-4bit or --model-parallel."
             ) from error
-        four_bit.keep_trained_arithmetic(network)
+        for layer in network.modules():
+            # On some CPUs bitsandbytes would repack the weights for a bfloat16 kernel, which fails on some widths.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         pack_linear_layers(network)
         return make_denoiser(network, checkpoint)
 
@@ -97,21 +90,21 @@ class Loader:
 
 def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
     denoiser: Denoiser
-    if checkpoint.family is BERT:
-        denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
-    else:
-        denoiser = Transformer(network, read_architecture(checkpoint.config))
+    if checkpoint.architecture:
+        denoiser = Transformer(network, checkpoint.architecture)
         fuse_elementwise_steps(denoiser)
+    else:
+        denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
     _check_tokenizer(checkpoint, denoiser.vocabulary)
     return denoiser
 
 
 def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
-    if checkpoint.family is BERT:
+    if not checkpoint.architecture:
         from dllm_runner.models.bert_weights import load_network
 
         return load_network(checkpoint, placement)
-    architecture = _architecture(checkpoint, read_shapes(checkpoint.files))
+    architecture = _as_saved(checkpoint.architecture, read_shapes(checkpoint.files))
     return fill_network(architecture, read_tensors(checkpoint.files), placement)
 
 
@@ -125,7 +118,7 @@ def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor
         layer = network.get_submodule(path)
         in_block = path.startswith(architecture.names.blocks)
         if placement.load_in_4bit and in_block and isinstance(layer, nn.Linear) and attribute == "weight":
-            network.set_submodule(path, four_bit.quantised(layer, tensor.to(placement.dtype), device))
+            network.set_submodule(path, _quantised(layer, tensor.to(placement.dtype), device))
             continue
         # Swapping in place keeps a tied head tied. The copy lets go of the file, which a trainer may overwrite.
         weight = nn.Parameter(tensor.to(device, placement.dtype, copy=True), requires_grad=False)
@@ -134,13 +127,23 @@ def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor
     return network
 
 
-def _architecture(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> Architecture:
+def _quantised(layer: nn.Linear, weight: Tensor, device: torch.device) -> nn.Module:
+    """The layer in NF4 with double quantisation, as QLoRA trainers load their base."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    nf4: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
+    result = Linear4bit(layer.in_features, layer.out_features, False, compute_dtype=weight.dtype, device="meta", **nf4)
+    result.weight = Params4bit(weight, requires_grad=False, module=result, **nf4).to(device)
+    result.bias = layer.bias
+    return result.eval()
+
+
+def _as_saved(architecture: Architecture, shapes: dict[str, list[int]]) -> Architecture:
     """After resizing or untying, trainers leave LLaDA's config behind, so there the weights decide."""
-    architecture = read_architecture(checkpoint.config)
     names = architecture.names
     return replace(
         architecture,
-        vocabulary=shapes.get(f"{names.embedding}.weight", (architecture.vocabulary,))[0],
+        vocabulary=shapes.get(f"{names.embedding}.weight", [architecture.vocabulary])[0],
         tied_head=architecture.tied_head and f"{names.head}.weight" not in shapes,
     )
 

@@ -34,9 +34,10 @@ class Source:
         return (self.folder / file_name).is_file()
 
     def read_json(self, file_name: str) -> dict[str, Any]:
+        """Empty where there is no such file."""
         path = self.folder / file_name
         try:
-            return dict(json.loads(path.read_bytes()))
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
         except (OSError, TypeError, ValueError) as error:
             raise UserError(f"Cannot read {path} ({explain(error)}). Save or download it again.") from error
 
@@ -47,17 +48,14 @@ class Source:
         for name in candidates:
             if self.has(name):
                 return [self.folder / name]
-            sharded = self.has(f"{name}.index.json")
-            shards = sorted(set(self.read_json(f"{name}.index.json")["weight_map"].values())) if sharded else [name]
+            index = self.read_json(f"{name}.index.json")
+            shards = sorted(set(index["weight_map"].values())) if index else [name]
             if self.revision and not all(map(self.has, shards)):
                 _download(self.name, self.revision, shards)
-            if missing := [shard for shard in shards if not self.has(shard)]:
-                if sharded:
-                    raise UserError(
-                        f"{self.name} lacks {missing[0]}, which its index names. Copy or download it again."
-                    )
-                continue
-            return [self.folder / shard for shard in shards]
+            if not (missing := [shard for shard in shards if not self.has(shard)]):
+                return [self.folder / shard for shard in shards]
+            if index:
+                raise UserError(f"{self.name} lacks {missing[0]}, which its index names. Copy or download it again.")
         raise UserError(
             f"{self.name} has no weights: it needs {' or '.join(candidates)}. Name the folder that has them."
         )

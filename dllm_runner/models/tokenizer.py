@@ -11,7 +11,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from dllm_runner.diffusion.queries import Tokens
 from dllm_runner.errors import UserError, explain
-from dllm_runner.models.families import BERT, Family
+from dllm_runner.families.family import Family
 from dllm_runner.models.sources import Source
 
 _SPECIALS = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")
@@ -122,7 +122,7 @@ def has_tokenizer(source: Source) -> bool:
 def read_chat_template(source: Source) -> str | None:
     if source.has("chat_template.jinja"):
         return (source.folder / "chat_template.jinja").read_text(encoding="utf-8")
-    template = _optional_json(source, "tokenizer_config.json").get("chat_template")
+    template = source.read_json("tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return template
@@ -132,7 +132,11 @@ def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_
     if not has_tokenizer(source):
         raise UserError(f"{source.name} has no tokenizer. Copy the tokenizer's files there from the base model.")
     try:
-        backend, specials = _load_for_bert(source, config) if family is BERT else _load_directly(source)
+        specials = _by_role(source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json"))
+        if family.read_architecture or (source.has("tokenizer.json") and "mask" in specials):
+            backend = _load_directly(source)
+        else:
+            backend, specials = _load_through_transformers(source, config)
     except UserError:
         raise
     except Exception as error:  # The tokenizers library raises plain Exceptions.
@@ -141,26 +145,20 @@ def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_
         token_id = config.get(f"{role}_token_id")
         if role not in specials and isinstance(token_id, int) and (text := backend.id_to_token(token_id)):
             specials[role] = text
-    return Tokenizer(backend, specials, None if family is BERT else config.get("mask_token_id"), chat_template)
+    mask_id = config.get("mask_token_id") if family.read_architecture else None
+    return Tokenizer(backend, specials, mask_id, chat_template)
 
 
-def unwrap(tokenizer: Any) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """A copy of a transformers tokenizer's backend, and its special tokens."""
-    specials = {role: str(text) for role in _SPECIALS if (text := tokenizer.special_tokens_map.get(f"{role}_token"))}
-    return tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), specials
-
-
-def _load_for_bert(source: Source, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    if source.has("tokenizer.json") and "mask" in _read_specials(source):
-        return _load_directly(source)
-    # Older checkpoints leave their special tokens to the defaults of a transformers class.
+def _load_through_transformers(source: Source, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Older checkpoints leave their special tokens to the defaults of a transformers class."""
     from transformers import AutoConfig, AutoTokenizer
 
     model_config = AutoConfig.for_model(config["model_type"])
-    return unwrap(AutoTokenizer.from_pretrained(source.folder, config=model_config, trust_remote_code=False))
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, config=model_config, trust_remote_code=False)
+    return tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), _by_role(tokenizer.special_tokens_map)
 
 
-def _load_directly(source: Source) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+def _load_directly(source: Source) -> tokenizers.Tokenizer:
     """Dream's tokenizer class is checkpoint code, and files saved by one transformers may not open in another."""
     if source.has("tokenizer.json"):
         backend = tokenizers.Tokenizer.from_file(str(source.folder / "tokenizer.json"))
@@ -177,9 +175,9 @@ def _load_directly(source: Source) -> tuple[tokenizers.Tokenizer, dict[str, str]
         backend.decoder = decoders.ByteLevel()
 
     added: dict[int, dict[str, Any]] = {
-        id_: {"content": text, "special": True} for text, id_ in _optional_json(source, "added_tokens.json").items()
+        id_: {"content": text, "special": True} for text, id_ in source.read_json("added_tokens.json").items()
     }
-    declared = _optional_json(source, "tokenizer_config.json").get("added_tokens_decoder", {})
+    declared = source.read_json("tokenizer_config.json").get("added_tokens_decoder", {})
     added |= {int(id_): token for id_, token in declared.items()}
     present = backend.get_added_tokens_decoder()
     for id_ in sorted(added.keys() - present.keys()):
@@ -187,14 +185,9 @@ def _load_directly(source: Source) -> tuple[tokenizers.Tokenizer, dict[str, str]
         (backend.add_special_tokens if token.special else backend.add_tokens)([token])
         if backend.token_to_id(token.content) != id_:
             raise UserError(f"The tokenizer files in {source.name} disagree on {token.content!r}. Save them again.")
-    return backend, _read_specials(source)
+    return backend
 
 
-def _read_specials(source: Source) -> dict[str, str]:
-    settings = _optional_json(source, "special_tokens_map.json") | _optional_json(source, "tokenizer_config.json")
+def _by_role(settings: dict[str, Any]) -> dict[str, str]:
     tokens = {role: settings.get(f"{role}_token") for role in _SPECIALS}
     return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items() if token}
-
-
-def _optional_json(source: Source, file_name: str) -> dict[str, Any]:
-    return source.read_json(file_name) if source.has(file_name) else {}

@@ -6,16 +6,18 @@ and bitsandbytes find what they would in the authors' classes, and those classes
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dllm_runner.models.architecture import Architecture
+from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+
+_BLOCK_ROLES = ("attention_norm", "query", "key", "value", "attention_out", "mlp_norm", "gate", "up", "down")
 
 
 class Block(nn.Module):
@@ -60,18 +62,6 @@ def build_network(shape: Architecture) -> nn.Module:
     return network.eval()
 
 
-class _Layers(NamedTuple):
-    attention_norm: nn.Module
-    query: nn.Module
-    key: nn.Module
-    value: nn.Module
-    attention_out: nn.Module
-    mlp_norm: nn.Module
-    gate: nn.Module
-    up: nn.Module
-    down: nn.Module
-
-
 class Transformer(Denoiser):
     def __init__(self, network: nn.Module, shape: Architecture) -> None:
         names = shape.names
@@ -80,10 +70,8 @@ class Transformer(Denoiser):
             network.get_submodule, (names.embedding, names.final_norm, names.head)
         )
         self._blocks = [
-            _Layers(
-                *(network.get_submodule(f"{names.blocks}.{index}.{getattr(names, role)}") for role in _Layers._fields)
-            )
-            for index in range(shape.layers)
+            SimpleNamespace(**{role: block.get_submodule(getattr(names, role)) for role in _BLOCK_ROLES})
+            for block in network.get_submodule(names.blocks).children()
         ]
         self._devices = [next(block.attention_norm.parameters()).device for block in self._blocks]
         self._norm_device = next(self._final_norm.parameters()).device

@@ -3,51 +3,39 @@
 import pickle
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from dllm_runner.errors import UserError
 
 
-def read_shapes(paths: list[Path]) -> dict[str, tuple[int, ...]]:
-    """Each tensor's shape, without reading its values."""
-    shapes: dict[str, tuple[int, ...]] = {}
+def read_shapes(paths: list[Path]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in read_tensors(paths)}
+
+
+def read_tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    """Mapped from one file at a time: values are read only when used, and a model never sits whole in memory."""
     for path in paths:
-        with _reading(path):
+        try:
             if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                yield from load_file(path).items()
             else:
-                shapes |= {name: tuple(tensor.shape) for name, tensor in _unpickle(path).items()}
-    return shapes
+                yield from torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items()
+        except pickle.UnpicklingError as error:
+            raise UserError(
+                f"{path} is damaged, or holds more than tensors and could run code. Save the weights as safetensors."
+            ) from error
+        except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path} ({error}). It may be cut short: copy or download it again.") from error
 
 
-def read_tensors(paths: list[Path], only: set[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time, mapped from its file, so that a model never sits whole in the host's memory."""
-    for path in paths:
-        with _reading(path):
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    yield from ((name, file.get_tensor(name)) for name in file.keys() if not only or name in only)  # noqa: SIM118
-            else:
-                yield from (item for item in _unpickle(path).items() if not only or item[0] in only)
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors and could run code. Save the weights as safetensors."
-        ) from error
-    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path} ({error}). It may be cut short: copy or download it again.") from error
+def first_mismatch(saved: dict[str, list[int]], wanted: dict[str, list[int]]) -> str | None:
+    """In words, a saved weight that has no place of its shape, or a place that has no weight."""
+    for name in sorted(saved.keys() | wanted.keys()):
+        if saved.get(name) != wanted.get(name):
+            return f"{saved.get(name, 'nothing')} for {name}, where its config calls for {wanted.get(name, 'nothing')}"
+    return None

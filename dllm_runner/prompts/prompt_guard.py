@@ -49,7 +49,7 @@ def guarded_renderer(checkpoint: Checkpoint) -> Callable[..., str]:
 
 
 def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint) -> Iterator[str]:
-    """Those about the model name no task, so that a run has them once."""
+    """Warnings of a poor fit. Those about the model name no task, so that a run shows them once."""
     model, kind = (checkpoint.adaptor or checkpoint).source.name, _kind_of(checkpoint)
     instruct = _INSTRUCT_VARIANTS.get(name)
     if options.apply_chat_template:
@@ -69,11 +69,11 @@ def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint
         yield f"{model} looks like a chat model, and the chat template is off. Pass --apply-chat-template."
 
 
-def system_instruction_warnings(instruction: str | None, leaves: Iterable[SelectedTask]) -> Iterator[str]:
+def system_instruction_warnings(instruction: str | None, tasks: Iterable[SelectedTask]) -> Iterator[str]:
     """`instruction` is the whole run's. The subjects of one group count as one task."""
-    leaves = list(leaves)
-    named = {(*selected.reached_through, selected.task_name)[0] for selected in leaves}
-    mixed = len(named) > 1 or (len(leaves) > 1 and any("ifeval" in selected.task_name for selected in leaves))
+    tasks = list(tasks)
+    named = {(*selected.reached_through, selected.task_name)[0] for selected in tasks}
+    mixed = len(named) > 1 or (len(tasks) > 1 and any("ifeval" in selected.task_name for selected in tasks))
     if instruction and mixed:
         yield (
             "One system_instruction applies to all the tasks, which breaks those that test a format, such as IFEval. "
@@ -85,8 +85,8 @@ def _kind_of(checkpoint: Checkpoint) -> str | None:
     """`chat`, `base`, or None when nothing tells. Base models ship chat templates too, so having one does not."""
     source, adaptor, template = checkpoint.source, checkpoint.adaptor, checkpoint.origins["chat_template"]
     names = [Path(place.source.name).name for place in (checkpoint, adaptor) if place]
-    was_trained = source.has("training_args.bin")  # Transformer Lab's trainer leaves this, and its template.
+    was_trained = source.has("training_args.bin")  # Transformer Lab's trainer tasks this, and its template.
     if template == "adaptor" or (template == "model" and was_trained) or any(map(_CHAT_NAME.search, names)):
         return "chat"
-    is_stock_encoder = template == "built-in" and source.revision is not None
-    return "base" if not (adaptor or was_trained) and (_BASE_NAME.search(names[0]) or is_stock_encoder) else None
+    is_plain_encoder = template == "built-in" and source.revision is not None
+    return "base" if not (adaptor or was_trained) and (_BASE_NAME.search(names[0]) or is_plain_encoder) else None

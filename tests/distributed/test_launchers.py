@@ -11,9 +11,7 @@ import time
 import pytest
 
 from dllm_runner import ReplicaError, UserError
-from dllm_runner.distributed import launched_worker as launched_worker
-from dllm_runner.distributed import rendezvous as rendezvous
-from dllm_runner.distributed import store
+from dllm_runner.distributed import launched_worker, rendezvous, store
 
 # As Slurm 22.05 and Open MPI 4.1 set them.
 SRUN = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}

@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
-from dllm_runner import ReplicaError, evaluate, events
-from dllm_runner.distributed import coordinator as coordinator
-from dllm_runner.distributed import store
+from dllm_runner import ReplicaError, UserError, evaluate, events
+from dllm_runner.distributed import coordinator, store, worker
+from dllm_runner.models.loading import Loader
 from tests import tiny
 
 TASKS = [tiny.task("toy_add"), tiny.task("toy_colour")]
@@ -67,21 +67,31 @@ def test_a_dead_replica_ends_the_run_which_then_resumes(alone, tmp_path, idle_fi
     assert_same_samples(tmp_path, alone)
 
 
+def test_a_rank_with_other_weights_than_the_first_is_refused():
+    first, _ = tiny.load(tiny.model("llada"), tiny.adaptor("llada"))
+    job = {"identity": worker.identity(first), "options": {"model": tiny.model("llada")}, "threads": 0}
+    with pytest.raises(UserError, match="not the same here"):
+        worker._load(job, 1, Loader())
+
+
 def test_a_silent_rank_is_dead_but_a_slow_or_late_one_is_not(monkeypatch):
     server = store.host_store(store.LOOPBACK, 0)
     channel, now = store.Channel(store.LOOPBACK, server.port, "test"), [time.monotonic()]
     monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    heartbeat = store.Heartbeat(channel, 1)
+    monkeypatch.setattr(coordinator, "time", store.time)
+    queue = coordinator._WorkQueue(channel, 0, None, 2, [])
 
-    def is_dead_after(seconds):
+    def check_after(seconds):
         now[0] += seconds
-        return heartbeat.is_dead()
+        queue._check_alive()
 
-    assert not is_dead_after(3600)
+    check_after(3600)
     for _ in range(3):
         channel.count("beat/1", 1)
-        assert not is_dead_after(3600)
-    assert (is_dead_after(30), is_dead_after(20)) == (False, True)
+        check_after(3600)
+    check_after(30)
+    with pytest.raises(ReplicaError, match=r"Rank 1 has died \(silent"):
+        check_after(20)
 
 
 @pytest.mark.parametrize(("started", "warnings"), [((1, 2), []), ((1,), ["Only 2 of 3 ranks", "log of rank 2."])])

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dllm_runner.errors import UserError
-from dllm_runner.models.architecture import read_architecture
+from dllm_runner.families import FAMILIES
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.denoiser import Feed
 from dllm_runner.models.kernels import PackedLinear, pack_linear_layers
@@ -21,6 +21,11 @@ HUB_FILES = ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B"]
 
 def expected_logits(family):
     return load_file(tiny.TINY / "expected" / f"logits-{family}.safetensors")
+
+
+def skeleton(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return build_network(FAMILIES[config["model_type"].lower()].read_architecture(config))
 
 
 def copy_with_config(family, folder, **changes):
@@ -102,7 +107,7 @@ def test_packed_layers_compute_the_same():
 def test_published_configs_give_the_published_weights(shared, name):
     folder = shared / "hub-files" / name
     index = json.loads((folder / "model.safetensors.index.json").read_text())
-    network = build_network(read_architecture(json.loads((folder / "config.json").read_text())))
+    network = skeleton(folder)
 
     assert dict(network.named_parameters()).keys() == index["weight_map"].keys()
     assert sum(weight.numel() for weight in network.parameters()) == index["metadata"]["total_size"] // 2
@@ -111,7 +116,7 @@ def test_published_configs_give_the_published_weights(shared, name):
 @pytest.mark.parametrize("name", HUB_FILES)
 @pytest.mark.parametrize("free", [[1, 1], [1, 1, 1, 1], [1, 3]])
 def test_a_published_model_spreads_in_proportion_to_free_memory(shared, name, free):
-    network = build_network(read_architecture(json.loads((shared / "hub-files" / name / "config.json").read_text())))
+    network = skeleton(shared / "hub-files" / name)
 
     homes = spread_layers(network, Block, free)
     sizes = [0] * len(free)
@@ -138,6 +143,21 @@ def test_a_published_model_spreads_in_proportion_to_free_memory(shared, name, fr
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, family, changes, message):
     with pytest.raises(UserError, match=message):
         tiny.load(copy_with_config(family, tmp_path, **changes))
+
+
+def test_the_configs_eos_ends_a_reply_beside_the_tokenizers(tmp_path):
+    checkpoint = open_checkpoint(Options(model=copy_with_config("llada", tmp_path, eos_token_id=[7, 9])))
+    assert set(checkpoint.conventions(512).eos_ids) == {7, 9, *checkpoint.special("eos")}
+
+
+def test_a_saved_head_is_used_though_the_config_ties_it(tmp_path):
+    _, denoiser = tiny.load(copy_with_config("llada", tmp_path, weight_tying=True))
+    assert torch.equal(tiny.logits(denoiser, range(20)), tiny.logits(tiny.load(tiny.model("llada"))[1], range(20)))
+
+
+def test_the_rotary_base_is_read_where_transformers_5_saves_it(tmp_path):
+    folder = copy_with_config("dream", tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 123})
+    assert open_checkpoint(Options(model=folder)).architecture.rope_theta == 123
 
 
 def test_a_missing_or_short_shard_is_named(tmp_path):

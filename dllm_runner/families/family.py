@@ -1,0 +1,90 @@
+"""The record that describes a family: its habits, and the shape of its network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dllm_runner.errors import UserError
+
+Special = Literal["bos", "eos", "cls", "sep", "pad"]
+_NEVER = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "quantization_config"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """Module paths in a checkpoint. Those after `blocks` are relative to one block."""
+
+    embedding: str
+    final_norm: str
+    head: str
+    blocks: str
+    attention_norm: str
+    query: str
+    key: str
+    value: str
+    attention_out: str
+    mlp_norm: str
+    gate: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A Llama-like transformer, as `models/transformer.py` builds it."""
+
+    names: Names
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    mlp_width: int
+    vocabulary: int
+    qkv_bias: bool
+    tied_head: bool
+    norm_eps: float
+    rope_theta: float
+    max_length: int
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str  # Also the `model_type` of its config.json, where it has an architecture.
+    # From its config.json. Without one, transformers builds the network, as a masked language model.
+    read_architecture: Callable[[dict[str, Any]], Architecture] | None = None
+    # Special tokens around a prompt and its answer. A chat template brings its own instead.
+    opening: Special | None = None
+    closing: Special | None = None
+    likelihood_closing: Special | None = None  # Follows a scored answer, with or without a template.
+    eos: tuple[Special, ...] = ("eos",)
+    end_of_turn: tuple[str, ...]  # As text: a base model may lack the token, and its chat adaptor spells it out.
+    chat_template: str | None = None  # For checkpoints that have none.
+    chat_openings: tuple[str, ...] = ()  # How that template's text begins.
+    shift: int = 0  # Output i predicts position i + shift.
+    timed_steps: bool = False  # Steps follow a time grid, instead of filling equal shares.
+    confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
+    one_block: bool = False  # By default, exact decoding fills the whole canvas as one block.
+    can_cache: bool = True
+    top_p: float = 1.0
+    remasking: str = "low_confidence"
+
+
+def read_rope_theta(config: dict[str, Any]) -> float:
+    # transformers 5 saves both the base and the scaling under `rope_parameters`.
+    rope = (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
+    refuse_others({"rope_scaling": rope.get("type") or rope.get("rope_type", "default")}, {"rope_scaling": "default"})
+    return float((config | rope)["rope_theta"])
+
+
+def refuse_others(config: dict[str, Any], fixed: dict[str, Any]) -> None:
+    """`fixed` has the one implemented value of each key that changes the arithmetic. None is any false value."""
+    for key, implemented in (fixed | _NEVER).items():
+        if key in config and (config[key] or None) != implemented:
+            raise UserError(
+                f"The model's config.json sets {key} to {config[key]!r}, which is not implemented. "
+                "Use a dense, unquantised checkpoint of LLaDA's or Dream's published architecture."
+            )

@@ -1,0 +1,52 @@
+"""LLaDA-8B and LLaDA-1.5."""
+
+from typing import Any
+
+from dllm_runner.families.family import Architecture, Family, Names, read_rope_theta, refuse_others
+
+_NAMES = Names(
+    embedding="model.transformer.wte",
+    final_norm="model.transformer.ln_f",
+    head="model.transformer.ff_out",
+    blocks="model.transformer.blocks",
+    attention_norm="attn_norm",
+    query="q_proj",
+    key="k_proj",
+    value="v_proj",
+    attention_out="attn_out",
+    mlp_norm="ff_norm",
+    gate="ff_proj",
+    up="up_proj",
+    down="ff_out",
+)
+_FIXED = {
+    "block_type": "llama",
+    "activation_type": "silu",
+    "layer_norm_type": "rms",
+    "layer_norm_with_affine": True,
+    "rope": True,
+    "block_group_size": 1,
+    **dict.fromkeys(("alibi", "attention_layer_norm", "bias_for_layer_norm", "clip_qkv", "include_bias")),
+    **dict.fromkeys(("input_emb_norm", "multi_query_attention", "scale_logits")),
+}
+
+
+def _read_architecture(config: dict[str, Any]) -> Architecture:
+    refuse_others(config, _FIXED)
+    return Architecture(
+        names=_NAMES,
+        width=config["d_model"],
+        layers=config["n_layers"],
+        heads=config["n_heads"],
+        kv_heads=config.get("n_kv_heads") or config["n_heads"],
+        mlp_width=config.get("mlp_hidden_size") or config["mlp_ratio"] * config["d_model"],
+        vocabulary=config.get("embedding_size") or config["vocab_size"],
+        qkv_bias=bool(config.get("include_qkv_bias")),
+        tied_head=config["weight_tying"],
+        norm_eps=config["rms_norm_eps"],
+        rope_theta=read_rope_theta(config),
+        max_length=config["max_sequence_length"],
+    )
+
+
+LLADA = Family(name="llada", read_architecture=_read_architecture, end_of_turn=("<|eot_id|>",))

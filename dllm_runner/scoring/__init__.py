@@ -1,1 +1,1 @@
-"""What happens to a reply after generation: extraction, the sandbox and the judge."""
+"""Replies to scores: reading answers, running programs, asking a judge, and aggregating."""

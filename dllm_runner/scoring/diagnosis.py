@@ -1,7 +1,7 @@
-"""Counting the replies that went wrong before any metric saw them, and saying what would help."""
+"""Counts a task's empty, cut-off and unreadable replies, and warns when they are common."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dllm_runner.scoring.filters import SANITIZED, TOLERANT
@@ -27,9 +27,9 @@ class Diagnosis:
     def __init__(self, task_name: str, is_finished: Callable[[str], bool]) -> None:
         """`is_finished` tells a reply that only ran on after its answer from one that was cut off."""
         self._task_name, self._is_finished = task_name, is_finished
-        self._unjudged = ""
         self._counts: Counter[str] = Counter()
-        self._warned: set[str] = set()
+        self._warnings: dict[str, str] = {}  # The first of each kind.
+        self._reported = 0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -46,19 +46,15 @@ class Diagnosis:
                 self._counts["empty"] += not reply.strip()
                 self._counts["cut_off"] += reason == "length" and not self._is_finished(reply)
                 self._counts["unextractable"] += bool(reply.strip()) and found_nothing
-        if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])) and not self._unjudged:
-            self._unjudged = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
+        if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])):
+            reason = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
+            advice = "some judgements failed, and are left out of the score. The same command asks for them again."
+            self._warnings.setdefault("unjudged", f"{advice} The first: {reason}")
 
-    def new_warnings(self, *, finished: bool) -> Iterator[str]:
+    def new_warnings(self, *, finished: bool) -> list[str]:
         replies = self._counts["replies"]
-        if self._unjudged and "unjudged" not in self._warned:
-            self._warned.add("unjudged")
-            yield (
-                f"{self._task_name}: some judgements failed, and are left out of the score. The same command asks "
-                f"for them again. The first: {self._unjudged}"
-            )
         for kind, advice in _ADVICE.items():
-            common = self._counts[kind] > _COMMON * replies and (finished or replies >= _FIRST_LOOK)
-            if common and kind not in self._warned:
-                self._warned.add(kind)
-                yield f"{self._task_name}: {self._counts[kind]} of the first {replies} replies {advice}"
+            if self._counts[kind] > _COMMON * replies and (finished or replies >= _FIRST_LOOK):
+                self._warnings.setdefault(kind, f"{self._counts[kind]} of the first {replies} replies {advice}")
+        new, self._reported = list(self._warnings.values())[self._reported :], len(self._warnings)
+        return [f"{self._task_name}: {warning}" for warning in new]

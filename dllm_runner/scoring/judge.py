@@ -1,19 +1,21 @@
 """Asks a model behind an OpenAI-compatible endpoint for verdicts, and keeps them."""
 
-import email.utils
 import hashlib
 import json
-import random
+import os
 import re
 import threading
-import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import BaseHTTPResponse, Retry
 
 from dllm_runner.errors import Stopped, UserError
 
@@ -21,7 +23,7 @@ KEY_VARIABLE = "JUDGE_API_KEY"
 MISSING_VERDICT = "missing"
 SAVED_VERDICTS = "judgements.jsonl"
 
-_WORTH_RETRYING = {408, 409, 425, 429}
+_WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)}
 _LONGEST_PAUSE = 120.0
 _REMINDER = "Reply with only that last line."
 
@@ -58,13 +60,10 @@ class Judge:
             raise UserError(f"{KEY_VARIABLE} holds a space or a character that no key has. Set it again.")
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._url = address._replace(path=path).geturl()
-        self._endpoint = endpoint
-        self._saved = saved
-        self._known: dict[str, Judgement] | None = None
+        self._endpoint, self._saved = endpoint, saved
         self._stopped = threading.Event()
         self._lock = threading.Lock()
-        self._quiet_until = 0.0
-        self._takes_temperature = True
+        self._temperature = {"temperature": 0}
 
     def check(self) -> None:
         """Refuses an endpoint that does not answer, before any GPU time depends on it."""
@@ -88,16 +87,29 @@ class Judge:
         )
         key = hashlib.sha256(json.dumps([self._endpoint.model, question]).encode()).hexdigest()
         with self._lock:
-            if self._known is None:
-                self._known = _read_saved(self._saved)
             known = self._known
         if key not in known:
             judgement = self._ask(question, verdicts)
             with self._lock:
                 # A failure holds for this run, and the next one asks again.
                 if known.setdefault(key, judgement) is judgement and judgement.verdict is not None and self._saved:
-                    _append(self._saved, {"key": key, "model": self._endpoint.model, **judgement._asdict()})
+                    with self._saved.open("a") as file:
+                        print(json.dumps({"key": key, "model": self._endpoint.model, **judgement._asdict()}), file=file)
         return known[key]
+
+    @cached_property
+    def _known(self) -> dict[str, Judgement]:
+        """Read at the first question, since `overwrite` deletes the file after the tasks are built."""
+        if not (self._saved and self._saved.is_file()):
+            return {}
+        text = self._saved.read_bytes()
+        os.truncate(self._saved, text.rfind(b"\n") + 1)  # A killed run may have left half a line.
+        known = {}
+        for line in text.splitlines():
+            with suppress(ValueError):  # That question is asked again.
+                record = json.loads(line)
+                known[record["key"]] = Judgement(record["verdict"], record["explanation"])
+        return known
 
     def _ask(self, question: str, verdicts: Collection[str]) -> Judgement:
         messages = [{"role": "user", "content": question}]
@@ -114,45 +126,47 @@ class Judge:
         return Judgement(verdict, replies if verdict else f"The judge gave no readable verdict: {replies}")
 
     def _complete(self, messages: list[dict[str, str]], attempts: int) -> str:
-        for attempt in range(attempts):
-            self._pause(self._quiet_until - time.monotonic())
-            pause = self._endpoint.first_pause * 2**attempt * random.SystemRandom().uniform(0.5, 1)
+        for _ in range(2):  # Once more after trouble that only the body shows.
+            response = self._post(messages, attempts)
+            with suppress(ValueError, LookupError, TypeError):
+                content = response.json()["choices"][0]["message"]["content"]
+                return self._without_key(content) if isinstance(content, str) else ""  # A refusal has none.
+            if response.status_code == 400 and "temperature" in response.text:
+                self._temperature = {}  # Reasoning models refuse any but their own.
+            elif not response.ok:
+                break
+        raise _NoReply(f"HTTP {response.status_code}, {self._without_key(response.text)[:300].strip()!r}")
+
+    def _post(self, messages: list[dict[str, str]], attempts: int) -> requests.Response:
+        endpoint, pause = self._endpoint, self._pause
+
+        class StoppableRetry(Retry):
+            def sleep(self, response: BaseHTTPResponse | None = None) -> None:
+                header = response.headers.get("Retry-After", "0") if response else "0"
+                asked = self.parse_retry_after(header.partition(".")[0])  # Some servers send a fraction.
+                pause(min(max(asked, self.get_backoff_time()), _LONGEST_PAUSE))
+
+        retry = StoppableRetry(
+            attempts - 1,
+            allowed_methods=None,
+            status_forcelist=_WORTH_RETRYING,
+            backoff_factor=endpoint.first_pause,
+            backoff_jitter=endpoint.first_pause,
+            raise_on_status=False,
+        )
+        body = {"model": endpoint.model, "messages": messages, **self._temperature}
+        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        pause(0)
+        with requests.Session() as session:
+            session.adapters.update(dict.fromkeys(session.adapters, HTTPAdapter(max_retries=retry)))
             try:
-                response = self._post(messages)
-            except requests.Timeout:
-                problem = f"no reply in {self._endpoint.timeout:g} seconds"
+                return session.post(self._url, json=body, headers=headers, timeout=endpoint.timeout)
             except requests.RequestException as error:  # Its own text would repeat the address.
-                problem = f"the connection failed ({type(error).__name__})"
-            else:
-                if response.ok and (content := _content_of(response)) is not None:
-                    return self._without_key(content)
-                problem = f"HTTP {response.status_code}, {self._without_key(response.text)[:300].strip()!r}"
-                if 400 <= response.status_code < 500 and response.status_code not in _WORTH_RETRYING:
-                    break
-                if response.status_code == 429 or "Retry-After" in response.headers:  # All threads wait.
-                    pause = min(max(pause, _retry_after(response)), _LONGEST_PAUSE)
-                    self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
-            if attempt + 1 < attempts:
-                self._pause(pause)
-        raise _NoReply(problem)
+                raise _NoReply(f"the connection failed or timed out ({type(error).__name__})") from None
 
     def _pause(self, seconds: float) -> None:
-        if self._stopped.wait(max(0.0, seconds)):
+        if self._stopped.wait(seconds):
             raise Stopped
-
-    def _post(self, messages: list[dict[str, str]]) -> requests.Response:
-        endpoint = self._endpoint
-        temperature = {"temperature": 0} if self._takes_temperature else {}
-        response = requests.post(
-            self._url,
-            json={"model": endpoint.model, "messages": messages, **temperature},
-            headers={"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {},
-            timeout=endpoint.timeout,
-        )
-        if temperature and response.status_code == 400 and "temperature" in response.text:
-            self._takes_temperature = False  # Reasoning models refuse any but their own.
-            return self._post(messages)
-        return response
 
     def _without_key(self, text: str) -> str:
         """Servers quote a key that they refuse, whole or with its middle starred out."""
@@ -168,38 +182,3 @@ def read_verdict(reply: str, verdicts: Collection[str]) -> str | None:
     stated = last.strip(" \n\r*`\"'").split("\n")[0] if before else last
     word = stated.strip(" \n\r\t*`\"'.![]{}").casefold()
     return next((verdict for verdict in verdicts if verdict.casefold() == word), None)
-
-
-def _read_saved(path: Path | None) -> dict[str, Judgement]:
-    known = {}
-    for line in path.read_bytes().splitlines() if path and path.is_file() else []:
-        try:
-            record = json.loads(line)
-        except ValueError:  # Torn when a run was killed. That question is asked again.
-            continue
-        known[record["key"]] = Judgement(record["verdict"], record["explanation"])
-    return known
-
-
-def _append(path: Path, record: dict[str, str | None]) -> None:
-    with path.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        after_torn_line = b"" if file.read() in (b"", b"\n") else b"\n"
-        file.write(after_torn_line + json.dumps(record).encode() + b"\n")
-
-
-def _content_of(response: requests.Response) -> str | None:
-    try:
-        content = response.json()["choices"][0]["message"]["content"]
-    except (ValueError, LookupError, TypeError):
-        return None
-    return content if isinstance(content, str) else ""  # A refusal has none.
-
-
-def _retry_after(response: requests.Response) -> float:
-    """The header holds seconds or a date."""
-    header = response.headers.get("Retry-After", "")
-    if re.fullmatch(r"\d+(\.\d+)?", header):
-        return float(header)
-    date = email.utils.parsedate_tz(header)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0

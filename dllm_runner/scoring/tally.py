@@ -1,4 +1,4 @@
-"""A task's scored documents so far, and the harness's aggregation of them."""
+"""A task's scored documents so far, and lm-eval's aggregation of them."""
 
 import math
 from collections import defaultdict
@@ -34,7 +34,6 @@ class Tally:
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
         self._next_estimate = 1
-        self._sum = 0.0
 
     @property
     def complete(self) -> bool:
@@ -89,9 +88,6 @@ class Tally:
         aggregation = self.prepared.task.aggregation().get(metric, metrics.mean)
         self._primary_values.append(value)
         count = len(self._primary_values)
-        if aggregation is metrics.mean:
-            self._sum += value
-            self.running_score = float(self._sum / count)
-        elif aggregation in _PERPLEXITIES and (count >= self._next_estimate or self.complete):
+        if aggregation in (metrics.mean, *_PERPLEXITIES) and (count >= self._next_estimate or self.complete):
             self._next_estimate = count + count // 50 + 1  # Each estimate reads every value, so space them out.
             self.running_score = float(aggregation(self._primary_values))

@@ -1,4 +1,4 @@
-"""Our versions of the tasks that the recipes need and stock lm-eval lacks."""
+"""Our versions of the tasks that the recipes need and lm-eval lacks."""
 
 import pytest
 
@@ -23,8 +23,8 @@ LETTER_REPLIES = {
 
 
 def first_document(name, shared):
-    leaf = next(iter(select([name]).tasks.values()))
-    prepared = build_documents(leaf, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None)
+    selected = next(iter(select([name]).tasks.values()))
+    prepared = build_documents(selected, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None)
     (document,) = prepared.documents
 
     def score(reply, metric=None):

@@ -1,6 +1,6 @@
 import pytest
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring.judge import Endpoint, Judge, read_verdict
 
 KEY = "sk-made-up-for-this-test"
@@ -47,12 +47,21 @@ def test_passing_trouble_is_tried_again(judge_server, trouble):
     assert judge_of(judge_server, timeout=1).judge("?", VERDICTS).verdict == "correct"
 
 
-def test_a_rate_limit_is_waited_out(judge_server, monkeypatch):
+@pytest.mark.parametrize(("header", "pause"), [("7", 7), ("7.0", 7), ("86400", 120)])
+def test_a_rate_limit_is_waited_out(judge_server, monkeypatch, header, pause):
     pauses = []
     monkeypatch.setattr(Judge, "_pause", lambda _, seconds: pauses.append(seconds))
-    judge_server.script = [(429, "", {"Retry-After": "7"})]
+    judge_server.script = [(429, "", {"Retry-After": header})]
     assert judge_of(judge_server).judge("?", VERDICTS).verdict == "correct"
-    assert 7 in pauses
+    assert pause in pauses
+
+
+def test_a_stop_ends_a_pause(judge_server):
+    judge = judge_of(judge_server)
+    judge_server.rule = lambda _: judge.stop() or (429, "", {"Retry-After": "100"})
+    with pytest.raises(Stopped):
+        judge.judge("?", VERDICTS)
+    assert len(judge_server.requests) == 1
 
 
 @pytest.mark.parametrize(("trouble", "requests"), [((500, "", {}), 3), ((400, "too long", {}), 1), ("Hmm.", 2)])

@@ -18,7 +18,8 @@ KEY = "sk-made-up-for-this-test"
 
 def test_gsm8k_has_a_tolerant_metric_beside_its_own(score):
     texts = ["#### 1", "The answer is 2. That took 9 steps.", "It is $3.00", "The answer is 7, not 4"]
-    results, _ = score("gsm8k", [{"doc_id": row, "reply": text} for row, text in enumerate(texts)])
+    samples = [{"doc_id": row, "reply": reply} for row, text in enumerate(texts) for reply in (text, "#### 99")]
+    results, _ = score("gsm8k", samples)  # Only a document's first sample counts.
     assert scores(results, "gsm8k") == {
         "exact_match,strict-match": 0.25,
         "exact_match,flexible-extract": 0.5,
@@ -47,7 +48,8 @@ def judged(tmp_path, judge_server, monkeypatch):
     """Runs a judged task of three sums, into tmp_path/run."""
     monkeypatch.setenv("JUDGE_API_KEY", KEY)
     monkeypatch.setattr(judged_task, "Endpoint", functools.partial(judged_task.Endpoint, first_pause=0.001))
-    write_lines(tmp_path / "open.jsonl", [{"number": n, "question": f"What is {n} + 1?"} for n in range(3)])
+    rows = [{"number": n, "question": f"What is {n} + 1?", "reply": "Not the model's."} for n in range(3)]
+    write_lines(tmp_path / "open.jsonl", rows)
 
     def run(judge=None, target="{{number + 1}}", **options):
         section = {"rubric": "#{{number}} {{prompt}} {{reply}}", "verdicts": {"good": 1, "partly": 0.5, "bad": 0}}

@@ -24,7 +24,9 @@ LETTER_REPLIES = {
 
 def first_document(name, shared):
     selected = next(iter(select([name]).tasks.values()))
-    prepared = build_documents(selected, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None)
+    prepared = build_documents(
+        selected, Options(data_dir=shared / "datasets", limit=1, allow_code_execution=True), None
+    )
     (document,) = prepared.documents
 
     def score(reply, metric=None):

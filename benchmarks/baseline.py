@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.queries import Tokens
-from dllm_runner.models.architecture import Architecture
+from dllm_runner.families.family import Architecture
 
 Forward = Callable[[Tensor, Tensor | None], Tensor]  # Ids and attention mask to [batch, sequence, vocabulary].
 

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from benchmarks.random_llada import random_requests, random_weights, write_config
 from benchmarks.timing import answer_all, timed
 from dllm_runner.distributed.coordinator import coordinated, open_runner
-from dllm_runner.models.architecture import read_architecture
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
@@ -22,7 +21,8 @@ from dllm_runner.options import Options
 
 def write_model(folder: Path) -> None:
     write_config(folder, "100M")
-    shape = read_architecture(open_checkpoint(Options(model=folder)).config)
+    shape = open_checkpoint(Options(model=folder)).architecture
+    assert shape
     save_file(dict(random_weights(shape, torch.device("cpu"))), folder / "model.safetensors")
 
 

@@ -15,7 +15,7 @@ from benchmarks.random_llada import MASK_ID, random_engine, random_requests
 from benchmarks.timing import answer_all, timed
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
-from dllm_runner.models.architecture import Architecture
+from dllm_runner.families.family import Architecture
 
 GPU = torch.device("cuda", 0)
 PROMPTS = (600, 1200)

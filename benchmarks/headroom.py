@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from benchmarks.random_llada import random_engine
 from benchmarks.timing import timed
-from dllm_runner.models.architecture import Architecture
+from dllm_runner.families.family import Architecture
 from dllm_runner.models.denoiser import Denoiser, Feed
 
 _BLOCKS = 4  # More weights than a cache holds, and few enough to hold twice.

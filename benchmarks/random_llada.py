@@ -13,7 +13,7 @@ from torch import Tensor
 from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
-from dllm_runner.models.architecture import Architecture, read_architecture
+from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import fill_network, make_denoiser
 from dllm_runner.models.placement import Placement
@@ -52,7 +52,8 @@ def random_engine(
     with tempfile.TemporaryDirectory() as folder:
         write_config(Path(folder), size)
         checkpoint = open_checkpoint(Options(model=folder))
-    shape = read_architecture(checkpoint.config)
+    shape = checkpoint.architecture
+    assert shape
     network = fill_network(shape, random_weights(shape, device), Placement((device,), dtype, load_in_4bit))
     return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
 

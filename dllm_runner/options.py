@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.families import FAMILIES
 from dllm_runner.option_types import Kind, Spec, Trait
 
 # Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
@@ -57,7 +58,7 @@ class Options:
     )
     model_type: str = _model(
         "choice", "The model's family. Naming the wrong one is an error.",
-        Trait.CHECKPOINT, default="auto", choices=("auto", "llada", "dream", "bert"),
+        Trait.CHECKPOINT, default="auto", choices=("auto", *FAMILIES),
     )
     max_length: int | None = _model(
         "integer", "The most tokens in prompt and reply together. A longer prompt is cut from the left.",

@@ -5,7 +5,7 @@ from typing import Any
 
 from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.errors import UserError
-from dllm_runner.models.families import Family
+from dllm_runner.families.family import Family
 from dllm_runner.options import SPECS, Options, is_approximate
 
 DEFAULT_MC_NUM = 128

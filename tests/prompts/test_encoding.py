@@ -3,8 +3,8 @@
 import pytest
 
 from dllm_runner.errors import UserError
+from dllm_runner.families import BERT, DREAM, LLADA
 from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.families import BERT, DREAM, LLADA
 from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
 from dllm_runner.prompts.settings import resolve_sampling

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from dllm_runner.errors import UserError, did_you_mean
 
 Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount"]
+OFF = "off"  # As an option's value: no value, whatever the recipe says.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
 
@@ -55,10 +56,10 @@ class Spec:
     title: str = ""  # Its label in a form, where its name would read badly.
 
     def parse(self, name: str, value: Any) -> Any:
-        """The typed value. None and empty text both mean the default."""
+        """The typed value. None, empty text and `off` all give the default."""
         if isinstance(value, str):
             value = self.aliases.get(value.lower(), value)
-        if value is None or value == "":
+        if value is None or value == "" or self.is_off(value):
             return self.default
         read, expected = _READERS[self.kind]
         try:
@@ -72,6 +73,14 @@ class Spec:
         if self.kind == "amount" and isinstance(parsed, float) and parsed > 1:
             raise UserError(f"{name} must be {expected}, not {value!r}.")
         return parsed
+
+    def is_off(self, value: Any) -> bool:
+        """Whether a value takes back what a recipe may have set. YAML reads a bare `off` as False."""
+        can_be_unset = self.kind == "choice" or (self.default is None and self.kind != "switch")
+        if not can_be_unset or not self.traits & (Trait.RECIPE | Trait.PER_TASK):
+            return False
+        word = value.lower() if isinstance(value, str) else None
+        return value is False or word == OFF or (word == self.unset == "none" and word not in self.choices)
 
     @property
     def range(self) -> str:

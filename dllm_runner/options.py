@@ -1,7 +1,7 @@
 """Every option, declared once. Flags, the hosts' forms and the options page are generated from here.
 
 What the user sets beats the recipe, which beats the task, which beats the default. An option that a recipe or a
-task can set is therefore None until someone does.
+task can set is therefore None until someone does. Setting it to `off` leaves it None, and keeps the recipe out.
 """
 
 from collections.abc import Mapping
@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
+<<<<<<< ours
 from dllm_runner.families import FAMILIES
 from dllm_runner.option_types import Kind, Spec, Trait
+=======
+from dllm_runner.option_types import OFF, Kind, Spec, Trait
+>>>>>>> theirs
 
 # Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
 MAX_CANVAS = 32_768
@@ -178,7 +182,7 @@ class Options:
     )
     cache: str | None = _decoding(
         "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
-        Trait.COMMON | Trait.APPROXIMATE, unset="none", choices=("none", "prefix", "dual"),
+        Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="none", choices=("none", "prefix", "dual"),
     )
 
     mc_num: int | None = _scoring(
@@ -259,17 +263,21 @@ class Options:
     )
     # fmt: on
 
+    turned_off: frozenset[str] = frozenset()  # No option: those that are at their default because the user said so.
+
     def __post_init__(self) -> None:
+        off = self.turned_off | {name for name, spec in SPECS.items() if spec.is_off(getattr(self, name))}
         for name, spec in SPECS.items():
             object.__setattr__(self, name, spec.parse(name, getattr(self, name)))
+        object.__setattr__(self, "turned_off", frozenset(off - self.given().keys()))
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Options":
-        """Options from names that may be mistyped."""
+        """Options from names that may be mistyped. A default that is spelled out, such as `auto`, beats a recipe too."""
         for name in values:
             if name not in SPECS:
                 raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help-all`.")
-        return cls(**values)
+        return cls(**values, turned_off=frozenset(name for name in names_with(Trait.RECIPE) if values.get(name)))
 
     def locate_dataset(self, name: str) -> str:
         """A data set's folder under `data_dir`, or else its name on the Hub."""
@@ -280,8 +288,12 @@ class Options:
         """The options that differ from their defaults."""
         return {name: value for name, spec in SPECS.items() if (value := getattr(self, name)) != spec.default}
 
+    def explicit(self) -> dict[str, Any]:
+        """Those, and the options that are turned off: all that a recipe must leave alone."""
+        return self.given() | {name: SPECS[name].default or OFF for name in sorted(self.turned_off)}
 
-SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(Options)}
+
+SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(Options) if option.metadata}
 
 
 def names_with(trait: Trait) -> tuple[str, ...]:

@@ -5,7 +5,12 @@ from typing import Any
 
 from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.errors import UserError
+<<<<<<< ours
 from dllm_runner.families.family import Family
+=======
+from dllm_runner.models.families import Family
+from dllm_runner.option_types import Trait
+>>>>>>> theirs
 from dllm_runner.options import SPECS, Options, is_approximate
 
 DEFAULT_MC_NUM = 128
@@ -26,7 +31,7 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
     chosen: dict[str, Any] = {"max_new_tokens": _DEFAULT_CANVAS, "top_p": family.top_p, "remasking": family.remasking}
     for name in _SAMPLING:
         value = getattr(options, name)
-        if value is None:
+        if value is None and not (name in options.turned_off and Trait.SWITCHES_OFF in SPECS[name].traits):
             value = SPECS[name].parse(f"The task's {name}", from_task[name])
         if value is not None:
             chosen[name] = value

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -78,7 +77,6 @@ class _Loop:
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
-        self._whole_budget = replace(budget)
 
     def step(self) -> Update | None:
         self._admit()
@@ -140,6 +138,7 @@ class _Loop:
             else:
                 self._scheduler.remove(batch)
                 _charge(batch, time.perf_counter() - started)
+                budget.grow_back()
                 return readings
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
             gc.collect()
@@ -147,15 +146,14 @@ class _Loop:
             if is_smallest:
                 self._restart_cached()
                 return []
-            budget.tokens = max(sum(entry.tokens for entry in batch) // 2, 1)
-            budget.logit_rows = max(budget.logit_rows // (2 if len(batch) > 1 else 8), 1)
+            budget.shrink(sum(entry.tokens for entry in batch), alone=len(batch) == 1)
 
     def _restart_cached(self) -> None:
         """Their caches are gone. Each has its own seed, so it comes to the same reply again."""
         self._scheduler.remove_cached()
         self._admitting.extendleft((job.key, job.request) for job in reversed(self._in_flight.values()) if job.slot)
         self._in_flight = {key: job for key, job in self._in_flight.items() if not job.slot}
-        self._budget.tokens, self._budget.logit_rows = self._whole_budget.tokens, self._whole_budget.logit_rows
+        self._budget.restore()
 
 
 def _charge(batch: list[Input], seconds: float) -> None:

@@ -33,6 +33,29 @@ class Budget:
     sequences: int
     logit_rows: int
 
+    def __post_init__(self) -> None:
+        self._whole = self.tokens, self.logit_rows
+        self._patience = self._wait = 1  # Passes that have to succeed before it grows.
+        self._has_grown = False
+
+    def shrink(self, tokens: int, *, alone: bool) -> None:
+        """A pass of that many tokens ran out of memory. If it was `alone`, only the logits can give way."""
+        self.tokens = max(tokens // 2, 1)
+        self.logit_rows = max(self.logit_rows // (8 if alone else 2), 1)
+        # Each growth that fails doubles the wait for the next, so a lasting shortage costs few passes.
+        self._wait = self._patience = self._patience * (2 if self._has_grown else 1)
+        self._has_grown = False
+
+    def grow_back(self) -> None:
+        """A pass succeeded."""
+        self._wait -= 1
+        if self._wait < 1 and (self.tokens, self.logit_rows) != self._whole:
+            self.tokens, self.logit_rows = map(min, (2 * self.tokens, 2 * self.logit_rows), self._whole)
+            self._has_grown = True
+
+    def restore(self) -> None:
+        self.tokens, self.logit_rows = self._whole
+
     @classmethod
     def measure(cls, denoiser: Denoiser, batch_size: int | None) -> "Budget":
         kind, share = denoiser.device.type, _least_free(denoiser) // 4

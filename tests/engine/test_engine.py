@@ -1,3 +1,4 @@
+import math
 import random
 import threading
 from dataclasses import replace
@@ -125,6 +126,33 @@ def test_a_cache_that_leaves_no_room_for_a_pass_is_given_back(monkeypatch, room)
             tiny.answers(engine, requests)
     else:
         assert_same(tiny.answers(engine, requests), expected)
+
+
+def passes_under_shortage(monkeypatch, is_short):
+    """The passes that succeed and those that fail, for many likelihoods. `is_short` gets a pass's number and size."""
+    engine, outcomes = tiny.engine("llada"), []
+    requests = [Likelihood(spans=(Span((index,) * 30, (1, 2, 3), ()),), mc_num=7) for index in range(100)]
+    expected, encode = tiny.answers(engine, requests), engine.denoiser.encode
+
+    def encode_unless_short(feeds, cache):
+        outcomes.append(is_short(len(outcomes), len(feeds)))
+        if outcomes[-1]:
+            raise torch.OutOfMemoryError
+        return encode(feeds, cache)
+
+    monkeypatch.setattr(engine.denoiser, "encode", encode_unless_short)
+    assert_same(tiny.answers(engine, requests), expected)
+    return outcomes.count(False), outcomes.count(True)
+
+
+def test_the_pass_grows_back_after_a_passing_shortage(monkeypatch):
+    good, failed = passes_under_shortage(monkeypatch, lambda number, size: number < 7 and size > 1)
+    assert failed >= 6 and good < 20  # Of 700 inputs.
+
+
+def test_a_lasting_shortage_is_seldom_tried_again(monkeypatch):
+    good, failed = passes_under_shortage(monkeypatch, lambda _, size: size > 4)
+    assert good <= math.ceil(700 / 3) and failed < 15
 
 
 def test_a_finished_request_makes_room_for_the_next():

@@ -61,7 +61,7 @@ class Options:
         Trait.CHECKPOINT | Trait.WEIGHTS | Trait.FIXED_ON_LOADING, unset="main",
     )
     model_type: str = _model(
-        "choice", "The model's family. Naming the wrong one is an error.",
+        "choice", "The model's family. auto detects it, and naming the wrong one is an error.",
         Trait.CHECKPOINT, default="auto", choices=("auto", *FAMILIES),
     )
     max_length: int | None = _model(
@@ -115,7 +115,7 @@ class Options:
         maximum=1024, title="Few-shot examples",
     )
     apply_chat_template: bool | None = _prompts(
-        "switch", "Wrap prompts in the chat template.",
+        "switch", "Present each prompt as a chat message. Chat and instruct models need it.",
         Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off",
     )
     fewshot_as_multiturn: bool | None = _prompts(
@@ -130,15 +130,15 @@ class Options:
     )
 
     max_new_tokens: int | None = _decoding(
-        "integer", "Masks in the canvas: the longest reply.",
+        "integer", "The longest reply, in tokens. The model starts from this many blanks, and fills them in.",
         Trait.COMMON, unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
     )
     steps: int | None = _decoding(
-        "integer", "Denoising steps for the whole canvas.",
+        "integer", "How many passes fill in the reply. Fewer is faster, and usually less accurate.",
         Trait.COMMON | Trait.PARALLELISM, unset="one per token", minimum=1, maximum=MAX_CANVAS,
     )
     block_length: int | None = _decoding(
-        "integer", "The canvas is filled in blocks of this length, left to right.",
+        "integer", "The reply is filled in blocks of this many tokens, from left to right.",
         Trait.COMMON, unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
     )
     until: tuple[str, ...] | None = _decoding(
@@ -146,11 +146,11 @@ class Options:
         unset="the task's own",
     )
     temperature: float | None = _decoding(
-        "number", "0 takes the likeliest token; more samples.",
+        "number", "How random replies are. 0 always picks the likeliest token, and higher values vary more.",
         Trait.COMMON | Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0, maximum=100,
     )
     top_p: float | None = _decoding(
-        "number", "Keep the likeliest tokens that together hold this much probability.",
+        "number", "Pick only among the likeliest tokens that together have this probability.",
         unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
     )
     top_k: int | None = _decoding(
@@ -158,7 +158,7 @@ class Options:
         Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0,
     )
     cfg_scale: float | None = _decoding(
-        "number", "Classifier-free guidance, in generation and likelihood. Doubles the passes.",
+        "number", "Extra weight on the prompt (classifier-free guidance). Above 0, a run takes twice as long.",
         Trait.SWITCHES_OFF, unset="0", minimum=0, maximum=100, title="CFG scale",
     )
     remasking: str | None = _decoding(
@@ -186,7 +186,7 @@ class Options:
     )
 
     mc_num: int | None = _scoring(
-        "integer", "The most masks tried for one likelihood. An answer of n tokens is exact when 2^n - 1 fit.",
+        "integer", "For choices and perplexity: the most passes spent on one answer. More is slower and more precise.",
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128", minimum=1, maximum=MAX_DRAWS,
         title="Monte Carlo draws",
     )

@@ -14,7 +14,7 @@ parameters:
     type: string
   model_type:
     title: Model type
-    description: The model's family. Naming the wrong one is an error.
+    description: The model's family. auto detects it, and naming the wrong one is an error.
     type: enum
     options:
     - auto
@@ -43,49 +43,49 @@ parameters:
     max: 1024
   steps:
     title: Steps
-    description: 'Denoising steps for the whole canvas. Empty: one per token.'
+    description: 'How many passes fill in the reply. Fewer is faster, and usually less accurate. Empty: one per token.'
     type: int
     min: 0
     max: 2048
   max_new_tokens:
     title: Max new tokens
-    description: 'Masks in the canvas: the longest reply. Empty: the task''s, else 256.'
+    description: 'The longest reply, in tokens. The model starts from this many blanks, and fills them in. Empty: the task''s, else 256.'
     type: int
     min: 0
     max: 32768
   block_length:
     title: Block length
-    description: 'The canvas is filled in blocks of this length, left to right. Empty: 32; for plain Dream, one block.'
+    description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; for plain Dream, one block.'
     type: int
     min: 0
     max: 32768
   cfg_scale:
     title: CFG scale
-    description: 'Classifier-free guidance, in generation and likelihood. Doubles the passes. Empty: 0.'
+    description: 'Extra weight on the prompt (classifier-free guidance). Above 0, a run takes twice as long. Empty: 0.'
     type: float
     min: 0
     max: 100
   temperature:
     title: Temperature
-    description: '0 takes the likeliest token; more samples. Empty: the task''s, else 0.'
+    description: 'How random replies are. 0 always picks the likeliest token, and higher values vary more. Empty: the task''s, else 0.'
     type: float
     min: 0
     max: 100
   top_p:
     title: Top p
-    description: 'Keep the likeliest tokens that together hold this much probability. Empty: the task''s, else 0.95 for Dream and 1 for the others.'
+    description: 'Pick only among the likeliest tokens that together have this probability. Empty: the task''s, else 0.95 for Dream and 1 for the others.'
     type: float
     min: 0
     max: 1
   mc_num:
     title: Monte Carlo draws
-    description: 'The most masks tried for one likelihood. An answer of n tokens is exact when 2^n - 1 fit. Empty: 128.'
+    description: 'For choices and perplexity: the most passes spent on one answer. More is slower and more precise. Empty: 128.'
     type: int
     min: 0
     max: 65536
   apply_chat_template:
     title: Apply chat template
-    description: 'Wrap prompts in the chat template. Auto: off.'
+    description: 'Present each prompt as a chat message. Chat and instruct models need it. Auto: off.'
     type: enum
     options:
     - auto

@@ -11,12 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
-<<<<<<< ours
 from dllm_runner.families import FAMILIES
-from dllm_runner.option_types import Kind, Spec, Trait
-=======
 from dllm_runner.option_types import OFF, Kind, Spec, Trait
->>>>>>> theirs
 
 # Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
 MAX_CANVAS = 32_768
@@ -273,7 +269,7 @@ class Options:
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Options":
-        """Options from names that may be mistyped. A default that is spelled out, such as `auto`, beats a recipe too."""
+        """Options from names that may be mistyped. A default that is spelled out, such as `auto`, beats a recipe."""
         for name in values:
             if name not in SPECS:
                 raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help-all`.")

@@ -5,12 +5,8 @@ from typing import Any
 
 from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.errors import UserError
-<<<<<<< ours
 from dllm_runner.families.family import Family
-=======
-from dllm_runner.models.families import Family
 from dllm_runner.option_types import Trait
->>>>>>> theirs
 from dllm_runner.options import SPECS, Options, is_approximate
 
 DEFAULT_MC_NUM = 128

@@ -11,6 +11,7 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ import datasets
 import lm_eval
 import numpy as np
 import torch
-from lm_eval import defaults
+from lm_eval import defaults, utils
 from lm_eval._cli import HarnessCLI  # Its parser, which `dllm-eval harness` runs as it is.
 from lm_eval.api import task as task_module
 from lm_eval.api.filter import FilterEnsemble
@@ -94,6 +95,11 @@ def loading_modules_with(load: Callable[[Path], ModuleType | None]) -> AbstractC
     """`load` gets the first say on each module that a `!function` names. Some of them run a program on import."""
     usual = _yaml_loader._load_module_with_cache
     return patched(_yaml_loader, _load_module_with_cache=lambda path: load(path) or usual(path))
+
+
+def compiling_templates_once() -> AbstractContextManager[None]:
+    """lm-eval compiles a Jinja template anew for each use, which is nearly all the time that building prompts takes."""
+    return patched(utils.env, from_string=cache(utils.env.from_string))
 
 
 def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractContextManager[None]:

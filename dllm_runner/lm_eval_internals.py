@@ -113,6 +113,17 @@ def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractCo
     return patched(manager, TaskIndex=Index)
 
 
+def configuring_tasks_with(change: Callable[[dict[str, Any]], dict[str, Any]]) -> AbstractContextManager[None]:
+    """For lm-eval's command line, which builds its own tasks. `change` gets each task's config first."""
+
+    class Factory(TaskFactory):
+        def _load_full_config(self, entry: Entry, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+            config = super()._load_full_config(entry, overrides)
+            return config if entry.kind is Kind.GROUP else change(config)
+
+    return patched(manager, TaskFactory=Factory)
+
+
 def evaluating_with(evaluate: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
     """For lm-eval's command line, which has no other way to be given a model that is built already."""
     return patched(lm_eval, simple_evaluate=evaluate)

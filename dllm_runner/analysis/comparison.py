@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.pairing import Shared, Side, difference, load_side, shared_documents
 from dllm_runner.analysis.runs import Results, Run, read_run
 from dllm_runner.analysis.samples import answer_of, is_right, question_of
+from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import headline_tasks, higher_is_better, metrics_of, read_score, some_of
 from dllm_runner.errors import UserError
 
@@ -44,12 +46,12 @@ def _describe(run: Run, name: str) -> dict[str, Any]:
 
 def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[str, Any]:
     shared = shared_documents(baseline, other)
-    scores = list(_scores(baseline, other, shared))
+    scores = list(_scores(baseline, other, shared, names))
     if not scores:
         ours, theirs = ("; ".join(headline_tasks(side.results)) or "no scores" for side in (baseline, other))
         held = f"one has {ours} and the other {theirs}"
         raise UserError(f"{' and '.join(names)} have no score in common: {held}. Run both on the same task.")
-    leading = {score["task"]: score["metric"] for score in scores if score["primary"]}
+    leading = {s["task"]: s["metric"] for s in scores if s["primary"] and s["scale"] == Scale.SHARE}
     return {
         "baseline": names[0],
         "other": names[1],
@@ -60,7 +62,7 @@ def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[st
     }
 
 
-def _scores(baseline: Side, other: Side, shared: Shared) -> Iterator[dict[str, Any]]:
+def _scores(baseline: Side, other: Side, shared: Shared, names: tuple[str, str]) -> Iterator[dict[str, Any]]:
     common = {name: values for name, values in baseline.results["results"].items() if metrics_of(other.results, name)}
     headlines = headline_tasks(baseline.results | {"results": common})
     leader = baseline if "primary_metrics" in baseline.results else other  # lm-eval names no headline metric.
@@ -72,10 +74,11 @@ def _scores(baseline: Side, other: Side, shared: Shared) -> Iterator[dict[str, A
             if metric in both and (change := difference(baseline, other, shared, task, metric))
         }
         for position, (metric, change) in enumerate(changes.items()):
-            marks = (mark for side in (baseline, other) for mark in read_score(side.results, task, metric).marks)
+            before, after = (read_score(side.results, task, metric) for side in (baseline, other))
             yield {
                 "task": task,
                 "metric": metric,
+                "scale": Scale.common([before.scale, after.scale]).value,
                 "headline": task in headlines,
                 "primary": position == 0,
                 "baseline": change.baseline,
@@ -87,8 +90,17 @@ def _scores(baseline: Side, other: Side, shared: Shared) -> Iterator[dict[str, A
                 "documents": change.documents,
                 "gained": change.gained,
                 "lost": change.lost,
-                "marks": list(dict.fromkeys(marks)),
+                "marks": _marks(before.marks, after.marks, names),
+                "cost": {"baseline": cost_of(baseline.results, task), "other": cost_of(other.results, task)},
             }
+
+
+def _marks(before: Sequence[str], after: Sequence[str], names: tuple[str, str]) -> list[str]:
+    """A sampler that only one run used is given with that run's name."""
+    marks = []
+    for name, own, rest in ((names[0], before, after), (names[1], after, before)):
+        marks += [f"{mark} in {name}" if mark.startswith("sampler ") and mark not in rest else mark for mark in own]
+    return list(dict.fromkeys(marks))
 
 
 def _flips(baseline: Side, other: Side, shared: Shared, task: str, metric: str) -> Iterator[dict[str, Any]]:
@@ -132,7 +144,7 @@ def _facts(results: Results) -> dict[str | None, dict[str, Any]]:
             if key not in ("path", "base"):
                 facts[None][part if key == "name" else f"{part} {key}"] = value
     for task, settings in results.get("settings", {}).items():
-        facts[task] = {name: value for name, value in settings.items() if name != "exact"}
+        facts[task] = {name: value for name, value in settings.items() if name != "exact" and value != {}}
         facts[task]["task version"] = results.get("versions", {}).get(task)
     return facts
 

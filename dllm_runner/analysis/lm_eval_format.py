@@ -29,6 +29,18 @@ def convert_results(logged: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def aggregations(logged: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """By task and metric, those that have a name. A task's own function is logged as its source."""
+    return {
+        task: {
+            entry["metric"]: entry["aggregation"]
+            for entry in config.get("metric_list") or ()
+            if "(" not in entry.get("aggregation", "(")
+        }
+        for task, config in logged["configs"].items()
+    }
+
+
 def _settings(task_config: dict[str, Any], logged: dict[str, Any]) -> dict[str, Any]:
     """The settings that mean the same for any kind of model, under our names."""
     settings = {

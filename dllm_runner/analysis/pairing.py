@@ -76,13 +76,14 @@ class _Formula(NamedTuple):
 
 
 _MEAN = _Formula(lambda value: (value, 1))
-_FORMULAS = (
-    _MEAN,
-    _Formula(_MEAN.terms, lambda ratio: np.exp(-ratio)),  # perplexity
-    _Formula(tuple, lambda ratio: np.exp(-ratio)),  # word_perplexity, byte_perplexity
-    _Formula(tuple, lambda ratio: -ratio / math.log(2)),  # bits_per_byte
-    _Formula(lambda checks: (sum(checks), len(checks))),  # IFEval's instruction level
-)
+_FORMULAS = {  # By the name of the aggregation.
+    "mean": _MEAN,
+    "perplexity": _Formula(_MEAN.terms, lambda ratio: np.exp(-ratio)),
+    "weighted_perplexity": _Formula(tuple, lambda ratio: np.exp(-ratio)),
+    "bits_per_byte": _Formula(tuple, lambda ratio: -ratio / math.log(2)),
+    "agg_inst_level_acc": _Formula(lambda checks: (sum(checks), len(checks))),  # IFEval's
+}
+_NO_FORMULA = ("median", "f1", "matthews_corrcoef")  # Their values could fit one by chance.
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def difference(baseline: Side, other: Side, shared: Shared, task: str, metric: s
         return None
     summary = baseline.results.get("summaries", {}).get(task)
     parts = tuple(map(tuple, summary or [(subtask, metric) for subtask in subtasks_of(baseline.results, task)]))
-    for by_size, formula in product((False,) if summary else (True, False), _FORMULAS):
+    for by_size, formula in product((False,) if summary else (True, False), _formulas(baseline, other, parts)):
         aggregation = _Aggregation(parts, formula, by_size)
         if aggregation.reproduces(baseline, before.value) and aggregation.reproduces(other, after.value):
             ours, theirs = aggregation.scored_ids(baseline.documents), aggregation.scored_ids(other.documents)
@@ -144,6 +145,15 @@ def difference(baseline: Side, other: Side, shared: Shared, task: str, metric: s
             after.value - before.value, math.hypot(before.stderr, after.stderr), min(before.documents, after.documents)
         )
     return Difference(before.value, after.value, interval, "unpaired")
+
+
+def _formulas(baseline: Side, other: Side, parts: tuple[tuple[str, str], ...]) -> list[_Formula]:
+    """That of the recorded aggregation. Any may fit a task's own function, or a run that records none."""
+    records = (side.results["metrics"].get(task, {}).get(key, {}) for side in (baseline, other) for task, key in parts)
+    names = {record.get("aggregation") for record in records}
+    if names.intersection(_NO_FORMULA):
+        return []
+    return [formula for name, formula in _FORMULAS.items() if name in names] or list(_FORMULAS.values())
 
 
 def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Difference:

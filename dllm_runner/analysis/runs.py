@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis import lm_eval_format
+from dllm_runner.analysis.scores import Results, add_metrics
 from dllm_runner.errors import UserError
 from dllm_runner.journal import check_version
 
-Results = dict[str, Any]
 Sample = dict[str, Any]
 
 
@@ -38,11 +38,16 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     if "format_version" not in results and results.keys() >= {"configs", "results"}:
         name = file.parent.name if path == file else path.name
         files = lm_eval_format.sample_files(file, results)
-        return Run(name, file.parent, lm_eval_format.convert_results(results), files)
+        run = Run(name, file.parent, lm_eval_format.convert_results(results), files)
+        add_metrics(run.results, run.samples(), lm_eval_format.aggregations(results), {})
+        return run
     check_version(results.get("format_version"), file)
     if not isinstance(results.get("results"), dict):
         raise UserError(f"{file} holds no scores. Name the --output folder of a run.")
-    return Run(file.parent.name, file.parent, results)
+    run = Run(file.parent.name, file.parent, results)
+    if "metrics" not in results:
+        add_metrics(results, run.samples(), {}, {})
+    return run
 
 
 def _results_file(path: Path) -> Path:

@@ -1,15 +1,15 @@
 """The scores in a run's results, each with its interval and what a reader must know about it."""
 
 import math
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dllm_runner.analysis.runs import Results
+from dllm_runner.analysis.scales import Scale, is_named_like_accuracy, scale_of
 from dllm_runner.analysis.statistics import Interval, share_interval, stderr_interval
 
-_SHARES = re.compile(r"acc|match|pass[@_]|math_verify|judge")
+Results = dict[str, Any]
+ByMetric = Mapping[str, Mapping[str, str]]  # By task, then by a metric's name without its filter.
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,33 @@ class Score:
     value: float | None
     stderr: float | None
     documents: int
-    marks: tuple[str, ...]  # Such as "partial", "approximate" and "upper bound".
+    marks: tuple[str, ...]  # Such as "partial", "approximate", "sampler klass" and "upper bound".
+    scale: Scale
+    aggregation: str | None  # None where the results do not say.
 
     @property
     def interval(self) -> Interval | None:
         if self.value is None or self.stderr is None or not self.documents:
             return None
         right = self.value * self.documents
-        share = is_share(self.metric, self.value)
-        if share and math.isclose(right, round(right), abs_tol=1e-6):
+        share = self.scale is Scale.SHARE
+        if share and self.aggregation not in ("f1", "median") and math.isclose(right, round(right), abs_tol=1e-6):
             return share_interval(round(right), self.documents)
         interval = stderr_interval(self.value, self.stderr, self.documents)
         return Interval(max(interval.low, 0), min(interval.high, 1)) if share and interval else interval
+
+    def to_published(self) -> float | None:
+        """The score as a recipe gives it: a share in percent."""
+        if self.value is None:
+            return None
+        return round(100 * self.value if self._is_percent(100 * self.value) else self.value, 10)
+
+    def from_published(self, figure: float) -> float:
+        return figure / 100 if self._is_percent(figure) else figure
+
+    def _is_percent(self, figure: float) -> bool:
+        # Stored recipes give a share as a fraction unless it is named like an accuracy, and must keep their meaning.
+        return self.scale is Scale.SHARE and (round(figure, 10) > 1 or is_named_like_accuracy(self.metric))
 
 
 def read_score(results: Results, task: str, metric: str) -> Score:
@@ -40,13 +55,17 @@ def read_score(results: Results, task: str, metric: str) -> Score:
     marks = []
     if any(size.get("effective", 0) < size.get("original", 0) for size in sizes):
         marks.append("partial")
-    if not all(results.get("settings", {}).get(subtask, {}).get("exact", True) for subtask in subtasks):
+    settings = [results.get("settings", {}).get(subtask, {}) for subtask in subtasks]
+    if not all(own.get("exact", True) for own in settings):
         marks.append("approximate")
+    marks += dict.fromkeys(f"sampler {own['sampler']}" for own in settings if own.get("sampler"))
     if bound := results.get("bounds", {}).get(task, {}).get(metric.partition(",")[0]):
         marks.insert(0, bound)
     documents = sum(size.get("effective", 0) for size in sizes)
     value, stderr = _finite(values[metric]), _finite(values.get(stderr_key(metric)))
-    return Score(task, metric, value, stderr, documents, tuple(marks))
+    recorded = results.get("metrics", {}).get(task, {}).get(metric, {})
+    scale = Scale(recorded.get("scale") or scale_of(metric, value))
+    return Score(task, metric, value, stderr, documents, tuple(marks), scale, recorded.get("aggregation"))
 
 
 def scores_of(results: Results, task: str) -> list[Score]:
@@ -72,6 +91,29 @@ def subtasks_of(results: Results, name: str) -> list[str]:
     return list(dict.fromkeys(subtask for member in members for subtask in subtasks_of(results, member))) or [name]
 
 
+def add_metrics(results: Results, samples: Iterable[Any], aggregations: ByMetric, declared: ByMetric) -> None:
+    """Adds `metrics`: each score's scale and aggregation. `declared` has the scales that task files give."""
+    values = grouped(((sample["task"], key), value) for sample in samples for key, value in sample["metrics"].items())
+
+    def scale(name: str, key: str) -> Scale:
+        if parts := results.get("summaries", {}).get(name):
+            return Scale.common(scale(*part) for part in parts)
+        if (subtasks := subtasks_of(results, name)) != [name]:
+            return Scale.common(scale(task, key) for task in subtasks if key in results["results"].get(task, ()))
+        score = _finite(results["results"][name][key])
+        found = scale_of(key, score, aggregation(name, key), values.get((name, key), ()))
+        return Scale(declared.get(name, {}).get(key.partition(",")[0], found))
+
+    def aggregation(name: str, key: str) -> str | None:
+        return aggregations.get(name, {}).get(key.partition(",")[0])
+
+    results["metrics"] = {
+        name: {key: {"scale": scale(name, key).value, "aggregation": aggregation(name, key)} for key in keys}
+        for name in results["results"]
+        if (keys := metrics_of(results, name))
+    }
+
+
 def is_finished(results: Results, name: str) -> bool:
     """Whether a score covers every document that was asked for. Of a stopped run's, there is no telling."""
     return results["status"] != "stopped" and results["failures"].keys().isdisjoint(subtasks_of(results, name))
@@ -94,12 +136,11 @@ def higher_is_better(results: Results, task: str, metric: str) -> bool | None:
     for name in (task, *subtasks_of(results, task)):
         if (direction := directions.get(name, {}).get(metric.partition(",")[0])) is not None:
             return bool(direction)
-    return True if is_share(metric) else None
+    return True if is_named_like_accuracy(metric) else None
 
 
 def is_share(metric: str, value: float = 0) -> bool:
-    """Whether a score is a share of something, which papers give in percent."""
-    return bool(_SHARES.search(metric.partition(",")[0])) and abs(value) <= 1
+    return is_named_like_accuracy(metric) and abs(value) <= 1
 
 
 def metric_label(metric: str) -> str:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis.samples import as_text
-from dllm_runner.analysis.scores import Notation, metric_label, some_of
+from dllm_runner.analysis.scales import Scale
+from dllm_runner.analysis.scores import grouped, metric_label, some_of
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
 from dllm_runner.report.pages import write_page
@@ -13,6 +14,11 @@ from dllm_runner.report.pages import write_page
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.
 
+_COSTS = {
+    "passes_per_request": ("passes per request", ",.1f"),
+    "tokens_per_forward": ("TPF", ".2f"),
+    "seconds_per_request": ("seconds per request", ".3g"),
+}
 _VERDICTS = {
     "identical": "{other} and {baseline} score the same on every document",
     "within noise": "{other} is within noise of {baseline}",
@@ -37,7 +43,7 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         yield Heading(f"{pair['other']} against {pair['baseline']}")
         yield from _conclusions(pair)
         headlines = [score for score in pair["scores"] if score["headline"]]
-        shares = [score for score in headlines if score["interval"] and _notation(score).percent]
+        shares = [score for score in headlines if score["interval"] and score["scale"] == Scale.SHARE]
         if plot and shares:
             bars = [
                 plots.Bar(f"{score['task']} · {metric_label(score['metric'])}", score["difference"], score["interval"])
@@ -51,40 +57,44 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         yield from _flip_tables(pair)
 
 
-def _notation(score: dict[str, Any]) -> Notation:
-    return Notation(score["metric"], score["baseline"], score["other"])
-
-
 def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
     for score in pair["scores"]:
         if not (score["headline"] and score["primary"]):
             continue
-        metric, write = score["metric"], _notation(score)
+        metric, write = score["metric"], Scale(score["scale"])
         claim = _VERDICTS.get(score["verdict"], "{other} is {verdict} than {baseline}")
         facts = [f"{write.score(score['other'])} against {write.score(score['baseline'])}"]
         if score["interval"] and score["verdict"] != "identical":
             facts.append(f"95% interval of the difference {write.changes(score['interval'])}")
         facts += [f"{score['documents']:,} documents" if score["documents"] else "unpaired", *score["marks"]]
+        if all(score["cost"].values()):
+            facts += [f"{name} {other} against {baseline}" for name, baseline, other, _ in _cost_rows(score)]
         claim = claim.format(other=pair["other"], baseline=pair["baseline"], verdict=score["verdict"])
         yield Paragraph(f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}.")
     yield from (Paragraph(warning, warning=True) for warning in pair["warnings"])
 
 
 def _score_table(pair: dict[str, Any], scores: list[dict[str, Any]], **style: Any) -> Table:
-    rows = [
-        (
-            score["task"] if score["primary"] else "",
-            metric_label(score["metric"]),
-            (write := _notation(score)).score(score["baseline"]),
-            write.score(score["other"]),
-            write.change(score["difference"]),
-            write.changes(score["interval"]),
-            score["verdict"] + ("" if score["documents"] else " (unpaired)"),
-        )
-        for score in scores
-    ]
+    rows: list[tuple[str, ...]] = []
+    for task, own in grouped((score["task"], score) for score in scores).items():
+        for score in own:
+            write = Scale(score["scale"])
+            figures = write.score(score["baseline"]), write.score(score["other"]), write.change(score["difference"])
+            verdict = score["verdict"] + ("" if score["documents"] else " (unpaired)")
+            name = task if score["primary"] else ""
+            rows.append((name, metric_label(score["metric"]), *figures, write.changes(score["interval"]), verdict))
+        rows += [("", *cells, "", "") for cells in _cost_rows(own[0])]
     columns = ("Task", "Metric", pair["baseline"], pair["other"], "Change", "95% interval", "Verdict")
     return Table(columns, rows, numeric=(2, 3, 4, 5), **style)
+
+
+def _cost_rows(score: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
+    """Each measure's name, its figure in the two runs, and their ratio."""
+    for key, (name, style) in _COSTS.items():
+        baseline, other = ((score["cost"][side] or {}).get(key) for side in ("baseline", "other"))
+        if baseline is not None or other is not None:
+            before, after = ("n/a" if value is None else format(value, style) for value in (baseline, other))
+            yield name, before, after, f"{other / baseline:.2f}x" if baseline and other is not None else ""
 
 
 def _settings_block(pair: dict[str, Any]) -> Block:

@@ -15,10 +15,10 @@ _LONGEST_CELL = 32_000  # Excel's limit is 32,767. samples.jsonl has the whole t
 
 def write_scores_csv(path: Path, results: dict[str, Any]) -> None:
     rows = (
-        (row.task, row.metric, row.score, row.stderr, row.documents, ", ".join(row.notes))
+        (row.task, row.metric, row.score, row.stderr, row.documents, ", ".join(row.notes), row.scale, row.aggregation)
         for row in score_rows(results)
     )
-    write_csv(path, ("task", "metric", "score", "stderr", "documents", "notes"), rows)
+    write_csv(path, ("task", "metric", "score", "stderr", "documents", "notes", "scale", "aggregation"), rows)
 
 
 def write_samples_csv(path: Path, results: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:

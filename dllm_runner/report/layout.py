@@ -56,8 +56,9 @@ def print_blocks(blocks: Iterable[Block], console: Console | None = None) -> Non
         elif isinstance(block, Paragraph):
             console.print(_plain(str(block), "yellow" if block.warning else block.colour), soft_wrap=True)
         elif isinstance(block, Table) and not block.folded:
-            title = _plain(block.title, "italic")
-            grid = table.Table(title=title, title_justify="left", box=box.MINIMAL, pad_edge=False)
+            if block.title:
+                console.print(_plain(block.title, "italic"), soft_wrap=True)
+            grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
             for index, column in enumerate(block.columns):
                 grid.add_column(_plain(column), justify="right" if index in block.numeric else "left", overflow="fold")
             for row in block.rows:

@@ -7,7 +7,8 @@ from typing import Any
 
 from dllm_runner.analysis.runs import Results, read_run
 from dllm_runner.analysis.samples import as_text
-from dllm_runner.analysis.scores import Notation, grouped, headline_tasks, is_share, metric_label, scores_of, some_of
+from dllm_runner.analysis.scales import Scale
+from dllm_runner.analysis.scores import grouped, headline_tasks, metric_label, scores_of, some_of
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
@@ -41,6 +42,7 @@ def write_report(folder: str | os.PathLike[str], path: Path | None = None) -> Pa
         scripts=("elements.js", "replay.js", "browser.js"),
         title=" + ".join(_short(name) for name in names if name) or run.name,
         blocks=[*_status(run.results), *_scores(run.results), *published_blocks(run.results)],
+        body="browser.html",
         sample_data=packed_samples(run),
         appendix=[*_cost(run.results), *_setup(run.results)],
     )
@@ -79,7 +81,7 @@ def _scores(results: Results) -> Iterator[Block]:
     bars = []
     for task in headlines:
         score = scores_of(results, task)[0]
-        if score.value is not None and is_share(score.metric, score.value):
+        if score.value is not None and score.scale is Scale.SHARE:
             entry = published.get(task, {})
             theirs = entry["published"] if entry.get("metric") == score.metric else None
             bars.append(plots.Bar(task, score.value, score.interval, theirs))
@@ -92,7 +94,7 @@ def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:
     rows = []
     for task in tasks:
         for position, score in enumerate(scores_of(results, task)):
-            write = Notation(score.metric, score.value)
+            write = score.scale
             figures = write.score(score.value), ", ".join(score.marks), write.scores(score.interval)
             rows.append(("" if position else task, metric_label(score.metric), *figures, f"{score.documents:,}"))
     return Table(("Task", "Metric", "Score", "", "95% interval", "Documents"), rows, numeric=(2, 4, 5), **style)

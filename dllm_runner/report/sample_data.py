@@ -15,11 +15,12 @@ from typing import Any
 
 from dllm_runner.analysis.runs import Run, Sample
 from dllm_runner.analysis.samples import as_text, is_right, question_of
-from dllm_runner.analysis.scores import metric_label, metrics_of
+from dllm_runner.analysis.scales import Scale
+from dllm_runner.analysis.scores import Score, metric_label, scores_of
 from dllm_runner.journal import JOURNAL
 
 PART_SIZE = 200
-_ENDINGS = {"end": "ended by the model", "stop": "ended by a stop string", "length": "cut off by the canvas"}
+ENDINGS = {"end": "ended by the model", "stop": "ended by a stop string", "length": "cut off by the canvas"}
 
 
 class _Traces:
@@ -39,10 +40,26 @@ class _Traces:
             return None
         with self._journal.open("rb") as file:
             file.seek(self._offsets[key])
-            trace = json.loads(file.readline())["answer"]["trace"]
-        end = max((position + 1 for position, step in enumerate(trace["steps"]) if step is not None), default=0)
-        percents = [None if share is None else round(100 * share) for share in trace["confidences"][:end]]
-        return {"pieces": trace["pieces"][:end], "steps": trace["steps"][:end], "confidences": percents}
+            return shown_trace(json.loads(file.readline())["answer"]["trace"])
+
+
+def shown_trace(trace: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A trace for replay.js: without the masks left at its end, and with probabilities in percent."""
+    if not trace:
+        return None
+    taken_back = trace.get("taken_back") or []
+    filled = [position for position, piece in enumerate(trace["pieces"]) if piece is not None]
+    end = 1 + max([*filled, *(position for position, *_ in taken_back)], default=-1)
+    return {
+        "pieces": trace["pieces"][:end],
+        "steps": trace["steps"][:end],
+        "confidences": [None if share is None else round(100 * share) for share in trace["confidences"][:end]],
+        "runners_up": [
+            others and [(piece, round(100 * share, 1)) for piece, share in others]
+            for others in (trace.get("runners_up") or [])[:end]
+        ],
+        "taken_back": taken_back,
+    }
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
@@ -57,18 +74,19 @@ def packed_samples(run: Run) -> Iterator[tuple[str, str]]:
     traces = _Traces(run.folder / JOURNAL)
     samples = run.samples()
     index = []
+    headlines = {task: scores[0] for task in run.results["results"] if (scores := scores_of(run.results, task))}
     for part, batch in enumerate(iter(lambda: list(islice(samples, PART_SIZE)), [])):
         for place, sample in enumerate(batch):
-            metric = next(iter(metrics_of(run.results, sample["task"]) or sample["metrics"]), "")
-            index.append([sample["task"], sample["doc_id"], _tags(sample, metric), part, place])
-        yield f"samples-{part}", _pack([_shown(sample) for sample in batch])
-        yield f"traces-{part}", _pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch])
-    yield "sample-index", _pack(index)
+            index.append([sample["task"], sample["doc_id"], _tags(sample, headlines.get(sample["task"])), part, place])
+        yield f"samples-{part}", pack([_shown(sample) for sample in batch])
+        yield f"traces-{part}", pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch])
+    yield "sample-index", pack(index)
 
 
-def _tags(sample: Sample, metric: str) -> list[str]:
+def _tags(sample: Sample, headline: Score | None) -> list[str]:
     """What the sample can be filtered by."""
-    right = is_right(sample, metric)
+    metric = headline.metric if headline else next(iter(sample["metrics"]), "")
+    right = None if headline and headline.scale is Scale.NUMBER else is_right(sample, metric)
     tags = [] if right is None else ["right" if right else "wrong"]
     if any(isinstance(reply, str) and not reply.strip() for reply in sample["replies"]):
         tags.append("empty")
@@ -91,7 +109,7 @@ def _shown(sample: Sample) -> dict[str, Any]:
         shown["choices"] = list(zip(choices, likelihoods, strict=False))
     else:
         shown["replies"] = [as_text(reply) for reply in sample["replies"]]
-        shown["endings"] = [_ENDINGS.get(reason) for reason in sample.get("finish_reasons", ())]
+        shown["endings"] = [ENDINGS.get(reason) for reason in sample.get("finish_reasons", ())]
         sections[:0] = [
             ("Extracted" if name == "none" else f"Extracted: {name}", as_text(value))
             for name, value in sample.get("extracted", {}).items()
@@ -102,6 +120,6 @@ def _shown(sample: Sample) -> dict[str, Any]:
     return shown | {"sections": sections}
 
 
-def _pack(data: Any) -> str:
+def pack(data: Any) -> str:
     text = json.dumps(data, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()

@@ -14,6 +14,8 @@ class ScoreRow(NamedTuple):
     documents: int | None
     notes: list[str]  # What a reader must know before quoting the score.
     depth: int  # How many groups lie above it.
+    scale: str
+    aggregation: str | None
 
 
 def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
@@ -27,7 +29,8 @@ def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
             seen.add(name)
             for score in scores_of(results, name):
                 documents = results["results"][name].get("sample_len")
-                yield ScoreRow(name, score.metric, score.value, score.stderr, documents, list(score.marks), depth)
+                figures = score.value, score.stderr, documents
+                yield ScoreRow(name, score.metric, *figures, list(score.marks), depth, score.scale, score.aggregation)
             for child in children.get(name, ()):
                 yield from visit(child, depth + (name in results["results"]))
 

@@ -186,3 +186,16 @@ def test_the_same_weights_under_another_name_are_no_change(make_run):
     )
     assert only_pair(a, b)["settings"] == []
     assert [change["name"] for change in only_pair(a, c)["settings"]] == ["model", "model digest"]
+
+
+def test_each_difference_has_its_cost_and_its_sampler_beside_it(make_run):
+    def run(name, passes, seconds, **settings):
+        cost = {"forward_passes": passes - 8, "shared_passes": 8, "reply_tokens": 64, "seconds": seconds}
+        more = {"cost": {"t": cost | {"tokens_per_forward": 64 / passes}}, "counts": {"t": {"replies": 4}}}
+        return make_run(name, {"t": [1, 0]}, settings={"t": settings}, **more)
+
+    comparison = compare([run("plain", 128, 8), run("fast", 32, 4, sampler="klass", exact=False)])
+    table = to_markdown(comparison_blocks(comparison))
+    for row in ("passes per request | 32.0 | 8.0 | 0.25x", "TPF | 0.50 | 2.00 | 4.00x", "request | 2 | 1 | 0.50x"):
+        assert row in table
+    assert "approximate; sampler klass in fast; passes per request 8.0 against 32.0" in verdict_lines(comparison)[0]

@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from dllm_runner.analysis.aup import aup
+from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import Score
 from dllm_runner.analysis.statistics import flips_interval
 
@@ -31,11 +32,15 @@ def test_on_many_documents_the_interval_is_no_wider_than_it_need_be():
 
 
 def test_a_share_has_wilsons_interval_and_other_scores_students():
+    def score(value, stderr, scale, aggregation):
+        return Score("t", "m,none", value, stderr, 10, (), scale, aggregation)
+
     for right in (0, 3, 10):
         expected = stats.binomtest(right, 10).proportion_ci(method="wilson")
-        assert Score("t", "acc,none", right / 10, 0.0, 10, ()).interval == pytest.approx(expected)
-    assert Score("t", "bleu,none", 30.0, 2.0, 10, ()).interval == pytest.approx(stats.t.interval(0.95, 9, 30, 2))
-    assert Score("t", "word_perplexity,none", 30.0, None, 10, ()).interval is None
+        assert score(right / 10, 0.0, Scale.SHARE, "mean").interval == pytest.approx(expected)
+    assert score(30.0, 2.0, Scale.NUMBER, "bleu").interval == pytest.approx(stats.t.interval(0.95, 9, 30, 2))
+    assert score(30.0, None, Scale.NUMBER, "weighted_perplexity").interval is None
+    assert score(0.5, 0.1, Scale.SHARE, "f1").interval == pytest.approx(stats.t.interval(0.95, 9, 0.5, 0.1))
 
 
 @pytest.mark.parametrize(

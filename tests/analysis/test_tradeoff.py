@@ -1,25 +1,78 @@
+import base64
+import re
+
 import pytest
 
 from dllm_runner.analysis.aup import aup
+from dllm_runner.analysis.curves import places
 from dllm_runner.analysis.tradeoff import Setting, tradeoffs
+from dllm_runner.report.layout import Plot
+from dllm_runner.report.sweep_views import sweep_blocks
 
 
-def test_the_fastest_setting_within_noise_is_named_and_a_collapsed_one_is_left_out_of_aup(make_run):
-    def setting(threshold, right, tpf, **results):
-        cost = {"forward_passes": 100, "shared_passes": 0, "reply_tokens": 100 * tpf, "seconds": 12 / tpf}
-        cost = {"quiz": cost | {"tokens_per_forward": tpf}}
-        folder = make_run(threshold, {"quiz": [1] * right + [0] * (100 - right)}, cost=cost, **results)
-        return Setting({"threshold": threshold}, folder)
+@pytest.fixture
+def setting(make_run):
+    """A run of 100 replies of 12 tokens. Half of its passes are shared."""
 
-    settings = [setting("off", 57, 1), setting("0.9", 56, 3), setting("0.7", 52, 6), setting("0.5", 30, 12)]
-    found = tradeoffs([*settings, setting("0.1", 99, 20, status="stopped")], y_max=None)["quiz"]
+    def make(values, right, tpf, **results):
+        cost = {"forward_passes": 600 / tpf, "shared_passes": 600 / tpf, "reply_tokens": 1200, "seconds": 12 / tpf}
+        results["cost"] = {"quiz": cost | {"tokens_per_forward": tpf}}
+        return Setting(values, make_run(f"{right}-{tpf}", {"quiz": [1] * right + [0] * (100 - right)}, **results))
+
+    return make
+
+
+def test_the_fastest_setting_within_noise_is_named_and_a_collapsed_one_is_left_out_of_aup(setting):
+    rows = [("off", 57, 1), ("0.9", 56, 3), ("0.7", 52, 6), ("0.5", 30, 12)]
+    settings = [setting({"threshold": threshold}, *row) for threshold, *row in rows]
+    found = tradeoffs([*settings, setting({"threshold": "0.1"}, 99, 20, status="stopped")], y_max=None)["quiz"]
     assert [point["verdict"] for point in found["points"]] == ["best", "within noise", "within noise", "worse"]
+    assert [point["passes_per_request"] for point in found["points"]] == [12, 4, 2, 1]
     assert (found["best"], found["fastest_within_noise"], found["y_max"]) == ("threshold=off", "threshold=0.7", 57)
     expected = aup([(1, 57), (3, 56), (6, 52)], 57)
     assert found["aup"] == {"all": {"value": pytest.approx(expected), "left_out": ["threshold=0.5"]}}
 
 
-def test_sharing_passes_raises_no_tpf(make_run):
-    cost = {"forward_passes": 10, "shared_passes": 30, "reply_tokens": 80, "seconds": 1, "tokens_per_forward": 2}
-    setting = Setting({"steps": "8"}, make_run("run", {"quiz": [1]}, cost={"quiz": cost}))
-    assert tradeoffs([setting], y_max=None)["quiz"]["points"][0]["tokens_per_forward"] == 2
+def test_samplers_are_drawn_beside_the_references_and_their_aup_starts_from_plain_decoding(setting):
+    settings = [
+        setting({}, 57, 1),
+        setting({"threshold": "0.9"}, 56, 3),
+        setting({"sampler": "klass", "sampler_args.conf_threshold": "0.9"}, 55, 2),
+        setting({"sampler": "klass", "sampler_args.conf_threshold": "0.6"}, 54, 4),
+        setting({"sampler": "_mine.py:$rash$"}, 30, 12),
+    ]
+    tasks = tradeoffs(settings, y_max=None)
+    assert {curve: area["value"] for curve, area in tasks["quiz"]["aup"].items()} == {
+        "plain": 57,
+        "threshold": pytest.approx(aup([(1, 57), (3, 56)], 57)),
+        "sampler=klass": pytest.approx(aup([(1, 57), (2, 55), (4, 54)], 57)),
+        "sampler=_mine.py:$rash$": 57,
+    }
+    figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
+    texts = set(re.findall(r">([^<>]+)</text>", base64.b64decode(figure.url.partition(",")[2]).decode()))
+    assert texts >= {"Forward passes per request", "plain", "threshold", "klass by conf_threshold", "0.6", "8"}
+    assert [text for text in texts if "$" in text] == ["_mine.py:$rash$"]
+
+
+def test_a_sampler_that_the_whole_sweep_uses_is_not_plain_decoding(setting):
+    mine = {"quiz": {"sampler": "mine.py:f", "exact": False}}
+    (point,) = tradeoffs([setting({"steps": "off"}, 50, 1, settings=mine)], y_max=None)["quiz"]["points"]
+    assert (point["plain"], point["marks"]) == (False, ["approximate", "sampler mine.py:f"])
+
+
+@pytest.mark.parametrize(
+    "curves",
+    [
+        {"all": ["temperature=0", "temperature=1"]},
+        {"adaptor=a": ["adaptor=a seed=1", "adaptor=a seed=2"], "adaptor=b": ["adaptor=b seed=1"]},
+        {"cache=dual": ["cache=dual threshold=off", "cache=dual threshold=0.9"]},
+        {"all": ["sampler_args.n=1", "sampler_args.n=2"]},
+        {"plain": [""], "sampler_args.n": ["sampler_args.n=1", "sampler_args.n=2"]},
+        {"plain cache=dual": ["cache=dual"], "threshold cache=dual": ["threshold=0.9 cache=dual"]},
+        {"sampler=a": ["sampler=a"], "sampler=b": ["sampler=b"]},
+        {"sampler_args.k=1": ["sampler_args.k=1 sampler_args.n=1", "sampler_args.k=1 sampler_args.n=2"]},
+    ],
+)
+def test_settings_fall_into_curves(curves):
+    settings = [dict(word.split("=") for word in text.split()) for texts in curves.values() for text in texts]
+    assert [place.curve for place in places(settings)] == [name for name, texts in curves.items() for _ in texts]

@@ -1,6 +1,7 @@
 """The pages, in headless Chromium."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -114,7 +115,7 @@ def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp
     pieces = [trace["pieces"][position].replace("<|endoftext|>", "∎") for position in early]
     assert committed.all_text_contents() == pieces
     step, confidence = trace["steps"][early[0]], trace["confidences"][early[0]]
-    expect(committed.first).to_have_attribute("title", f"Step {step + 1}, confidence {confidence:.0%}")
+    expect(committed.first).to_have_attribute("title", re.compile(f"^Step {step + 1}, confidence {confidence:.0%}"))
     page.get_by_role("button", name="Play").click()
     expect(committed.nth(len(early))).to_be_attached()
 

@@ -1,21 +1,4 @@
 const PAGE_SIZE = 20;
-const byId = (id) => document.getElementById(id);
-const unpacked = new Map();
-
-/** The data is in gzipped parts (see sample_data.py), and a part is opened only when it is needed. */
-function unpack(id) {
-  if (!unpacked.has(id)) {
-    const text = atob(byId(id).textContent);
-    const bytes = new Uint8Array(text.length);
-    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-    const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-    unpacked.set(id, new Response(stream).json());
-  }
-  return unpacked.get(id);
-}
-
-const section = (title, ...content) => element("section", {}, element("h4", {}, title), ...content);
-const textSection = (title, text) => section(title, element("pre", {}, text));
 
 function choiceTable(sample) {
   const best = Math.max(...sample.choices.map(([, likelihood]) => likelihood ?? -Infinity));
@@ -28,13 +11,8 @@ function choiceTable(sample) {
 
 function replyViewer(sample, traces) {
   const shown = element("div", { className: "reply" });
-  function show(index) {
-    const ending = sample.endings[index] ? ` (${sample.endings[index]})` : "";
-    shown.replaceChildren(
-      textSection(`Raw reply${ending}`, sample.replies[index]),
-      ...(traces[index] ? [section("How the reply was denoised", ...replay(traces[index]))] : []),
-    );
-  }
+  const show = (index) =>
+    shown.replaceChildren(...replySections(sample.replies[index], sample.endings[index], traces[index]));
   show(0);
   if (sample.replies.length === 1) return [shown];
   const picker = element("select", { ariaLabel: "Reply", onchange: () => show(picker.selectedIndex) });

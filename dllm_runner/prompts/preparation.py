@@ -16,6 +16,7 @@ from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_DRAWS, Options
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
+from dllm_runner.prompts.examples import build_requests
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer
 from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.scoring.documents import Document, PreparedTask
@@ -48,14 +49,16 @@ def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoin
 
 def build_documents(selected: SelectedTask, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
     """The part that needs no model: the documents, with the prompts that they have in a full run of lm-eval."""
+    warnings: list[str] = []
     with lm_eval_seeds(), naming_the_key(selected):
-        task = load_task(selected, options)
+        task = load_task(selected, options, warnings.append)
         total = len(getattr(task, "task_docs", None) or task.eval_docs)
         chosen = _choose_documents(selected.task_name, total, options)
         chat = bool(options.apply_chat_template)
-        # Examples come from one random stream, so every document up to the last chosen one has to draw its own.
-        task.build_all_requests(
-            limit=max(chosen) + 1,
+        of_examples = build_requests(
+            task,
+            chosen,
+            total,
             system_instruction=options.system_instruction,
             apply_chat_template=chat,
             fewshot_as_multiturn=chat and options.fewshot_as_multiturn is not False,
@@ -65,7 +68,8 @@ def build_documents(selected: SelectedTask, options: Options, render_chat: Calla
     for instance in sorted(task.instances, key=lambda instance: instance.idx):
         instances[instance.doc_id].append(instance)
     documents = [Document(selected.task_name, doc_id, instances[doc_id]) for doc_id in chosen]
-    return PreparedTask(selected.task_name, task, options, documents, total)
+    warnings = [*dict.fromkeys(warnings), *(f"{selected.task_name}: {warning}" for warning in of_examples)]
+    return PreparedTask(selected.task_name, task, options, documents, total, warnings=warnings)
 
 
 def _choose_documents(task_name: str, total: int, options: Options) -> list[int]:

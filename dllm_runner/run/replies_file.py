@@ -14,20 +14,23 @@ _TEXT_KEYS = ("reply", "solution", "completion")
 _FORM = 'Write a line such as {"task_id": "HumanEval/0", "reply": "..."} for each reply.'
 
 
-def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> dict[int, list[str]]:
-    """The replies to each document that has any, by its row."""
+def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> tuple[dict[int, list[str]], dict[int, str]]:
+    """By row: the replies to each document that has any, and its prompt where the file gives that."""
     rows_by_id = defaultdict(list)
     for row, doc in enumerate(docs):
         if "task_id" in doc:
             rows_by_id[_plain_id(doc["task_id"])].append(row)
-    replies = defaultdict(list)
+    replies, prompts = defaultdict(list), {}
     for place, record in read_json(path, json.JSONDecoder()):
         if not isinstance(record, dict):
             raise UserError(f"{place}: this is not a JSON object. {_FORM}")
-        replies[_row_of(record, place, rows_by_id, len(docs))].append(_text_of(record, place))
+        row = _row_of(record, place, rows_by_id, len(docs))
+        replies[row].append(_text_of(record, place))
+        if isinstance(record.get("prompt"), str):
+            prompts[row] = record["prompt"]
     if not replies:
         raise UserError(f"{path} holds no replies. {_FORM}")
-    return dict(sorted(replies.items()))
+    return dict(sorted(replies.items())), prompts
 
 
 def _plain_id(task_id: Any) -> str:

@@ -1,5 +1,6 @@
 """A task's documents with answers that are known already, ready for a session that decodes nothing."""
 
+import re
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -21,18 +22,23 @@ from dllm_runner.tasks.catalog.selection import SelectedTask
 Answers = dict[str, Answer]  # By key.
 
 _NOTHING_TO_ASK = Likelihood(spans=(), mc_num=1)
+_OTHER_PROMPTS = "The score is for the earlier prompts; run the model to score the present ones."
+_MESSAGE = re.compile("\0(\\w+)\0([^\0]*)")  # As `_without_template` writes one.
 
 
 def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> tuple[PreparedTask, Answers]:
-    prepared = _every_document(selected, options)
+    prepared = _every_document(selected, options, chat=False)
     task, name = prepared.task, prepared.name
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
         raise UserError(f"{name} scores likelihoods, not written replies. Name a generative task.")
-    replies = read_replies(path, [document.instances[0].doc for document in prepared.documents])
+    docs = [document.instances[0].doc for document in prepared.documents]
+    replies, prompts = read_replies(path, docs)
     prepared.scorer.check_scoring()
 
     fewest, most = min(map(len, replies.values())), max(map(len, replies.values()))
     warnings = []
+    if other := sum(str(task.doc_to_text(docs[row])).strip() not in prompt for row, prompt in prompts.items()):
+        warnings.append(f"for {other} documents, the prompt in the file does not hold the task's. {_OTHER_PROMPTS}")
     if isinstance(task, CodeTask) and fewest < most:
         warnings.append(f"documents have {fewest} to {most} replies each, so pass@k goes up to k = {fewest}.")
     if not isinstance(task, CodeTask | JudgedTask) and most > task.config.repeats:
@@ -52,10 +58,16 @@ def from_samples(
     selected: SelectedTask, options: Options, samples: list[dict[str, Any]], journal: Answers
 ) -> tuple[PreparedTask, Answers]:
     """`samples` are one task's lines of a run. A run that was scored from a file has no journal."""
-    prepared = _every_document(selected, options)
+    prepared = _every_document(selected, options, chat=bool(options.apply_chat_template))
     if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may not be needed.
         prepared.scorer.check_scoring()
+    reworded = sum(not _has_same_prompt(prepared, sample) for sample in samples)
     changed = sum(_restore_prompts(prepared, sample) for sample in samples)
+    if reworded:
+        prepared.warnings.append(
+            f"{prepared.name}: the prompts of {reworded} of {len(samples)} documents have changed since the replies "
+            f"were made. {_OTHER_PROMPTS}"
+        )
     if changed:
         prepared.warnings.append(
             f"{prepared.name}: {changed} documents have changed since the run, but not their questions."
@@ -63,9 +75,31 @@ def from_samples(
     return _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
 
 
-def _every_document(selected: SelectedTask, options: Options) -> PreparedTask:
-    plain = replace(options, limit=None, max_samples=None, apply_chat_template=False)
-    return replace(build_documents(selected, plain, None), options=options)
+def _every_document(selected: SelectedTask, options: Options, *, chat: bool) -> PreparedTask:
+    whole = replace(options, limit=None, max_samples=None, apply_chat_template=chat)
+    return replace(build_documents(selected, whole, _without_template), options=options)
+
+
+def _without_template(messages: list[dict[str, str]], **_: Any) -> str:
+    """Stands in for the chat template, which is the model's."""
+    return "".join(f"\0{message['role']}\0{message['content']}" for message in messages)
+
+
+def _has_same_prompt(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
+    if sample["doc_id"] >= len(prepared.documents):
+        return False
+    now, then = prepared.documents[sample["doc_id"]].instances[0].args[0], sample["prompt"]
+    if not (messages := _MESSAGE.findall(now)):
+        return bool(now == then)
+    # Where special tokens mark the turns, words that were taken from either end of a question show too.
+    before, after = (r"\|>\w*\s*", r"\s*(?:<|$)") if "<|" in then else ("", "")
+    end = 0
+    for role, content in messages:
+        text = re.escape(content.strip())
+        if not (found := re.compile(before + text + after if role == "user" else text).search(then, end)):
+            return False
+        end = found.end() - 1
+    return True
 
 
 def _restore_prompts(prepared: PreparedTask, sample: dict[str, Any]) -> bool:

@@ -12,15 +12,18 @@ import xxhash
 from lm_eval import defaults
 from lm_eval.api.task import Task
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import TaskError, UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.tasks.building import build_task
 from dllm_runner.tasks.catalog.selection import SelectedTask
-from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax
+from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_file
+from dllm_runner.tasks.data import loading_data, without_script
+from dllm_runner.tasks.nltk_data import check_sentence_splitter
 from dllm_runner.tasks.tables.task import table_task
+from dllm_runner.tasks.targets import mend_targets
 
 
 def check_task(selected: SelectedTask, options: Options) -> None:
@@ -47,26 +50,53 @@ def read_config(selected: SelectedTask, *, resolve_functions: bool) -> dict[str,
     return config | deepcopy(selected.overrides) | {"task": selected.task_name}
 
 
-def load_task(selected: SelectedTask, options: Options) -> Task:
+def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], None]) -> Task:
+    check_sentence_splitter(read_config(selected, resolve_functions=False))
     with builtin_code_defused():
         config = read_config(selected, resolve_functions=True)
     if selected.path:
-        config |= table_task(selected.path, options) if selected.is_table else {}
+        config |= table_task(selected.path, options, warn) if selected.is_table else {}
         _anchor_data_paths(config, selected.path.parent)
-        if inspect.isfunction(config.get("process_docs")) and BUILTIN_TASKS not in selected.path.parents:
-            config["process_docs"] = _tied_to_its_source(config["process_docs"])
+        for part in (config, config.get("fewshot_config") or {}):
+            if inspect.isfunction(part.get("process_docs")) and BUILTIN_TASKS not in selected.path.parents:
+                part["process_docs"] = _tied_to_its_source(part["process_docs"])
     if config.get("dataset_path"):
         config["dataset_path"] = options.locate_dataset(config["dataset_path"])
-    task = build_task(config, options)
+        config = without_script(config) | config
+    with loading_data():
+        task = _build_from_its_splits(selected, config, options)
     check_loaded(selected, task)
-
-    # As lm-eval has it: a task that says 0 shots keeps 0.
-    shots = task.get_config("num_fewshot")
-    if shots != 0 and options.num_fewshot is not None:
-        shots = options.num_fewshot
-    task.set_config("num_fewshot", shots or 0)
+    mend_targets(task)
+    task.set_config("num_fewshot", _shots(task.get_config("num_fewshot"), options))
     task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
     return task
+
+
+def _shots(own: int | None, options: Options) -> int:
+    """As lm-eval has it: a task that says 0 shots keeps 0."""
+    return options.num_fewshot if own != 0 and options.num_fewshot is not None else own or 0
+
+
+def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], options: Options) -> Task:
+    """lm-eval opens the split of the examples even for 0 shots, and meets a missing split with a bare KeyError."""
+    scored = config.get("test_split") or config.get("validation_split")
+    examples = (config.get("fewshot_config") or {}).get("split") or config.get("fewshot_split")
+    examples = examples or config.get("training_split") or config.get("validation_split")
+    try:
+        return build_task(config, options)
+    except KeyError as error:
+        lacks = f"{config.get('dataset_path')} has no split {error}"
+        if error.args == (scored,) and not users_file(selected):  # In their file, the line is named.
+            raise TaskError(f"{lacks}, which is the one to score. Add it.") from error
+        if error.args == (scored,) or error.args != (examples,):
+            raise
+        if shots := _shots(config.get("num_fewshot"), options):
+            raise TaskError(
+                f"{lacks}, from which the {shots} examples come. Add it, or pass --num-fewshot 0."
+            ) from error
+    unused = {"fewshot_split": None, "training_split": None, "fewshot_config": {"samples": []}}
+    unused |= {"validation_split": None} if config.get("test_split") else {}
+    return _build_from_its_splits(selected, config | unused, options)
 
 
 def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,5 +1,6 @@
 """The reversal test of Nie et al. (2025): given one line of a pair, say the next line, or the one before."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import datasets
 
 from dllm_runner.errors import UserError
-from dllm_runner.tasks.tables.rows import read_table, tidy
+from dllm_runner.tasks.tables.rows import read_table
 
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
@@ -19,11 +20,11 @@ def load_pairs(pairs: str | None = None, **_: Any) -> dict[str, datasets.Dataset
             "It needs a file of line pairs. Pass --reversal-pairs FILE: CSV or JSON, with the columns first and second."
         )
     rows = []
-    for row in read_table(Path(pairs).expanduser(), required={}):
+    for row in read_table(Path(pairs).expanduser(), {}, logging.getLogger(__name__).warning):
         lines = {key: row.cells.get(key) for key in ("first", "second")}
         if not all(isinstance(line, str) and line.strip() for line in lines.values()):
             raise row.error("a pair needs text under both `first` and `second`. Complete it, or remove it.")
-        rows.append({key: tidy(str(line)) for key, line in lines.items()})
+        rows.append({key: str(line) for key, line in lines.items()})
     return {"test": datasets.Dataset.from_list(rows)}
 
 

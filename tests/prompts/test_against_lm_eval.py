@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
         "sampled": toy("toy_add", "add.jsonl", repeats=3, filter_list=[{"name": "vote", "filter": votes}])
         | {"generation_kwargs": {"until": ["\n"], "do_sample": True, "temperature": 5.0, "max_gen_toks": 8}},
         "colour": toy("toy_colour_word", "colour_word.jsonl", tag="words"),
-        "place": toy("toy_place", "place.jsonl"),
+        "place": toy("toy_place", "place.jsonl", fewshot_split="test"),
         "cloze": text | {"output_type": "loglikelihood"},
         "rolling": text | {"output_type": "loglikelihood_rolling", "doc_to_text": ""},
     }
@@ -64,7 +64,7 @@ def ours(folder, output, tasks, family="dream", **options):
 
 
 @pytest.mark.parametrize(("family", "chat"), [("dream", False), ("bert", True)])
-def test_prompts_replies_and_scores_are_the_harnesss_own(folder, tmp_path, monkeypatch, family, chat):
+def test_prompts_replies_and_scores_are_lm_evals_own(folder, tmp_path, monkeypatch, family, chat):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     tasks = ["shots", "sampled", "both", "cloze", "rolling"]
     results, samples = ours(folder, tmp_path, tasks, family, limit=3, apply_chat_template=chat)

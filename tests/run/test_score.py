@@ -7,7 +7,10 @@ from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
 from dllm_runner.models.loading import Loader
+from dllm_runner.options import Options
 from dllm_runner.run.replies_file import read_replies
+from dllm_runner.run.rescoring import from_replies_file, from_samples
+from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
 from tests.scoring.small_sets import HEADER, RIGHT, WRONG, read_run, scores, write_lines
 
@@ -34,6 +37,35 @@ def test_a_run_is_scored_again_with_no_model(finished, tmp_path, monkeypatch):
     assert samples_after == samples_before
     for part in ("results", "settings", "cost", "counts", "n-samples", "model", "primary_metrics", "partial"):
         assert after[part] == before[part]
+    assert not [warning for warning in after["warnings"] if "changed" in warning]
+
+
+@pytest.mark.parametrize(
+    ("chat", "then", "same"),
+    [
+        (False, "Q: What is 2 + 3?\nA:", True),
+        (False, "Question: What is 2 + 3?\nA:", False),
+        (True, "<|im_start|>user\nQ: What is 2 + 3?\nA:<|im_end|>\n<|im_start|>assistant\n", True),
+        (True, "<|start_header_id|>user<|end_header_id|>\n\nQ: What is 2 + 3?\nA:<|eot_id|>", True),
+        (True, "<|im_start|>user\nQ: What is 2 + 3?\nA: Think.<|im_end|>", False),
+        (True, "<|im_start|>user\nBe brief.\nQ: What is 2 + 3?\nA:<|im_end|>", False),
+        (True, "User: Q: What is 2 + 3?\nA:\nAssistant:", True),
+        (True, "User: What is 2 + 3?\nAssistant:", False),
+    ],
+)
+def test_replies_to_another_prompt_are_warned_of(chat, then, same):
+    doc = tiny.read_lines(tiny.TINY / "tasks/add.jsonl")[0]
+    sample = {"doc_id": 0, "doc": doc, "prompt": then, "keys": ["k"], "replies": ["5"], "finish_reasons": ["stop"]}
+    selected = select([tiny.task("toy_add")]).tasks["toy_add"]
+    prepared, _ = from_samples(selected, Options(apply_chat_template=chat), [sample], {})
+    assert ["prompts of 1 of 1 documents have changed" in warning for warning in prepared.warnings] == [True][same:]
+
+
+def test_a_prompt_in_a_file_of_replies_is_held_against_the_tasks(tmp_path):
+    lines = [{"doc_id": row, "prompt": "<user>Q: What is 2 + 3?\nA:", "reply": "5"} for row in range(3)]
+    selected = select([tiny.task("toy_add")]).tasks["toy_add"]
+    prepared, _ = from_replies_file(selected, Options(), write_lines(tmp_path / "replies.jsonl", lines))
+    assert "for 2 documents, the prompt in the file" in prepared.warnings[0]
 
 
 def test_a_mended_task_changes_the_score_and_other_questions_are_refused(finished, tmp_path, capsys):
@@ -92,7 +124,7 @@ def test_a_replies_file_is_read_however_it_was_saved(tmp_path, encoding, form):
     lines = {"task_id": "Mbpp/12", "reply": " é\u2028\n"}, {"task_id": "11", "completion": ""}
     text = form.format(*(json.dumps(line, ensure_ascii=False) for line in lines))
     (tmp_path / "file").write_bytes(text.encode(encoding))
-    assert read_replies(tmp_path / "file", DOCS) == {0: [""], 1: [" é\u2028\n"]}
+    assert read_replies(tmp_path / "file", DOCS)[0] == {0: [""], 1: [" é\u2028\n"]}
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def read(tmp_path_factory):
 
     def read(content, name="quiz.csv", **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_documents(folder / name, Options(**options))
+        return read_documents(folder / name, Options(**options), print)
 
     return read
 
@@ -168,7 +168,7 @@ def test_a_bad_table_is_refused_with_its_row_and_the_cause(read, content, messag
         ('[{"question": "x", "answer": "y"}, {"question": "x", "answer": NaN}]', "item 2: 'answer' is empty"),
         ('[["x", "y"]]', "item 1: expected an object"),
         ('{"question": "x", "answer": "y", "answer": "z"}', "the key 'answer' appears twice"),
-        ('{"question": {"0": "x"}, "answer": {"0": "y"}}', "'question' must be text"),
+        ('{"question": {"0": "x"}, "answer": "y"}', "'question' must be text"),
         (json.dumps({"train": DOCUMENTS, "test": DOCUMENTS}), "several tables: 'train', 'test'"),
     ],
     ids=lambda value: value[-30:],
@@ -286,7 +286,7 @@ def test_a_rare_separator_is_part_of_a_choice(read):
 )
 def test_every_answer_fits_the_canvas_and_holds_no_stop(tmp_path, longest, stop, canvas):
     (path := tmp_path / "quiz.csv").write_text(delimited([("x", "y"), ("z", longest)]))
-    assert table_task(path, Options())["generation_kwargs"] == {"until": [stop], "max_gen_toks": canvas}
+    assert table_task(path, Options(), print)["generation_kwargs"] == {"until": [stop], "max_gen_toks": canvas}
 
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

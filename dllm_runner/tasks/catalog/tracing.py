@@ -35,14 +35,14 @@ _KEY_OF_METHOD = {
 
 
 def check_syntax(selected: SelectedTask) -> None:
-    if path := _users_file(selected):
+    if path := users_file(selected):
         check_readable(path)
 
 
 @contextmanager
 def naming_the_key(selected: SelectedTask) -> Iterator[None]:
     """Around loading a task. A mistake in its file fails this task alone, so it is a TaskError."""
-    if (path := _users_file(selected)) and not selected.inline:
+    if (path := users_file(selected)) and not selected.inline:
         try:
             check_task_file(path, selected.overrides)
         except UserError as error:
@@ -59,7 +59,7 @@ def naming_the_key(selected: SelectedTask) -> Iterator[None]:
 
 def locate_error(selected: SelectedTask, error: Exception) -> Exception:
     """The error, led by the key that it came from. One that we worded, or one from a built-in task, stays as it is."""
-    if isinstance(error, WORDED) or not (path := _users_file(selected)):
+    if isinstance(error, WORDED) or not (path := users_file(selected)):
         return error
     located = TaskError(_locate(path, error))
     located.__cause__ = error
@@ -68,7 +68,7 @@ def locate_error(selected: SelectedTask, error: Exception) -> Exception:
 
 def check_loaded(selected: SelectedTask, task: Any) -> None:
     """Mistakes that lm-eval lets through, or meets only once there are replies to score."""
-    if not (path := _users_file(selected)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
+    if not (path := users_file(selected)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
         return
     try:
         for build in (build for ensemble in filters_of(task) for build in ensemble.filters):
@@ -109,7 +109,8 @@ def _locate(path: Path, error: Exception) -> str:
     return f"{place}: {explain(error)}"
 
 
-def _users_file(selected: SelectedTask) -> Path | None:
+def users_file(selected: SelectedTask) -> Path | None:
+    """The task's YAML file, unless it is lm-eval's or ours."""
     if selected.path is None or selected.is_table or any(map(selected.path.is_relative_to, (BUILTIN_TASKS, OWN_TASKS))):
         return None
     return selected.path

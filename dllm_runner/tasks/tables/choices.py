@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from dllm_runner.errors import UserError
-from dllm_runner.tasks.tables.rows import Cell, Row, tidy
+from dllm_runner.tasks.tables.cells import Cell, Row, tidy
 
 _LIST_COLUMNS = ("choices", "options")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _-]?|\()?([a-z]|\d{1,2})[).]?")
@@ -67,9 +67,23 @@ def read_labels(rows: Sequence[Row], answers: Sequence[str], choices: Sequence[l
     return labels
 
 
+def also_fit_as_numbers(answers: Sequence[str], choices: Sequence[list[str]]) -> bool:
+    """Whether every answer is a choice's text, and could as well be a position, counted from 0 or from 1."""
+    pairs = list(zip(answers, choices, strict=True))
+    if not all(answer.isdecimal() and answer in offered for answer, offered in pairs):
+        return False
+    return any(all(0 <= int(answer) - first < len(offered) for answer, offered in pairs) for first in (0, 1))
+
+
+def quoted_items(cell: str) -> list[str]:
+    """The items of a cell such as ["Oslo", "oslo"]. [5, 6, 8] has none: it is one answer."""
+    items = parse_list(cell) if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell) else None
+    return [text for item in items or () if (text := tidy(item))]
+
+
 def _separator(cells: list[str]) -> str | None:
     """One for the whole column, so that a semicolon inside a choice does not split it."""
-    cells = [cell for cell in cells if _parse_list(cell) is None]
+    cells = [cell for cell in cells if parse_list(cell) is None]
     for separator in "\n|;":
         if sum(separator in cell for cell in cells) > len(cells) / 2:
             return separator
@@ -85,7 +99,7 @@ def _choices(row: Row, cell: Cell, separator: str | None) -> list[str]:
             raise row.error("the choices must be a list, or an object whose keys are A, B and so on.")
         items = [cell[letter] for letter in sorted(cell)]
     elif isinstance(cell, str):
-        items = _parse_list(cell) or (cell.split(separator) if separator else [cell])
+        items = parse_list(cell) or (cell.split(separator) if separator else [cell])
     else:
         items = cell
     texts = [tidy(item) for item in items if isinstance(item, str)]
@@ -99,7 +113,7 @@ def _choices(row: Row, cell: Cell, separator: str | None) -> list[str]:
     return texts
 
 
-def _parse_list(cell: str) -> list[str] | None:
+def parse_list(cell: str) -> list[str] | None:
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
     items, position, body = [], 0, cell[1:-1].strip()

@@ -1,43 +1,34 @@
-"""The rows of a table, from any of its formats. Nothing is converted: `007`, `1.50` and `NA` stay text."""
+"""The rows of a table, from any of its formats."""
 
 import csv
 import io
 import json
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from dllm_runner.errors import UserError, did_you_mean, explain
+from dllm_runner.tasks.tables.cells import Row, as_cell, as_cells, column_name, tidy
+from dllm_runner.tasks.tables.shapes import STAND_INS, frame_records
 from dllm_runner.tasks.tables.text_files import read_json, read_text
 
 _HEADER_SEARCH_LINES = 50
 _SPARE_COLUMNS = 32  # To the right of the header, so that a row which is too long shows.
 
-Cell = str | list["Cell"] | dict[str, "Cell"]
+Warn = Callable[[str], None]
 Required = Mapping[str, str]  # The columns to look for, each with the flag that renames it.
 
 
-class Row(NamedTuple):
-    place: str  # For messages: "questions.csv, row 7".
-    cells: dict[str, Cell]  # By `column_name`.
-
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.place}: {problem}")
-
-
-def read_table(path: Path, required: Required) -> list[Row]:
+def read_table(path: Path, required: Required, warn: Warn) -> list[Row]:
     """Every row that holds something."""
     read = _READERS.get(table_format(path), _read_json)
-    rows = [row for row in read(path, required) if any(row.cells.values())]
+    rows = [row for row in read(path, required, warn) if any(row.cells.values())]
     if not rows:
         raise UserError(f"{path} has no rows. Add at least one question.")
-    _require(list(dict.fromkeys(name for row in rows for name in row.cells)), required, path)
     return rows
 
 
@@ -46,16 +37,7 @@ def table_format(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def column_name(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def tidy(text: str) -> str:
-    """A cell without the differences that nobody sees: padding, and how accents are stored."""
-    return unicodedata.normalize("NFC", text.rstrip("\0").strip())
-
-
-def _require(columns: list[str], required: Required, path: Path) -> None:
+def require_columns(columns: list[str], required: Required, path: Path) -> None:
     for name, flag in required.items():
         if name not in columns:
             found = ", ".join(repr(column[:40]) for column in columns[:20] if column)
@@ -65,44 +47,29 @@ def _require(columns: list[str], required: Required, path: Path) -> None:
             )
 
 
-def _cell(value: Any) -> Cell:
-    if isinstance(value, dict):
-        return _cells(value.items())
-    if isinstance(value, list):
-        return [_cell(item) for item in value]
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, datetime):
-        return str(value).removesuffix(" 00:00:00")
-    return tidy(value if isinstance(value, str) else "" if pd.isna(value) else str(value))
-
-
-def _cells(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Cell]:
-    cells: dict[str, Cell] = {}
-    for key, value in pairs:
-        if (name := column_name(str(key))) in cells:
-            raise UserError(f"the key {name!r} appears twice, once with {value!r:.40}. Rename or delete one.")
-        cells[name] = _cell(value)
-    return cells
-
-
-def _read_json(path: Path, required: Required) -> list[Row]:
+def _read_json(path: Path, required: Required, warn: Warn) -> list[Row]:
     # pandas would turn 1.50 into 1.5.
     decoder = json.JSONDecoder(
-        object_pairs_hook=_cells, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+        object_pairs_hook=as_cells, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
     )
     records = list(read_json(path, decoder))
-    if len(records) == 1 and isinstance(whole := records[0][1], dict) and not whole.keys() & required.keys():
-        lists = [key for key, item in whole.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
-        if key := _only_table(lists, path):  # {"data": [...]}
-            records = [(f"{path}, item {number}", item) for number, item in enumerate(whole[key], start=1)]
+    if len(records) == 1 and isinstance(whole := records[0][1], dict) and (items := _items(whole, required, path)):
+        records = [(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
     for place, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{place}: expected an object such as {{"question": "...", "answer": "..."}}.')
     return [Row(*record) for record in records]
 
 
-def _read_parquet(path: Path, required: Required) -> list[Row]:
+def _items(whole: dict[str, Any], required: Required, path: Path) -> list[Any] | None:
+    """The records in a file's one object; None when that is itself a record."""
+    if (records := frame_records(whole, required)) or whole.keys() & {*required, *STAND_INS}:
+        return records
+    lists = [key for key, item in whole.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
+    return whole[key] if (key := _only_table(lists, path)) else None  # {"data": [...]}
+
+
+def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
     try:
         frame = pd.read_parquet(path, dtype_backend="pyarrow")  # Whole numbers stay whole beside a missing one.
     except (OSError, ValueError) as error:
@@ -110,27 +77,29 @@ def _read_parquet(path: Path, required: Required) -> list[Row]:
             f"Cannot read {path} as Parquet ({explain(error)}). Check the path, or export it again."
         ) from error
     records = frame.reset_index(drop=not any(frame.index.names)).to_dict("records")
-    return [Row(f"{path}, row {number}", _cells(record.items())) for number, record in enumerate(records, start=1)]
+    return [Row(f"{path}, row {number}", as_cells(record.items())) for number, record in enumerate(records, start=1)]
 
 
-def _read_workbook(path: Path, required: Required) -> list[Row]:
+def _read_workbook(path: Path, required: Required, warn: Warn) -> list[Row]:
     try:
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
     except Exception as error:  # openpyxl lets those of zipfile and of its XML parser through.
         raise UserError(
             f"Cannot read {path} as a workbook ({explain(error)}). Check the path, or save it again."
         ) from error
-    grids = {name: [[str(_cell(value)) for value in row] for row in sheet.to_numpy()] for name, sheet in sheets.items()}
+    grids = {
+        name: [[str(as_cell(value)) for value in row] for row in sheet.to_numpy()] for name, sheet in sheets.items()
+    }
     headers = [(name, number) for name, grid in grids.items() for number in range(len(grid))[:_HEADER_SEARCH_LINES]]
     if not headers:
         return []
     fits = {(name, number): _header_fit(grids[name][number], required) for name, number in headers}
     name, titles = max(fits, key=fits.__getitem__)
     _only_table(list(dict.fromkeys(name for (name, _), fit in fits.items() if fit[0] == len(required) > 0)), path)
-    return _under_header(grids[name][titles:], titles, path, required)
+    return _under_header(grids[name][titles:], titles, path, required, warn)
 
 
-def _read_delimited(path: Path, required: Required) -> list[Row]:
+def _read_delimited(path: Path, required: Required, warn: Warn) -> list[Row]:
     lines = read_text(path).split("\n")
     csv.field_size_limit(2**31 - 1)
     # Line by line, since a title above the header may open a quote and never close it.
@@ -155,21 +124,29 @@ def _read_delimited(path: Path, required: Required) -> list[Row]:
             'cell, and double those inside: """Hello"" is a greeting".'
         ) from None
     grid = [[tidy(cell) if cell else "" for cell in row] for row in frame.to_numpy().tolist()]
-    return _under_header(grid, titles, path, required) if grid else []
+    merged = [number for number, row in enumerate(grid) if any("\t" in cell and "\n" in cell for cell in row)]
+    if delimiter == "\t" and merged:
+        warn(
+            f"{path}, row {titles + merged[0] + 1}: a quoted cell holds a tab and a line break, which is how a stray "
+            f"quote merges two rows ({len(merged)} such in all). If so, quote the whole cell and double that quote."
+        )
+    return _under_header(grid, titles, path, required, warn) if grid else []
 
 
-def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool]:
+def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool, bool]:
     """With none of the names anywhere, the first line of several cells is the likeliest header to show."""
-    return len(required.keys() & map(column_name, cells)), sum(map(bool, cells)) > 1
+    names = set(map(column_name, cells))
+    return len(names & required.keys()), not STAND_INS.isdisjoint(names), sum(map(bool, cells)) > 1
 
 
-def _under_header(grid: list[list[str]], titles: int, path: Path, required: Required) -> list[Row]:
+def _under_header(grid: list[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[Row]:
     """`grid` starts with the header, which has `titles` lines above it."""
     for cells in grid:
         while cells and not cells[-1]:
             cells.pop()
     columns = list(map(column_name, grid[0]))
-    _require(columns, required, path)
+    if STAND_INS.isdisjoint(columns):
+        require_columns(columns, required, path)
     if twice := [name for name in columns if name and columns.count(name) > 1]:
         raise UserError(f"{path}, row {titles + 1}: two columns are named {twice[0]!r}. Rename or delete one.")
 
@@ -186,6 +163,10 @@ def _under_header(grid: list[list[str]], titles: int, path: Path, required: Requ
         if list(map(column_name, cells)) != columns:  # The header comes again where two files were joined.
             cells += [""] * (len(columns) - len(cells))
             rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
+    for position in (position for position, name in enumerate(columns) if not name):
+        cells = [row[position] for row in grid[1:] if row[position:] and row[position]]
+        if cells and not (position == 0 and all(map(str.isdecimal, cells))):  # That is pandas' row numbers.
+            warn(f"{path}: column {position + 1} has no name, and is left out. It starts with {cells[0][:40]!r}.")
     return rows
 
 

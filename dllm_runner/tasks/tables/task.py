@@ -10,10 +10,19 @@ import datasets
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
-from dllm_runner.tasks.tables.choices import find_choice_columns, read_choices, read_labels
-from dllm_runner.tasks.tables.rows import SUFFIXES, Row, column_name, read_table, table_format
+from dllm_runner.tasks.tables.cells import Row, column_name
+from dllm_runner.tasks.tables.choices import (
+    also_fit_as_numbers,
+    find_choice_columns,
+    quoted_items,
+    read_choices,
+    read_labels,
+)
+from dllm_runner.tasks.tables.rows import SUFFIXES, Warn, read_table, require_columns, table_format
+from dllm_runner.tasks.tables.shapes import plain_row
 
 _OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
+_FLAT_FORMATS = (".csv", ".tsv", ".xlsx")  # Their cells can hold a list only as text.
 _CANVAS_STEP, _LONGEST_CANVAS = 32, 1024
 
 Document = dict[str, Any]
@@ -24,11 +33,11 @@ def is_table(name: str) -> bool:
     return table_format(Path(name)) in SUFFIXES + _OTHER_WORKBOOKS
 
 
-def table_task(path: Path, options: Options) -> dict[str, Any]:
+def table_task(path: Path, options: Options, warn: Warn) -> dict[str, Any]:
     """The task's config. The whole file is read and checked here, before any model loads."""
     if table_format(path) not in SUFFIXES:
         raise UserError(f"Cannot read {path} as a task. Save it as .xlsx or CSV.")
-    documents = read_documents(path, options)
+    documents = read_documents(path, options, warn)
     if (options.num_fewshot or 0) >= len(documents):
         raise UserError(
             f"num_fewshot is {options.num_fewshot}, but examples come from the other rows of {path}, "
@@ -43,22 +52,32 @@ def table_task(path: Path, options: Options) -> dict[str, Any]:
     } | (_choice_config() if "choices" in documents[0] else _generation_config(documents))
 
 
-def read_documents(path: Path, options: Options) -> list[Document]:
+def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
     """`question` and `answer`; for a choice task `choices` and `label` too; and the file's other columns, as text."""
     question, answer = column_name(options.question_column), column_name(options.answer_column)
     named = [column_name(name) for name in options.choice_columns]
     if len({question, answer, *named}) < 2 + len(named):
         raise UserError("question_column, answer_column and choice_columns must name different columns.")
-    rows = read_table(
-        path, {question: "--question-column", answer: "--answer-column"} | dict.fromkeys(named, "--choice-columns")
-    )
-    others = list(dict.fromkeys(name for row in rows for name in row.cells if name not in (question, answer)))
+    required = {question: "--question-column", answer: "--answer-column"} | dict.fromkeys(named, "--choice-columns")
+    joined = f"{path}: the messages before a chat's answer are joined into one question, without their roles."
+    rows = [plain_row(row, question, answer, lambda: warn(joined)) for row in read_table(path, required, warn)]
+    columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+    require_columns(columns, required, path)
+    others = [name for name in columns if name not in (question, answer)]
     choice_columns = named or find_choice_columns(others, str(path))
 
     questions = [_text(row, question) for row in rows]
     if questions[-1].casefold().rstrip(":") in ("total", "grand total"):
         raise rows[-1].error("this looks like a spreadsheet's total, not a question. Delete the row.")
-    answers = _choice_answers(rows, answer, choice_columns) if choice_columns else _written_answers(rows, answer)
+    if choice_columns:
+        answers = _choice_answers(rows, answer, choice_columns, warn)
+    else:
+        answers = _written_answers(rows, answer, flat=table_format(path) in _FLAT_FORMATS)
+    if unused := [name for name in others if name not in choice_columns and any(row.cells.get(name) for row in rows)]:
+        warn(
+            f"{path}: the model does not see {', '.join(map(repr, unused))}. If these columns are choices, name them "
+            "with --choice-columns. A passage belongs in the question."
+        )
     kept = [name for name in others if name not in (*choice_columns, "question", "choices", *answers[0])]
     return [
         {"question": text} | fields | {name: _as_text(row.cells.get(name, "")) for name in kept}
@@ -66,9 +85,15 @@ def read_documents(path: Path, options: Options) -> list[Document]:
     ]
 
 
-def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[str]) -> list[Document]:
+def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[str], warn: Warn) -> list[Document]:
     choices = read_choices(rows, choice_columns)
-    labels = read_labels(rows, [_text(row, column) for row in rows], choices)
+    answers = [_text(row, column) for row in rows]
+    labels = read_labels(rows, answers, choices)
+    if also_fit_as_numbers(answers, choices):
+        warn(
+            f"{rows[0].place} and on: every answer fits both as a choice's text and as its index. They are read as "
+            "text. If they are indexes, give letters instead."
+        )
     fields = []
     for offered, label in zip(choices, labels, strict=True):
         distinct = list(dict.fromkeys(filter(None, offered)))  # Of two equal choices, only the first could ever win.
@@ -76,13 +101,15 @@ def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[s
     return fields
 
 
-def _written_answers(rows: Sequence[Row], column: str) -> list[Document]:
-    if not any(isinstance(row.cells.get(column), list) for row in rows):
+def _written_answers(rows: Sequence[Row], column: str, *, flat: bool) -> list[Document]:
+    cells = [row.cells.get(column) or "" for row in rows]
+    if flat:
+        cells = [[*items, cell] if (items := quoted_items(str(cell))) else cell for cell in cells]
+    if not any(isinstance(cell, list) for cell in cells):
         return [{"answer": _text(row, column)} for row in rows]
-    # Several accepted answers. lm-eval looks at the first document only, so every row gets a list.
+    # Several accepted answers. A column has one type, so every row gets a list.
     fields = []
-    for row in rows:
-        cell = row.cells.get(column) or ""
+    for row, cell in zip(rows, cells, strict=True):
         accepted = cell if isinstance(cell, list) else [cell]
         fields.append({"answer": [_text(Row(row.place, {column: item}), column) for item in accepted]})
     return fields
@@ -120,6 +147,7 @@ def _generation_config(documents: Sequence[Document]) -> dict[str, Any]:
     return {
         "output_type": "generate_until",
         "doc_to_target": "answer",
+        "metadata": {"version": 1, "tolerant": "answer"},
         "generation_kwargs": {"until": [stop], "max_gen_toks": canvas},
         "filter_list": [{"name": "none", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}],
         "metric_list": _mean_metrics("exact_match"),

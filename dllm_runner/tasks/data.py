@@ -1,0 +1,74 @@
+"""Loading a task's data: from the files as they are on disk, and without a loading script."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pandas as pd
+import xxhash
+from huggingface_hub import hf_hub_download
+
+from dllm_runner.errors import TaskError
+from dllm_runner.models.sources import digest_files
+from dllm_runner.patching import patched
+
+_CMMLU, _CMMLU_ARCHIVE = "haonan-li/cmmlu", "cmmlu_v1_0_1.zip"
+
+
+@contextmanager
+def loading_data() -> Iterator[None]:
+    """Around whatever calls `datasets.load_dataset`."""
+    try:
+        with patched(datasets.load, load_dataset_builder=partial(_builder, datasets.load.load_dataset_builder)):
+            yield
+    except RuntimeError as error:
+        if "Dataset scripts are no longer supported" not in str(error):
+            raise
+        raise TaskError(
+            f"Its data set is a loading script ({str(error).rpartition(' ')[2]}), which datasets 4 and later cannot "
+            "run. Put its rows under --data-dir as ORG/NAME, in Parquet or JSON Lines, or copy the task with "
+            "`dllm-eval tasks --copy` and name a converted data set in dataset_path."
+        ) from error
+
+
+def _builder(usual: Callable[..., datasets.DatasetBuilder], path: str, *others: Any, **arguments: Any) -> Any:
+    """datasets keeps a folder's rows under its last name, and a file's under its time. This keeps them by content."""
+    names_a_format = "/" not in path and (arguments.get("data_files") or arguments.get("data_dir"))
+    if not (names_a_format or Path(path).is_dir()):
+        return usual(path, *others, **arguments)
+    # In a cache of its own, since a builder takes its columns from whatever it finds under its name.
+    cache = Path(arguments.get("cache_dir") or datasets.config.HF_DATASETS_CACHE).expanduser() / "dllm-eval"
+    builder = usual(path, *others, **arguments | {"cache_dir": str(cache)})
+    splits = builder.config.data_files or {}
+    files = [Path(str(file).rpartition("::")[2]) for split in splits.values() for file in split]
+    if local := [file for file in files if file.is_file()]:  # The others are URLs.
+        settings = builder.cache_dir, [(str(name), len(split)) for name, split in splits.items()]
+        folder = cache / xxhash.xxh3_128_hexdigest(f"{settings} {digest_files(local)}".encode())
+        unpack_again = {"download_config": datasets.DownloadConfig(force_extract=True)}  # Archives are kept by name.
+        prepare = builder.download_and_prepare
+        builder.download_and_prepare = lambda **given: prepare(str(folder), **given | unpack_again)
+    return builder
+
+
+def without_script(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that make a task read the data of its loading script directly. Of the recipes' tasks, CMMLU has one."""
+    path = config["dataset_path"]
+    local = Path(path, _CMMLU_ARCHIVE)  # In a download of the Hub's repository.
+    if not (local.is_file() if Path(path).is_dir() else path == _CMMLU):
+        return {}
+
+    def load(**_: Any) -> datasets.DatasetDict:
+        found = local if local.is_file() else hf_hub_download(_CMMLU, _CMMLU_ARCHIVE, repo_type="dataset")
+        splits = datasets.DatasetDict()
+        with zipfile.ZipFile(found) as archive:
+            for split in ("test", "dev"):
+                with archive.open(f"{split}/{config['dataset_name']}.csv") as file:
+                    rows = pd.read_csv(file, index_col=0, dtype=str, na_filter=False).to_dict("records")
+                splits[split] = datasets.Dataset.from_list(rows)
+        return splits
+
+    return {"custom_dataset": load}

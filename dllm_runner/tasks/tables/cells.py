@@ -1,0 +1,51 @@
+"""A table's rows and cells. Nothing is converted: `007`, `1.50` and `NA` stay text."""
+
+import json
+import unicodedata
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from dllm_runner.errors import UserError
+
+Cell = str | list["Cell"] | dict[str, "Cell"]
+
+
+class Row(NamedTuple):
+    place: str  # For messages: "questions.csv, row 7".
+    cells: dict[str, Cell]  # By `column_name`.
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.place}: {problem}")
+
+
+def column_name(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def tidy(text: str) -> str:
+    """A cell without the differences that nobody sees: padding, and how accents are stored."""
+    return unicodedata.normalize("NFC", text.rstrip("\0").strip())
+
+
+def as_cell(value: Any) -> Cell:
+    if isinstance(value, dict):
+        return as_cells(value.items())
+    if isinstance(value, list):
+        return [as_cell(item) for item in value]
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return tidy(value if isinstance(value, str) else "" if pd.isna(value) else str(value))
+
+
+def as_cells(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for key, value in pairs:
+        if (name := column_name(str(key))) in cells:
+            raise UserError(f"the key {name!r} appears twice, once with {value!r:.40}. Rename or delete one.")
+        cells[name] = as_cell(value)
+    return cells

@@ -1,0 +1,87 @@
+"""Other common shapes of a table, turned into rows of question, choices and answer."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from dllm_runner.tasks.tables.cells import Cell, Row, as_cell, as_cells
+from dllm_runner.tasks.tables.choices import parse_list
+
+_CHAT_COLUMNS = ("messages", "conversations")
+_ARC_ANSWER = "answerkey"
+STAND_INS = {*_CHAT_COLUMNS, _ARC_ANSWER}  # Columns that can take the place of a required one.
+_REPLY_ROLES = ("assistant", "gpt")
+# pandas writes ARC's choices to a CSV as {'text': array([...], dtype=object), 'label': array([...], dtype=object)}.
+_ARC_KEY = r"""['"](text|label)['"]: """
+_ARC_FIELD = re.compile(rf"{_ARC_KEY}(?:array\()?(\[.*?\])(?=,\s*dtype=|\)?}}$|\)?, {_ARC_KEY})", re.DOTALL)
+
+
+def frame_records(whole: dict[str, Cell], required: Collection[str]) -> list[Cell] | None:
+    """The records of a JSON object that is a whole table, as pandas' `to_json` and `to_dict` write one."""
+    columns, data = whole.get("columns"), whole.get("data")
+    if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
+        return [as_cells(zip(columns, row, strict=False)) for row in data]
+    by_column = any(name in whole for name in (*required, *STAND_INS))
+    if len(objects := {name: cell for name, cell in whole.items() if isinstance(cell, dict)}) == len(whole):
+        if not by_column:
+            return list(whole.values())
+        keys = dict.fromkeys(key for column in objects.values() for key in column)
+        return [{name: column.get(key, "") for name, column in objects.items()} for key in keys]
+    lists = [cell for cell in whole.values() if isinstance(cell, list)]
+    if by_column and len(lists) == len(whole) > 1 and len(set(map(len, lists))) == 1:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
+    return None
+
+
+def plain_row(row: Row, question: str, answer: str, warn: Callable[[], None]) -> Row:
+    """`warn` is called for a chat whose question is several messages."""
+    cells = dict(row.cells)
+    if answer not in cells and _ARC_ANSWER in cells:
+        cells[answer] = cells.pop(_ARC_ANSWER)
+    if isinstance(nested := cells.get(question), dict) and "stem" in nested:  # As ARC's authors publish it.
+        cells |= {name: cell for name, cell in nested.items() if name != "stem"} | {question: nested["stem"]}
+    if labelled := _labelled_choices(cells.get("choices")):
+        cells["choices"] = [text for _, text in labelled]
+        cells[answer] = next((text for label, text in labelled if label == cells.get(answer)), cells.get(answer, ""))
+
+    source = question if question in cells else next((name for name in _CHAT_COLUMNS if name in cells), question)
+    if turns := _turns(row, cells.get(source), may_be_text=source != question):
+        del cells[source]
+        if turns[-1][0] in _REPLY_ROLES:
+            reply = turns.pop()[1]
+            cells["last message" if answer in cells else answer] = reply
+        if len(turns) > 1:
+            warn()
+        cells[question] = "\n\n".join(text for _, text in turns)
+    return Row(row.place, cells)
+
+
+def _labelled_choices(cell: Cell | None) -> list[tuple[Cell, Cell]]:
+    if isinstance(cell, str) and cell.startswith("{"):
+        cell = {name: as_cell(parse_list(items)) for name, items, _ in _ARC_FIELD.findall(cell)}
+    if isinstance(cell, dict) and isinstance(labels := cell.get("label"), list):
+        texts = cell.get("text")
+        return list(zip(labels, texts, strict=True)) if isinstance(texts, list) and len(texts) == len(labels) else []
+    objects = [item for item in cell if isinstance(item, dict)] if isinstance(cell, list) else []
+    return [(item.get("label", ""), item.get("text", "")) for item in objects if len(objects) == len(cell or ())]
+
+
+def _turns(row: Row, cell: Cell | None, *, may_be_text: bool) -> list[tuple[str, str]]:
+    """A chat's roles and texts, in OpenAI's or ShareGPT's form; none for any other cell."""
+    for parse in (json.loads, ast.literal_eval):
+        if may_be_text and isinstance(cell, str):
+            with suppress(ValueError, SyntaxError):
+                cell = as_cell(parse(cell))
+    turns = []
+    for message in cell if isinstance(cell, list) else ():
+        if not isinstance(message, dict):
+            return []
+        content = message.get("content", message.get("value", []))
+        parts = content if isinstance(content, list) else [content]
+        texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise row.error("each message needs text under `content`, and these models read nothing else.")
+        turns.append((str(message.get("role", message.get("from"))).lower(), "\n".join(map(str, texts))))
+    return turns

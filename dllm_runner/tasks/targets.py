@@ -1,0 +1,57 @@
+"""Targets that lm-eval misreads: text that looks like a list, and lists or numbers where it expects text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lm_eval.api.task import ConfigurableTask, Task
+from lm_eval.utils import apply_template
+
+_TARGET_METHODS = ("doc_to_target", "process_results")
+
+
+def mend_targets(task: Task) -> None:
+    """Overrides methods of this one task. A task that scores in its own way keeps its targets."""
+    if not isinstance(task, ConfigurableTask):
+        return
+    read, score, make_turn = task.doc_to_target, task.process_results, task.build_qa_turn
+
+    def build_qa_turn(*, c: list[str] | None = None, a: Any = None, **others: Any) -> Any:
+        """An example shows its first right answer."""
+        first = a[0] if isinstance(a, list) and a else a
+        return make_turn(c=c, a=str(first) if isinstance(first, int | float) and not c else first, **others)
+
+    def doc_to_target(doc: Mapping[str, Any], doc_to_target: Any = None) -> Any:
+        target = read(doc, doc_to_target)
+        if not isinstance(target, list | tuple):
+            return target
+        template = task.config.doc_to_target if doc_to_target is None else doc_to_target
+        rendered = isinstance(template, str) and template not in task.features
+        return _listed_target(task, doc, target, apply_template(template, doc) if rendered else None)
+
+    def process_results(doc: Mapping[str, Any], results: Any) -> Any:
+        # lm-eval settles this by the first document, and then accepts any one letter of a target that is text.
+        target = doc_to_target(doc)
+        task.multiple_target = len(target) if isinstance(target, list) else 0
+        return score(doc, results)
+
+    task.build_qa_turn = build_qa_turn
+    overridden = any(getattr(type(task), name) is not getattr(ConfigurableTask, name) for name in _TARGET_METHODS)
+    if not (overridden or task.config.process_results):
+        task.doc_to_target, task.process_results = doc_to_target, process_results
+
+
+def _listed_target(task: Task, doc: Mapping[str, Any], items: Any, text: str | None) -> Any:
+    """`text` is what a template gave, where lm-eval made `items` of it because it stands in brackets."""
+    if task.config.doc_to_choice is not None:
+        choices = task.doc_to_choice(doc)
+        if text in choices:
+            return choices.index(text)
+        return [choices.index(item) if isinstance(item, str) and item in choices else item for item in items]
+    is_cell = text is not None and text in doc.values()
+    if not is_cell and any(callable(metric["metric"]) for metric in task.config.metric_list or ()):
+        return items  # Its own metric may expect them as they are.
+    if text is None:
+        return [str(item) for item in items]
+    if task.OUTPUT_TYPE != "generate_until" or not items or not all(isinstance(item, str) for item in items):
+        return text
+    return [*items, text] if is_cell else items  # As in a table, ["Oslo", "oslo"] accepts any item, or itself.

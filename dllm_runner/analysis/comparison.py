@@ -131,7 +131,7 @@ def _changed_settings(baseline: Results, other: Results) -> list[dict[str, Any]]
         a, b = ours[task], theirs[task]
         for name in a | b:
             if a.get(name) != b.get(name) and (both_ours or name in a.keys() & b.keys()):
-                change = {"name": name, "baseline": a.get(name), "other": b.get(name), "tasks": []}
+                change: dict[str, Any] = {"name": name, "baseline": a.get(name), "other": b.get(name), "tasks": []}
                 changes.setdefault(repr(change), change)["tasks"] += [task] if task else []
     return list(changes.values())
 

@@ -35,7 +35,7 @@ def aggregations(logged: dict[str, Any]) -> dict[str, dict[str, str]]:
         task: {
             entry["metric"]: entry["aggregation"]
             for entry in config.get("metric_list") or ()
-            if "(" not in entry.get("aggregation", "(")
+            if entry.get("aggregation") and "(" not in entry["aggregation"]
         }
         for task, config in logged["configs"].items()
     }

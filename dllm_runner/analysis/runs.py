@@ -34,7 +34,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     """`path` is a run folder, lm-eval's `--output_path`, or the results file inside either."""
     path = Path(path).expanduser().resolve()
     file = _results_file(path)
-    results = _parsed(file.read_bytes(), f"{file} is not a results file. Name the --output folder of a run.")
+    results = _parsed(file.read_bytes(), f"{file} is not a results file", "Name the --output folder of a run.")
     if "format_version" not in results and results.keys() >= {"configs", "results"}:
         name = file.parent.name if path == file else path.name
         files = lm_eval_format.sample_files(file, results)
@@ -72,11 +72,11 @@ def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, start=1):
                 if line.strip():
-                    yield _parsed(line, f"Line {number} of {file} is damaged. Run the evaluation again.")
+                    yield _parsed(line, f"Line {number} of {file} is damaged", "Run the evaluation again.")
 
 
-def _parsed(text: bytes, complaint: str) -> dict[str, Any]:
+def _parsed(text: bytes, complaint: str, remedy: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (TypeError, ValueError) as error:
-        raise UserError(complaint) from error
+        raise UserError(f"{complaint}: {error}. {remedy}") from error

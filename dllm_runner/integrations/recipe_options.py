@@ -25,6 +25,6 @@ def model_options(values: dict[str, Any]) -> Options:
             f"It has {', '.join(recipe.entries) or 'none'}."
         )
     per_task = {name: value for name, value in recipe.options.items() if name in PER_TASK}
-    from_recipe = applied.options.given() | per_task | (recipe.entries[task].options if task else {})
+    from_recipe = applied.options.explicit() | per_task | (recipe.entries[task].options if task else {})
     kept = {name: value for name, value in from_recipe.items() if name in MODEL_OPTIONS}
-    return Options.parse(kept | given.given() | {"recipe": None})
+    return Options.parse(kept | given.explicit() | {"recipe": None})

@@ -19,7 +19,7 @@ import datasets
 
 from dllm_runner.scoring.code import problems
 from dllm_runner.scoring.code.problems import Problem
-from dllm_runner.scoring.code.sandbox import Sandbox, Tests, Verdict
+from dllm_runner.scoring.code.sandbox import Tests, Verdict, working_sandbox
 from tests.scoring.code.noise import NOISE, Solution
 
 SETS = {
@@ -29,6 +29,7 @@ SETS = {
     "mbpp_plus": ("evalplus/mbppplus", None),
 }
 BUGS = [("==", "!="), (" < ", " > "), (" + ", " - "), ("True", "False"), (r"return\b ?", "return None and ")]
+_sandbox = functools.cache(lambda: working_sandbox("auto"))
 
 
 def references(data_dir: Path, name: str) -> Iterator[tuple[Problem, Solution]]:
@@ -56,7 +57,7 @@ def with_bug(solution: Solution, fails: Callable[[str], bool]) -> Solution | Non
 
 def measure(reference: tuple[Problem, Solution], with_evalplus: bool) -> Counter:
     problem, solution = reference
-    sandbox = Sandbox()
+    sandbox = _sandbox()
 
     @functools.cache
     def verdict(program: str, tests: Tests = problem.tests) -> Verdict:

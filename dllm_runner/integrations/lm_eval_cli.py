@@ -1,12 +1,15 @@
 """lm-eval's own command line, with our model behind the names in `model_args.DEFAULTS`."""
 
 import argparse
+import dataclasses
 import logging
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from lm_eval.api.instance import Instance
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import setup_logging, simple_parse_args_string
@@ -15,21 +18,25 @@ from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.distributed.store import current_launch
 from dllm_runner.distributed.worker import identity
 from dllm_runner.errors import UserError
+from dllm_runner.integrations import fast_dllm
 from dllm_runner.integrations.model_args import DEFAULTS, check_claims, switch, translate
 from dllm_runner.lm_eval_internals import (
     BUILTIN_TASKS,
     Entry,
     HarnessCLI,
     TaskIndex,
+    configuring_tasks_with,
     evaluating_with,
     indexing_tasks_with,
 )
 from dllm_runner.option_types import Trait
-from dllm_runner.options import names_with
+from dllm_runner.options import SPECS, names_with
 from dllm_runner.patching import patched
 from dllm_runner.prompts.lm import DiffusionLM
 from dllm_runner.prompts.responder import DistributedResponder
 from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
+from dllm_runner.scoring.code.builtin import builtin_code_defused
+from dllm_runner.scoring.code.graders import confined
 from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
 
 logger = logging.getLogger(__name__)
@@ -37,18 +44,35 @@ _PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Those that nee
 
 
 def run_lm_eval_cli(words: list[str]) -> None:
+    ours = argparse.ArgumentParser("dllm-eval harness", add_help=False, allow_abbrev=False)
+    ours.add_argument("--sandbox", choices=SPECS["sandbox"].choices, default="auto")
+    own_flags, words = ours.parse_known_args(words)
     cli = HarnessCLI()
     with patched(sys, argv=["dllm-eval harness", *words]):
         arguments = cli.parse_args()
     setup_logging()
-    with indexing_tasks_with(_index):
+    typed = _typed_flags(arguments) if arguments.command == "run" else {}
+    confine = partial(_confine, own_flags.sandbox, bool(typed.get("confirm_run_unsafe_code")))
+    with indexing_tasks_with(_index), builtin_code_defused(), configuring_tasks_with(confine):
         if arguments.command == "run":
-            typed = _typed_flags(arguments)
             arguments.model = typed.get("model", "dllm")
             if arguments.model in DEFAULTS:
                 _evaluate_on_first_rank(cli, arguments, typed)
                 return
         cli.execute(arguments)
+
+
+def _confine(kind: str, consent: bool, config: dict[str, Any]) -> dict[str, Any]:
+    """The task's config with its graders in the sandbox, which its `metadata` records."""
+    try:
+        config, sandbox = confined(config, kind, consent=consent, consent_flag="--confirm_run_unsafe_code")
+    except UserError as error:
+        raise UserError(f"{config['task']}: {error}") from error
+    if not sandbox:
+        return config
+    for warning in sandbox.warnings():
+        logger.warning(warning)
+    return config | {"metadata": config["metadata"] | {"sandbox": sandbox.kind}}
 
 
 def _typed_flags(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -93,7 +117,9 @@ class CommandLineLM(DiffusionLM):
     _responder_class = DistributedResponder
 
     def __init__(self, call: dict[str, Any], typed: dict[str, Any]) -> None:
-        arguments, chat = call["model_args"], call["apply_chat_template"]
+        chat = call["apply_chat_template"]
+        self._habits = fast_dllm.habits(call["model"], call["model_args"], bool(chat))
+        arguments = fast_dllm.in_our_words(call["model"], call["model_args"], self._habits)
         if isinstance(chat, str) and chat != "default":
             raise UserError(f"Templates have no names here. For {chat}, put chat_template=FILE in --model_args.")
         options = _defaults(call) | _flag_options(call, typed) | translate(call["model"], arguments)
@@ -108,12 +134,25 @@ class CommandLineLM(DiffusionLM):
         if self.options.batch_size:
             logger.warning("The batch size changes no answer here. It is usually faster to leave it out.")
 
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        return super().generate_until([self._as_user_turn(r) for r in requests] if self._habits.user_turn else requests)
+
+    def _as_user_turn(self, request: Instance) -> Instance:
+        prompt, settings = request.args
+        if self._habits.whole_humaneval and str(request.doc.get("task_id")).lower().startswith("humaneval"):
+            settings = settings | {"until": []}
+        prompt = self.apply_chat_template([{"role": "user", "content": prompt}])
+        return dataclasses.replace(request, arguments=(prompt, settings))
+
+    def _is_chat(self, prompt: str) -> bool:
+        return hash(prompt) in self._rendered or super()._is_chat(prompt)
+
     @property
     def digest(self) -> str:
         neutral = names_with(Trait.NEUTRAL)
         settings = {name: value for name, value in self.options.given().items() if name not in neutral}
         parts = (identity(self._checkpoint), self._placement.dtype_name, settings, self._checks_greedy)
-        return xxhash.xxh3_64_hexdigest(repr(parts).encode())
+        return xxhash.xxh3_64_hexdigest(f"{parts!r}{self._habits if self._habits.user_turn else ''}".encode())
 
 
 def _defaults(call: dict[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ _ONLY = {
     "pad_to_max_len": False,
     "autogptq": False,
 }
+FAST_DLLM_NAMES = ("use_cache", "dual_cache", "show_speed", "save_dir")  # No other script has these.
 # These set no option. trust_remote_code is still lm-eval's to use, for data sets.
 _CHECKED = ("mask_id", "right_shift_logits", "add_bos_token", "is_check_greedy", "trust_remote_code")
 _SWITCH = Spec(kind="switch", help="", section="")
@@ -68,7 +69,7 @@ def translate(model_name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         elif option in SPECS:
             options[option], typed_as[option] = _convert(name, value), name
         elif name not in _CHECKED:
-            known = (*MODEL_OPTIONS, *_OTHER_NAMES, *_ONLY, *_CHECKED)
+            known = (*MODEL_OPTIONS, *_OTHER_NAMES, *_ONLY, *_CHECKED, *FAST_DLLM_NAMES)
             raise UserError(f"model_args cannot set {name!r}.{did_you_mean(name, known)} See docs/integrations.md.")
     if model_name == "diffllm":  # It takes its number of draws from the steps.
         options.setdefault("mc_num", options.get("steps") or DEFAULTS[model_name]["steps"])

@@ -1,5 +1,7 @@
 """The arguments here are those of the commands in the LLaDA, Dream and dllm repositories, on the tiny models."""
 
+import shutil
+
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.utils import simple_parse_args_string
@@ -68,6 +70,24 @@ def canvas(length, steps, block, **others):
             canvas(128, 32, 128, temperature=0.1, top_p=0.9, mc_num=32, dtype="bfloat16"),
         ),
         ("diffllm", f"pretrained={DREAM},diffusion_steps=64,top_p=None", {"mc_num": 64, "top_p": 1}),
+        (
+            "llada_dist",
+            f"model_path={LLADA},gen_length=64,steps=2,block_length=32,use_cache=True,threshold=0.9,show_speed=True",
+            {"cache": "prefix", "threshold": 0.9, "block_length": 32},
+        ),
+        ("llada_dist", f"model_path={LLADA},use_cache=True,dual_cache=True,factor=1.0", {"cache": "dual", "factor": 1}),
+        ("llada_dist", f"model_path={LLADA},use_cache=False,dual_cache=True,save_dir=x", {"cache": "none"}),
+        (
+            "dream",
+            f"pretrained={DREAM},add_bos_token=true,alg=entropy,threshold=0.9,use_cache=true,show_speed=True",
+            canvas(128, 128, 32, cache="prefix", threshold=None, remasking="entropy"),
+        ),
+        (
+            "dream",
+            f"pretrained={DREAM},diffusion_steps=4,alg=confidence_threshold,use_cache=true,dual_cache=true",
+            {"cache": "dual", "threshold": 0.9, "block_length": 32, "remasking": "low_confidence"},
+        ),
+        ("dream", f"pretrained={DREAM},alg=confidence_threshold,threshold=0.8", {"cache": "none", "threshold": 0.8}),
         ("bert", f"pretrained={BERT},max_new_tokens=256,steps=256,block_size=32", canvas(256, 256, 32)),
         ("dllm", f"model={LLADA},peft={tiny.adaptor('llada')}", canvas(77, 77, 32, adaptor=tiny.adaptor("llada"))),
     ],
@@ -92,6 +112,7 @@ def test_arguments_mean_what_they_mean_to_their_authors(name, arguments, expecte
         ("llada", f"pretrained={LLADA},suppress_tokens=eos", {}, "must be token ids"),
         ("llada_dist", f"model_path={LLADA},mask_id=0", {}, "Pass mask_id="),
         ("llada_dist", f"model_path={LLADA},gen_lenght=8", {}, "Did you mean 'gen_length'"),
+        ("llada_dist", f"model_path={LLADA},use_cache=True,cache=dual", {}, "set the same thing"),
         ("dllm", f"model={LLADA},num_fewshot=2", {}, "option of a run"),
         ("dllm", f"model={LLADA},apply_chat_template=True", {}, "--apply_chat_template"),
         ("dllm", f"model={LLADA}", {"apply_chat_template": "rag"}, "chat_template=FILE"),
@@ -101,6 +122,21 @@ def test_arguments_mean_what_they_mean_to_their_authors(name, arguments, expecte
 def test_what_cannot_be_honoured_is_refused(name, arguments, flags, message):
     with pytest.raises(UserError, match=message):
         build(name, arguments, **flags)
+
+
+def test_fast_dllm_alone_puts_an_instruct_models_prompt_in_a_user_turn(tmp_path):
+    shutil.copytree(LLADA, instruct := tmp_path / "LLaDA-Instruct")
+    arguments = f"model_path={instruct},gen_length=32,steps=32,block_length=32"
+
+    def reply(model, prompt="What is 2 + 3?", **doc):
+        return model.generate_until([Instance("generate_until", doc, (prompt, {"until": ["5"]}), 0)])
+
+    chat = build("llada_dist", arguments, apply_chat_template=True)
+    expected = reply(chat, chat.apply_chat_template([{"role": "user", "content": "What is 2 + 3?"}]))
+    fast, plain = build("llada_dist", f"{arguments},show_speed=True"), build("llada_dist", arguments)
+    assert reply(fast) == expected != reply(plain)
+    assert "5" in reply(fast, task_id="HumanEval/0")[0]
+    assert fast.digest != plain.digest
 
 
 def test_gen_kwargs_beat_a_model_names_defaults():

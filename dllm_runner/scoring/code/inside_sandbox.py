@@ -16,6 +16,7 @@ import types
 
 _NEW_PROCESS_EVENTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
 _REASON_LENGTH = 300
+_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 1, 22, 2
 
 
 def _refuse_new_processes(event: str, _arguments: tuple) -> None:
@@ -43,6 +44,29 @@ def _limit_self(job: dict) -> None:
     sys.addaudithook(_refuse_new_processes)
 
 
+def _confine_self(readable: list[str], seccomp_filter: str) -> None:
+    """With Landlock for files, and seccomp for everything else. Neither needs privileges."""
+    import ctypes
+
+    from landlock import FSAccess, Ruleset
+
+    rules = Ruleset()
+    for path in filter(os.path.exists, [*readable, "/dev/urandom", "/dev/zero"]):
+        rules.allow(path, rules=FSAccess.READ_FILE | (FSAccess.READ_DIR if os.path.isdir(path) else 0))  # noqa: PTH112
+    rules.allow(os.devnull, rules=FSAccess.READ_FILE | FSAccess.WRITE_FILE)
+    rules.allow(os.curdir)
+    rules.apply()
+
+    # The filter comes compiled, since importing libseccomp's binding would double the time of a short program.
+    class Program(ctypes.Structure):
+        _fields_ = (("instructions", ctypes.c_ushort), ("filter", ctypes.c_char_p))
+
+    bpf, libc = bytes.fromhex(seccomp_filter), ctypes.CDLL(None, use_errno=True)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(Program(len(bpf) // 8, bpf))):
+        raise OSError(ctypes.get_errno(), "the kernel refused the seccomp filter")
+
+
 def _describe(error: BaseException, tests: str) -> str:
     """The exception, and the line of the tests that led to it."""
     line, frame = "", error.__traceback__
@@ -59,8 +83,10 @@ def _judge(job: dict) -> tuple[str, str]:
         program = compile(job["program"], "<program>", "exec")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return "syntax error", _describe(error, "")
+    inside_tests: dict = {"__name__": "inside_tests"}
+    exec(job["inside_tests"], inside_tests)
     try:
-        tests = compile(job["tests"], "<tests>", "exec")
+        tests = inside_tests["TestScript"](job["tests"], job["calls"])
     except SyntaxError as error:
         return "invalid tests", str(error)
 
@@ -70,7 +96,10 @@ def _judge(job: dict) -> tuple[str, str]:
     try:
         exec(program, vars(module))
         testing = True
-        exec(tests, dict(vars(module)) if job["own_globals"] else vars(module))
+        if job["own_globals"]:
+            names, module = vars(module), types.ModuleType("tests")
+            vars(module).update(names)
+        tests.run(module)
     except MemoryError:
         return "out of memory", ""
     except BaseException as error:
@@ -88,6 +117,8 @@ def main() -> None:
     site.setquit()
     random.seed(0)  # Some tests draw their inputs.
     _limit_self(job)
+    if job["landlock"]:
+        _confine_self(**job["landlock"])
     write(report, b"started\n")
     verdict = _judge(job)
     write(report, f"\n{secret}{dumps(verdict)}\n".encode())

@@ -6,6 +6,7 @@ the tests run in the program's own interpreter, as they do in HumanEval and Eval
 
 import contextlib
 import enum
+import importlib.util
 import json
 import os
 import secrets
@@ -16,20 +17,22 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import numpy
-
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring.code import bubblewrap
+from dllm_runner.scoring.code.system_calls import seccomp_filter
 
 OUTPUT_BYTES = 16 * 2**20
 SCRATCH_BYTES = 64 * 2**20
 # The time limit counts CPU time, so a busy machine changes no verdict. The clock only ends programs that wait.
 WALL_SECONDS_PER_CPU_SECOND = 5
 GRACE_SECONDS = 5  # After which a program that ignores its alarm is killed from outside.
+# Not all of /usr: containers keep their users' projects in /usr/src.
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 
 
 class Verdict(enum.StrEnum):
@@ -54,6 +57,7 @@ class Tests:
     cpu_seconds: int = 10
     memory_mb: int = 4096
     own_globals: bool = False  # The tests see the program's names, but cannot overwrite them.
+    calls: str = ""  # Of the test functions that `code` only defines.
 
 
 class SandboxError(RuntimeError):
@@ -68,14 +72,30 @@ _DEATHS: dict[int, Outcome] = {
 }
 
 
+def working_sandbox(kind: str) -> "Sandbox":
+    """A sandbox of that kind that passes its self-test. `auto` is the first such one that isolates."""
+    problems = []
+    for sandbox in map(Sandbox, ("bubblewrap", "landlock") if kind == "auto" else (kind,)):
+        if not (problem := sandbox.self_test()):
+            return sandbox
+        problems.append(f"The {sandbox.kind} sandbox does not work here: {problem}.")
+    remedy = {
+        "auto": "Install bubblewrap and allow it user namespaces, or use Linux 5.13 or later with Landlock on. Or pass "
+        "--sandbox subprocess, which lets generated code reach your files and the network.",
+        "subprocess": "Generate and score on another machine.",
+    }.get(kind, "Pass --sandbox auto to try the other, or --sandbox subprocess, which can reach your files.")
+    raise UserError(" ".join([*problems, remedy]))
+
+
 class Sandbox:
-    """`kind` is `bubblewrap`, or `subprocess` for the limits without the isolation. Threads may share one."""
+    """`kind` is `bubblewrap`, `landlock`, or `subprocess` for limits without isolation. Threads may share one."""
 
     def __init__(self, kind: str = "bubblewrap") -> None:
         self.kind = kind
         self._running: set[subprocess.Popen] = set()
         self._stopped = False
         self._script = Path(__file__).with_name("inside_sandbox.py").read_text(encoding="utf-8")
+        self._inside_tests = Path(__file__).with_name("inside_tests.py").read_text(encoding="utf-8")
         # A virtual environment's own folder may be the user's project, so it stays out of sight.
         self._python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
         self._libraries = [
@@ -83,27 +103,27 @@ class Sandbox:
             for prefix in (Path(sys.base_prefix), Path(sys.base_prefix).resolve())
             for folder in ("lib", sys.platlibdir)
         ]
-        self._packages = [*site.getsitepackages(), str(Path(numpy.__file__).parents[1])]
+        needed = filter(None, map(importlib.util.find_spec, ("numpy", "sympy", "landlock")))
+        self._packages = [*site.getsitepackages(), *sorted({str(Path(str(spec.origin)).parents[1]) for spec in needed})]
 
-    def check(self) -> None:
-        """Refuses a sandbox that cannot pass a correct program on this machine."""
-        problem = bubblewrap.why_missing() if self.kind == "bubblewrap" else None
-        if problem is None:
+    def self_test(self) -> str | None:
+        """What is wrong, unless it passes a correct program here, and hides a file that it should."""
+        if self.kind != "subprocess" and sys.platform != "linux":
+            return "it needs Linux"
+        if self.kind == "bubblewrap" and (problem := bubblewrap.why_missing()):
+            return problem
+        with tempfile.NamedTemporaryFile() as private:
+            program = f"import numpy\ntry: is_hidden = not open({private.name!r})\nexcept OSError: is_hidden = True"
+            tests = f"assert numpy.ones(2).sum() == 2\nassert is_hidden is {self.kind != 'subprocess'}"
             try:
-                outcome = self.run("import numpy", Tests("assert numpy.ones(2).sum() == 2"))
-            except SandboxError as error:
-                problem = str(error)
-            else:
-                if outcome.verdict is Verdict.PASSED:
-                    return
-                problem = f"a correct program got the verdict '{outcome.verdict}': {outcome.reason}"
-        remedy = (
-            "Install bubblewrap (apt install bubblewrap) and allow it user namespaces. Or set sandbox to "
-            "'subprocess' (--sandbox subprocess), which lets generated code reach your files and the network."
-            if self.kind == "bubblewrap"
-            else "Generate and score on another machine."
-        )
-        raise UserError(f"The {self.kind} sandbox does not work here: {problem}. {remedy}")
+                outcome = self.run(program, Tests(tests))
+            except RuntimeError as error:  # A SandboxError, or libseccomp is not installed.
+                return str(error)
+        return None if outcome.verdict is Verdict.PASSED else f"its self-test got '{outcome.verdict}': {outcome.reason}"
+
+    def warnings(self) -> Iterator[str]:
+        if self.kind == "subprocess":
+            yield "Generated code runs in a plain subprocess or the task's grader, which can reach your files."
 
     def stop(self) -> None:
         """Kills the programs that are running. They, and any later ones, raise Stopped."""
@@ -119,6 +139,9 @@ class Sandbox:
             job = {
                 "program": program,
                 "tests": tests.code.replace("\r\n", "\n"),
+                "calls": tests.calls,
+                "inside_tests": self._inside_tests,
+                "landlock": None,
                 "own_globals": tests.own_globals,
                 "cpu_seconds": tests.cpu_seconds,
                 "wall_seconds": wall_seconds,
@@ -133,7 +156,9 @@ class Sandbox:
             lines = report.read().decode(errors="replace").split("\n")
             if lines[0] != "started":
                 output.seek(0)
-                complaint = output.read(2000).decode(errors="replace").strip().rstrip(".")
+                complaint = output.read(8000).decode(errors="replace").strip().rstrip(".")
+                # Of a traceback, only the exception.
+                complaint = " ".join(line for line in complaint.split("\n") if not line.startswith((" ", "Traceback")))
                 raise SandboxError(complaint or "the sandbox ended before it ran anything")
 
         for line in lines:
@@ -149,10 +174,13 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             command = [self._python, "-B", "-P", "-S", "-X", "utf8", "-c", self._script]
             descriptors = [job["report"]]
+            readable = [self._python, *_SYSTEM_LIBRARIES, *self._libraries, *self._packages]
+            if self.kind == "landlock":
+                job = job | {"landlock": {"readable": readable, "seccomp_filter": seccomp_filter(self.kind).hex()}}
             if self.kind == "bubblewrap":
-                bubblewrap.write_filter(rules := stack.enter_context(tempfile.TemporaryFile()))
+                rules = stack.enter_context(tempfile.TemporaryFile())
+                os.pwrite(rules.fileno(), seccomp_filter(self.kind), 0)
                 descriptors.append(rules.fileno())
-                readable = [self._python, *self._libraries, *self._packages]
                 command = [*bubblewrap.command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
                 scratch, start_in = bubblewrap.SCRATCH, "/"
             else:

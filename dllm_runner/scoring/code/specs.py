@@ -11,8 +11,9 @@ from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.scoring.code import problems
 from dllm_runner.scoring.code.builtin import benchmark_of, builtin_metric
+from dllm_runner.scoring.code.calls import missing_calls
 from dllm_runner.scoring.code.problems import Doc, Problem
-from dllm_runner.scoring.code.sandbox import Sandbox, Tests
+from dllm_runner.scoring.code.sandbox import Tests, working_sandbox
 from dllm_runner.scoring.code.task import CodeSpec, CodeTask
 from dllm_runner.scoring.sections import fill_in, read_section
 
@@ -32,7 +33,7 @@ def code_task(config: dict[str, Any], options: Options) -> CodeTask | None:
         return None
     if not options.allow_code_execution:
         raise UserError("It runs code that the model writes. To allow that, pass --allow-code-execution.")
-    return CodeTask(config, spec, Sandbox(options.sandbox))
+    return CodeTask(config, spec, working_sandbox(options.sandbox))
 
 
 def code_spec(config: dict[str, Any], locate_dataset: Callable[[str], str]) -> CodeSpec | None:
@@ -66,7 +67,8 @@ def _own_problem(section: dict[str, Any], doc: Doc) -> Problem:
     }
     if not texts["tests"].strip():
         raise UserError(f"The document {str(dict(doc))[:100]} has no tests, so any program would pass. Add some.")
-    tests = Tests(texts.pop("tests"), **{key: section[key] for key in _LEAST if key in section})
+    calls = missing_calls(texts["tests"], texts.get("entry_point", ""))
+    tests = Tests(texts.pop("tests"), calls=calls, **{key: section[key] for key in _LEAST if key in section})
     return Problem(str(doc.get("task_id", "")), tests, single_line=section.get("single_line", False), **texts)
 
 

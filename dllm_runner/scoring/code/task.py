@@ -68,12 +68,8 @@ class CodeTask(ConfigurableTask, Scorer):
             build_filter(SANITIZED, self._sanitise),
         ]
 
-    def check_scoring(self) -> None:
-        self._sandbox.check()
-
     def scoring_warnings(self) -> Iterator[str]:
-        if self._sandbox.kind == "subprocess":
-            yield "Generated code runs in a plain subprocess, which can reach your files and the network."
+        yield from self._sandbox.warnings()
         if too_many := [k for k in self.spec.ks if k > self.config.repeats]:
             yield (
                 f"{self.config.task}: pass@k is left out from k = {min(too_many)}, "

@@ -50,7 +50,7 @@ def test_consent_and_the_sandbox_are_checked_before_the_weights_load(tmp_path, m
             evaluate(tiny.model("llada"), task)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="bwrap is not installed"):
-        evaluate(tiny.model("llada"), tiny.task("toy_code"), allow_code_execution=True)
+        evaluate(tiny.model("llada"), tiny.task("toy_code"), allow_code_execution=True, sandbox="bubblewrap")
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,7 @@ def test_consent_and_the_sandbox_are_checked_before_the_weights_load(tmp_path, m
         ({"tests": "{{tets}}"}, "'tets' is undefined"),
         ({"tests": "tets"}, "no column 'tets'"),
         ({"tests": ""}, "no tests"),
+        ({"tests": "print({{entry_point}}(1) == 2)"}, "cannot fail"),
         ({"cpu_seconds": 0}, "at least 1"),
         ({"k": [0]}, "whole numbers"),
         ({"k": "two"}, "must be a list"),
@@ -145,6 +146,13 @@ def test_code_tasks_decode_to_the_end_and_infilling_puts_the_masks_in_the_gap(da
     words = ["--tasks", "humaneval_fim", "--allow-code-execution", "--data-dir", str(data_dir), "--dry-run"]
     assert main(["run", "--model", tiny.model("llada"), *words]) == 0
     assert f"\n{HEADER}[[32 masks]]    return y\n" in capsys.readouterr().out
+
+
+def test_tests_that_are_only_defined_are_called(score, tmp_path):
+    task = own_task(tmp_path, {"tests": "def check(candidate):\n    assert candidate(1) == 2"})
+    texts = [f"def add1(x):\n    return x + {n}" for n in (1, 2)]
+    _, (sample,) = score(task, [{"doc_id": 0, "reply": text} for text in texts])
+    assert sample["details"]["verdicts"] == ["passed", "wrong answer"]
 
 
 def published(shared, name):

@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -8,18 +10,29 @@ import pytest
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring.code import sandbox as sandbox_module
 from dllm_runner.scoring.code.problems import pass_at_k
-from dllm_runner.scoring.code.sandbox import Sandbox, SandboxError, Verdict
+from dllm_runner.scoring.code.sandbox import Sandbox, SandboxError, Verdict, working_sandbox
 from dllm_runner.scoring.code.sandbox import Tests as Suite
 
 RIGHT = "def f(): return 1\n"
 SUITE = Suite("assert f() == 1", cpu_seconds=1, memory_mb=256)
 
 
-@pytest.fixture(params=["bubblewrap", "subprocess"])
-def sandbox(request):
-    if request.param == "bubblewrap":
-        request.getfixturevalue("bubblewrap")
-    return Sandbox(request.param)
+def usable(kind):
+    if problem := Sandbox(kind).self_test():
+        if "self-test" in problem:  # It starts, so the fault is ours.
+            pytest.fail(problem)
+        pytest.skip(f"needs {kind}: {problem}")
+    return kind
+
+
+@pytest.fixture(scope="module", params=["bubblewrap", "landlock", "subprocess"])
+def kind(request):
+    return usable(request.param)
+
+
+@pytest.fixture
+def sandbox(kind):
+    return Sandbox(kind)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +42,7 @@ def sandbox(request):
         (f"{RIGHT}if __name__ == '__main__': input()", "passed", ""),
         (f"{RIGHT}import threading, time\nthreading.Thread(target=time.sleep, args=[60]).start()", "passed", ""),
         (f"{RIGHT}import os\nassert not os.listdir()\nopen('note', 'w').write('x')", "passed", ""),
+        (f"{RIGHT}import asyncio, tempfile\nasyncio.run(asyncio.sleep(0))\ntempfile.TemporaryFile()", "passed", ""),
         ("def f(): return 2", "wrong answer", "AssertionError in `assert f() == 1`"),
         ("def f(): return 1 / 0", "error", "ZeroDivisionError"),
         (f"{RIGHT}assert False", "error", "AssertionError"),
@@ -87,22 +101,58 @@ def test_the_environment_is_hidden(sandbox, monkeypatch):
     assert sandbox.run("import os", Suite("assert 'A_SECRET' not in os.environ")).verdict is Verdict.PASSED
 
 
-def test_only_bubblewrap_hides_files_and_the_network(sandbox, tmp_path):
-    (tmp_path / "private").write_text("text")
-    with socket.create_server(("127.0.0.1", 0)) as server:
+ATTEMPTS = """
+import ctypes, os, socket
+def fork():
+    if (pid := ctypes.CDLL(None).fork()) == 0:
+        os._exit(0)
+    assert pid > 0
+def attempt(code):
+    try:
+        exec(code)
+    except (OSError, AssertionError):
+        return False
+    return True
+"""
+
+
+def test_only_a_plain_subprocess_reaches_files_listeners_and_processes(sandbox, tmp_path, monkeypatch):
+    private, new = tmp_path / "private", tmp_path / "new"
+    private.write_text("text")
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.socket(socket.AF_UNIX) as local,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as neighbour,
+    ):
+        local.bind("local")
+        local.listen()
         attempts = [
-            f"open({str(tmp_path / 'private')!r}).read()",
-            f"open({str(tmp_path / 'new')!r}, 'w')",
-            f"import socket; socket.create_connection({server.getsockname()}, 2)",
+            f"open({str(private)!r}).read()",
+            f"os.listdir({str(tmp_path)!r})",
+            f"open({str(new)!r}, 'w')",
+            f"os.chmod({str(private)!r}, 0o600)",
+            f"os.utime({str(private)!r})",
+            f"os.truncate({str(private)!r}, 0)",
+            f"socket.create_connection({server.getsockname()}, 2)",
+            f"os.chdir({str(tmp_path)!r}); socket.socket(socket.AF_UNIX).connect('local')",
+            f"os.kill({neighbour.pid}, 0)",
+            "fork()",
         ]
-        verdicts = {sandbox.run(attempt, Suite("")).verdict for attempt in attempts}
-    assert verdicts == {Verdict.ERROR if sandbox.kind == "bubblewrap" else Verdict.PASSED}
-    assert (tmp_path / "new").exists() == (sandbox.kind == "subprocess")
+        is_open = sandbox.kind == "subprocess"
+        tests = Suite("\n".join(f"assert attempt({attempt!r}) is {is_open}" for attempt in attempts))
+        assert sandbox.run(ATTEMPTS, tests) == (Verdict.PASSED, "")
+    assert (new.exists(), private.read_text()) == (is_open, "" if is_open else "text")
 
 
-def test_the_kernel_refuses_a_process_that_python_does_not_see(bubblewrap):
-    program = "import ctypes, os\npid = ctypes.CDLL(None).fork()\nif pid == 0: os._exit(0)"
-    assert Sandbox().run(program, Suite("assert pid == -1")).verdict is Verdict.PASSED
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"], indirect=True)
+def test_packages_are_read_only(sandbox, tmp_path):
+    (module := tmp_path / "library.py").write_text("N = 1")
+    sandbox._packages.append(str(tmp_path))
+    attempts = [f"os.open({str(module)!r}, os.{flag})" for flag in ("O_WRONLY", "O_TRUNC")]
+    tests = Suite(f"import library\nassert library.N == 1\nassert not any(map(attempt, {attempts!r}))")
+    assert sandbox.run(ATTEMPTS, tests) == (Verdict.PASSED, "")
+    assert module.read_text() == "N = 1"
 
 
 def test_only_the_scratch_folder_is_writable(bubblewrap):
@@ -121,17 +171,27 @@ def test_broken_tests_are_the_tasks_fault(bubblewrap):
         Sandbox().run(RIGHT, Suite("assert ("))
 
 
-def test_a_sandbox_that_does_not_start_gives_no_verdict(bubblewrap, tmp_path, monkeypatch):
-    Sandbox().check()
+def test_landlock_takes_over_where_bubblewrap_cannot_start(bubblewrap, tmp_path, monkeypatch):
+    usable("landlock")
+    assert working_sandbox("auto").kind == "bubblewrap"
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match=r"not installed.*--sandbox subprocess"):
-        Sandbox().check()
+    with pytest.raises(UserError, match=r"not installed.*--sandbox auto"):
+        working_sandbox("bubblewrap")
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2\nexit 1")
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(SandboxError, match="No permissions"):
         Sandbox().run(RIGHT, SUITE)
-    with pytest.raises(UserError, match=r"No permissions.*--sandbox subprocess"):
-        Sandbox().check()
+    assert working_sandbox("auto").kind == "landlock"
+
+    monkeypatch.setattr(sandbox_module, "seccomp_filter", lambda kind: b"")
+    with pytest.raises(UserError, match=r"No permissions.*refused the seccomp filter.*--sandbox subprocess"):
+        working_sandbox("auto")
+
+
+def test_a_sandbox_that_hides_nothing_fails_its_self_test():
+    sandbox = Sandbox(usable("landlock"))
+    sandbox._packages.append(tempfile.gettempdir())
+    assert "is_hidden" in sandbox.self_test()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""The seccomp filters: which system calls a program may make in each sandbox."""
+
+import errno
+import functools
+import os
+import resource
+import socket
+import tempfile
+import termios
+from typing import Any
+
+_CLONE_THREAD, _F_SETOWN, _F_DUPFD_CLOEXEC, _SOCKET_TYPE = 0x10000, 8, 1030, 0xF
+
+# Each acts only on the process itself, or on paths that Landlock guards. Landlock does not guard the network, other
+# processes, a file's mode, owner and times, or what root may do, so a call that is not named here is refused.
+_HARMLESS = """
+    brk mmap mprotect mremap munmap madvise msync futex set_robust_list rseq sched_yield sched_getaffinity
+    exit exit_group restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend
+    rt_sigtimedwait sigaltstack alarm pause getitimer setitimer nanosleep clock_nanosleep clock_gettime clock_getres
+    gettimeofday time times getrusage getrlimit getrandom sysinfo uname umask
+    getpid getppid gettid getuid geteuid getgid getegid
+    read readv pread64 write writev pwrite64 lseek close dup dup2 dup3 fsync fdatasync ftruncate sendfile
+    stat lstat fstat newfstatat statx access faccessat readlink readlinkat getdents64 getcwd chdir fchdir
+    mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2
+    pipe pipe2 poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait sendto recvfrom getsockname
+"""
+
+
+@functools.cache
+def seccomp_filter(sandbox: str) -> bytes:
+    """As a BPF program. Both filters allow threads and refuse processes, since RLIMIT_NPROC would not bind root."""
+    import pyseccomp as seccomp  # Only Linux has it.
+
+    # The C library falls back on an older call when a new one is unknown. A filter cannot read clone3's flags.
+    refuse = seccomp.ERRNO(errno.ENOSYS)
+    if sandbox == "bubblewrap":
+        rules = seccomp.SyscallFilter(seccomp.ALLOW)
+        for call in ("fork", "vfork", "clone3"):
+            rules.add_rule(refuse, call)
+        rules.add_rule(refuse, "clone", seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_THREAD, 0))
+    else:
+        rules = seccomp.SyscallFilter(refuse)
+        for call, *conditions in _allowed_with_landlock(seccomp):
+            rules.add_rule(seccomp.ALLOW, call, *(seccomp.Arg(*condition) for condition in conditions))
+    with tempfile.TemporaryFile() as file:
+        rules.export_bpf(file)
+        file.seek(0)
+        return file.read()
+
+
+def _allowed_with_landlock(seccomp: Any) -> list[tuple[Any, ...]]:
+    """Each call, with conditions on its arguments as (position, comparison, operands)."""
+    equal, masked = seccomp.EQ, seccomp.MASKED_EQ
+    # Before Linux 6.2, Landlock lets a file that is opened for reading be truncated.
+    flags = [(os.O_TRUNC, 0), (os.O_ACCMODE, os.O_WRONLY), (os.O_ACCMODE, os.O_RDWR)]
+    return [
+        *((call,) for call in _HARMLESS.split()),
+        *((call, (position, masked, *bits)) for call, position in (("open", 1), ("openat", 2)) for bits in flags),
+        *(("ioctl", (1, equal, request)) for request in (termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO)),
+        ("clone", (0, masked, _CLONE_THREAD, _CLONE_THREAD)),
+        ("fcntl", (1, seccomp.LT, _F_SETOWN)),  # That one would send signals to another process.
+        ("fcntl", (1, equal, _F_DUPFD_CLOEXEC)),
+        ("prlimit64", (0, equal, 0), (2, equal, 0)),  # Reading its own limits.
+        ("prlimit64", (0, equal, 0), (1, equal, resource.RLIMIT_STACK)),
+        ("socketpair", (1, masked, _SOCKET_TYPE, socket.SOCK_STREAM)),  # For asyncio. A datagram could go elsewhere.
+    ]

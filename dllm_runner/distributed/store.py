@@ -21,6 +21,7 @@ POLL_SECONDS = 0.01
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 40  # A rank whose heartbeat stops for this long is dead.
 _LONGEST_GAP_SECONDS = 30
+_PART_BYTES = 4 * 2**20  # The store drops the connection on a value above 8 MiB.
 # Rank, local rank and size. Innermost launcher first, since srun often starts the others.
 _TORCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE")
@@ -71,16 +72,30 @@ class Channel:
         self._store = distributed.PrefixStore(prefix, distributed.TCPStore(host, port))
 
     def put(self, key: str, value: Any) -> None:
-        self._store.set(key, json.dumps(value))
+        """The value goes in parts. `key` itself is set last, to their number."""
+        data = json.dumps(value)  # ASCII.
+        starts = range(0, len(data), _PART_BYTES)
+        for index, start in enumerate(starts):
+            self._store.set(f"{key}/{index}", data[start : start + _PART_BYTES])
+        self._store.set(key, str(len(starts)))
 
     def peek(self, key: str) -> Any:
         """None when it is not there yet."""
-        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+        return self._join(self._parts(key))
 
     def take(self, key: str) -> Any:
-        if (value := self.peek(key)) is not None:
-            self._store.delete_key(key)
-        return value
+        if parts := self._parts(key):
+            value = self._join(parts)
+            for name in (key, *parts):
+                self._store.delete_key(name)
+            return value
+        return None
+
+    def _parts(self, key: str) -> list[str]:
+        return [f"{key}/{index}" for index in range(int(self._store.get(key)))] if self._store.check([key]) else []
+
+    def _join(self, parts: list[str]) -> Any:
+        return json.loads(b"".join(map(self._store.get, parts))) if parts else None
 
     def count(self, key: str, step: int = 0) -> int:
         return self._store.add(key, step)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -65,6 +66,25 @@ def test_a_dead_replica_ends_the_run_which_then_resumes(alone, tmp_path, idle_fi
 
     evaluate(tiny.model("llada"), TASKS, tmp_path, device="cpu", **OPTIONS)
     assert_same_samples(tmp_path, alone)
+
+
+def test_a_message_above_the_stores_limit_arrives_whole_and_is_freed():
+    server = store.host_store(store.LOOPBACK, 0)
+    channel = store.Channel(store.LOOPBACK, server.port, "test")
+    message, keys = {"text": "é" * 2**21, "ids": list(range(10**5))}, server.num_keys()
+
+    channel.put("0/message/1", message)
+    assert channel.take("0/message/1") == message
+    assert (channel.take("0/message/1"), server.num_keys()) == (None, keys)
+
+
+def test_a_group_above_the_stores_limit_is_answered():
+    server = store.host_store(store.LOOPBACK, 0)
+    queue = coordinator._WorkQueue(store.Channel(store.LOOPBACK, server.port, "test"), 0, tiny.engine("llada"), 1, [])
+    case = tiny.cases("generation", "llada", False)[0]
+
+    (answer,) = tiny.answers(queue, [replace(tiny.generation(case), stops=("x" * 9 * 2**20,))])
+    assert answer.text == case["reply"]
 
 
 def test_a_rank_with_other_weights_than_the_first_is_refused():

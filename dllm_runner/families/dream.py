@@ -46,10 +46,14 @@ DREAM = Family(
     opening="bos",
     likelihood_closing="eos",
     end_of_turn=("<|im_end|>",),
+    padding="<|dlm_pad|>",  # DiffuCoder's.
     shift=1,
     timed_steps=True,
     confidence_after_filters=True,
     one_block=True,
     top_p=0.95,
     remasking="entropy",
+    trained_length=2048,
+    chat_temperature=0.1,
+    generative_forms={"mmlu": "mmlu_letter"},
 )

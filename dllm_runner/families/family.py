@@ -1,7 +1,7 @@
 """The record that describes a family: its habits, and the shape of its network."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dllm_runner.errors import UserError
@@ -62,6 +62,7 @@ class Family:
     likelihood_closing: Special | None = None  # Follows a scored answer, with or without a template.
     eos: tuple[Special, ...] = ("eos",)
     end_of_turn: tuple[str, ...]  # As text: a base model may lack the token, and its chat adaptor spells it out.
+    padding: str | None = None  # A token that some checkpoints have, and fill a reply's tail with as others do EOS.
     chat_template: str | None = None  # For checkpoints that have none.
     chat_openings: tuple[str, ...] = ()  # How that template's text begins.
     shift: int = 0  # Output i predicts position i + shift.
@@ -71,6 +72,11 @@ class Family:
     can_cache: bool = True
     top_p: float = 1.0
     remasking: str = "low_confidence"
+    # What its authors did, for warnings.
+    trained_length: int | None = None  # Where the config promises more.
+    chat_temperature: float | None = None  # Where its chat models do badly at 0.
+    # By benchmark, the generative task behind its chat models' published figure.
+    generative_forms: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 def read_rope_theta(config: dict[str, Any]) -> float:

@@ -49,4 +49,14 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
     )
 
 
-LLADA = Family(name="llada", read_architecture=_read_architecture, end_of_turn=("<|eot_id|>",))
+LLADA = Family(
+    name="llada",
+    read_architecture=_read_architecture,
+    end_of_turn=("<|eot_id|>",),
+    generative_forms={
+        "mmlu": "mmlu_letter",
+        "hellaswag": "hellaswag_letter",
+        "arc_challenge": "arc_challenge_letter",
+        "gpqa": "gpqa_diamond_generative_n_shot",
+    },
+)

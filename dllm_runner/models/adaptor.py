@@ -18,11 +18,12 @@ from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, Source, digest_files
-from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
+from dllm_runner.models.weights import first_mismatch, plain_name, read_shapes, read_tensors
 
 _PREFIX = "base_model.model."
 _LOW_RANK = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?)")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter|default)(?=\.|$)")
+_STARTS_AT_ZERO = re.compile(r"\.lora_(B|embedding_A)(\.|$)")
 _NEW_ROWS = "trainable_tokens_delta"
 _ARITHMETIC = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
 # Settings that matter only in training, or that the weights file already reflects. Any other that is on is refused.
@@ -42,14 +43,21 @@ class Adaptor:
     source: Source
 
     def __post_init__(self) -> None:
-        name = self.source.name
-        if not self.source.has(ADAPTOR_CONFIG):
-            raise UserError(f"{name} is not an adaptor: it has no {ADAPTOR_CONFIG}. Name the folder that has one.")
+        self.source.require(ADAPTOR_CONFIG, "an adaptor")
         self.config = self.source.read_json(ADAPTOR_CONFIG)
+        for key in ("rank_pattern", "alpha_pattern"):
+            self.config[key] = {plain_name(name): value for name, value in (self.config.get(key) or {}).items()}
+        if "_niter_" in str(init := self.config.get("init_lora_weights")):
+            raise UserError(
+                f"The adaptor {self.source.name} was initialised with {init}, which subtracts a randomised SVD from "
+                "the base. That cannot be repeated, so the adaptor fits only the residual model of its training. "
+                "Pass that as --model, with init_lora_weights set to true; or save the adaptor as plain LoRA, with "
+                "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
+            )
         unsupported = {key: value for key, value in self.config.items() if value and key not in _UNDERSTOOD}
         if (kind := self.config.get("peft_type")) != "LORA":
             unsupported = {"peft_type": kind}
-        if (init := self.config.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE + _INITS_THAT_PEFT_REPEATS:
+        if init not in _INITS_THAT_KEEP_THE_BASE + _INITS_THAT_PEFT_REPEATS:
             unsupported["init_lora_weights"] = init
         for key, value in unsupported.items():
             raise self._unsupported(f"sets {key} to {value!r}")
@@ -67,17 +75,29 @@ class Adaptor:
     def digest(self) -> str:
         return digest_files([*self.files, self.source.folder / ADAPTOR_CONFIG])
 
+    def untrained_warnings(self) -> list[str]:
+        """LoRA starts with one factor of each update at zero, so that training begins from the base."""
+        starts = [tensor for name, tensor in read_tensors(self.files) if _STARTS_AT_ZERO.search(name)]
+        if not starts or self._repeated_init or any(tensor.any() for tensor in starts):
+            return []
+        return [
+            f"The adaptor {self.source.name} changes nothing in its LoRA layers: every lora_B is zero, as before "
+            "training. Check that it was trained, and that this is the right checkpoint."
+        ]
+
     def check_fits(self, skeleton: nn.Module, model_name: str) -> None:
         """Refuse a weight that has no place in the network. Only shapes are read, and `skeleton` is changed."""
         tensors = {key: torch.empty(shape, device="meta") for key, shape in read_shapes(self.files).items()}
         if not tensors:
-            raise UserError(f"The adaptor {self.source.name} holds no weights. Save it again.")
+            raise UserError(
+                f"The adaptor {self.source.name} holds no weights. Save it again, from outside torch.compile."
+            )
         try:
             self._put_in(skeleton, tensors, merge=False)
         except _Misfit as misfit:
             raise UserError(
                 f"The adaptor {self.source.name} does not fit {model_name}: {misfit}. "
-                f"Use the base that it was trained on ({self.base or 'not recorded'}), and the config saved with it."
+                f"It needs the base that it was trained on ({self.base or 'not recorded'}), and its own config."
             ) from None
 
     def apply(self, network: nn.Module, *, merge: bool) -> None:
@@ -102,6 +122,11 @@ class Adaptor:
         for path, layer in layers.items():
             if not isinstance(layer, nn.Linear | nn.Embedding):
                 raise _Misfit(f"{path} is not a layer that LoRA applies to")
+            # An embedding's A, and a head's B, have a place for each token.
+            key, axis = ("lora_embedding_A", 1) if isinstance(layer, nn.Embedding) else ("lora_B.weight", 0)
+            factor, rows = low_rank.get((path, key)), len(layer.weight)
+            if factor is not None and rows == _vocabulary(network) != factor.shape[axis]:
+                raise _unsaved_resize(f"its {path} has {factor.shape[axis]} tokens", rows)
             if self._repeated_init and uses[id(layer.weight)] > 1:
                 raise self._unsupported(f"changed the tied weight {path} when it was initialised")
             if merge or self._repeated_init:
@@ -132,12 +157,14 @@ class Adaptor:
             else:
                 whole[name] = tensors[key]
 
-        vocabulary = max(len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding))
+        vocabulary = _vocabulary(network)
         # A module in `modules_to_save` was trained as a copy, tied to nothing. Any other weight keeps its ties.
         for name in sorted(whole, key=lambda name: (name.endswith(_NEW_ROWS), self._was_copied(name))):
             path, _, attribute = name.rpartition(".")
             layer = _find(network, path, "layer")
             if attribute == _NEW_ROWS:
+                if (last := max(self._trained_rows(path))) >= len(layer.weight):
+                    raise _unsaved_resize(f"it trained token {last}", len(layer.weight))
                 rows = torch.tensor(self._trained_rows(path), device=layer.weight.device)
                 layer.weight.data = layer.weight.index_copy(0, rows, whole[name].to(layer.weight))
                 continue
@@ -175,6 +202,17 @@ class Adaptor:
 
 class _Misfit(Exception):
     """A saved weight has no place in the network."""
+
+
+def _unsaved_resize(what: str, vocabulary: int) -> _Misfit:
+    return _Misfit(
+        f"{what}, and the model has {vocabulary}. If the embeddings were resized for training, the adaptor lacks "
+        "them: save it with save_embedding_layers=True, or pass the resized base as --model"
+    )
+
+
+def _vocabulary(network: nn.Module) -> int:
+    return max(len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding))
 
 
 def _fill_low_rank(network: nn.Module, low_rank: dict[tuple[str, str], Tensor]) -> None:

@@ -46,6 +46,12 @@ class Checkpoint:
         markers = tuple(text for text in self.tokenizer.special_ids if text in template)
         return markers + (self.family.chat_openings if template == self.family.chat_template else ())
 
+    @property
+    def padding_ids(self) -> Tokens:
+        """The family's padding token, where this checkpoint has it."""
+        id_ = self.tokenizer.backend.token_to_id(self.family.padding) if self.family.padding else None
+        return () if id_ is None else (id_,)
+
     def special(self, *roles: str | None) -> Tokens:
         """The ids of those roles that the tokenizer has a token for."""
         return tuple(id_ for role in roles if (id_ := self.tokenizer.special_id(role)) is not None)
@@ -54,7 +60,7 @@ class Checkpoint:
         # A chat trainer may have made the end-of-turn token the tokenizer's EOS, so the config's counts too.
         configured = self.config.get("eos_token_id")
         configured = [configured] if isinstance(configured, int) else configured or []
-        eos_ids = {*self.special(*self.family.eos), *configured}
+        eos_ids = {*self.special(*self.family.eos), *configured, *self.padding_ids}
         turn_ids = {id_ for id_ in map(self.tokenizer.backend.token_to_id, self.family.end_of_turn) if id_ is not None}
         return Conventions(
             mask_id=self.tokenizer.mask_id,
@@ -69,8 +75,7 @@ class Checkpoint:
 
 def open_checkpoint(options: Options) -> Checkpoint:
     source, adaptor = _locate_both(options)
-    if not source.has("config.json"):
-        raise UserError(f"{source.name} is not a model: it has no config.json. Name the folder that has one.")
+    source.require("config.json", "a model")
     config = source.read_json("config.json")
     family = _detect_family(config, source.name)
     if options.model_type not in ("auto", family.name):
@@ -87,7 +92,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
     template_origin, template = _choose_template(options, places, family)
     tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template)
-    warnings = _compare_bases(source, adaptor) if adaptor else []
+    warnings = [*_compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
     return Checkpoint(
         source=source,
         adaptor=adaptor,

@@ -35,10 +35,24 @@ class PackedLinear(nn.Module):
 
 def pack_linear_layers(network: nn.Module) -> None:
     """Replace layers one at a time, so that each plain weight is freed before the next is packed."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
-        return
-    for name in [name for name, layer in network.named_modules() if _can_pack(layer)]:
-        network.set_submodule(name, PackedLinear(network.get_submodule(name)))  # type: ignore[arg-type]
+    names = [name for name, layer in network.named_modules() if _can_pack(layer)]
+    if names and platform.machine().lower() in ("x86_64", "amd64") and _packing_works():
+        for name in names:
+            network.set_submodule(name, PackedLinear(network.get_submodule(name)))  # type: ignore[arg-type]
+
+
+def _packing_works() -> bool:
+    """The operators are private to torch, so any build may lack them or change them."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            layer, inputs = nn.Linear(32, 16), torch.randn(2, 3, 32)
+            packed = PackedLinear(layer)
+            if not (torch.allclose(packed(inputs), layer(inputs), atol=1e-4) and packed.weight.equal(layer.weight)):
+                raise RuntimeError("They compute something else.")
+    except (AttributeError, RuntimeError, TypeError) as error:
+        logging.getLogger(__name__).warning("Running slower, without oneDNN's operators. %s", explain(error))
+        return False
+    return True
 
 
 def _can_pack(layer: nn.Module) -> bool:

@@ -46,7 +46,7 @@ def check_weights(checkpoint: Checkpoint) -> None:
     if len(embedding.weight) != len(head.weight):
         raise UserError(
             f"The embedding has {len(embedding.weight)} tokens and the head has {len(head.weight)}. "
-            "After resizing, save both: list them in modules_to_save."
+            "If they were resized for training, save both, with save_embedding_layers=True or modules_to_save."
         )
     _check_tokenizer(checkpoint, len(embedding.weight))
 

@@ -1,5 +1,6 @@
 """Where the weights go, and in what form."""
 
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -7,8 +8,10 @@ import psutil
 import torch
 from torch import nn
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import UserError, explain
 from dllm_runner.options import Options
+
+_FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere's compute capability.
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,14 @@ class Placement:
 def choose_placements(options: Options) -> list[Placement]:
     """One for each replica on this machine."""
     devices = _choose_devices(options.device)
+    capabilities = [_usable_capability(device) for device in devices if device.type == "cuda"]
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
+    elif devices[0].type == "cuda":
+        # Older cards only emulate bfloat16. Should float16 overflow, the engine refuses the logits.
+        dtype = torch.bfloat16 if min(capabilities) >= _FIRST_WITH_BFLOAT16 else torch.float16
     else:
-        dtype = torch.bfloat16 if devices[0].type == "cuda" else torch.float32
+        dtype = torch.float32
     if options.load_in_4bit and not find_spec("bitsandbytes"):
         raise UserError("load_in_4bit needs bitsandbytes. Install it with: pip install 'bitsandbytes>=0.48'")
     spans = [tuple(dict.fromkeys(devices))] if options.model_parallel else [(device,) for device in devices]
@@ -65,6 +72,26 @@ def spread_layers(skeleton: nn.Module, block_class: type, free: list[int]) -> di
     shares[0] += get_max_layer_size(list(skeleton.named_children()), sizes, whole)[0]
     shares[len(free) - 1] = 2 * sizes[""]
     return dict(infer_auto_device_map(skeleton, max_memory=shares, no_split_module_classes=whole))
+
+
+def _usable_capability(device: torch.device) -> tuple[int, int]:
+    """The card's compute capability. Refuses one that torch has no kernels for, as it would after loading."""
+    remedy = "Install a build of torch for this card and its driver, or name other devices with --device."
+    try:
+        card = torch.cuda.get_device_capability(device)
+    except RuntimeError as error:
+        raise UserError(f"torch {torch.__version__} cannot start {device} ({explain(error)}). {remedy}") from error
+    # A binary (sm) runs on later cards of its generation, and PTX (compute) on all later ones. ROCm lists neither.
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if builds and not any(
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in builds
+    ):
+        raise UserError(
+            f"{device} ({torch.cuda.get_device_name(device)}) is sm_{card[0]}{card[1]}, and torch {torch.__version__} "
+            f"has kernels only for {', '.join(torch.cuda.get_arch_list())}. {remedy}"
+        )
+    return card
 
 
 def _choose_devices(wanted: str | None) -> list[torch.device]:

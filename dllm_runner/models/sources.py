@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from dllm_runner.errors import UserError, explain
@@ -32,6 +33,19 @@ class Source:
 
     def has(self, file_name: str) -> bool:
         return (self.folder / file_name).is_file()
+
+    def require(self, file_name: str, what: str) -> None:
+        if not self.has(file_name):
+            inside = sorted(str(path.parent.relative_to(self.folder)) for path in self.folder.glob(f"*/{file_name}"))
+            example = f", such as {self.name.rstrip('/')}/{inside[-1]}" if inside else ""
+            raise self.missing(f"is not {what}: it has no {file_name}. Name the folder that has one{example}.")
+
+    def missing(self, complaint: str) -> UserError:
+        """The error for an absent file. With the Hub out of reach a part-filled cache looks whole, so ask it first."""
+        if self.revision:
+            with _asking_the_hub(self.name):
+                HfApi().model_info(_split(self.name)[0], revision=self.revision)
+        return UserError(f"{self.name} {complaint}")
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """Empty where there is no such file."""
@@ -55,24 +69,23 @@ class Source:
             if not (missing := [shard for shard in shards if not self.has(shard)]):
                 return [self.folder / shard for shard in shards]
             if index:
-                raise UserError(f"{self.name} lacks {missing[0]}, which its index names. Copy or download it again.")
-        raise UserError(
-            f"{self.name} has no weights: it needs {' or '.join(candidates)}. Name the folder that has them."
-        )
+                raise self.missing(f"lacks {missing[0]}, which its index names. Copy or download it again.")
+        raise self.missing(f"has no weights: it needs {' or '.join(candidates)}. Name the folder that has them.")
 
 
 def locate(name: str, what: str, revision: str | None = None) -> Source:
-    folder = Path(name).expanduser()
+    """`name` is a folder, a Hub id, or a folder on the Hub as ORG/NAME/FOLDER."""
+    folder, subfolder = Path(name).expanduser(), _split(name)[1]
     if folder.is_dir():
         if revision:
             raise UserError(f"revision applies to a Hub id, and {name} is a folder. Leave revision out.")
         return Source(name, folder.resolve())
     if folder.exists():
         raise UserError(f"The {what} {name} is a file. Name the folder that holds it.")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if name.startswith((".", "/", "~")) or (subfolder and Path(folder.parts[0]).is_dir()):
         raise UserError(f"The {what} folder {name} does not exist. Check the path.")
     snapshot = _download(name, revision, _SMALL_FILES)
-    return Source(name, snapshot, revision=snapshot.name)
+    return Source(name, snapshot / subfolder, revision=snapshot.name)
 
 
 class _NoBar(tqdm):
@@ -80,15 +93,29 @@ class _NoBar(tqdm):
         super().__init__(*arguments, **settings | {"disable": True})
 
 
-def _download(repo_id: str, revision: str | None, patterns: list[str]) -> Path:
+def _split(name: str) -> tuple[str, str]:
+    """A repository's id, and a folder in it."""
+    parts = name.rstrip("/").split("/")
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the root of the repository's copy."""
+    repo_id, subfolder = _split(name)
     bar = _NoBar if patterns == _SMALL_FILES else None
-    try:
+    patterns = [posixpath.join(subfolder, pattern) for pattern in patterns]
+    with _asking_the_hub(name):
         return Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns, tqdm_class=bar))
-    except (OSError, hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
-        cause = str(error).strip().splitlines()[0]
+
+
+@contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The errors of the Hub's HTTP clients have no other base in common.
         raise UserError(
-            f"{repo_id} is not a folder here, and the Hub did not supply it ({cause}). Check the name, the revision "
-            "and the network; a private or gated repository needs HF_TOKEN."
+            f"{name} is not a folder here, and the Hub did not supply it ({explain(error).splitlines()[0]}). "
+            "Check the name, the revision and the network; a private or gated repository needs HF_TOKEN."
         ) from error
 
 

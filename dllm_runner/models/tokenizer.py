@@ -130,7 +130,7 @@ def read_chat_template(source: Source) -> str | None:
 
 def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_template: str | None) -> Tokenizer:
     if not has_tokenizer(source):
-        raise UserError(f"{source.name} has no tokenizer. Copy the tokenizer's files there from the base model.")
+        raise source.missing("has no tokenizer. Copy the tokenizer's files there from the base model.")
     try:
         specials = _by_role(source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json"))
         if family.read_architecture or (source.has("tokenizer.json") and "mask" in specials):

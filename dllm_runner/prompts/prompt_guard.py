@@ -1,12 +1,13 @@
 """Whether a task, a model and the chat template fit together."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from lm_eval.api.task import Task
 
+from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import Options
@@ -67,6 +68,33 @@ def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint
         yield f"{name}: it is made for base models. For {model}, use {instruct} with --apply-chat-template."
     elif kind == "chat" and not _INFILLING.match(name) and task.OUTPUT_TYPE != "loglikelihood_rolling":
         yield f"{model} looks like a chat model, and the chat template is off. Pass --apply-chat-template."
+
+
+def request_warnings(name: str, requests: Sequence[Request], chat: bool, checkpoint: Checkpoint) -> Iterator[str]:
+    """Warnings of where a task's requests depart from how the model was trained and measured."""
+    family, kind = checkpoint.family, _kind_of(checkpoint)
+    generations = [request for request in requests if isinstance(request, Generation)]
+    is_chat = kind == "chat" or (chat and kind != "base")
+    if is_chat and family.chat_temperature and any(not request.sampling.temperature for request in generations):
+        yield (
+            f"At temperature 0, {family.name} chat models can lose many points. "
+            f"Pass --temperature {family.chat_temperature}, as their authors do."
+        )
+    for benchmark, form in family.generative_forms.items():
+        if is_chat and not generations and f"{name}_".startswith(f"{benchmark}_"):
+            yield (
+                f"The published {benchmark} scores of {family.name} chat models come from generated answers, and this "
+                f"run ranks the choices by likelihood. To compare with them, use {form}."
+            )
+    trained = family.trained_length
+    if trained and (longest := max((request.length for request in requests), default=0)) > trained:
+        canvas = max((request.sampling.max_new_tokens for request in generations), default=0)
+        what = f"a prompt and its canvas of {canvas:,} masks" if canvas else "a prompt and its answer"
+        remedy = "Lower --max-new-tokens" if canvas > trained / 2 else f"Use fewer shots, or --max-length {trained}"
+        yield (
+            f"{name}: {what} take up to {longest:,} tokens, past the length of {trained:,} that {family.name} models "
+            f"were trained on, so they may do poorly. {remedy}."
+        )
 
 
 def system_instruction_warnings(instruction: str | None, tasks: Iterable[SelectedTask]) -> Iterator[str]:

@@ -96,6 +96,55 @@ def test_resized_embeddings(tmp_path, family, kind):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("size", [505, 520])
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_modules": ["embed_tokens"]}, {"target_modules": ["lm_head"]}, {"modules_to_save": ["embed_tokens"]}],
+)
+def test_a_resize_that_was_not_saved_is_named(tmp_path, size, settings):
+    base = reference("dream")
+    base.resize_token_embeddings(size, mean_resizing=False)
+    trained(base, **settings).save_pretrained(tmp_path, save_embedding_layers=False)
+
+    with pytest.raises(UserError, match=r"resized.*save_embedding_layers"):
+        tiny.load(tiny.model("dream"), str(tmp_path))
+
+
+def test_trained_tokens_past_the_bases_vocabulary_are_named(tmp_path):
+    rows = {"base_model.model.model.transformer.wte.token_adapter.trainable_tokens_delta": torch.ones(1, 96)}
+    adaptor = edited("llada", tmp_path, lambda weights: weights | rows, trainable_token_indices=[512])
+    with pytest.raises(UserError, match=r"token 512.*resized"):
+        tiny.load(tiny.model("llada"), adaptor)
+
+
+@pytest.mark.parametrize(
+    ("plain", "wrapped"),
+    [
+        ("base_model.", "_orig_mod.base_model."),
+        ("base_model.", "_orig_mod.module.base_model."),
+        ("base_model.", "module._orig_mod.base_model."),
+        ("base_model.model.", "base_model.model._orig_mod."),
+        ("blocks.1.", "blocks.1._orig_mod._checkpoint_wrapped_module."),
+    ],
+)
+def test_an_adaptor_saved_under_compile_or_another_wrapper_is_the_same_adaptor(tmp_path, plain, wrapped):
+    def rename(weights):
+        assert any(plain in name for name in weights)
+        return {name.replace(plain, wrapped): tensor for name, tensor in weights.items()}
+
+    _, found = tiny.load.__wrapped__(tiny.model("llada"), edited("llada", tmp_path, rename))
+    _, expected = tiny.load(tiny.model("llada"), tiny.adaptor("llada"))
+    assert torch.equal(tiny.logits(found, IDS), tiny.logits(expected, IDS))
+
+
+@pytest.mark.parametrize(("zeroed", "warnings"), [("lora_B", 1), ("blocks.0.q_proj.lora_B", 0)])
+def test_an_adaptor_that_changes_nothing_gets_a_warning(tmp_path, zeroed, warnings):
+    adaptor = edited("llada", tmp_path, lambda saved: {name: saved[name] * (zeroed not in name) for name in saved})
+    checkpoint = open_checkpoint(Options(model=tiny.model("llada"), adaptor=adaptor))
+    assert ["changes nothing" in warning for warning in checkpoint.warnings] == [True] * warnings
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_pissa_on_a_tied_head_is_refused(tmp_path):
     trained(reference("bert"), init_lora_weights="pissa", target_modules=["decoder"]).save_pretrained(tmp_path)
 
@@ -132,6 +181,7 @@ def test_ff_out_names_both_the_head_and_the_down_projections(tmp_path):
         (None, {"peft_type": "IA3"}, "peft_type to 'IA3'"),
         (None, {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         (None, {"init_lora_weights": "loftq"}, "loftq"),
+        (None, {"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*randomised SVD"),
         (None, {"r": 8}, r"calls for \[8, 96\]"),
         (None, {"use_dora": True}, "has nothing for .*magnitude"),
         (lambda weights: dict(list(weights.items())[1:]), {}, "has nothing for .*lora_A"),

@@ -1,10 +1,13 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from dllm_runner.engine.engine import Engine
+from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.errors import UserError
 from dllm_runner.families import FAMILIES
 from dllm_runner.models.checkpoint import open_checkpoint
@@ -103,6 +106,23 @@ def test_packed_layers_compute_the_same():
     assert torch.equal(network[0].weight, weight)
 
 
+@pytest.mark.parametrize("operator", ["_reorder_linear_weight", "_linear_pointwise"])
+@pytest.mark.parametrize("fault", ["missing", "other arguments", "other result"])
+def test_a_torch_without_the_private_operators_is_only_slower(monkeypatch, operator, fault):
+    operators = {
+        name: getattr(torch.ops.mkldnn, name, None) for name in ("_reorder_linear_weight", "_linear_pointwise")
+    }
+    del operators[operator]
+    if fault != "missing":
+        operators[operator] = (lambda: None) if fault == "other arguments" else (lambda *_: torch.zeros(16))
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**operators))
+    network, inputs = torch.nn.Sequential(torch.nn.Linear(256, 300)), torch.randn(7, 256)
+    expected = network(inputs)
+
+    pack_linear_layers(network)
+    assert torch.equal(network(inputs), expected)
+
+
 @pytest.mark.parametrize("name", HUB_FILES)
 def test_published_configs_give_the_published_weights(shared, name):
     folder = shared / "hub-files" / name
@@ -148,6 +168,38 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, family, changes, 
 def test_the_configs_eos_ends_a_reply_beside_the_tokenizers(tmp_path):
     checkpoint = open_checkpoint(Options(model=copy_with_config("llada", tmp_path, eos_token_id=[7, 9])))
     assert set(checkpoint.conventions(512).eos_ids) == {7, 9, *checkpoint.special("eos")}
+
+
+def test_diffucoders_padding_ends_a_reply_and_outdates_only_its_own_answers(tmp_path):
+    folder = copy_with_config("dream", tmp_path)
+    plain = open_checkpoint(Options(model=folder))
+    pad = max(plain.tokenizer.known_ids) + 1
+    (tmp_path / "added_tokens.json").write_text(
+        json.dumps(plain.source.read_json("added_tokens.json") | {"<|dlm_pad|>": pad})
+    )
+    padded = open_checkpoint(Options(model=folder))
+
+    reader = ReplyReader(padded.tokenizer, padded.conventions(pad + 1).end_ids, padded.family.end_of_turn, ())
+    assert reader.read([*padded.tokenizer.encode("12"), pad, *padded.tokenizer.encode("34")]) == ("12", "end")
+
+
+def with_large_activations(dtype, scale):
+    checkpoint, denoiser = tiny.load.__wrapped__(tiny.model("dream"), dtype=dtype)
+    for name in ("up_proj", "down_proj"):
+        denoiser.network.get_parameter(f"model.layers.0.mlp.{name}.weight").mul_(scale)
+    return checkpoint, denoiser
+
+
+def test_float16_survives_activations_whose_squares_overflow():
+    half, full = (tiny.logits(with_large_activations(dtype, 50)[1], range(20)) for dtype in ("float16", "float32"))
+    torch.testing.assert_close(half, full, atol=0.2, rtol=0)
+
+
+def test_an_overflow_inside_a_float16_network_is_refused():
+    checkpoint, denoiser = with_large_activations("float16", 5000)
+    request = tiny.likelihood(tiny.cases("likelihood", "dream", False)[0], mc_num=4)
+    with pytest.raises(UserError, match=r"in float16.*float32"):
+        tiny.answers(Engine.for_checkpoint(denoiser, checkpoint, None), [request])
 
 
 def test_a_saved_head_is_used_though_the_config_ties_it(tmp_path):

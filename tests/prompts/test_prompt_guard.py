@@ -1,16 +1,20 @@
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
+from dllm_runner.diffusion.likelihood import Span
+from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.engine.requests import Generation, Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
-from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.prompts.prompt_guard import guarded_renderer, request_warnings
 from dllm_runner.run.plan import make_plan
 from tests import tiny
 
@@ -71,6 +75,41 @@ def test_what_a_chat_trainer_saved_counts_as_a_chat_model(warnings_of, tmp_path)
     assert "looks like a chat model" in warnings_of(base, "gsm8k", adaptor=adaptor)[0]
     (base / "training_args.bin").touch()
     assert "looks like a chat model" in warnings_of(base, "gsm8k")[0]
+
+
+def generation(prompt=10, canvas=32, temperature=0.0):
+    sampling = Sampling(max_new_tokens=canvas, steps=canvas, block_length=canvas, temperature=temperature)
+    return Generation(prompt=(1,) * prompt, sampling=sampling)
+
+
+def likelihood(prompt=10):
+    return Likelihood(spans=(Span((1,) * prompt, (2,), ()),), mc_num=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "task", "asked", "expected"),
+    [
+        ("dream", "x-Instruct", "gsm8k", generation(), "--temperature 0.1"),
+        ("dream", "x-Instruct", "gsm8k", generation(temperature=0.1), None),
+        ("dream", "x-Base", "gsm8k", generation(), None),
+        ("llada", "x-Instruct", "gsm8k", generation(), None),
+        ("llada", "x-Instruct", "mmlu_virology", likelihood(), "use mmlu_letter"),
+        ("llada", "LLaDA-1.5", "hellaswag", likelihood(), "use hellaswag_letter"),
+        ("llada", "x-Instruct", "gpqa_main_n_shot", likelihood(), "use gpqa_diamond_generative"),
+        ("dream", "x-Instruct", "gpqa_main_n_shot", likelihood(), None),
+        ("llada", "x-Instruct", "mmlu_virology_letter", generation(), None),
+        ("llada", "x-Base", "mmlu_virology", likelihood(), None),
+        ("dream", "x-Base", "aime24", generation(canvas=32768), "Lower --max-new-tokens"),
+        ("dream", "x-Base", "bbh", generation(prompt=2016), None),
+        ("dream", "x-Base", "bbh", generation(prompt=2017), "2,049 tokens"),
+        ("dream", "x-Base", "race", likelihood(prompt=3000), "--max-length 2048"),
+    ],
+)
+def test_requests_that_depart_from_the_authors_get_a_warning(family, name, task, asked, expected):
+    checkpoint, _ = tiny.load(tiny.model(family))
+    checkpoint = replace(checkpoint, source=replace(checkpoint.source, name=name))
+    warnings = request_warnings(task, [asked], False, checkpoint)
+    assert [expected in warning for warning in warnings] == ([True] if expected else [])
 
 
 def test_one_system_instruction_for_several_tasks_gets_a_warning(warnings_of):

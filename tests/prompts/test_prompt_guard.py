@@ -40,6 +40,7 @@ def warnings_of(bubblewrap, data_dir):
     def plan(model, tasks, **options):
         log = RunLog([], fail_on_error=True)
         options |= {"data_dir": data_dir, "allow_code_execution": True, "max_new_tokens": 8, "limit": 1}
+        options["num_fewshot"] = 0  # The small sets test on their training rows, which draws a warning of its own.
         make_plan(Options(model=model, tasks=tasks, **options), log, threading.Event())
         return [warning for warning in log.warnings if "cut from the left" not in warning]
 

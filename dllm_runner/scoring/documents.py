@@ -1,5 +1,6 @@
 """A task's chosen documents with their requests, as prompts/ makes them and scorers take them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -49,7 +50,11 @@ class PreparedTask:
 
     @property
     def reported_settings(self) -> dict[str, Any]:
-        return self.settings | {
+        settings = dict(self.settings)
+        if settings.get("steps"):  # Every block gets the same number, so the total is rounded up.
+            blocks = math.ceil(settings["max_new_tokens"] / settings["block_length"])
+            settings["steps"] = blocks * math.ceil(settings["steps"] / blocks)
+        return settings | {
             "limit": self.options.limit,
             "max_samples": self.options.max_samples,
             "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,

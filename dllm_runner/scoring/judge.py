@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 from urllib.parse import urlsplit
 
 import requests
@@ -18,12 +18,16 @@ from requests.adapters import HTTPAdapter
 from urllib3 import BaseHTTPResponse, Retry
 
 from dllm_runner.errors import Stopped, UserError
+from dllm_runner.scoring.reading import without_thinking
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 MISSING_VERDICT = "missing"
 SAVED_VERDICTS = "judgements.jsonl"
 
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)}
+# No later request would fare better: the key, the credit or the model is gone. A 429 has had its retries by then.
+_LASTING = re.compile(r"HTTP (?:40[124]|429|403(?!.*(?:moderation|flagged))|400.*(?:quota|credit|billing|API key))")
+_MOST_FAILURES_IN_A_ROW = 16
 _LONGEST_PAUSE = 120.0
 _REMINDER = "Reply with only that last line."
 
@@ -47,6 +51,10 @@ class _NoReply(Exception):
     pass
 
 
+class _Refusal(Exception):
+    """The judge's own words for why it will not answer."""
+
+
 class Judge:
     """Threads may share one. With `saved`, no question is paid for twice, even across runs."""
 
@@ -63,12 +71,16 @@ class Judge:
         self._endpoint, self._saved = endpoint, saved
         self._stopped = threading.Event()
         self._lock = threading.Lock()
+        self._failure: str | None = None
+        self._failures_in_a_row = 0
         self._temperature = {"temperature": 0}
 
     def check(self) -> None:
         """Refuses an endpoint that does not answer, before any GPU time depends on it."""
         try:
             self._complete([{"role": "user", "content": "Reply with the word OK."}], attempts=3)
+        except _Refusal:  # It is an answer.
+            return
         except _NoReply as error:
             raise UserError(
                 f"The judge does not answer: {error}. Check judge_url, judge_model and the key in the "
@@ -119,28 +131,55 @@ class Judge:
                 return Judgement(verdict, reply)
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": _REMINDER}]
             second_reply = self._complete(messages, self._endpoint.attempts)
+        except _Refusal as refusal:
+            return Judgement(None, f"The judge refused: {refusal}")
         except _NoReply as error:
+            self._failures_in_a_row += 1
+            if _LASTING.match(str(error)) or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                self._give_up(str(error))
             return Judgement(None, f"The judge did not answer: {error}.")
         verdict = read_verdict(second_reply, verdicts)
         replies = f"{reply}\n\n{second_reply}"
         return Judgement(verdict, replies if verdict else f"The judge gave no readable verdict: {replies}")
 
+    def _give_up(self, problem: str) -> NoReturn:
+        """The mean of the few replies that were judged until now would pass for the task's score."""
+        self._failure = self._failure or (
+            f"The judge stopped answering: {problem}. Check its server, its quota and the key in {KEY_VARIABLE}, and "
+            "run the same command again. It asks only for the missing verdicts."
+        )
+        self._stopped.set()
+        raise UserError(self._failure)
+
     def _complete(self, messages: list[dict[str, str]], attempts: int) -> str:
         for _ in range(2):  # Once more after trouble that only the body shows.
             response = self._post(messages, attempts)
-            with suppress(ValueError, LookupError, TypeError):
-                content = response.json()["choices"][0]["message"]["content"]
-                return self._without_key(content) if isinstance(content, str) else ""  # A refusal has none.
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                text, refusal = _text_and_refusal(response.json()["choices"][0])
+                self._failures_in_a_row = 0
+                if refusal:
+                    raise _Refusal(self._without_key(refusal))
+                return self._without_key(text)
             if response.status_code == 400 and "temperature" in response.text:
                 self._temperature = {}  # Reasoning models refuse any but their own.
             elif not response.ok:
                 break
-        raise _NoReply(f"HTTP {response.status_code}, {self._without_key(response.text)[:300].strip()!r}")
+        raise self._no_reply(response.status_code, response.text)
+
+    def _no_reply(self, status: int, body: str) -> _NoReply:
+        return _NoReply(f"HTTP {status}, {self._without_key(body)[:300].strip()!r}")
 
     def _post(self, messages: list[dict[str, str]], attempts: int) -> requests.Response:
-        endpoint, pause = self._endpoint, self._pause
+        endpoint, pause, no_reply = self._endpoint, self._pause, self._no_reply
 
         class StoppableRetry(Retry):
+            def increment(self, *args: Any, **kwargs: Any) -> Self:
+                if (response := kwargs.get("response")) and response.status == 429:
+                    body = response.read(decode_content=True).decode(errors="replace")
+                    if "insufficient_quota" in body or not self.total:  # Waiting brings no credit.
+                        raise no_reply(response.status, body)
+                return super().increment(*args, **kwargs)
+
             def sleep(self, response: BaseHTTPResponse | None = None) -> None:
                 header = response.headers.get("Retry-After", "0") if response else "0"
                 asked = self.parse_retry_after(header.partition(".")[0])  # Some servers send a fraction.
@@ -166,7 +205,7 @@ class Judge:
 
     def _pause(self, seconds: float) -> None:
         if self._stopped.wait(seconds):
-            raise Stopped
+            raise UserError(self._failure) if self._failure else Stopped
 
     def _without_key(self, text: str) -> str:
         """Servers quote a key that they refuse, whole or with its middle starred out."""
@@ -176,9 +215,20 @@ class Judge:
         return re.sub(rf"{re.escape(key)}|{re.escape(key[:3])}[\w-]*\*{{3,}}[\w-]*", "[key]", text)
 
 
+def _text_and_refusal(choice: dict[str, Any]) -> tuple[str, str]:
+    """Content is text, or a list of parts, some of which may be thinking."""
+    message = choice["message"]
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    text = "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+    refusal = "".join(part.get("refusal") or "" for part in (message, *parts))
+    return text, refusal or ("its content filter" if choice.get("finish_reason") == "content_filter" else "")
+
+
 def read_verdict(reply: str, verdicts: Collection[str]) -> str | None:
     """The verdict after the last `Verdict:`, or the reply itself when it is only a verdict. Never a guess."""
-    *before, last = re.split(r"verdict[\"'*\s]*:", reply.rpartition("</think>")[2], flags=re.IGNORECASE)
+    *before, last = re.split(r"verdict[\"'*\s]*:", without_thinking(reply), flags=re.IGNORECASE)
     stated = last.strip(" \n\r*`\"'").split("\n")[0] if before else last
     word = stated.strip(" \n\r\t*`\"'.![]{}").casefold()
     return next((verdict for verdict in verdicts if verdict.casefold() == word), None)

@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 
 from dllm_runner.errors import Stopped, UserError
@@ -5,6 +8,7 @@ from dllm_runner.scoring.judge import Endpoint, Judge, read_verdict
 
 KEY = "sk-made-up-for-this-test"
 VERDICTS = ["correct", "incorrect"]
+PARTS = [{"type": "text", "text": "Verdict: "}, {"type": "text", "text": "incorrect"}]
 
 
 def judge_of(server, saved=None, **changes):
@@ -88,7 +92,40 @@ def test_a_refused_key_is_reported_without_the_key(judge_server, quoted):
     judge = judge_of(judge_server)
     with pytest.raises(UserError, match=r"HTTP 401, 'Incorrect API key: \[key\]\.'.*JUDGE_API_KEY"):
         judge.check()
-    assert "made" not in judge.judge("?", VERDICTS).explanation + repr(vars(judge))
+    with pytest.raises(UserError) as error:
+        judge.judge("?", VERDICTS)
+    assert "made" not in str(error.value) + repr(vars(judge))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "requests"),
+    [
+        ((401, "", {}), 1),
+        ((429, '{"error": {"code": "insufficient_quota"}}', {}), 1),
+        ((429, "Daily limit", {}), 3),
+        ((400, "Your credit balance is too low", {}), 1),
+        ((503, "", {}), 16 * 3),
+    ],
+)
+def test_a_judge_that_is_gone_is_asked_no_more(judge_server, trouble, requests):
+    judge, judge_server.rule = judge_of(judge_server), lambda _: trouble
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"stopped answering: HTTP {trouble[0]}, .{re.escape(trouble[1])}"):
+            [judge.judge(f"Question {number}", VERDICTS) for number in range(20)]
+    assert len(judge_server.requests) == requests
+
+
+@pytest.mark.parametrize(
+    ("message", "verdict", "explanation"),
+    [
+        ({"content": [{"type": "thinking", "text": "Verdict: correct"}, *PARTS]}, "incorrect", "Verdict: incorrect"),
+        ({"content": None, "refusal": "I cannot."}, None, "The judge refused: I cannot."),
+        ({"content": [{"type": "refusal", "refusal": "I cannot."}]}, None, "The judge refused: I cannot."),
+    ],
+)
+def test_parts_and_refusals_are_read(judge_server, message, verdict, explanation):
+    judge_server.script = [(200, json.dumps({"choices": [{"message": message}]}), {})]
+    assert judge_of(judge_server).judge("?", VERDICTS) == (verdict, explanation)
 
 
 def test_a_bad_address_or_key_is_refused(judge_server):

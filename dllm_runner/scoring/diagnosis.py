@@ -6,6 +6,7 @@ from typing import Any
 
 from dllm_runner.scoring.filters import SANITIZED, TOLERANT
 from dllm_runner.scoring.judge import MISSING_VERDICT
+from dllm_runner.scoring.reading import without_thinking
 
 _NOTHING = ([""], [None], ["[invalid]"])
 _FIRST_LOOK = 20  # Replies.
@@ -21,6 +22,10 @@ _ADVICE = {
         "model the form."
     ),
 }
+_STILL_THINKING = (
+    "end before their thinking does. Pass --think-end-token with the text that ends it, so that no stop string cuts "
+    "it short, or a larger --max-new-tokens."
+)
 
 
 class Diagnosis:
@@ -41,20 +46,26 @@ class Diagnosis:
         extracts = [values if isinstance(values, list) else [values] for values in extracted]
         for index, (reply, reason) in enumerate(zip(sample["replies"], sample["finish_reasons"], strict=True)):
             if isinstance(reply, str):
+                text = without_thinking(reply).strip()
                 found_nothing = any(values[index : index + 1] in _NOTHING for values in extracts)
                 self._counts["replies"] += 1
                 self._counts["empty"] += not reply.strip()
                 self._counts["cut_off"] += reason == "length" and not self._is_finished(reply)
-                self._counts["unextractable"] += bool(reply.strip()) and found_nothing
+                self._counts["unextractable"] += bool(text) and found_nothing
+                self._counts["thinking"] += bool(reply.strip()) and not text
         if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])):
             reason = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
             advice = "some judgements failed, and are left out of the score. The same command asks for them again."
-            self._warnings.setdefault("unjudged", f"{advice} The first: {reason}")
+            self.note("unjudged", f"{advice} The first: {reason}")
+
+    def note(self, kind: str, warning: str | None) -> None:
+        if warning:
+            self._warnings.setdefault(kind, warning)
 
     def new_warnings(self, *, finished: bool) -> list[str]:
         replies = self._counts["replies"]
-        for kind, advice in _ADVICE.items():
+        for kind, advice in (_ADVICE | {"thinking": _STILL_THINKING}).items():
             if self._counts[kind] > _COMMON * replies and (finished or replies >= _FIRST_LOOK):
-                self._warnings.setdefault(kind, f"{self._counts[kind]} of the first {replies} replies {advice}")
+                self.note(kind, f"{self._counts[kind]} of the first {replies} replies {advice}")
         new, self._reported = list(self._warnings.values())[self._reported :], len(self._warnings)
         return [f"{self._task_name}: {warning}" for warning in new]

@@ -1,140 +1,178 @@
-"""Reads the final answer of a worked solution through trailing chatter, and compares it with the right one."""
+"""Reads a number or a formula as a reply's final answer, and compares it with the right one through math-verify."""
 
 import re
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+import unicodedata
+from decimal import Decimal
+from typing import Any
 
-_NUMBER = r"(?<![\w.])-?(?:\\?[$€£])?(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
-# Between dollars, what a price never is: `$5 and $6` has a space before its second dollar.
-_FORMULA = r"\$\$(.+?)\$\$|(?<!\\)\$((?:\\.|[^$\\\n])+?)(?<!\s)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]"
-_VALUE = re.compile(rf"{_FORMULA}|({_NUMBER})", re.DOTALL)
-_BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]++|[a-zA-Z](?![a-zA-Z])|[-+*/^_{}()\[\],.\d ])+")
-_FILLER = re.compile(r"(?:[\s:*]|\b(?:about|approximately|therefore|thus|just)\b,?)*")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+from dllm_runner.scoring.reading import find_answer, sentences
 
-_NEXT_QUESTION = re.compile(r"(?:^|(?<=[.!?] ))[ #*]*(?:Q|Question|Problem)(?: ?\d+)?\**:", re.MULTILINE)
-_HASHES = re.compile(r"####(?! *\d[.)] +[A-Z*])")  # Not a numbered Markdown heading.
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed ([^\s$]+)")
-_FINAL_PHRASE = re.compile(r"final answer\**(?: is|:)|<answer>", re.IGNORECASE)
-_PHRASE = re.compile(r"answer (?:is|should be|would be)\b", re.IGNORECASE)
-_LABEL = re.compile(r"\banswer\**:(?=\s*(?:\S+ +){0,3}\S+ *$)", re.IGNORECASE | re.MULTILINE)
-_CORRECTION = re.compile(r"\b(?:wait|actually|correct(?:ion|ed| answer)|mistake|sorry|oops|wrong)\b", re.IGNORECASE)
-_PLEASANTRY = re.compile(
-    r"\b(?:let me know|hope (?:this|that|it)|feel free|thanks|thank you|happy to|anything else)\b", re.IGNORECASE
+_SIGNS = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{MULTIPLICATION SIGN}": r"\times ", "\N{FRACTION SLASH}": "/"}
+    | {"·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "≤": r"\le ", "≥": r"\ge "}
+    | {"\N{UNION}": r"\cup ", "√": r"\sqrt", "∛": r"\sqrt[3]"}
 )
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+_POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_NUMBER = (
+    rf"(?<![A-Za-z\d_.])-?(?:\\?[$€£]-?)?{_DIGITS}(?:e-?\d+|(?: \d+)?/\d+|:\d+)?(?: ?\\?%| (?:{'|'.join(_POWERS)})\b)?"
+)
+# Between dollars, what a price never is: `$5 and $6` has a space before its second dollar.
+_DELIMITED = r"\$\$(.+?)\$\$|(?<!\\)\$((?:\\.|[^$\\\n])+?)(?<!\s)\$(?!\d)|\$ ([^$\n]+) \$|\\\((.+?)\\\)|\\\[(.+?)\\\]"
+_VALUE = re.compile(rf"{_DELIMITED}|(?P<number>{_NUMBER})", re.DOTALL)
+_BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]++|\\[{}]|[a-zA-Z](?![a-zA-Z])|[-+*/^_{}()\[\],.\d ])+")
+_MORE_THAN_A_NUMBER = re.compile(r"\\|\^|\d[a-z]|^[(\[].*,|\d ?[-+*] ?\w|\b[a-z] ?[-+/] ?\w")
+_WORKING = re.compile(r"(?:(?:(?:[-+*/x^()$\d,. ]|\\times)+=|[a-zA-Z] ?=) *+)+")  # `5 + 3 = 8` and `x = 8` claim 8.
+_AND_OR = re.compile(
+    r"\**(?:(?P<choice>(?: [a-z]+)?[,.]? (?:[Oo]r(?: maybe| perhaps)?|Maybe|Perhaps))|,? and|[,;]|) \**"
+)
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:for|in|after|over|on|during|within|per|from|with|if|when|all|each|every|the|not|than|(?:to|after) [a-z]+)"
+    r"(?: (?:the|his|her|their|its|a|all|those|these|next|first))* [*]*\Z",
+    re.IGNORECASE,
+)
+_QUANTITY = re.compile(
+    rf"(-?) ?(?:\\?[$€£])? ?(-?{_DIGITS}(?:e-?\d{{1,3}})?)(?::00)?(?: ?({'|'.join(_POWERS)}))?"
+    r"(?: +(?!(?:pi|sqrt|squared|cubed|factorial|or|thirds?|halves)\b)[^\W\d]{2}[^\d\\+=]*)?\.?"
+)
+_WORD = re.compile(r"(?<![^\s*])[^\s*]")
+_LONGEST_LIST = 60  # Characters, in a sentence that announces no answer.
 _SECONDS_TO_COMPARE = 5
 
 
-class _Claim(NamedTuple):
-    position: int
-    value: str
-
-
 def final_answer(reply: str) -> str:
-    """The answer as LaTeX or a number; empty when there is none. The right answer has no say in what is read."""
-    text = reply.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").strip()
-    starts = [match.start() for match in _NEXT_QUESTION.finditer(text) if match.start()]
-    text = text[: starts[0]] if starts else text
-
-    stated = sorted([*_claims(text, _HASHES), *_claims(text, _FINAL_PHRASE)])
-    boxes = list(_boxes(text))
-    if stated:
-        return _settled(text, sorted([*stated, *(c for c in _claims(text, _PHRASE) if c > stated[0])]))
-    if boxes:  # The last, as in MATH itself: steps on the way are boxed too.
-        return boxes[-1].value
-    for marker in (_PHRASE, _LABEL):
-        if claims := list(_claims(text, marker)):
-            return _settled(text, claims)
-    first_line = text.partition("\n")[0]
-    if _BARE_FORMULA.fullmatch(first_line) and not re.search(r" [-+*/] ", first_line):
-        return _leading_value(first_line) or _last_value(text)  # A prompt that ends in "Answer:" gets just that.
-    return _last_value(text)
+    """The answer as LaTeX or a number; empty when there is none."""
+    return find_answer(_as_latex(reply), _leading_values, _unannounced_value)
 
 
-def last_box(solution: str) -> str:
-    """The answer of a MATH reference solution."""
-    return max(_boxes(solution), default=_Claim(0, "")).value
+def is_maths(answer: str) -> bool:
+    """Whether an answer is a number or a formula. A code such as 007 is neither."""
+    text = _as_latex(answer).strip()
+    is_formula = _BARE_FORMULA.fullmatch(text) and re.search(r"[\\^]", text)
+    return bool((_VALUE.fullmatch(text) or is_formula) and not re.match(r"0\d", text))
 
 
 def is_equivalent(answer: str, right_answer: str) -> bool:
-    import math_verify  # Loads sympy, which takes a second.
-
     if not answer:
         return False
-    if answer.replace(" ", "") == right_answer.replace(" ", ""):
+    (given, given_percent), (right, right_percent) = _plain(answer), _plain(right_answer)
+    if _same_value(given, right):
         return True
-    # Its time limits are signals, which only the main thread may set.
-    seconds = _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
-    right, given = (
-        math_verify.parse(rf"$\boxed{{{_plain(value)}}}$", parsing_timeout=seconds) for value in (right_answer, answer)
-    )
-    return math_verify.verify(right, given, timeout_seconds=seconds)
+    if given_percent == right_percent:
+        return False
+    # 45% answers both "what percentage" and "what share".
+    return _same_value(rf"({given})/100", right) if given_percent else _same_value(given, rf"({right})/100")
 
 
-def _plain(value: str) -> str:
-    """A number without its currency and thousands separators."""
-    return re.sub(r"[\\$€£,{}!]", "", value) if re.fullmatch(_NUMBER, value) else value
+def _as_latex(text: str) -> str:
+    text = re.sub(r"[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0]}}}", text)
+    text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
+    text = re.sub(r"(?<=[√∛]) ?(?:\(([^()]{1,80})\)|(\d+(?:\.\d+)?|[a-z]))", r"{\1\2}", text)
+    text = re.sub(r"(?<![\\a-z])sqrt\(([^()]{1,80})\)", r"\\sqrt{\1}", text)
+    return unicodedata.normalize("NFKC", text).translate(_SIGNS)
 
 
-def _settled(text: str, claims: list[_Claim]) -> str:
-    """The first claim, unless the reply corrects itself. Later ones are echoes, often cut off, or afterthoughts."""
-    settled = claims[0]
-    for claim in claims[1:]:
-        if _CORRECTION.search(text, settled.position, claim.position):
-            settled = claim
-    return settled.value
+def _leading_values(statement: str) -> str:
+    return _values_and_rest(statement)[0]
 
 
-def _boxes(text: str) -> Iterator[_Claim]:
-    for box in _BOX.finditer(text):
-        if box[1]:
-            yield _Claim(box.end(), box[1].rstrip("."))
-            continue
-        depth = 0
-        for brace in re.finditer(r"\\.|[{}]", text[box.end() :]):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                if value := text[box.end() + 1 : box.end() + brace.start()].strip():
-                    yield _Claim(box.end(), value)
-                break
+def _values_and_rest(statement: str) -> tuple[str, str]:
+    """The value that opens a statement. "3 and 11" and "4 or 6" are lists, but "18 and 3 are left" is not."""
+    first, after_first = _leading_value(statement.lstrip("*_` "))
+    values, rest, is_choice = [first], after_first, False
+    while first and (joint := _AND_OR.match(rest)) and (following := _leading_value(rest[joint.end() :]))[0]:
+        values.append(following[0])
+        rest, is_choice = following[1], is_choice or bool(joint["choice"])
+    if is_choice or not re.search(r"\w \w|=", rest):
+        return ", ".join(dict.fromkeys(values)), rest
+    return first, after_first
 
 
-def _claims(text: str, marker: re.Pattern[str]) -> Iterator[_Claim]:
-    """The values that directly follow a marker."""
-    for match in marker.finditer(text):
-        filler = _FILLER.match(text, match.end())
-        start = filler.end() if filler else match.end()
-        if value := _leading_value(text[start:]):
-            yield _Claim(start, value)
+def _leading_value(text: str) -> tuple[str, str]:
+    """The value, and the text after it."""
+    if (value := _VALUE.match(text)) and not value["number"]:
+        return _text_of(value), text[value.end() :]
+    if working := _WORKING.match(text):
+        return _leading_value(text[working.end() :].lstrip("*"))
+    formula = bare[0].rstrip(" ,.*") if (bare := _BARE_FORMULA.match(text)) else ""
+    is_balanced = sum(map(formula.count, "([{")) == sum(map(formula.count, ")]}"))
+    if _MORE_THAN_A_NUMBER.search(formula) and is_balanced and not (value and value.end() >= len(formula)):
+        return formula, text[len(formula) :]
+    return (value[0], text[value.end() :]) if value else ("", text)
 
 
-def _leading_value(text: str) -> str:
-    if _BOX.match(text):
-        return next((box.value for box in _boxes(text)), "")
-    value = _VALUE.match(text)
-    if value and not value[5]:
-        return last_box(value[0]) or _text_of(value)
-    sentence = _SENTENCE_END.split(text)[0]
-    # `5 + 3 = 8` and `x = 8` claim 8.
-    if worked := re.match(r"(?:(?:[-+*/x\N{MULTIPLICATION SIGN}^()$\d,. ]+=|[a-zA-Z] ?=) *+)+", sentence):
-        return _leading_value(sentence[worked.end() :])
-    bare = _BARE_FORMULA.match(sentence)
-    formula = bare[0].rstrip(" ,.*") if bare else ""
-    is_more_than_a_number = re.search(r"\\|\^|\d[a-z]|^[(\[].*,|\d ?[-+*] ?\w|\d, -?\d", formula)
-    if is_more_than_a_number and formula.count("(") + formula.count("[") == formula.count(")") + formula.count("]"):
-        return formula
-    return _text_of(value) if value else ""
+def _unannounced_value(text: str) -> str:
+    """A first line that is only a value, as after a prompt's "Answer:"; else that of the last sentence with one."""
+    lines = sentences(text)
+    if lines and text.startswith(lines[0]) and _BARE_FORMULA.fullmatch(lines[0]):
+        is_working = re.search(r" [-+*/] |^1\.$", lines[0]) and len(lines) > 1
+        if not is_working and (value := _leading_values(lines[0])):
+            return value
+    return next(filter(None, map(_main_value, reversed(lines))), "")
 
 
-def _last_value(text: str) -> str:
-    """The last number or formula, leaving out closing pleasantries and questions."""
-    for sentence in reversed(_SENTENCE_END.split(text)):
-        values = list(_VALUE.finditer(sentence))
-        if values and not sentence.endswith("?") and not _PLEASANTRY.search(sentence):
-            return _text_of(values[-1]).rpartition("=")[2].strip()
-    return ""
+def _main_value(sentence: str) -> str:
+    """The value in bold, else the last that is no circumstance such as "in 3 weeks", else the last."""
+    values = [value for value in _VALUE.finditer(sentence) if not sentence.endswith("not ", 0, value.start())]
+    bold = [value for value in values if sentence.count("**", 0, value.start()) % 2]
+    stated = [
+        value
+        for value in bold or values
+        if "=" in value[0] or not _CIRCUMSTANCE.search(sentence[max(0, value.start() - 30) : value.start()])
+    ]
+    if not (candidates := stated or bold or values):
+        return ""
+    last = candidates[-1]
+    # It may be the end of a formula or of a list, which is then read from its start.
+    for word in _WORD.finditer(sentence, max(0, last.start() - _LONGEST_LIST), last.start()):
+        value, rest = _values_and_rest(sentence[word.start() :])
+        if value and len(sentence) - len(rest) >= last.end() and not re.fullmatch(r"\d+-\d+", value):  # A range.
+            return value
+    return _leading_values(sentence[last.start() :]).rpartition("=")[2].strip()
 
 
 def _text_of(value: re.Match[str]) -> str:
     return next(group for group in value.groups() if group).strip()
+
+
+def _plain(value: str) -> tuple[str, bool]:
+    """A value without its percent sign, and whether it had one. A number also loses its currency and its unit."""
+    value, percent_signs = re.subn(r" ?\\?%| percent\b", "", _as_latex(value).strip())
+    value = re.sub(r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", value)
+    unstyled = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1", value)
+    if quantity := _QUANTITY.fullmatch(re.sub(r"\\[ ;:]|\\,(?!\d)|~|\*\*", " ", unstyled).strip()):
+        number = Decimal(re.sub(r"[^-\d.e]", "", quantity[2]))
+        number = number.scaleb(_POWERS[quantity[3]]) if quantity[3] else number
+        value = f"{number.copy_negate() if quantity[1] else number:f}"
+    return value, bool(percent_signs)
+
+
+def _same_value(given: str, right: str) -> bool:
+    if given.replace(" ", "") == right.replace(" ", ""):
+        return True
+    if all(re.fullmatch(r"-?\d+(?:\.\d+)?", value) for value in (given, right)):
+        return Decimal(given) == Decimal(right)
+    import math_verify  # Loads sympy, which takes a second.
+
+    # Its time limits are signals, which only the main thread may set.
+    seconds = _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
+    wanted, found = (math_verify.parse(rf"$\boxed{{{value}}}$", parsing_timeout=seconds) for value in (right, given))
+    if wanted and found and getattr(found[0], "is_FiniteSet", False) and getattr(wanted[0], "is_number", False):
+        return all(_agree(wanted, [value], seconds) for value in found[0].args)  # "1/2 or 0.5" is one answer.
+    return _agree(wanted, found, seconds)
+
+
+def _agree(wanted: list[Any], found: list[Any], seconds: int | None) -> bool:
+    """math-verify's tolerance is absolute, so that all tiny numbers are equal. We also hold them to a ratio."""
+    import math_verify
+    import sympy
+
+    if not math_verify.verify(wanted, found, timeout_seconds=seconds):
+        return False
+    right, given = wanted[0], found[0]
+    if not all(isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (right, given)):
+        return True
+    tolerance = 1e-4 if right.has(sympy.Float) or given.has(sympy.Float) else 1e-40
+    right, given = right.doit().evalf(50), given.doit().evalf(50)
+    return bool(abs(right - given).evalf() <= tolerance * abs(right).evalf())

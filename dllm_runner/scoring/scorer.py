@@ -11,6 +11,7 @@ import numpy as np
 from dllm_runner.answers import Answer
 from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.scoring.documents import Document, PreparedTask
+from dllm_runner.scoring.reading import without_thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,8 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
     for instance in instances:
         instance.resps = [lm_eval_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
         instance.filtered_resps = {}
+        if instance.request_type == "generate_until":
+            instance.resps = [without_thinking(reply) for reply in instance.resps]
     for ensemble in filters_of(task):
         ensemble.apply(instances)
 
@@ -65,7 +68,9 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         choices = [instance for instance in instances if instance.args[0] or not first.args[0]]  # Not the baselines.
         likeliest = int(np.argmax([instance.resps[0][0] for instance in choices]))
         sample["extracted"] = dict.fromkeys(first.filtered_resps, likeliest)
-    if details := prepared.scorer.sample_details(document.doc_id, first.doc, replies):
+    texts = (reply for instance in instances for reply in instance.resps)
+    as_scored = [text if isinstance(text, str) else reply for text, reply in zip(texts, replies, strict=True)]
+    if details := prepared.scorer.sample_details(document.doc_id, first.doc, as_scored):
         sample["details"] = details
     return ScoredDocument(document, answers, values, as_json(sample))
 

@@ -11,6 +11,7 @@ from dllm_runner.answers import Cost
 from dllm_runner.lm_eval_internals import aggregate
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.scoring.mismatch import mismatch_warning
 from dllm_runner.scoring.scorer import ScoredDocument
 
 _PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
@@ -67,6 +68,8 @@ class Tally:
         self.diagnosis.add(scored.sample, filter_name)
         if (metric, filter_name) in scored.values:
             self._update_running_score(metric, scored.values[metric, filter_name])
+        if self.complete and self.prepared.generates and self.prepared.task.higher_is_better().get(metric):
+            self.diagnosis.note("mismatch", mismatch_warning([done.sample for done in self.in_order()], self.primary))
 
     def in_order(self) -> list[ScoredDocument]:
         return sorted(self.scored, key=lambda scored: scored.document.doc_id)

@@ -1,8 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import datasets
 import pytest
 
-from dllm_runner.scoring.maths import final_answer, is_equivalent, last_box
+from dllm_runner.scoring.maths import final_answer, is_equivalent
+from dllm_runner.scoring.reading import last_box, without_thinking
+from tests.tiny import read_lines
 
 
 @pytest.mark.parametrize(
@@ -36,14 +39,15 @@ from dllm_runner.scoring.maths import final_answer, is_equivalent, last_box
         ("Thus $x = \\frac{3}{4}$.", "\\frac{3}{4}"),
         (" \\frac{1}{2}\nThat took 3 steps.", "\\frac{1}{2}"),
         ("16 - 7\nThat leaves 9.", "9"),
-        pytest.param("The answer is " + "1 = " * 2000 + "2", "2", id="a long chain"),
+        pytest.param("The answer is " + "1 = " * 100 + "2", "2", id="a long chain"),
+        pytest.param("So " + "1 = " * 2000 + "2", "2", id="a chain longer than any answer"),
         pytest.param("\\alpha \\cdot " * 200 + "makes 2", "2", id="a long formula"),
         ("I do not know.", ""),
         ("", ""),
     ],
 )
 def test_the_final_answer_is_read_through_chatter(reply, answer):
-    assert final_answer(reply) == answer
+    assert final_answer(without_thinking(reply)) == answer
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,65 @@ def test_the_final_answer_is_read_through_chatter(reply, answer):
 )
 def test_equivalence(answer, right, same):
     assert is_equivalent(answer, right) is same
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("12 * 30 = 360\n\n**Final Answer:** Mia earns **$360** for her 30 hours.", "360", "30"),
+        ("### Final Answer\nIt takes **9** boxes to hold the 54 eggs.", "9", "54"),
+        ("So she saves **$48**, and that took 6 weeks.", "48", "6"),
+        ("In 3 weeks he earns $60 from 2 jobs.", "60", "2"),
+        ("The answer is 4 1/3.", "\\frac{13}{3}", "4"),
+        ("#### 5 1/2", "5.5", "5"),
+        ("Each gets 2½ pies.", "2.5", "2"),
+        ("\\boxed{-1 1/2}", "-1.5", "-0.5"),
+        ("9/20 = 0.45, so $\\boxed{45\\%}$", "45", "4500"),
+        ("The answer is 12.5%.", "\\frac{1}{8}", "12"),
+        ("\\boxed{0.5\\%}", "0.5\\%", "50\\%"),
+        ("The answer is 3 and 11.", "11, 3", "3"),
+        ("The answer is 4 or 6.", "4, 6", "4"),
+        ("The answer is 4 cats or maybe 6 cats, I think.", "4, 6", "4"),
+        ("The answer is $x = 1$ or $x = -2$.", "1, -2", "1"),
+        ("So x = 1 or x = -2.", "1, -2", "-2"),
+        ("It could be 1, 2 or 3.", "1, 2, 3", "3"),
+        ("The roots are $\\boxed{3}$ and $\\boxed{11}$.", "3, 11", "11"),
+        ("The answer is 1/2 or 0.5.", "\\frac12", "1"),
+        ("The answer is 18 and 3 are left.", "18", "18, 3"),
+        ("We get $\\boxed{42}$.\nRemember to use \\boxed for the result.", "42", "f"),
+        ("We get \\boxed{42}. Put it in \\boxed{} or \\boxed{your answer}.", "42", "0"),
+        ("\\boxed{\\frac{1}{2^{69}}}", "2^{-69}", "\\frac{1}{2^{70}}"),
+        ("\\boxed{0.0000002}", "2 \\times 10^{-7}", "10^{-7}"),
+        ("\\boxed{0.333333}", "\\frac13", "0.33"),
+        ("The answer is 5√2.", "5\\sqrt{2}", "5"),
+        ("The area is 9π.", "9\\pi", "9"),
+        ("The answer is x² + 1.", "1 + x^2", "1"),
+        ("The answer is 3 \N{MULTIPLICATION SIGN} 10⁴.", "30000", "3"),
+        ("The answer is 1.5 million.", "1500000", "1.5"),
+        ("\\boxed{20 white hats}", "20", "2"),
+        ("\\boxed{2:00 pm}", "2", "0"),
+        ("<answer>\n1. Add 5.\n2. Double it.\n\\boxed{250}\n</answer>", "250", "1"),
+        ("<answer>\n\\boxed{120\n</answer}", "120", "12"),
+        ("\\boxed{10}</reasoning><answer>It is 8.</answer>", "8", "10"),
+        ("So it is 50.\n</reasoning>\n<answer>\n\\boxed{}\n</answer>", "50", "0"),
+        ("If she kept them, the answer would be 9. She sells 2, so the answer is 7.", "7", "9"),
+    ],
+)
+def test_a_reply_has_its_own_value_and_no_other(reply, right, wrong):
+    answer = final_answer(reply)
+    assert (is_equivalent(answer, right), is_equivalent(answer, wrong)) == (True, False), answer
+
+
+def test_real_replies_to_gsm8k_are_judged_as_they_were_labelled(shared):
+    docs = datasets.load_dataset(str(shared / "datasets/openai/gsm8k"), "main", split="test")
+    right_answers = [answer.rpartition("####")[2] for answer in docs["answer"]]
+    misjudged = [
+        line["doc_id"]
+        for line in read_lines(shared / "real-replies/gsm8k.jsonl")
+        if is_equivalent(final_answer(line["reply"]), right_answers[line["doc_id"]])
+        != line.get("read_correct", line["authors_correct"])
+    ]
+    assert misjudged == [189]  # It has no label of its own, and states the right $34 before an empty box.
 
 
 def test_equivalence_works_off_the_main_thread():

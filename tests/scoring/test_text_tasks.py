@@ -1,12 +1,11 @@
 import functools
 
-import nltk
 import pytest
 import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
-from dllm_runner.errors import UserError
+from dllm_runner.errors import TaskError, UserError
 from dllm_runner.models.loading import Loader
 from dllm_runner.scoring import judged_task
 from dllm_runner.tasks import reversal
@@ -35,12 +34,10 @@ def test_math_has_a_tolerant_metric_beside_its_own(score, shared):
     assert scores(results, "minerva_math_algebra") == expected
 
 
-def test_missing_nltk_data_is_reported_before_the_weights_load(monkeypatch):
-    monkeypatch.delattr(Loader, "load")
-    monkeypatch.setattr(nltk.data, "path", [])
-    monkeypatch.setattr(nltk, "download", lambda *_: False)
-    with pytest.raises(UserError, match=r"nltk\.downloader punkt_tab"):
-        evaluate(tiny.model("llada"), "ifeval")
+def test_a_table_of_questions_has_a_tolerant_metric_beside_its_own(score, tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\n1 + 1?,2\n1 + 2?,3\n")
+    results, _ = score(tmp_path / "sums.csv", numbered("The answer is 2.", "The answer is 3 or 4."))
+    assert scores(results, "sums") == {"exact_match,none": 0, "exact_match,tolerant": 0.5}
 
 
 @pytest.fixture
@@ -78,6 +75,51 @@ def test_a_failed_judgement_is_missing_and_only_it_is_asked_again(judged, judge_
     assert scores(read_run(tmp_path / "again")[0], "open") == {"judge_score,none": 0.5, "judge_missing,none": 0}
     (request,) = judge_server.requests
     assert request["messages"][0]["content"].startswith(f"#0 What is 0 + 1? {samples[0]['replies'][0].rstrip()}")
+
+
+def test_a_judge_that_loses_its_key_fails_the_task(judged, judge_server):
+    judge_server.script, judge_server.rule = ["OK", "Verdict: good"], lambda _: (401, "Expired", {})
+    with pytest.raises(TaskError, match="The judge stopped answering: HTTP 401"):
+        judged(fail_on_error=True)
+
+
+@pytest.fixture
+def rivers(tmp_path):
+    """A task file in which each answer is one of two rivers."""
+    write_lines(tmp_path / "rivers.jsonl", [{"question": f"{n}?", "answer": ["Nile", "Po"][n % 2]} for n in range(4)])
+
+    def write(**changes):
+        config = {"task": "rivers", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rivers.jsonl"}}}
+        config |= {"test_split": "test", "doc_to_text": "question", "doc_to_target": "answer"}
+        (tmp_path / "rivers.yaml").write_text(yaml.safe_dump(config | changes))
+        return tmp_path / "rivers.yaml"
+
+    return write
+
+
+def numbered(*replies):
+    return [{"doc_id": row, "reply": reply} for row, reply in enumerate(replies)]
+
+
+def test_thinking_is_not_scored_but_stays_in_the_samples(score, rivers):
+    replies = ["<think>Po?</think>\nNile", "<think>Po</think>Nile", "The answer is the Nile.", "<think>Po"]
+    results, samples = score(rivers(metadata={"tolerant": "answer"}), numbered(*replies))
+    assert scores(results, "rivers") == {"exact_match,none": 0.25, "exact_match,tolerant": 0.5}
+    assert [sample["replies"][0] for sample in samples] == replies
+
+
+@pytest.mark.parametrize(
+    ("replies", "warning"),
+    [
+        (["Nile river", "Nile", "Po", "Nile"], "is exactly 0, but 1 of its 4 replies contain their target"),
+        (["Nile", "Po river", "Po river", "Nile river"], "3 of its 4 replies match none of its 2 answers"),
+        (["Nile", "Po", "<think>", "<think>"], "2 of the first 4 replies end before their thinking does"),
+        (["Po", "Nile", "Po", "Nile"], None),
+    ],
+)
+def test_a_score_that_measures_form_says_so(score, rivers, replies, warning):
+    warnings = [line for line in score(rivers(), numbered(*replies))[0]["warnings"] if line.startswith("rivers")]
+    assert [warning in line for line in warnings] == ([True] if warning else [])
 
 
 def test_overwrite_discards_the_verdicts_too(judged, judge_server):

@@ -11,4 +11,4 @@ doc_to_text: |-
   {% endfor %}Answer:
 doc_to_target: "{{'ABCDE'[choices.label.index(answerKey)]}}"
 metadata:
-  version: 1.0
+  version: 1.1

@@ -11,4 +11,4 @@ doc_to_text: |-
   Answer:
 doc_to_target: "{{'ABCD'[label | int]}}"
 metadata:
-  version: 1.0
+  version: 1.1

@@ -12,4 +12,4 @@ aggregate_metric_list:
     weight_by_size: true
     filter_list: letter
 metadata:
-  version: 1.0
+  version: 1.1

@@ -1,0 +1,64 @@
+"""Notices a score that measures the form of the replies, and not whether they are right."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dllm_runner.scoring.filters import TOLERANT
+from dllm_runner.scoring.reading import without_thinking
+
+Sample = dict[str, Any]
+
+_MOST_LABELS = 10
+_SUSPICIOUS_SHARE = 0.1
+
+
+def mismatch_warning(samples: Sequence[Sample], key: str) -> str | None:
+    """`key` is the primary metric, such as "exact_match,none", and one for which higher is better."""
+    failed = [sample for sample in samples if sample["metrics"].get(key) == 0]
+    holding = [sample for sample in failed if _holds_target(sample)]
+    if len(failed) == len(samples) and len(holding) >= _SUSPICIOUS_SHARE * len(samples):
+        problem = f"{key} is exactly 0, but {len(holding)} of its {len(samples)} replies contain their target"
+        return _with_example(problem, holding[0], key)
+
+    labels = {_bare(target) for sample in samples for target in _targets(sample)}
+    if key.startswith("exact_match,") and len(labels) <= min(_MOST_LABELS, len(samples) / 2):
+        unmatched = [sample for sample in failed if _bare(_extracted(sample, key)) not in {*labels, "", "invalid"}]
+        if len(unmatched) > len(samples) / 2:
+            problem = f"{len(unmatched)} of its {len(samples)} replies match none of its {len(labels)} answers"
+            return _with_example(problem, unmatched[0], key)
+    return None
+
+
+def _with_example(problem: str, sample: Sample, key: str) -> str:
+    return (
+        f"{problem}, so the score may measure their form. Document {sample['doc_id']} was read as "
+        f"{_extracted(sample, key)[:60]!r}, and its target is {next(_targets(sample), '')[:60]!r}. Try a more "
+        "tolerant metric or task, or show the model the form with --num-fewshot."
+    )
+
+
+def _holds_target(sample: Sample) -> bool:
+    """In so many words, or as the tolerant metric found."""
+    if sample["metrics"].get(f"exact_match,{TOLERANT}"):
+        return True
+    reply = without_thinking(str(sample["replies"][0]))
+    return any(
+        re.search(rf"(?<!\w){re.escape(target)}(?!\w)", reply, re.IGNORECASE if len(target) > 1 else re.NOFLAG)
+        for target in _targets(sample)
+    )
+
+
+def _targets(sample: Sample) -> Iterator[str]:
+    for target in sample["target"] if isinstance(sample["target"], list) else [sample["target"]]:
+        if text := str(target).rpartition("####")[2].strip().strip("()"):
+            yield text
+
+
+def _extracted(sample: Sample, key: str) -> str:
+    value = sample["extracted"].get(key.rpartition(",")[2])
+    return str((value[0] if isinstance(value, list) and value else value) or "")
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\W", "", text).casefold()

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power
 START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
 FIRST_VERSIONS = {"generation": 1, "likelihood": 1}  # What a journal that names none was written with.
 _OPENING = b'{"format_version":'
+_OURS = re.compile(rb'\{"key":"\w+","task":|\{"task":"[^"]*","settings":\{')  # How later lines start.
+_SAMPLE_BYTES = 2**16
 # Each kind of line, by the field that marks it.
 _LINES: dict[str, dict[str, type]] = {
     "answer": {"task": str, "key": str},
@@ -44,11 +48,14 @@ def check_version(version: Any, path: Path) -> None:
 
 
 def is_journal(path: Path) -> bool:
-    """Whether the file starts as ours do, or was torn before it could."""
+    """Whether the file is one of ours, even if its first line is cut short or gone."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return _OPENING.startswith(file.read(len(_OPENING)).rstrip(b"\0"))
+        start = file.read(_SAMPLE_BYTES)
+    first_line = start.partition(b"\n")[0].rstrip(b"\r\0")
+    is_only_line = start.rstrip(b"\r\n\0") == first_line
+    return start.startswith(_OPENING) or (is_only_line and _OPENING.startswith(first_line)) or bool(_OURS.search(start))
 
 
 def read_journal(path: Path) -> Iterator[dict[str, Any]]:
@@ -66,9 +73,16 @@ def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 record = dict(json.loads(line))
                 if number > 1:
                     _check_record(record)
+                elif "format_version" not in record:
+                    raise KeyError
             except (KeyError, TypeError, ValueError):
-                if number > 1 and not file.read(1):
-                    return
+                if number == 1 and any(b'"answer":' in text for text in chain([line], file)):
+                    raise UserError(
+                        f"The first line of {path} is damaged or gone, and only it says which model gave the answers. "
+                        "Put it back from a copy, or run again with --overwrite to start afresh."
+                    ) from None
+                if number == 1 or not file.read(1):
+                    return  # No answer follows, so nothing is lost.
                 raise UserError(
                     f"Line {number} of {path} is damaged. Delete that line to keep the other answers, "
                     "or pass --overwrite to start afresh."

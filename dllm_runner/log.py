@@ -15,7 +15,7 @@ class RunLog:
         self.warnings: list[str] = []
         self.failures: dict[str, str] = {}
         self._listeners, self._fail_on_error = list(listeners), fail_on_error
-        self._first_error: Exception | None = None
+        self.first_error: Exception | None = None
         self._thread = current_thread()
         self._unsent: deque[events.Event] = deque()
 
@@ -42,11 +42,11 @@ class RunLog:
         self.raise_if_asked()
 
     def record_failure(self, task_name: str, error: Exception) -> None:
-        self._first_error = self._first_error or error
+        self.first_error = self.first_error or error
         self.failures[task_name] = explain(error)
         self.emit(events.TaskFailed(task_name, self.failures[task_name]))
 
     def raise_if_asked(self) -> None:
         if self._fail_on_error and self.failures:
             task_name, message = next(iter(self.failures.items()))
-            raise TaskError(f"{task_name} failed: {message}") from self._first_error
+            raise TaskError(f"{task_name} failed: {message}") from self.first_error

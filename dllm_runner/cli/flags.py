@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import Spec, Trait
+from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS
 
 _PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B"}
@@ -83,12 +83,14 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = SPECS) -
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were typed, by name."""
     given = {name: value for name, value in vars(arguments).items() if name in SPECS}
-    # A flag that may be repeated: each occurrence can itself hold several values.
-    return given | {
-        name: [item for word in words for item in SPECS[name].parse(name, word) or ()]
-        for name, words in given.items()
-        if isinstance(words, list)
-    }
+    return given | {name: _joined(name, words) for name, words in given.items() if isinstance(words, list)}
+
+
+def _joined(name: str, words: list[str]) -> list[str] | str:
+    """The values of a flag that may be repeated. Each occurrence can itself hold several."""
+    if SPECS[name].is_off(words[-1]):
+        return OFF
+    return [item for word in words for item in SPECS[name].parse(name, word) or ()]
 
 
 def flag_of(name: str) -> str:

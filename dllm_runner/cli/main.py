@@ -1,6 +1,5 @@
 """The entry point: choose a command, and turn how it ended into an exit status."""
 
-import os
 import pkgutil
 import signal
 import sys
@@ -13,8 +12,10 @@ from dllm_runner.cli.flags import Parser
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.errors import WORDED, Stopped, UserError, did_you_mean, explain
 from dllm_runner.report.plain_text import printable
+from dllm_runner.run.closed_pipes import ignoring_closed_pipes
 
 
+@ignoring_closed_pipes()
 def main(words: list[str] | None = None) -> int:
     # A scheduler's SIGTERM acts as Ctrl-C does, so that what was finished is written.
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -26,9 +27,6 @@ def main(words: list[str] | None = None) -> int:
     except (KeyboardInterrupt, Stopped):
         print("dllm-eval: stopped.", file=sys.stderr)
         return EXIT_STATUS["stopped"]
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_STATUS["failed"]
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
 

@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="OPTION=V1,V2",
-        help="An option and its values; `off` leaves it unset. Every combination is run.",
+        help="An option and its values; `off` unsets it. Every combination is run.",
     )
     parser.add_argument(
         "--y-max",

@@ -10,7 +10,7 @@ from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.log import RunLog
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
-from dllm_runner.recipes.reading import RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
+from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
 from dllm_runner.recipes.suites import expand_suites
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
@@ -26,6 +26,11 @@ class AppliedRecipe:
     options: Options  # For the whole run.
     entries: dict[str, Entry]  # By the name that each has in the results.
     entries_of: dict[str, list[str]] = field(default_factory=dict)  # By task, the most specific last.
+
+    @property
+    def general_options(self) -> Options:
+        """Those of a task that has no entry."""
+        return _under(self.options, {name: value for name, value in self.recipe.options.items() if name in PER_TASK})
 
     def options_for(self, task: SelectedTask) -> Options:
         """What the user sets beats a task's entry, which beats its group's, which beats the recipe's `options`."""
@@ -81,7 +86,7 @@ def apply_recipe(given: Options) -> AppliedRecipe:
     values = {name: value for name, value in recipe.options.items() if name in RUN_WIDE}
     if given.model:  # On the user's model, the recipe's adaptor would be a surprise and its revision wrong.
         values = {name: value for name, value in values.items() if name not in names_with(Trait.CHECKPOINT)}
-    if given.limit or given.max_samples:
+    if given.explicit().keys() & {"limit", "max_samples"}:
         values = {name: value for name, value in values.items() if name not in ("limit", "max_samples")}
     options = _under(given, values)
     names = options.tasks or tuple(recipe.entries)
@@ -90,4 +95,4 @@ def apply_recipe(given: Options) -> AppliedRecipe:
 
 def _under(options: Options, values: dict[str, Any]) -> Options:
     """The options, with these values for those that are not set."""
-    return replace(options, **values | options.given()) if values else options
+    return replace(options, **values | options.explicit()) if values else options

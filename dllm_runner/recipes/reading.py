@@ -9,14 +9,15 @@ from typing import Any
 import yaml
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import Spec, Trait
+from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS, names_with
 
 _SHIPPED = Path(__file__).with_name("published")
-_KEYS = ("description", "source", "measured_on", "deviations", "include", "options", "tasks")
-_ENTRY_KEYS = ("published", "source", "deviations")
+_KEYS = ("description", "source", "measured_on", "measured_with", "deviations", "include", "options", "tasks")
+_NUMBERS = ("published", "task_version")
+_ENTRY_KEYS = (*_NUMBERS, "source", "measured_with", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
-_SPECS = SPECS | {"published": Spec(kind="number", help="The score to compare with.", section="")}
+_SPECS = SPECS | {name: Spec(kind="number", help="", section="") for name in _NUMBERS}
 
 PER_TASK = names_with(Trait.PER_TASK)
 RUN_WIDE = names_with(Trait.RECIPE)
@@ -27,6 +28,7 @@ class Origin:
     """Where published scores come from. An entry keeps its own when another recipe includes it."""
 
     source: str | None = None
+    measured_with: str | None = None  # A scorer or a form of the task that is not ours, in words.
     deviations: tuple[str, ...] = ()  # What differs from the source whatever the options.
     measured_on: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
@@ -37,12 +39,14 @@ class Entry:
     options: dict[str, Any]
     published: float | None  # In percent, where the metric is a share.
     origin: Origin
+    task_version: float | None  # That on which the published score was measured.
 
     @property
     def metric(self) -> str | None:
         """A general `primary_metric` need not fit every task, but it must fit one whose score is given in it."""
         general = {} if self.published is None else self.origin.options
-        return (general | self.options).get("primary_metric")
+        metric = (general | self.options).get("primary_metric")
+        return None if metric == OFF else metric
 
 
 @dataclass(frozen=True)
@@ -122,19 +126,22 @@ def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
 
 
 def _entry(task: str, values: dict[str, Any], origin: Origin) -> Entry:
-    options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, "published")}, task)
-    published = options.pop("published", None)
+    options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, *_NUMBERS)}, task)
+    published, task_version = options.pop("published", None), options.pop("task_version", None)
     if published is not None and "primary_metric" not in origin.options | options:
         raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
-    return Entry(options, published, _with_notes(origin, values, task))
+    return Entry(options, published, _with_notes(origin, values, task), task_version)
 
 
 def _with_notes(origin: Origin, values: dict[str, Any], where: str) -> Origin:
     deviations = values.get("deviations") or []
     if not isinstance(deviations, list) or not all(isinstance(sentence, str) for sentence in deviations):
         raise UserError(f"in {where}, deviations must be a list of sentences. Quote any that has a colon.")
-    source = str(values["source"]) if values.get("source") else origin.source
-    return replace(origin, source=source, deviations=(*origin.deviations, *deviations))
+    if values.get("source"):  # Its scores are its own, and were not measured as the included recipe's were.
+        origin = replace(origin, source=str(values["source"]), measured_with=None)
+    if values.get("measured_with"):
+        origin = replace(origin, measured_with=str(values["measured_with"]))
+    return replace(origin, deviations=(*origin.deviations, *deviations))
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -174,14 +181,18 @@ def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[
 
 def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
     try:
-        return {name: _SPECS[name].parse(name, value) for name, value in values.items() if value is not None}
+        return {
+            name: OFF if _SPECS[name].is_off(value) else _SPECS[name].parse(name, value)
+            for name, value in values.items()
+            if value is not None
+        }
     except UserError as error:
         raise UserError(f"under {where}, {error}") from None
 
 
 def anchored(folder: Path, name: str, value: Any) -> Any:
     """An option's value, with its paths made absolute. What is not in `folder` is a Hub id or a task's name."""
-    if Trait.PATH not in SPECS[name].traits or not value:
+    if Trait.PATH not in SPECS[name].traits or not value or value == OFF:
         return value
     if isinstance(value, tuple):
         return tuple(anchored(folder, name, item) for item in value)

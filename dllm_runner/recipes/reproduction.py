@@ -1,5 +1,6 @@
 """How close a run came to its recipe's published scores, and every way in which it departed from the recipe."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,16 +32,33 @@ def against_recipe(
         published = entry.published / 100 if is_share(metric, score.value or 0) else entry.published
         gap = None if score.value is None else round(score.value - published, 8)
         own_tasks = [task for task in tasks if task.name in subtasks_of(results, name)]
+        other_version = _other_version(entry, task_versions(results, name))
+        within_noise = gap == 0 or (score.interval and score.interval.holds(published))
         scores[name] = {
             "metric": metric,
             "score": score.value,
             "published": round(published, 10),
             "gap": gap,
-            "within_noise": True if gap == 0 else score.interval and score.interval.holds(published),
+            "within_noise": None if other_version else within_noise,  # An interval knows only of sampling.
+            "other_version": other_version,
             "source": entry.origin.source,
             "deviations": list(dict.fromkeys(_deviations(applied, own_tasks, checkpoint, results, name))),
         }
     return {"name": applied.given.recipe, "scores": scores}
+
+
+def task_versions(results: Results, name: str) -> set[float]:
+    """The versions of a task, or of a group's tasks, where they are numbers."""
+    versions = (str(results["versions"].get(task)) for task in subtasks_of(results, name))
+    return {float(version) for version in versions if re.fullmatch(r"\d+(\.\d+)?", version)}
+
+
+def _other_version(entry: Entry, ours: set[float]) -> str | None:
+    """Why the published score is not of the same task and scorer, if it is not."""
+    causes = [entry.origin.measured_with] if entry.origin.measured_with else []
+    if entry.task_version is not None and (others := ours - {entry.task_version}):
+        causes.append(f"version {entry.task_version:g} of the task, and this is {max(others):g}")
+    return f"measured with {' and '.join(causes)}" if causes else None
 
 
 def _deviations(
@@ -72,9 +90,9 @@ def _part(options: Options) -> list[str]:
 
 
 def _other_checkpoint(results: Results, entry: Entry) -> Iterator[str]:
-    options, measured_on = entry.origin.options, entry.origin.measured_on
+    options, measured_on = Options(**entry.origin.options), entry.origin.measured_on
     for part in ("model", "adaptor"):
-        ours, theirs = results[part] or {}, options.get(part)
+        ours, theirs = results[part] or {}, getattr(options, part)
         named_alike = theirs in (ours.get("name"), ours.get("path"))
         digest = measured_on.get(f"{part}_digest")
         if digest == ours.get("digest", "") or (named_alike and not digest) or (part == "model" and not theirs):
@@ -98,7 +116,8 @@ def _other_settings(checkpoint: Checkpoint, task: PreparedTask, reference: Optio
     theirs = as_published.settings
     for name in names_with(Trait.FIXED_ON_LOADING):
         chosen, published = getattr(task.options, name), getattr(reference, name)
-        if chosen not in (None, published) and (name, chosen, published) != ("load_in_4bit", False, None):
+        is_set = chosen is not None or name in task.options.turned_off
+        if is_set and chosen != published and (name, chosen, published) != ("load_in_4bit", False, None):
             ours[name], theirs[name] = chosen, published
     for name, value in ours.items():
         if value != theirs.get(name):

@@ -10,6 +10,7 @@ from dllm_runner.analysis.scores import headline_tasks, is_finished, is_share, s
 from dllm_runner.atomic import replacing
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
+from dllm_runner.recipes.reproduction import task_versions
 from dllm_runner.tasks.catalog.selection import Selection
 
 RECIPE = "recipe.yaml"
@@ -17,7 +18,7 @@ RECIPE = "recipe.yaml"
 
 def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, results: Results) -> None:
     chosen = {
-        name: {option: value for option, value in applied.options_for(task).given().items() if option in PER_TASK}
+        name: {option: value for option, value in applied.options_for(task).explicit().items() if option in PER_TASK}
         for name, task in selection.tasks.items()
     }
     everywhere = _common(list(chosen.values()))
@@ -32,14 +33,21 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
         if options != covered.get(task):
             entries[task] = _without(options, covered.get(task, everywhere))
 
-    model, adaptor = results["model"], results["adaptor"]
-    run_wide = applied.options.given() | {"model": model["name"], "tasks": applied.names}
-    run_wide |= {"adaptor": adaptor and adaptor["name"], "revision": model["revision"]}
+    model, adaptor = results["model"], results["adaptor"] or {}
+    run_wide = applied.options.explicit() | {"tasks": applied.names}
+    if "digest" in model:  # Replies from a file have no model.
+        checkpoint = {"model": model["name"], "adaptor": adaptor.get("name"), "revision": model["revision"]}
+        # A scored run's own recipe has these as absolute paths, which hold in any working folder.
+        run_wide = checkpoint | run_wide if "scored_from" in results else run_wide | checkpoint
+    measured_on = {
+        "dtype": model.get("dtype"),
+        "model_digest": model.get("digest"),
+        "adaptor_digest": adaptor.get("digest"),
+    }
     recipe = {
         "description": f"Repeats the run of {results['started']}",
         "source": str(folder.resolve()),
-        "measured_on": {"dtype": model["dtype"], "model_digest": model["digest"]}
-        | ({"adaptor_digest": adaptor["digest"]} if adaptor else {}),
+        "measured_on": {key: value for key, value in measured_on.items() if value},
         "options": {name: anchored(Path(), name, run_wide[name]) for name in RUN_WIDE if run_wide.get(name) is not None}
         | everywhere,
         "tasks": entries,
@@ -54,7 +62,9 @@ def _score(results: Results, name: str) -> dict[str, Any]:
     value = results["results"][name].get(metric)
     if not isinstance(value, int | float) or not is_finished(results, name):
         return {}
-    return {"primary_metric": metric, "published": round(100 * value if is_share(metric, value) else value, 10)}
+    score = {"primary_metric": metric, "published": round(100 * value if is_share(metric, value) else value, 10)}
+    versions = task_versions(results, name)
+    return score | {"task_version": versions.pop()} if len(versions) == 1 else score
 
 
 def _common(choices: list[dict[str, Any]]) -> dict[str, Any]:

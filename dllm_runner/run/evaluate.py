@@ -78,7 +78,8 @@ def _run(
 ) -> dict[str, Any]:
     cancel, live = cancel or threading.Event(), supplier if isinstance(supplier, LiveModel) else None
     with ExitStack() as stack:
-        log = stack.enter_context(open_log(options, [*listeners, stack.enter_context(Trackers(options))]))
+        trackers = stack.enter_context(Trackers(options))
+        log = stack.enter_context(open_log(options, [*listeners, trackers]))
         plan = make_plan(options, log, cancel, live)
         if not live:
             log.note(f"Checking the weights of {plan.checkpoint.source.name}")
@@ -98,6 +99,7 @@ def _run(
             log.warn(warning)
 
         session = Session(plan, log, journal.saved if journal else {}, journal)
+        trackers.read_samples = session.samples
         about = {
             "model": started.model,
             "adaptor": started.adaptor,

@@ -19,6 +19,7 @@ from dllm_runner.recipes.reproduction import against_recipe
 from dllm_runner.recipes.suites import add_summaries
 from dllm_runner.recipes.writing import write_recipe
 from dllm_runner.report.console import console_listener
+from dllm_runner.run.closed_pipes import ignoring_closed_pipes
 from dllm_runner.run.folder import write_results
 from dllm_runner.run.plan import Plan
 from dllm_runner.run.session import Session
@@ -30,6 +31,7 @@ from dllm_runner.scoring.scorer import as_json
 def open_log(options: Options, listeners: Iterable[events.Listener]) -> Iterator[RunLog]:
     """A log that reaches the console too, and takes in lm-eval's warnings."""
     with ExitStack() as stack:
+        stack.enter_context(ignoring_closed_pipes())
         console = [stack.enter_context(console_listener())] if options.show_progress else []
         log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
         with quiet_lm_eval(log.warn):
@@ -64,6 +66,7 @@ def _finish(
     summary = summarise(session.tallies, work.selection.groups, log.record_failure)
     _warn_of_missing_scores(summary, log)
     left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
+    secrets = {"judge_url": redact(options.judge_url)} if options.judge_url else {}
     results = {
         "format_version": FORMAT_VERSION,
         "status": "failed" if log.failures else "stopped" if unfinished else "complete",
@@ -72,7 +75,7 @@ def _finish(
         "failures": log.failures,
         "warnings": log.warnings,
         **about,
-        "options": as_json(options.given() | ({"judge_url": redact(options.judge_url)} if options.judge_url else {})),
+        "options": as_json(options.explicit() | secrets),
         "started": log.began.isoformat(timespec="seconds"),
         "seconds": (datetime.now(UTC) - log.began).total_seconds(),
     }
@@ -80,11 +83,9 @@ def _finish(
     results["recipe"] = None
     if isinstance(work, Plan):
         results["recipe"] = against_recipe(work.applied, work.tasks, work.checkpoint, results)
-        if folder:
-            write_recipe(folder, work.applied, work.selection, results)
     if folder:
-        samples = [scored.sample for tally in session.tallies.values() for scored in tally.in_order()]
-        write_results(folder, results, samples)
+        write_recipe(folder, work.applied, work.selection, results)
+        write_results(folder, results, session.samples())
     log.emit(events.Finished(results, str(folder) if folder else None))
     return results
 

@@ -1,11 +1,13 @@
 """Everything that is settled and checked before the weights load."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from dllm_runner.distributed.worker import own_placements
-from dllm_runner.errors import Stopped, UserError, did_you_mean
+from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
 from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.live import LiveModel
@@ -15,6 +17,7 @@ from dllm_runner.prompts.preparation import prepare_task
 from dllm_runner.prompts.prompt_guard import system_instruction_warnings
 from dllm_runner.prompts.settings import resolve_sampling
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.run.unused_options import unused_option_warnings
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import Selection, select
 from dllm_runner.tasks.loading import check_task
@@ -51,32 +54,43 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
     selection = select(options.tasks, options.include_path)
     task_options = {name: applied.options_for(selected) for name, selected in selection.tasks.items()}
     for name, selected in selection.tasks.items():
-        check_task(selected, task_options[name])
+        with failing_alone(name, log):
+            check_task(selected, task_options[name])
     checkpoint = live.open_checkpoint(options) if live else open_checkpoint(options)
     resolve_sampling(options, {}, checkpoint.family)
     _check_output(options, checkpoint)
-    instruction = options.system_instruction or applied.recipe.options.get("system_instruction")
-    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, selection.tasks.values())):
+    usable = {name: selected for name, selected in selection.tasks.items() if name not in log.failures}
+    instruction = applied.general_options.system_instruction
+    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, usable.values())):
         log.warn(warning)
 
     names = ", ".join(options.tasks)
     log.note(f"Loading {names}" + (f" ({len(selection.tasks)} tasks)" if len(selection.tasks) > 1 else ""))
     tasks = []
-    for name, selected in selection.tasks.items():
+    for name, selected in usable.items():
         if cancel.is_set():
             raise Stopped
-        try:
+        with failing_alone(name, log):
             tasks.append(prepare_task(selected, task_options[name], checkpoint))
-        except UserError as error:  # A setting is wrong, which the user will want to mend before anything runs.
-            raise UserError(f"{name}: {error}") from error
-        except Exception as error:
-            log.fail(name, error)
-    if not tasks:
-        name, cause = next(iter(log.failures.items()))
-        raise UserError(f"No task could be loaded. {name}: {cause}\nCheck the task, and the network or --data-dir.")
-    applied.check(tasks, checkpoint.source.name, log)
     review_tasks(tasks, options.primary_metric, log)
+    applied.check(tasks, checkpoint.source.name, log)
+    for warning in unused_option_warnings(applied.given, tasks, checkpoint.family):
+        log.warn(warning)
     return Plan(applied, selection, tasks, checkpoint, placements)
+
+
+@contextmanager
+def failing_alone(task_name: str, log: RunLog) -> Iterator[None]:
+    """Around loading a task. If that fails the others go on, unless a setting is at fault."""
+    try:
+        yield
+    except UserError as error:  # The user will want to mend it before anything runs.
+        raise UserError(str(error) if str(error).startswith(f"{task_name} ") else f"{task_name}: {error}") from error
+    except Exception as error:
+        if trouble := hub_trouble(error):
+            log.fail(task_name, TaskError(f"Its data could not be downloaded. {trouble}"))
+        else:
+            log.fail(task_name, error)
 
 
 def _check_output(options: Options, checkpoint: Checkpoint) -> None:
@@ -88,7 +102,11 @@ def _check_output(options: Options, checkpoint: Checkpoint) -> None:
 
 
 def review_tasks(tasks: list[PreparedTask], metric: str | None, log: RunLog) -> None:
-    """Passes on the loaded tasks' warnings, and checks that they have the primary metric that was asked for."""
+    """Checks that some task loaded and has the primary metric that was asked for, and passes on their warnings."""
+    if not tasks:
+        name, cause = next(iter(log.failures.items()))
+        advice = "" if isinstance(log.first_error, WORDED) else "\nCheck the task, and the network or --data-dir."
+        raise UserError(f"No task could be loaded. {name}: {cause}{advice}")
     lacking = [task.name for task in tasks if metric not in task.metric_names]
     if metric and len(lacking) == len(tasks):
         known = sorted({name for task in tasks for name in task.metric_names})

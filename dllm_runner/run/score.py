@@ -11,7 +11,7 @@ from typing import Any
 from dllm_runner import events
 from dllm_runner.analysis.runs import read_run
 from dllm_runner.answers import Answer
-from dllm_runner.errors import UserError, explain
+from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
 from dllm_runner.log import RunLog
 from dllm_runner.option_types import Trait
@@ -22,11 +22,11 @@ from dllm_runner.recipes.writing import RECIPE
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.folder import claim_folder
-from dllm_runner.run.plan import Work, review_tasks
+from dllm_runner.run.plan import Work, failing_alone, review_tasks
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
 from dllm_runner.scoring.judge import SAVED_VERDICTS
-from dllm_runner.tasks.catalog.selection import SelectedTask, select
+from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import check_task
 
 
@@ -38,11 +38,15 @@ def score_replies(replies: Path, options: Options, listeners: Iterable[events.Li
             some = ", ".join(list(selection.tasks)[:3])
             raise UserError(f"A file of replies answers one task, and this names several: {some}. Choose one.")
         (selected,) = selection.tasks.values()
-        with _loading(selected, options):
+        tasks = []
+        answers: Answers = {}
+        with failing_alone(selected.task_name, log):
+            check_task(selected, options)
             task, answers = from_replies_file(selected, options, replies)
+            tasks.append(task)
         about = {"model": {"name": replies.name}, "adaptor": None, "scored_from": str(replies)}
         about["environment"] = record.describe_environment([])
-        return _score(Work(apply_recipe(options), replace(selection, groups={}), [task]), answers, about, log)
+        return _score(Work(apply_recipe(options), replace(selection, groups={}), tasks), answers, about, log)
 
 
 def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
@@ -61,14 +65,17 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
             if name not in samples:
                 log.warn(f"{name} has no scored answers in {run}, and is left out. The run's own command resumes it.")
                 continue
-            with _loading(selected, options):
+            with failing_alone(name, log):
+                check_task(selected, options)
                 task, task_answers = from_samples(selected, applied.options_for(selected), samples[name], journal)
+            if name in log.failures:
+                continue
             task.settings = {key: value for key, value in saved["settings"][name].items() if key != "sandbox"}
             primary_metric = given.get("primary_metric") or saved["primary_metrics"].get(name)
             task.options = replace(task.options, primary_metric=primary_metric)
             tasks.append(task)
             answers |= task_answers
-        if not tasks:
+        if not tasks and not log.failures:
             raise UserError(f"{run} has answers for {', '.join(samples) or 'no task'}. Check the run and --task.")
         about = {part: saved[part] for part in ("model", "adaptor", "environment")} | {"scored_from": str(run)}
         return _score(Work(replace(applied, given=options), selection, tasks), answers, about, log, source=run)
@@ -99,20 +106,6 @@ def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]
         samples[sample["task"]].append(sample)
     lines = read_journal(run / JOURNAL) if (run / JOURNAL).exists() else ()
     return saved.results, samples, {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
-
-
-@contextmanager
-def _loading(selected: SelectedTask, options: Options) -> Iterator[None]:
-    check_task(selected, options)
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{selected.task_name}: {error}") from error
-    except Exception as error:
-        raise UserError(
-            f"{selected.task_name} could not be loaded: {explain(error)}\n"
-            "Check the task, and the network or --data-dir."
-        ) from error
 
 
 def _score(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from dllm_runner import events
 from dllm_runner.answers import Answer
@@ -55,6 +56,10 @@ class Session:
             self._score_until_done(cancel)
         if self._decoder.error:
             raise self._decoder.error
+
+    def samples(self) -> list[dict[str, Any]]:
+        """The lines of samples.jsonl so far, with those of resumed documents."""
+        return [scored.sample for tally in self.tallies.values() for scored in tally.in_order()]
 
     def _score_until_done(self, cancel: threading.Event) -> None:
         next_report, deadline = time.monotonic() + _PROGRESS_SECONDS, math.inf

@@ -5,9 +5,8 @@ import json
 import math
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,18 @@ import xxhash
 from dllm_runner import events
 from dllm_runner.analysis.tradeoff import Setting, label, tradeoffs
 from dllm_runner.atomic import replacing
-from dllm_runner.diffusion.sampler import Sampling
 from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
+from dllm_runner.lm_eval_internals import quiet_lm_eval
+from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader, check_weights
-from dllm_runner.option_types import Trait
+from dllm_runner.option_types import OFF, Trait
 from dllm_runner.options import SPECS, Options, names_with
-from dllm_runner.prompts.settings import resolve_sampling
-from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.report.pages import write_page
-from dllm_runner.report.plain_text import printable
 from dllm_runner.report.sweep_views import sweep_blocks
 from dllm_runner.run.evaluate import Check, run_evaluation
+from dllm_runner.run.finish import open_log
+from dllm_runner.run.plan import make_plan
 
 FORMAT_VERSION = 1
 MOST_SETTINGS = 1000
@@ -52,23 +50,24 @@ def sweep(
         raise UserError(f"y_max is an accuracy in percent, above 1 and up to 100, not {y_max}.")
     folder, listeners = Path(options.output).expanduser(), list(listeners)
     combinations = _combinations(vary)
-    runs = [_options_of(values, options, folder / _folder_name(values)) for values in combinations]
+    runs = [_options_of(values, options, folder) for values in combinations]
     settings = [
         Setting(values, Path(str(run.output))) for values, run in zip(_shortened(combinations), runs, strict=True)
     ]
-    _check_all(runs)
+
+    def note(text: str) -> None:
+        with open_log(options, listeners) as log:
+            log.note(text)
+
+    note(f"Checking all {len(runs)} settings")
+    _check_all(settings, runs, cancel or threading.Event())
 
     loader = Loader(keep_base=True)
     statuses: list[str] = []
     try:
         for number, (setting, run) in enumerate(zip(settings, runs, strict=True), start=1):
-            note = events.Note(f"Setting {number} of {len(settings)}: {label(setting.values)}")
-            if options.show_progress:
-                print(printable(note.text), flush=True)
-            for listener in listeners:
-                listener(note)
-            own_checks: list[Check] = [partial(_check_off_is_off, setting.values), *checks]
-            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=own_checks, loader=loader)
+            note(f"Setting {number} of {len(settings)}: {label(setting.values)}")
+            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=checks, loader=loader)
             statuses.append(results["status"])
             if statuses[-1] == "stopped":
                 break
@@ -91,7 +90,9 @@ def _combinations(vary: Sequence[str]) -> list[dict[str, str]]:
             raise UserError(f"Cannot vary {name!r}.{advice}")
         if not all(values):
             raise UserError(f"{text!r} lacks a value. Write it as threshold=0.5,0.9, with `off` for no value.")
-        if name in choices or len({_parse(name, value) for value in values}) < len(values):
+        if name in choices or len({repr(SPECS[name].parse(name, _spelled(name, value))) for value in values}) < len(
+            values
+        ):
             raise UserError(f"{text!r} repeats an option or a value. Name each once.")
         choices[name] = values
     if not choices:
@@ -101,10 +102,11 @@ def _combinations(vary: Sequence[str]) -> list[dict[str, str]]:
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
-def _parse(name: str, value: str) -> Any:
-    if SPECS[name].kind not in ("switch", "choice") and value.lower() in ("off", "none"):
-        return None
-    return SPECS[name].parse(name, value)
+def _spelled(name: str, value: str) -> str | None:
+    """A value as its option takes it. In a sweep, `none` also means `off`, and any option may be off."""
+    if SPECS[name].kind in ("switch", "choice") or value.lower() not in (OFF, "none"):
+        return value
+    return OFF if SPECS[name].is_off(OFF) else None
 
 
 def _folder_name(values: dict[str, str]) -> str:
@@ -130,37 +132,29 @@ def _shortened(combinations: list[dict[str, str]]) -> list[dict[str, str]]:
 
 
 def _options_of(texts: dict[str, str], options: Options, folder: Path) -> Options:
-    values = {name: _parse(name, text) for name, text in texts.items()}
-    run = replace(options, **values, output=str(folder))
-    applied = apply_recipe(run)
-    from_recipe = applied.recipe.options.keys() | {name for e in applied.entries.values() for name in e.options}
-    for name in from_recipe & {name for name, value in values.items() if value is None}:
-        if name != "adaptor" or applied.options.adaptor:
-            raise UserError(f"{name} cannot be off, as the recipe sets it. Give it a value, or edit the recipe.")
-    return run
+    values: dict[str, Any] = {name: _spelled(name, text) for name, text in texts.items()}
+    return replace(options, **values, output=str(folder / _folder_name(texts)))
 
 
-def _check_all(runs: list[Options]) -> None:
-    """A mistake in the last setting should not wait for the others to finish."""
-    checkpoints: dict[str | None, Checkpoint] = {}
-    for run in runs:
-        if run.adaptor not in checkpoints:
-            checkpoints[run.adaptor] = open_checkpoint(apply_recipe(run).options)
-            check_weights(checkpoints[run.adaptor])
-        resolve_sampling(run, {}, checkpoints[run.adaptor].family)
-
-
-def _check_off_is_off(texts: Mapping[str, str], started: events.Started) -> list[str]:
-    """A task's own settings are known only once it is loaded."""
-    for name in (
-        name for name in names_with(Trait.SWITCHES_OFF) if name in texts and _parse(name, texts[name]) is None
-    ):
-        for task, settings in started.settings.items():
-            if settings.get(name) not in (None, getattr(Sampling, name)):
-                raise UserError(
-                    f"{name} cannot be off, as {task} sets it to {settings[name]}. Give it a value, or edit the task."
-                )
-    return []
+def _check_all(settings: list[Setting], runs: list[Options], cancel: threading.Event) -> None:
+    """Plans each run on its first documents, so that a mistake in the last does not wait for the others to finish."""
+    failures, checked = [], set()
+    for setting, run in zip(settings, runs, strict=True):
+        log = RunLog([], fail_on_error=run.fail_on_error)
+        try:
+            with quiet_lm_eval(log.warn):
+                plan = make_plan(replace(run, limit=1, max_samples=None), log, cancel)
+            if plan.options.adaptor not in checked:
+                checked.add(plan.options.adaptor)
+                check_weights(plan.checkpoint)
+        except UserError as error:
+            raise UserError(f"With {label(setting.values)}: {error}") from error
+        failures.append(log.failures)
+    # A task that fails whatever the setting fails alone, as in any run.
+    for setting, failed in zip(settings, failures, strict=True):
+        for task, cause in failed.items():
+            if not all(task in other for other in failures):
+                raise UserError(f"With {label(setting.values)}: {task} cannot load. {cause}")
 
 
 def _finish(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import html
 import json
-from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Trackers(ExitStack):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self._options = options
-        self._samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.read_samples: Callable[[], list[dict[str, Any]]] = list  # Events lack those of resumed documents.
         self._writer: Any = None
         self._wandb_run: Any = None
         for option, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
@@ -42,8 +43,6 @@ class Trackers(ExitStack):
         if isinstance(event, events.Started):
             self._writer = self._options.tensorboard_dir and self._open_tensorboard(self._options.tensorboard_dir)
             self._wandb_run = self._options.wandb_project and self._open_wandb(self._options.wandb_project)
-        elif isinstance(event, events.Scored):
-            self._samples[event.sample["task"]].append(event.sample)
         elif isinstance(event, events.Finished):
             if self._options.history_csv:
                 append_history(Path(self._options.history_csv), event.results)
@@ -99,8 +98,8 @@ class Trackers(ExitStack):
         """All as text, since a column of W&B's holds one type and tasks differ."""
         return [
             [_text(value) for value in sample_row(results, sample)]
-            for samples in self._samples.values()
-            for sample in sorted(samples, key=lambda sample: sample["doc_id"])[:_SAMPLES_PER_TASK]
+            for _, samples in groupby(self.read_samples(), key=lambda sample: sample["task"])
+            for sample in islice(samples, _SAMPLES_PER_TASK)
         ]
 
 

@@ -24,7 +24,8 @@ def wandb(tmp_path, monkeypatch):
 
 def test_tensorboard_gets_scores_settings_and_samples(tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    evaluate(**RUN, tensorboard_dir=tmp_path, training_step=40, steps=16)
+    evaluate(**RUN | {"limit": 2}, output=tmp_path / "run", steps=16)  # Their samples are sent too.
+    evaluate(**RUN, output=tmp_path / "run", tensorboard_dir=tmp_path, training_step=40, steps=16)
     log = reader.EventAccumulator(str(tmp_path)).Reload()
 
     def text(name):

@@ -1,9 +1,11 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
 from dllm_runner import UserError, evaluate, events
+from dllm_runner.analysis.runs import read_run
 from dllm_runner.cli.main import main
 from dllm_runner.options import Options
 from dllm_runner.recipes.applying import apply_recipe
@@ -106,6 +108,70 @@ def test_the_users_choice_of_documents_replaces_both_of_the_recipes(tmp_path):
     for given, expected in [({}, (6, 4)), ({"max_samples": 50}, (None, 50)), ({"limit": 50}, (50, None))]:
         options = apply_recipe(Options(recipe=path, **given)).options
         assert (options.limit, options.max_samples) == expected
+
+
+def test_a_recipes_value_can_be_unset_and_stays_so_in_the_runs_own_recipe(recipe, tmp_path):
+    task = tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"max_gen_toks": 8, "threshold": 0.5})
+    general = f"model: {tiny.model('llada')}, adaptor: {tiny.adaptor('llada')}, dtype: bfloat16, until: [is], limit: 1"
+    entry = "threshold: 0.9, num_fewshot: 2, primary_metric: exact_match, published: 50"
+    recipe.write_text(f"options: {{{general}}}\ntasks: {{{task}: {{{entry}}}}}")
+    flags = ["--dtype=auto", "--threshold=off", "--adaptor=none", "--until=off", "--num-fewshot=off", "--device=cpu"]
+    assert main(["run", "--recipe", str(recipe), "--output", str(tmp_path / "a"), *flags]) == 0
+    first, again = read_run(tmp_path / "a").results, run(recipe=tmp_path / "a/recipe.yaml", device="cpu")
+    for results in (first, again):
+        settings = results["settings"]["toy_add"]
+        assert (results["model"]["dtype"], results["adaptor"]) == ("float32", None)
+        assert (settings["threshold"], settings["num_fewshot"], "is" in settings["until"]) == (None, 0, False)
+    assert {"threshold is off, not 0.9.", "num_fewshot is the task's own, not 2."} <= set(deviations(first)["toy_add"])
+    assert deviations(again) == {"toy_add": []}
+
+
+def test_off_in_python_and_in_a_recipe_that_includes_another(recipe):
+    def options(**given):
+        applied = apply_recipe(Options.parse({"tasks": "toy_add", **given}))
+        return applied.options_for(select(["toy_add"], applied.options.include_path).tasks["toy_add"])
+
+    mine = recipe.with_name("mine.yaml")
+    mine.write_text("include: paper.yaml\noptions: {limit: off}\ntasks: {toy_add: {max_new_tokens: off}}")
+    assert (options(recipe=mine).limit, options(recipe=mine).max_new_tokens) == (None, None)
+    assert options(recipe=mine, max_new_tokens=8).max_new_tokens == 8
+    assert (options(recipe=recipe, steps=None).steps, options(recipe=recipe, steps="off").steps) == (4, None)
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        ("task_version: 2", None),
+        ("task_version: 1", "measured with version 1 of the task, and this is 2"),
+        ("measured_with: their scorer", "measured with their scorer"),
+    ],
+)
+def test_a_gap_to_another_version_is_never_called_noise(recipe, tmp_path, key, said):
+    task = tiny.changed_task(tmp_path, "toy_colour", metadata={"version": 2.0})
+    recipe.write_text(f"tasks: {{{task}: {{primary_metric: acc, published: 90, {key}}}}}")
+    results = run(recipe=recipe, model=tiny.model("llada"), limit=3, output=tmp_path / "run")
+    score = results["recipe"]["scores"]["toy_colour"]
+    assert (score["other_version"], score["within_noise"]) == (said, None if said else True)
+    assert load_recipe(str(tmp_path / "run/recipe.yaml")).entries["toy_colour"].task_version == 2
+
+
+def test_dreams_scores_name_the_versions_of_their_tasks():
+    versions = {name: entry.task_version for name, entry in load_recipe("dream-7b-base").entries.items()}
+    assert versions.items() >= {"minerva_math": 2, "bbh": 3, "gpqa_main_n_shot": 2, "race": 2}.items()
+
+
+def test_scoring_writes_a_recipe_that_serves_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.TINY)
+    model = Path(tiny.model("llada")).relative_to(tiny.TINY)
+    first = run(model=model, tasks="tasks/toy_add.yaml", limit=2, steps=8, output=tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    Path("replies.jsonl").write_text('{"doc_id": 0, "reply": "The answer is 5"}')
+    assert main(["score", "run", "--output", "scored"]) == 0
+    again = run(recipe="scored/recipe.yaml")
+    assert (again["settings"], deviations(again)) == (first["settings"], {"toy_add": []})
+    assert main(["score", "--task", tiny.task("toy_add"), "--replies", "replies.jsonl", "--output", "given"]) == 0
+    given = load_recipe("given/recipe.yaml")
+    assert (given.options, given.entries["toy_add"].published) == ({"tasks": (tiny.task("toy_add"),)}, 100)
 
 
 def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):

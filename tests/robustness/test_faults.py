@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import re
 import shutil
 import sys
@@ -12,8 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dllm_runner.cli.main import main
+from dllm_runner.errors import TaskError
 from dllm_runner.models.transformer import Transformer
 from dllm_runner.options import MAX_CANVAS, MAX_DRAWS, MAX_LENGTH
+from dllm_runner.run import plan
 from tests import tiny
 from tests.robustness import runs
 
@@ -99,6 +103,37 @@ def test_a_run_that_lacks_a_task_is_partial_though_the_others_are_whole(tmp_path
     tasks = f"{task_file(tmp_path / 'task', BROKEN['no network'])},{tmp_path / 'quiz.csv'}"
     assert runs.run(tmp_path / "run", tasks=tasks) == 1
     assert runs.results(tmp_path / "run")["partial"]
+
+
+@pytest.mark.parametrize("step", ["check_task", "prepare_task"])
+def test_a_task_that_cannot_load_fails_alone_in_a_dry_run(tmp_path, capsys, monkeypatch, step):
+    def without_sums(selected, *arguments, original=getattr(plan, step)):  # noqa: B008
+        if selected.task_name == "toy_add":
+            raise TaskError("it lacks a package.")
+        return original(selected, *arguments)
+
+    monkeypatch.setattr(plan, step, without_sums)
+    assert runs.run(tmp_path, dry_run=True) == 1
+    assert re.search("Failed: toy_add: it lacks a package.*toy_place: 4 documents", capsys.readouterr().out, re.DOTALL)
+
+
+def test_scoring_again_goes_on_without_a_task_that_cannot_load(tmp_path):
+    assert runs.run(tmp_path / "run", tasks=f"{task_file(tmp_path / 'task', SUMS)},{runs.TASKS}", limit=1) == 0
+    task_file(tmp_path / "task", BROKEN["no network"])
+    assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 1
+    results = runs.results(tmp_path / "again")
+    assert (list(results["failures"]), list(results["results"])) == (["broken"], ["toy_add", "toy_place"])
+
+
+@pytest.mark.parametrize("closed", ["pipe", "from the start"])
+def test_a_closed_stdout_fails_no_run(tmp_path, unbroken, monkeypatch, closed):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        for name in ("stdout", "stderr"):
+            patch.setattr(sys, name, pipe if closed == "pipe" else None)
+        assert runs.run(tmp_path) == 0
+    runs.assert_same_run(tmp_path, unbroken)
 
 
 def test_fail_on_error_stops_before_the_weights_load(tmp_path, capsys, no_weights):

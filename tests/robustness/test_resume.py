@@ -51,6 +51,21 @@ def test_a_torn_last_record_is_done_again(finished, unbroken):
     runs.assert_same_run(finished, unbroken)
 
 
+@pytest.mark.parametrize(("kept", "line_end"), [(0, b""), (5, b"\n"), (60, b"\n"), (60, b"")])
+def test_the_remedy_for_a_first_line_that_is_cut_short_works(finished, capsys, kept, line_end):
+    first, rest = runs.journal_bytes(finished).split(b"\n", 1)
+    (finished / "journal.jsonl").write_bytes(first[:kept] + line_end + rest)
+    (finished / "results.json").unlink()  # As after a kill.
+    assert_refused(finished, capsys, "run again with --overwrite", limit=1)
+    assert runs.run(finished, limit=1, overwrite=True) == 0
+
+
+@pytest.mark.parametrize("content", [b'{"form\n', b'{"format_version":1,"finger\r\n'])
+def test_a_journal_that_is_only_part_of_a_first_line_starts_afresh(tmp_path, content):
+    (tmp_path / "journal.jsonl").write_bytes(content)
+    assert runs.run(tmp_path, limit=1) == 0
+
+
 def test_a_larger_limit_and_a_further_task_reuse_the_answers(tmp_path, unbroken):
     assert runs.run(tmp_path, tasks=tiny.task("toy_place"), limit=2) == 0
     first = runs.journal_bytes(tmp_path)

@@ -62,6 +62,8 @@ def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
         (["threshold=0.5,0.50"], "repeats"),
         (["steps=4", "steps=8"], "repeats"),
         (["adaptor=none,./missing"], "does not exist"),
+        (["max_new_tokens=8,5000"], "With max_new_tokens=5000: .*leaves no room"),
+        (["num_fewshot=0,1000"], "With num_fewshot=1000: "),
     ],
 )
 def test_a_mistake_in_any_setting_is_refused_before_the_first_runs(tmp_path, vary, message):
@@ -70,13 +72,19 @@ def test_a_mistake_in_any_setting_is_refused_before_the_first_runs(tmp_path, var
     assert not list(tmp_path.iterdir())
 
 
-def test_off_is_refused_where_the_recipe_would_fill_it_in(tmp_path):
-    with pytest.raises(UserError, match="max_new_tokens cannot be off"):
-        sweep(options(tmp_path, recipe="llada-8b-base"), ["max_new_tokens=off,8"])
+def test_off_beats_the_recipe_and_the_task(tmp_path):
+    task = tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"max_gen_toks": 8, "threshold": 0.9})
+    (tmp_path / "recipe.yaml").write_text("options: {threshold: 0.8}")
+    heard = []
+    run = options(tmp_path / "sweep", tasks=task, recipe=tmp_path / "recipe.yaml", limit=1)
+    sweep(run, ["threshold=off,0.5"], listeners=[heard.append])
+    assert [e.settings["toy_add"]["threshold"] for e in heard if isinstance(e, events.Started)] == [None, 0.5]
 
 
-@pytest.mark.parametrize("name", ["threshold", "factor", "temperature", "cfg_scale"])
-def test_off_is_refused_where_the_task_would_turn_it_on(tmp_path, name):
-    task = tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"max_gen_toks": 8, name: 0.9})
-    with pytest.raises(UserError, match=f"{name} cannot be off, as toy_add sets it to 0.9"):
-        sweep(options(tmp_path / "sweep", tasks=task), [f"{name}=off,0.5"])
+def test_a_task_that_only_one_setting_breaks_is_refused_too(tmp_path):
+    run = options(
+        tmp_path / "sweep", tasks=[tiny.changed_task(tmp_path, "toy_add", num_fewshot=0), tiny.task("toy_colour")]
+    )
+    with pytest.raises(UserError, match="With num_fewshot=1000: toy_colour"):
+        sweep(run, ["num_fewshot=0,1000"])
+    assert not (tmp_path / "sweep").exists()

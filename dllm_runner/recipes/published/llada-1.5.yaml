@@ -1,6 +1,7 @@
 description: LLaDA-1.5 as its authors report it
 source: https://github.com/ML-GSAI/LLaDA/blob/b7e6c35/EVAL.md
 measured_on: {dtype: bfloat16}
+measured_with: the authors' own toolkit
 deviations:
   - The published score is from the authors' own toolkit. Its public counterpart, OpenCompass, has other prompts and extractors than lm-eval.
 options:

@@ -4,8 +4,8 @@ options:
   max_new_tokens: 256
   block_length: 256
 tasks:
-  bbh: {num_fewshot: 3, primary_metric: exact_match, published: 45.0}
+  bbh: {num_fewshot: 3, primary_metric: exact_match, published: 45.0, task_version: 3}
   gsm8k: {num_fewshot: 5, primary_metric: "exact_match,strict-match", published: 70.0}
-  minerva_math: {num_fewshot: 4, primary_metric: exact_match, published: 30.3}
+  minerva_math: {num_fewshot: 4, primary_metric: exact_match, published: 30.3, task_version: 2}
   humaneval: {num_fewshot: 0, primary_metric: "pass@1,create_test", published: 32.9}
   mbpp: {num_fewshot: 3, primary_metric: "pass_at_1,none", published: 40.2}

@@ -1,6 +1,7 @@
 description: LLaDA-8B-Instruct with block sampling, which its authors report for mathematics
 source: https://github.com/ML-GSAI/LLaDA/blob/b7e6c35/EVAL.md
 measured_on: {dtype: bfloat16}
+measured_with: the authors' own toolkit
 deviations:
   - The published score is from the authors' own toolkit. Its public counterpart, OpenCompass, has other prompts and extractors than lm-eval.
 options:

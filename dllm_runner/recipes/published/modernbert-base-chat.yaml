@@ -14,7 +14,9 @@ options:
 tasks:
   gsm8k_bert: {num_fewshot: 0, primary_metric: "exact_match,flexible-extract", published: 3.6}
   bbh: {num_fewshot: 3, until: ["</s>", "Q"], primary_metric: exact_match, published: 21.1}  # dllm drops the blank-line stop.
-  minerva_math: {num_fewshot: 4, primary_metric: math_verify, published: 3.1}
+  minerva_math:
+    {num_fewshot: 4, primary_metric: math_verify, published: 3.1,
+     measured_with: a fork of lm-eval that is older than version 3.1 of the task}
   mmlu: {num_fewshot: 5, primary_metric: acc, published: 26.2}
   hellaswag: {num_fewshot: 0, primary_metric: acc_norm, published: 34.5}
   winogrande: {num_fewshot: 5, primary_metric: acc, published: 48.8}

@@ -14,7 +14,9 @@ options:
 tasks:
   gsm8k_bert: {num_fewshot: 0, primary_metric: "exact_match,flexible-extract", published: 9.3}
   bbh: {num_fewshot: 3, until: ["</s>", "Q"], primary_metric: exact_match, published: 25.6}  # dllm drops the blank-line stop.
-  minerva_math: {num_fewshot: 4, primary_metric: math_verify, published: 3.6}
+  minerva_math:
+    {num_fewshot: 4, primary_metric: math_verify, published: 3.6,
+     measured_with: a fork of lm-eval that is older than version 3.1 of the task}
   mmlu: {num_fewshot: 5, primary_metric: acc, published: 29.6}
   hellaswag: {num_fewshot: 0, primary_metric: acc_norm, published: 40.9}
   winogrande: {num_fewshot: 5, primary_metric: acc, published: 49.0}

@@ -15,6 +15,8 @@ from dllm_runner.errors import UserError
 from dllm_runner.report.csv_tables import as_cell
 from dllm_runner.report.score_rows import score_rows
 
+_STEP = "training_step"  # In a row, it shows that a title stands above the header.
+
 
 class _Table(NamedTuple):
     header: list[str]
@@ -52,12 +54,15 @@ def append_history(path: Path, results: dict[str, Any]) -> None:
     }
     with _locked(path) as file:
         table = _read(file)
-        header = table.header + [name for name in row if name not in table.header]
+        # A column stays ours when someone retitles it as `Training Step`.
+        names = [title if title in row else "_".join(title.lower().split()) for title in table.header]
+        added = [name for name in row if name not in names]
+        header = table.header + added
         with replacing(file, table.encoding) as stream:
             writer = csv.writer(stream, delimiter=table.delimiter)
             writer.writerow(header)
             writer.writerows(cells + [""] * (len(header) - len(cells)) for cells in table.rows)
-            writer.writerow(as_cell(row.get(name)) for name in header)
+            writer.writerow(as_cell(row.get(name)) for name in names + added)
 
 
 @contextmanager
@@ -80,7 +85,9 @@ def _read(file: Path) -> _Table:
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
         header, *rows = list(filter(None, lines)) or [[]]
-        if text.startswith(("{", "[")) or any(len(row) > len(header) for row in rows):
+        if text.startswith(("{", "[")) or any(
+            len(row) > len(header) or _STEP in set(row) - set(header) for row in rows
+        ):
             raise csv.Error("its first line is no header for its rows")
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"{file} is not a CSV table in UTF-8: {error}. Mend it, or name another history_csv.") from None

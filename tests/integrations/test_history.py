@@ -48,13 +48,22 @@ def test_someone_elses_rows_are_kept_whole(results, tmp_path, encoding, delimite
     ]
 
 
+def test_a_retitled_column_is_still_filled(results, tmp_path):
+    (tmp_path / "history.csv").write_text("Status, Evaluation Toy Colour\n")
+    append_history(tmp_path / "history.csv", results)
+    (row,) = rows(tmp_path / "history.csv")
+    assert (row["Status"], row[" Evaluation Toy Colour"], row.get("status")) == ("complete", "1.0", None)
+
+
 def test_runs_that_share_a_file_lose_no_row(results, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: append_history(tmp_path / "history.csv", results), range(8)))
     assert len(rows(tmp_path / "history.csv")) == 8
 
 
-@pytest.mark.parametrize("content", [b"a,b\n1,2,3\n", b'a,b\n1,"2\n', b"caf\xe9,b\n", b'{"a": 1}'])
+@pytest.mark.parametrize(
+    "content", [b"a,b\n1,2,3\n", b'a,b\n1,"2\n', b"caf\xe9,b\n", b'{"a": 1}', b"Title,\nstarted,training_step\n"]
+)
 def test_a_file_that_would_be_damaged_is_refused_before_the_run(tmp_path, content):
     (tmp_path / "history.csv").write_bytes(content)
     with pytest.raises(UserError, match="not a CSV table"):

@@ -56,7 +56,8 @@ def hub_trouble(error: BaseException) -> str | None:
     """Why a download failed and what to do, where the cause is not the name that was asked for."""
     causes = list(_causes(error))
     text = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-    responses = (getattr(cause, "response", None) for cause in causes if type(cause).__name__ == "HfHubHTTPError")
+    of_the_hub = (cause for cause in causes if type(cause).__name__ == "HfHubHTTPError" or "/resolve/" in str(cause))
+    responses = (getattr(cause, "response", None) for cause in of_the_hub)
     status = max((getattr(response, "status_code", 0) for response in responses), default=0)
     if _OFFLINE.search(text):
         return (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dllm_runner.analysis.scores import some_of
-from dllm_runner.models.families import Family
+from dllm_runner.families.family import Family
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.scoring.documents import PreparedTask

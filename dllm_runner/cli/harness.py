@@ -10,7 +10,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dllm_runner.integrations.stock_cli import run_lm_eval_cli
+    from dllm_runner.integrations.lm_eval_cli import run_lm_eval_cli
 
     asks_for_help = arguments.words in ([], ["-h"], ["--help"])
     run_lm_eval_cli(["run", "--help"] if asks_for_help else arguments.words)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dllm_runner.analysis.runs import Results
-from dllm_runner.analysis.scores import is_finished, is_share, metrics_of, read_score, subtasks_of
+from dllm_runner.analysis.scores import is_finished, metrics_of, read_score, subtasks_of
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
@@ -29,7 +29,7 @@ def against_recipe(
         if entry.published is None or metric is None:
             continue
         score = read_score(results, name, metric)
-        published = entry.published / 100 if is_share(metric, score.value or 0) else entry.published
+        published = score.from_published(entry.published)
         gap = None if score.value is None else round(score.value - published, 8)
         own_tasks = [task for task in tasks if task.name in subtasks_of(results, name)]
         other_version = _other_version(entry, task_versions(results, name))

@@ -40,6 +40,8 @@ def add_summaries(results: dict[str, Any], names: Iterable[str]) -> None:
                 results["results"][name] = _average(results, parts)
                 results["primary_metrics"][name] = SUMMARY_METRIC
                 results["higher_is_better"][name] = {"acc": True}
+                described = {"scale": "share", "aggregation": "mean of scores"}
+                results.setdefault("metrics", {})[name] = {SUMMARY_METRIC: described}
                 results.setdefault("summaries", {})[name] = [list(part) for part in parts]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from dllm_runner.analysis.runs import Results
-from dllm_runner.analysis.scores import headline_tasks, is_finished, is_share, subtasks_of
+from dllm_runner.analysis.scores import headline_tasks, is_finished, read_score, subtasks_of
 from dllm_runner.atomic import replacing
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
@@ -62,7 +62,7 @@ def _score(results: Results, name: str) -> dict[str, Any]:
     value = results["results"][name].get(metric)
     if not isinstance(value, int | float) or not is_finished(results, name):
         return {}
-    score = {"primary_metric": metric, "published": round(100 * value if is_share(metric, value) else value, 10)}
+    score = {"primary_metric": metric, "published": read_score(results, name, metric).to_published()}
     versions = task_versions(results, name)
     return score | {"task_version": versions.pop()} if len(versions) == 1 else score
 

@@ -39,7 +39,7 @@ def test_a_terminal_gets_a_bar_and_a_table(tmp_path, monkeypatch):
             assert main([*RUN, "--output", str(tmp_path)]) == 0
         os.close(reader)
         shown = screen.stdout.read().decode()
-    assert all(part in shown for part in ("100%", "2/2 documents", "Std. error", "│", "Complete"))
+    assert all(part in shown for part in ("100%", "2/2 documents", "Std. error", "───", "Complete"))
 
 
 def test_demo(tmp_path):

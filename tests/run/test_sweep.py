@@ -41,7 +41,7 @@ def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     assert (found["y_max"], list(found["aup"])) == (90, ["cache=none", "cache=dual"])
     assert found["aup"]["cache=none"]["value"] == pytest.approx(aup(curve, 90))
     assert "The fastest setting within noise of the best is" in capsys.readouterr().out
-    assert (tmp_path / "sweep.html").read_text().count('class="plot"') == 2
+    assert (tmp_path / "sweep.html").read_text().count('class="plot"') == 3
 
 
 def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):

@@ -262,12 +262,14 @@ parameters:
     type: string
   sandbox:
     title: Sandbox
-    description: What confines that code. A subprocess is limited too, but can reach your files and the network.
+    description: What confines that code. Automatic is bubblewrap, else landlock. A subprocess can reach your files.
     type: enum
     options:
+    - auto
     - bubblewrap
+    - landlock
     - subprocess
-    default: bubblewrap
+    default: auto
   judge_url:
     title: Judge url
     description: 'For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY. Empty: none.'
@@ -282,7 +284,7 @@ parameters:
     type: string
   dtype:
     title: Dtype
-    description: The type of the weights. Automatic is bfloat16 on a GPU and float32 on the CPU.
+    description: The type of the weights. auto is bfloat16 on a GPU, float16 on an old one, float32 on the CPU.
     type: enum
     options:
     - auto

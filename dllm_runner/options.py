@@ -194,8 +194,8 @@ class Options:
         Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
     )
     sandbox: str = _scoring(
-        "choice", "What confines that code. A subprocess is limited too, but can reach your files and the network.",
-        Trait.RESCORING | Trait.THIS_CALL, default="bubblewrap", choices=("bubblewrap", "subprocess"),
+        "choice", "What confines that code. Automatic is bubblewrap, else landlock. A subprocess can reach your files.",
+        Trait.RESCORING | Trait.THIS_CALL, default="auto", choices=("auto", "bubblewrap", "landlock", "subprocess"),
     )
     judge_url: str | None = _scoring(
         "text", "For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.",
@@ -210,7 +210,7 @@ class Options:
         Trait.WEIGHTS | Trait.NEUTRAL, unset="every GPU, else the CPU",
     )
     dtype: str = _hardware(
-        "choice", "The type of the weights. Automatic is bfloat16 on a GPU and float32 on the CPU.",
+        "choice", "The type of the weights. auto is bfloat16 on a GPU, float16 on an old one, float32 on the CPU.",
         Trait.RECIPE | Trait.WEIGHTS, default="auto", choices=("auto", "float32", "bfloat16", "float16"),
         aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
     )

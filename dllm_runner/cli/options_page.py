@@ -9,7 +9,8 @@ _INTRODUCTION = """# Options
 
 An option has one name everywhere: `--max-new-tokens 64` on the command line (underscores work too),
 `max_new_tokens=64` in Python, and a field in the Transformer Lab forms. A switch takes no value and has a `--no-` form.
-What you set beats the recipe, which beats the task, which beats the default.
+What you set beats the recipe, which beats the task, which beats the default. `off` takes back a value that the
+recipe sets, as in `--limit off`, and so does a default that is spelled out, as in `--dtype auto`.
 
 | Exit status | Meaning |
 |---|---|

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -22,7 +22,7 @@ from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin
-from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.prompts.prompt_guard import guarded_renderer, request_warnings
 from dllm_runner.prompts.settings import resolve_sampling
 
 logger = logging.getLogger(__name__)
@@ -123,6 +123,7 @@ class Responder:
     ) -> Iterator[Group]:
         seen: Counter[int] = Counter()  # Repeats arrive as the same question again, with no number.
         truncated = 0
+        longest: dict[tuple[str, bool], Request] = {}  # By task, and whether it is a chat.
         for _, members in groupby(enumerate(questions), lambda item: item[1].arguments[0]):
             group: dict[str, Request] = {}
             for position, question in members:
@@ -133,8 +134,13 @@ class Responder:
                     kind, question.arguments, origin, chat=question.chat, greedy=greedy
                 )
                 truncated += cut
+                request, task = group[str(position)], (question.task or kind, question.chat)
+                longest[task] = max(longest.get(task, request), request, key=lambda request: request.length)
             waiting |= group
             yield group
+        warnings = (request_warnings(task, [item], chat, self.checkpoint) for (task, chat), item in longest.items())
+        for warning in dict.fromkeys(chain.from_iterable(warnings)):
+            logger.warning(warning)
         if truncated:
             logger.warning("%d prompts were cut from the left to fit %d tokens.", truncated, self.checkpoint.max_length)
 

@@ -52,7 +52,8 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
 
 def algorithm_versions(checkpoint: Checkpoint) -> dict[str, int]:
     """Raise one, for the checkpoints that it concerns, with any correction that changes an answer."""
-    return {"generation": 1, "likelihood": 1}
+    # Generation 2: DiffuCoder's padding token ends a reply.
+    return {"generation": 2 if checkpoint.padding_ids else 1, "likelihood": 1}
 
 
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:

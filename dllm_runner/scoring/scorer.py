@@ -10,6 +10,7 @@ import numpy as np
 
 from dllm_runner.answers import Answer
 from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.scoring import filters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.reading import without_thinking
 

@@ -38,6 +38,7 @@ from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.code.graders import confined
 from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
+from dllm_runner.tasks.data import loading_data, without_script
 
 logger = logging.getLogger(__name__)
 _PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Those that need nothing but lm-eval.
@@ -52,8 +53,8 @@ def run_lm_eval_cli(words: list[str]) -> None:
         arguments = cli.parse_args()
     setup_logging()
     typed = _typed_flags(arguments) if arguments.command == "run" else {}
-    confine = partial(_confine, own_flags.sandbox, bool(typed.get("confirm_run_unsafe_code")))
-    with indexing_tasks_with(_index), builtin_code_defused(), configuring_tasks_with(confine):
+    prepare = partial(_prepared, own_flags.sandbox, bool(typed.get("confirm_run_unsafe_code")))
+    with indexing_tasks_with(_index), builtin_code_defused(), configuring_tasks_with(prepare), loading_data():
         if arguments.command == "run":
             arguments.model = typed.get("model", "dllm")
             if arguments.model in DEFAULTS:
@@ -62,8 +63,10 @@ def run_lm_eval_cli(words: list[str]) -> None:
         cli.execute(arguments)
 
 
-def _confine(kind: str, consent: bool, config: dict[str, Any]) -> dict[str, Any]:
+def _prepared(kind: str, consent: bool, config: dict[str, Any]) -> dict[str, Any]:
     """The task's config with its graders in the sandbox, which its `metadata` records."""
+    if config.get("dataset_path"):
+        config = without_script(config) | config
     try:
         config, sandbox = confined(config, kind, consent=consent, consent_flag="--confirm_run_unsafe_code")
     except UserError as error:

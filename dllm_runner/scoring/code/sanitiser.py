@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from dllm_runner.scoring.code.blocks import Block, find_blocks
 from dllm_runner.scoring.code.statements import Statement, error_line
+from dllm_runner.scoring.reading import answer_sections
 
 _DEMONSTRATION_NAMES = frozenset({"print", "input", "exit", "quit", "__name__"})
 _INTERPRETER_SETTING = re.compile(r"setrecursionlimit|set_int_max_str_digits")
@@ -18,18 +19,19 @@ def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: C
     `header` is code that the prompt gave: the reply may continue its last function, repeat it or rely on it.
     `also_keep` holds further names that the tests use.
     """
-    _, closed, answer = reply.rpartition("</think>")
-    if closed and (program := sanitise(answer, wanted, header, also_keep)):
-        return program
-
-    written = _without_rivals(find_blocks(reply, header))
-    entry_points = _bound_by(s for s in written if s.kind != "import") & set(wanted)
-    if not entry_points:
+    for section in answer_sections(reply):
+        written = _without_rivals(find_blocks(section, header))
+        if entry_points := _bound_by(s for s in written if s.kind != "import") & set(wanted):
+            break
+    else:
         return ""
     redefined = {s.name for s in written if s.name}
     given = [s for block in find_blocks(header) for s in block]
     roots = {*wanted, *also_keep, *_bound_by(given)}
     given = [s for s in given if s.name not in redefined]
+    if section != reply:  # The answer may rely on an import or a helper that stands outside it.
+        taken = _bound_by([*given, *written])
+        given += [s for s in _without_rivals(find_blocks(reply, header)) if s.binds and not s.binds & taken]
 
     kept = _needed([*given, *written], roots, entry_points)
     kept.sort(key=lambda statement: statement.kind != "future")

@@ -121,6 +121,15 @@ def test_a_grader_that_cannot_be_confined_needs_both_options(tmp_path, source, e
     assert list(confined(config, "subprocess", consent=True)[1].warnings())
 
 
+def test_code_eval_is_confined_when_it_is_loaded_late(tmp_path, make_file):
+    source = (
+        "def grade(doc, replies):\n    import evaluate\n"
+        "    return evaluate.load('code_eval').compute(references=['assert x'], predictions=[replies], k=[1])[0]"
+    )
+    config, _ = confined(own_config(tmp_path, source), "auto", consent=True)
+    assert config["process_results"]({}, ["x = 1", f"x = {make_file}"]) == {"pass@1": 0.5}
+
+
 def test_a_grader_that_runs_nothing_needs_no_consent(tmp_path):
     source = (
         "import ast\ndef load(doc): return eval(doc)\ndef grade(model, r): return model.eval(), ast.literal_eval(r)"

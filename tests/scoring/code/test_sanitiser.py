@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from dllm_runner.scoring.code.sanitiser import sanitise, sanitise_fill
 from dllm_runner.scoring.code.statements import error_line
+from dllm_runner.scoring.reading import without_thinking
 from tests.scoring.code.noise import NOISE, Solution
 
 HEADER = '''from typing import List
@@ -41,7 +42,7 @@ def f(xs):
 def result_of(reply, header=""):
     """What the sanitised program makes of [1, 2, 3]. The replies here are ours, so they need no sandbox."""
     namespace = {}
-    exec(sanitise(reply, ["f"], header), namespace)
+    exec(sanitise(without_thinking(reply), ["f"], header), namespace)
     return namespace["f"]([1, 2, 3])
 
 
@@ -73,6 +74,7 @@ def test_noise_changes_neither_a_right_answer_nor_a_wrong_one(kind, header, rest
         f"{BODY}\ndef f(xs):\n    total = 0\n    for x in xs:\n        total += 1",
         f"{BODY}    if xs:\n        return min(xs,",
         f'{BODY}\ndef g():\n    """Cut off in a docstr',
+        f"    return 0\n<answer>\n{BODY}</answer>",
         f"# A comment first\n{BODY}",
     ],
 )
@@ -90,6 +92,11 @@ WRONG = "def f(xs):\n    return 0\n"
         f"Here you go: {RIGHT}",
         f"{RIGHT.rstrip()}[DONE]\n\nYou are an expert.\n[BEGIN]\n{WRONG}[DONE]",
         f"<think>\n{WRONG}</think>\n{RIGHT}",
+        f"<reasoning>\n```python\n{WRONG}```\n</reasoning>\n<answer>\n```python\n{RIGHT}```\n</answer>",
+        f"A draft:\n{WRONG}<answer>{RIGHT}",
+        f"{RIGHT}<answer>The function above.</answer>",
+        f"import math\nN = 3\n{WRONG}<answer>\nN = 14.5\ndef f(xs):\n    return math.floor(N)\n</answer>",
+        "def f(xs):\n    return len('<answer>') + len('</think>') - 2",
         f"<code>{RIGHT}</code>",
         f"```python\n{RIGHT}```\nAnother way:\n```python\n{WRONG}```",
         f"```python\n{WRONG}```\nThat fails. Here is the corrected version:\n```python\n{RIGHT}```",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.diffusion.queries import Conventions, Tokens
-from dllm_runner.errors import UserError, explain
+from dllm_runner.errors import UserError, explain, hub_trouble
 from dllm_runner.families import FAMILIES
 from dllm_runner.families.family import Architecture, Family
 from dllm_runner.models.adaptor import Adaptor
@@ -158,6 +158,8 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
     try:
         return locate(adaptor.base, "base model", revision or adaptor.config.get("revision"))
     except UserError as error:
+        if hub_trouble(error):
+            raise
         raise UserError(f"The adaptor's base, {adaptor.base}, was not found. {remedy}") from error
 
 

@@ -14,7 +14,7 @@ import xxhash
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.utils import tqdm
 
-from dllm_runner.errors import UserError, explain
+from dllm_runner.errors import UserError, explain, hub_trouble
 
 ADAPTOR_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -113,6 +113,8 @@ def _asking_the_hub(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The errors of the Hub's HTTP clients have no other base in common.
+        if trouble := hub_trouble(error):
+            raise UserError(f"Cannot download {name}. {trouble}") from error
         raise UserError(
             f"{name} is not a folder here, and the Hub did not supply it ({explain(error).splitlines()[0]}). "
             "Check the name, the revision and the network; a private or gated repository needs HF_TOKEN."

@@ -17,6 +17,7 @@ from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.models.transformer import Block, build_network
 from dllm_runner.options import Options
+from dllm_runner.run.record import algorithm_versions
 from tests import tiny
 
 HUB_FILES = ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B"]
@@ -181,6 +182,9 @@ def test_diffucoders_padding_ends_a_reply_and_outdates_only_its_own_answers(tmp_
 
     reader = ReplyReader(padded.tokenizer, padded.conventions(pad + 1).end_ids, padded.family.end_of_turn, ())
     assert reader.read([*padded.tokenizer.encode("12"), pad, *padded.tokenizer.encode("34")]) == ("12", "end")
+    assert algorithm_versions(padded) == algorithm_versions(plain) | {
+        "generation": algorithm_versions(plain)["generation"] + 1
+    }
 
 
 def with_large_activations(dtype, scale):

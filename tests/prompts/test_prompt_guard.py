@@ -3,8 +3,9 @@ import threading
 from dataclasses import replace
 
 import pytest
+from lm_eval.api.instance import Instance
 
-from dllm_runner import evaluate
+from dllm_runner import DiffusionLM, evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.sampler import Sampling
@@ -129,3 +130,9 @@ def test_a_dry_run_shows_the_input_and_the_cost_and_touches_nothing(tmp_path, mo
     assert "[[scored: " in printed
     assert "toy_add: 2 documents, 2 requests, at most 16 forward passes" in printed
     assert not (tmp_path / "run").exists()
+
+
+def test_lm_evals_own_requests_get_the_warnings_too(tmp_path, caplog):
+    lm = DiffusionLM(str(shutil.copytree(tiny.model("dream"), tmp_path / "x-Instruct")), show_progress=False)
+    lm.generate_until([Instance("generate_until", {}, (text, {"max_gen_toks": 2}), 0) for text in ("Q: 1", "Q: 2")])
+    assert caplog.text.count("At temperature 0") == 1

@@ -12,6 +12,7 @@ import lm_eval
 import numpy as np
 import pytest
 import torch
+from lm_eval import utils
 from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
@@ -105,6 +106,21 @@ def test_lm_evals_command_line_uses_our_index_and_our_evaluation(monkeypatch):
     assert call["tasks"] == call["task_manager"].all_tasks == ["only"]
     assert lm_eval.simple_evaluate is lm_eval.evaluator.simple_evaluate
     assert "toy_add" in TaskManager(include_path=str(tiny.TINY / "tasks"), include_defaults=False).all_tasks
+
+
+def test_a_template_is_compiled_once(monkeypatch):
+    compiled, usual = [], utils.env.compile
+    monkeypatch.setattr(utils.env, "compile", lambda source: compiled.append(source) or usual(source))
+    with internals.compiling_templates_once():
+        assert [utils.apply_template("Q: {{n}}", {"n": n}) for n in (1, 2)] == ["Q: 1", "Q: 2"]
+    assert compiled == ["Q: {{n}}"]
+
+
+def test_we_change_a_tasks_config_before_lm_eval_builds_it(tmp_path):
+    tiny.changed_task(tmp_path, "toy_add")
+    with internals.configuring_tasks_with(lambda config: config | {"description": "Changed."}):
+        loaded = TaskManager(include_path=str(tmp_path), include_defaults=False).load(["toy_add"])
+    assert loaded["tasks"]["toy_add"].config.description == "Changed."
 
 
 def test_the_global_generators_get_lm_evals_seeds_and_are_put_back():

@@ -41,13 +41,13 @@ class _Builder:
     """Stands in for three of lm-eval's methods while it goes through the rows in order."""
 
     def __init__(self, task: Task, chosen: set[int], total: int) -> None:
-        self.sampler: Any = getattr(task, "sampler", None)
+        self.sampler: Any = vars(task).get("sampler")
         self.own_examples = self.short = 0
         self._task, self._chosen = task, chosen
         self._context, self._requests = task.fewshot_context, task.construct_requests
         self._draw: Any = self.sampler and self.sampler.sample
         self._may_skip = _prompts_are_independent(task)
-        self._same_rows = bool(self.sampler) and len(self.sampler.df) == total and _examples_from_scored_split(task)
+        self._same_rows = len(getattr(self.sampler, "df", ())) == total and _examples_from_scored_split(task)
         self._row = -1
         self._doc: Doc = {}
 

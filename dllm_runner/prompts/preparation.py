@@ -17,7 +17,7 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_DRAWS, Options
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
-from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer
+from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, request_warnings
 from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask
@@ -43,6 +43,8 @@ def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoin
                 key = request_key(request, origin, instance.idx)
                 document.requests[Label(key, prepared.name, document.doc_id, instance.idx, repeat)] = request
                 document.truncated |= truncated
+    requests = [request for document in prepared.documents for request in document.requests.values()]
+    prepared.warnings += request_warnings(prepared.name, requests, bool(options.apply_chat_template), checkpoint)
     settle(prepared, checkpoint)
     return prepared
 

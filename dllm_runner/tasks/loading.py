@@ -94,7 +94,7 @@ def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], optio
             raise TaskError(
                 f"{lacks}, from which the {shots} examples come. Add it, or pass --num-fewshot 0."
             ) from error
-    unused = {"fewshot_split": None, "training_split": None, "fewshot_config": {"samples": []}}
+    unused: dict[str, Any] = {"fewshot_split": None, "training_split": None, "fewshot_config": {"samples": []}}
     unused |= {"validation_split": None} if config.get("test_split") else {}
     return _build_from_its_splits(selected, config | unused, options)
 

@@ -53,8 +53,10 @@ def test_arcs_answers_are_its_labels(read, as_list):
 
 def test_arc_as_its_authors_publish_it(read):
     choices = [{"text": "red", "label": "A"}, {"text": "blue", "label": "B"}]
-    documents, _ = read(json.dumps({"question": {"stem": "Sky?", "choices": choices}, "answerKey": "B"}), "quiz.jsonl")
-    assert documents == [{"question": "Sky?", "choices": ["red", "blue"], "answer": "blue", "label": 1}]
+    expected = ([{"question": "Sky?", "choices": ["red", "blue"], "answer": "blue", "label": 1}], "")
+    assert read(json.dumps({"question": {"stem": "Sky?", "choices": choices}, "answerKey": "B"}), "a.jsonl") == expected
+    for cell in (choices, np.array(choices)):
+        assert read(pd.DataFrame([{"question": "Sky?", "choices": cell, "answerKey": "B"}]).to_csv()) == expected
 
 
 def chat(**turns):

@@ -42,12 +42,12 @@ def plain_row(row: Row, question: str, answer: str, warn: Callable[[], None]) ->
         cells[answer] = cells.pop(_ARC_ANSWER)
     if isinstance(nested := cells.get(question), dict) and "stem" in nested:  # As ARC's authors publish it.
         cells |= {name: cell for name, cell in nested.items() if name != "stem"} | {question: nested["stem"]}
-    if labelled := _labelled_choices(cells.get("choices")):
+    if labelled := _labelled_choices(_objects(cells.get("choices"))):
         cells["choices"] = [text for _, text in labelled]
         cells[answer] = next((text for label, text in labelled if label == cells.get(answer)), cells.get(answer, ""))
 
     source = question if question in cells else next((name for name in _CHAT_COLUMNS if name in cells), question)
-    if turns := _turns(row, cells.get(source), may_be_text=source != question):
+    if turns := _turns(row, cells.get(source) if source == question else _objects(cells[source])):
         del cells[source]
         if turns[-1][0] in _REPLY_ROLES:
             reply = turns.pop()[1]
@@ -56,6 +56,16 @@ def plain_row(row: Row, question: str, answer: str, warn: Callable[[], None]) ->
             warn()
         cells[question] = "\n\n".join(text for _, text in turns)
     return Row(row.place, cells)
+
+
+def _objects(cell: Cell | None) -> Cell | None:
+    """A list of objects that a CSV holds as text: JSON, Python's, or NumPy's, which has no commas."""
+    if isinstance(cell, str) and re.match(r"\[\s*{", cell):
+        for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"}\s+{", "}, {", text))):
+            with suppress(ValueError, SyntaxError, TypeError):
+                objects = parse(cell)
+                return as_cell(objects) if all(isinstance(item, dict) for item in objects) else cell
+    return cell
 
 
 def _labelled_choices(cell: Cell | None) -> list[tuple[Cell, Cell]]:
@@ -68,12 +78,8 @@ def _labelled_choices(cell: Cell | None) -> list[tuple[Cell, Cell]]:
     return [(item.get("label", ""), item.get("text", "")) for item in objects if len(objects) == len(cell or ())]
 
 
-def _turns(row: Row, cell: Cell | None, *, may_be_text: bool) -> list[tuple[str, str]]:
+def _turns(row: Row, cell: Cell | None) -> list[tuple[str, str]]:
     """A chat's roles and texts, in OpenAI's or ShareGPT's form; none for any other cell."""
-    for parse in (json.loads, ast.literal_eval):
-        if may_be_text and isinstance(cell, str):
-            with suppress(ValueError, SyntaxError):
-                cell = as_cell(parse(cell))
     turns = []
     for message in cell if isinstance(cell, list) else ():
         if not isinstance(message, dict):

@@ -119,10 +119,6 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         prepared.settings |= asdict(sampling) | {"until": list(resolve_stops(options, arguments))}
         if ignored := ignored_arguments(arguments):
             warnings.append(f"its generation arguments {', '.join(ignored)} do not apply to a diffusion model.")
-        if sampling.threshold is not None and sampling.factor is not None:
-            warnings.append("both threshold and factor are set, and factor wins.")
-        if sampling.adaptive and (unused := [name for name in ("steps", "remasking") if getattr(options, name)]):
-            warnings.append(f"with a threshold or a factor, setting {' and '.join(unused)} has no effect.")
         if first.repeats > 1 and not sampling.varies:
             warnings.append(f"its {first.repeats} samples are all the same at temperature 0. Raise --temperature.")
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):

@@ -12,6 +12,11 @@ parameters:
     title: Adaptor
     description: 'A LoRA adaptor: its name in the app, a Hub id or a folder. Empty: none.'
     type: string
+  compare_with_base:
+    title: Compare with the base
+    description: Also score the model without the adaptor, and say whether the adaptor helped.
+    type: bool
+    default: false
   model_type:
     title: Model type
     description: The model's family. auto detects it, and naming the wrong one is an error.
@@ -26,9 +31,14 @@ parameters:
     title: Tasks, separated by commas
     description: Tasks, groups, suites, globs or files, separated by commas.
     type: string
+  dataset_name:
+    title: Data set
+    description: 'One of the app''s data sets, to score as a task. It needs the columns question and answer. Empty: none.'
+    type: string
+    ui_widget: lab_dataset_select
   limit:
-    title: Limit
-    description: The share of each task's documents, from its start. 1 is everything.
+    title: Limit (1 is 100% of the questions)
+    description: 'The share of each task''s questions to score, from its start: 0.05 is 5%, for a quick try.'
     type: float
     min: 0.05
     max: 1
@@ -48,7 +58,7 @@ parameters:
     min: 0
     max: 2048
   max_new_tokens:
-    title: Max new tokens
+    title: Longest reply, in tokens
     description: 'The longest reply, in tokens. The model starts from this many blanks, and fills them in. Empty: the task''s, else 256.'
     type: int
     min: 0
@@ -84,7 +94,7 @@ parameters:
     min: 0
     max: 65536
   apply_chat_template:
-    title: Apply chat template
+    title: Apply chat template (auto is off, unless a recipe sets it)
     description: 'Present each prompt as a chat message. Chat and instruct models need it. Auto: off.'
     type: enum
     options:
@@ -92,21 +102,6 @@ parameters:
     - 'on'
     - 'off'
     default: auto
-  dataset_name:
-    title: Data set
-    description: 'One of the app''s data sets, to score as a task. It needs the columns question and answer. Empty: none.'
-    type: string
-    ui_widget: lab_dataset_select
-  max_samples:
-    title: Max samples
-    description: 'At most this many documents of each task, from a seeded shuffle. Empty: off.'
-    type: int
-    min: 0
-  allow_code_execution:
-    title: Allow code execution
-    description: Let tasks run code that the model wrote.
-    type: bool
-    default: false
   recipe:
     title: Recipe
     description: A paper's settings, for the fields that you leave empty. With no tasks picked, it runs all its own.
@@ -125,222 +120,22 @@ parameters:
     - modernbert-base-chat
     - modernbert-large-chat
     default: none
-  recipe_file:
-    title: Recipe file
-    description: 'The path of a recipe of your own. Empty: none.'
-    type: string
-  compare_with:
-    title: Compare with jobs
-    description: The ids of earlier jobs, separated by commas. The log says whether this job's scores really differ.
-    type: string
-  vary:
-    title: Vary (a sweep)
-    description: 'Makes the job a sweep, with a run for each combination: threshold=0.5,0.9; cache=none,dual'
-    type: string
-  y_max:
-    title: Best known accuracy
-    description: 'For a sweep''s AUP: the best accuracy of any method, in percent. Empty: the sweep''s best.'
-    type: float
-    min: 0
-    max: 100
-  revision:
-    title: Revision
-    description: 'The model''s branch, tag or commit on the Hub. Empty: main.'
-    type: string
-  max_length:
-    title: Max length
-    description: 'The most tokens in prompt and reply together. A longer prompt is cut from the left. Empty: the model''s own.'
-    type: int
-    min: 0
-    max: 1048576
-  include_path:
-    title: Include path
-    description: Folders of further task files.
-    type: string
-  data_dir:
-    title: Data dir
-    description: 'A folder of data sets as ORG/NAME, tried before the Hub. Empty: none.'
-    type: string
-  question_column:
-    title: Question column
-    description: In a CSV, TSV or JSON task, the column of questions.
-    type: string
-    default: question
-  answer_column:
-    title: Answer column
-    description: In a CSV, TSV or JSON task, the column of answers.
-    type: string
-    default: answer
-  choice_columns:
-    title: Choice columns
-    description: In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.
-    type: string
-  reversal_pairs:
-    title: Reversal pairs
-    description: 'For the reversal tasks: a CSV or JSON file with the columns first and second. Empty: none.'
-    type: string
-  fewshot_as_multiturn:
-    title: Fewshot as multiturn
-    description: 'Under the chat template, give each example its own turns. Auto: on.'
+  speed:
+    title: Speed
+    description: For written replies. faster fills in at once every token that the model is 90% sure of. fastest also reuses earlier work, and is not for BERT models. Both can change answers, so scores
+      are marked approximate.
     type: enum
     options:
-    - auto
-    - 'on'
-    - 'off'
-    default: auto
-  system_instruction:
-    title: System instruction
-    description: 'A system message before each prompt. Empty: none.'
-    type: string
-  chat_template:
-    title: Chat template
-    description: 'A Jinja file to use as the chat template. Empty: the model''s own.'
-    type: string
-  until:
-    title: Until
-    description: 'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"]. Empty: the task''s own.'
-    type: string
-  top_k:
-    title: Top k
-    description: 'Keep this many of the likeliest tokens; 0 keeps all. Empty: the task''s, else 0.'
-    type: int
-    min: 0
-  remasking:
-    title: Remasking
-    description: 'What decides which masks are filled first. Auto: entropy for Dream, else low_confidence.'
-    type: enum
-    options:
-    - auto
-    - low_confidence
-    - entropy
-    - topk_margin
-    - random
-    default: auto
-  logits_eos_inf:
-    title: Forbid EOS
-    description: 'Never produce the end-of-text token. Auto: off.'
-    type: enum
-    options:
-    - auto
-    - 'on'
-    - 'off'
-    default: auto
-  confidence_eos_eot_inf:
-    title: Delay EOS
-    description: 'Commit end-of-text and end-of-turn tokens last. Auto: off.'
-    type: enum
-    options:
-    - auto
-    - 'on'
-    - 'off'
-    default: auto
-  threshold:
-    title: Threshold
-    description: 'Approximate: each step commits every token at least this probable, such as 0.9. Empty: off.'
-    type: float
-    min: 0
-    max: 1
-  factor:
-    title: Factor
-    description: 'Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor. Empty: off.'
-    type: float
-    min: 0
-    max: 1000
-  cache:
-    title: Cache
-    description: 'Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual). Auto: none.'
-    type: enum
-    options:
-    - auto
-    - none
-    - prefix
-    - dual
-    default: auto
-  primary_metric:
-    title: Primary metric
-    description: 'The headline metric, such as acc_norm. Empty: the task''s first.'
-    type: string
-  sandbox:
-    title: Sandbox
-    description: What confines that code. Automatic is bubblewrap, else landlock. A subprocess can reach your files.
-    type: enum
-    options:
-    - auto
-    - bubblewrap
-    - landlock
-    - subprocess
-    default: auto
-  judge_url:
-    title: Judge url
-    description: 'For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY. Empty: none.'
-    type: string
-  judge_model:
-    title: Judge model
-    description: 'For judged tasks: the model at that endpoint. Empty: none.'
-    type: string
-  device:
-    title: Device
-    description: 'cpu, cuda or cuda:N. Several, separated by commas, run a replica each. Empty: every GPU, else the CPU.'
-    type: string
-  dtype:
-    title: Dtype
-    description: The type of the weights. auto is bfloat16 on a GPU, float16 on an old one, float32 on the CPU.
-    type: enum
-    options:
-    - auto
-    - float32
-    - bfloat16
-    - float16
-    default: auto
-  model_parallel:
-    title: Model parallel
-    description: Spread one LLaDA or Dream model over the devices, instead of a replica on each.
+    - normal
+    - faster
+    - fastest
+    default: normal
+  allow_code_execution:
+    title: Allow code execution
+    description: Let tasks run code that the model wrote.
     type: bool
     default: false
-  load_in_4bit:
-    title: Load in 4-bit
-    description: 'Quantise the base as QLoRA trainers do (NF4), and leave the adaptor unmerged. Auto: off.'
-    type: enum
-    options:
-    - auto
-    - 'on'
-    - 'off'
-    default: auto
-  batch_size:
-    title: Batch size
-    description: 'The most sequences in one pass. It changes no answer. Empty: automatic.'
-    type: int
-    min: 0
-  overwrite:
-    title: Overwrite
-    description: Start afresh, even if a stopped or failed job could be resumed.
-    type: bool
-    default: false
-  seed:
-    title: Seed
-    description: 'Drives sampling, likelihood draws and max_samples, but never prompts. Empty: 0.'
-    type: int
-    min: 0
-    max: 4294967295
-  fail_on_error:
-    title: Fail on error
-    description: Stop at the first task that fails.
-    type: bool
-    default: false
-  history_csv:
-    title: History csv
-    description: 'A CSV file that gets a row of scores for each run. Empty: none.'
+  more_options:
+    title: More options (name=value)
+    description: 'Any other option, as name=value pairs: max_samples=50 system_instruction="Be brief." They override the fields above.'
     type: string
-  tensorboard_dir:
-    title: Tensorboard dir
-    description: 'A TensorBoard log folder, for the scores, the settings and some samples. Empty: none.'
-    type: string
-  wandb_project:
-    title: Wandb project
-    description: 'A Weights & Biases project, for the scores, the settings and some samples. Empty: none.'
-    type: string
-  training_step:
-    title: Training step
-    description: 'How far the model had been trained: the x-axis in those three. Empty: none.'
-    type: int
-    min: 0

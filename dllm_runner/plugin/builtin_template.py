@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dllm_runner.plugin.fields import BUILTIN_FIELDS, FIELDS
+from dllm_runner.plugin.fields import BUILTIN_FIELDS, FIELDS, TYPED_TASKS
 
 _FAMILIES = ("bert", "dream", "llada")
-_OUR_FIELDS = FIELDS.keys() - {"model", "adaptor", *BUILTIN_FIELDS}
+_OUR_FIELDS = FIELDS.keys() - {"model", "adaptor", TYPED_TASKS, *BUILTIN_FIELDS}
 
 
 def is_builtin_template(saved: dict[str, Any]) -> bool:
@@ -32,7 +32,7 @@ def lost_builtin_meaning(saved: dict[str, Any]) -> str | None:
     """A warning for a built-in template that was saved again in our form, where its 0 shots now mean none."""
     was_builtin = saved.get("model_type") in _FAMILIES and isinstance(saved.get("apply_chat_template"), bool)
     if was_builtin and _is_zero(saved.get("num_fewshot")):
-        return "num_fewshot 0 now means no examples. For each task's own number, as in the built-in plugin, empty it."
+        return '"Few-shot examples" 0 means none. For each task\'s own number, as in the built-in plugin, empty it.'
     return None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dllm_runner.errors import UserError, explain
 from dllm_runner.plugin.workspace import Workspace, read_record
-from dllm_runner.tasks.tables.rows import SUFFIXES
+from dllm_runner.tasks.tables.rows import SUFFIXES, table_format
 
 # A model has seen its training split, so any of these comes first.
 _HELD_OUT = ("test", "eval", "validation", "valid", "val", "dev")
@@ -15,7 +15,7 @@ def dataset_tasks(workspace: Workspace, name: str, downloads: Path) -> list[Path
     """Its held-out files if it has any, else all. A data set from the Hub is written to `downloads` first."""
     folder = workspace.dataset_folder(name)
     files = [
-        file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in SUFFIXES and file.name != "index.json"
+        file for file in sorted(folder.glob("[!.]*")) if table_format(file) in SUFFIXES and file.name != "index.json"
     ]
     if files:
         return [folder / file_name for file_name in _held_out([file.name for file in files])]

@@ -1,25 +1,33 @@
-"""The fields of the hosts' forms: the evaluator's options, fitted to a form, and a few of the plugin's own."""
+"""What a job can be given: the evaluator's options, a few of the plugin's own, and which of them the forms show."""
 
-import re
 from dataclasses import replace
-from typing import Any
 
-from dllm_runner.errors import UserError
 from dllm_runner.option_types import Spec, Trait
 from dllm_runner.options import SPECS
 from dllm_runner.recipes.reading import recipe_names
 
 AUTO = "auto"  # A switch or a choice cannot be left empty, so this stands for "not set".
 NO_RECIPE = "none"
+TYPED_TASKS = "predefined_tasks"  # The classic app's task list shows only `tasks` and this key.
 
-# The built-in plugin's fields, which lead the form.
+# What each choice of Speed sets.
+SPEEDS: dict[str, dict[str, object]] = {
+    "normal": {},
+    "faster": {"threshold": 0.9},
+    "fastest": {"threshold": 0.9, "cache": "dual"},
+}
+
+# The fields of the app's built-in plugin, which lead the form.
 BUILTIN_FIELDS = (
     "model_type", "tasks", "limit", "num_fewshot", "steps", "max_new_tokens", "block_length",
     "cfg_scale", "temperature", "top_p", "mc_num", "apply_chat_template",
 )  # fmt: skip
 
-# What most jobs need next.
-_NEXT = ("other_tasks", "dataset_name", "max_samples", "allow_code_execution", "recipe", "recipe_file")
+# The forms' fields. Every other option, also one that is added later, goes in More options.
+SHOWN = (
+    "model", *BUILTIN_FIELDS[:2], TYPED_TASKS, "dataset_name", *BUILTIN_FIELDS[2:],
+    "adaptor", "recipe", "speed", "compare_with_base", "allow_code_execution", "more_options",
+)  # fmt: skip
 
 # A job has its own folder and its own log.
 _SET_BY_THE_PLUGIN = ("output", "show_progress")
@@ -31,7 +39,8 @@ _FITTED = {
     "limit": replace(
         SPECS["limit"],
         kind="number",
-        help="The share of each task's documents, from its start. 1 is everything.",
+        title="Limit (1 is 100% of the questions)",
+        help="The share of each task's questions to score, from its start: 0.05 is 5%, for a quick try.",
         default=1.0,
         maximum=1,
     ),
@@ -43,11 +52,11 @@ _FITTED = {
         unset="",
     ),
     "steps": replace(SPECS["steps"], maximum=2048),
-    "overwrite": replace(SPECS["overwrite"], help="Start afresh, even if a stopped or failed job could be resumed."),
 }
 
 _OWN = {
-    "other_tasks": Spec(
+    TYPED_TASKS: Spec(
+        title="Other tasks",
         section="Tasks",
         kind="names",
         help="Tasks that the list lacks: lm-eval names, globs or the paths of task files, separated by commas.",
@@ -60,80 +69,51 @@ _OWN = {
         help="One of the app's data sets, to score as a task. It needs the columns question and answer.",
         unset="none",
     ),
-    "recipe_file": Spec(section="Tasks", kind="text", help="The path of a recipe of your own.", unset="none"),
-    "compare_with": Spec(
-        title="Compare with jobs",
+    "speed": Spec(
+        section="Decoding",
+        kind="choice",
+        help="For written replies. faster fills in at once every token that the model is 90% sure of. fastest also "
+        "reuses earlier work, and is not for BERT models. Both can change answers, so scores are marked approximate.",
+        default="normal",
+        choices=tuple(SPEEDS),
+    ),
+    "compare_with_base": Spec(
+        title="Compare with the base",
         traits=Trait.NEUTRAL,
         section="Run",
-        kind="names",
-        help="The ids of earlier jobs, separated by commas. The log says whether this job's scores really differ.",
-        default=(),
+        kind="switch",
+        help="Also score the model without the adaptor, and say whether the adaptor helped.",
+        default=False,
     ),
-    "vary": Spec(
-        title="Vary (a sweep)",
+    "more_options": Spec(
         section="Run",
         kind="text",
-        help="Makes the job a sweep, with a run for each combination: threshold=0.5,0.9; cache=none,dual",
+        help='Any other option, as name=value pairs: max_samples=50 system_instruction="Be brief." They override '
+        "the fields above.",
     ),
+    "other_tasks": Spec(section="Tasks", kind="names", help="Further tasks.", default=()),
+    "recipe_file": Spec(section="Tasks", kind="text", help="The path of a recipe of your own."),
+    "compare_with": Spec(
+        traits=Trait.NEUTRAL, section="Run", kind="names", help="The ids of earlier jobs to compare with.", default=()
+    ),
+    "vary": Spec(section="Run", kind="text", help="Makes the job a sweep: threshold=0.5,0.9; cache=none,dual"),
     "y_max": Spec(
-        title="Best known accuracy",
         traits=Trait.NEUTRAL,
         section="Run",
         kind="number",
         help="For a sweep's AUP: the best accuracy of any method, in percent.",
-        unset="the sweep's best",
         minimum=1,
         maximum=100,
     ),
 }
 
-FIELDS: dict[str, Spec] = {
-    name: _FITTED.get(name) or _OWN.get(name) or SPECS[name]
-    for name in ("model", "adaptor", *BUILTIN_FIELDS, *_NEXT, *_OWN, *SPECS)
-    if name not in _SET_BY_THE_PLUGIN
-}
+FIELDS = {name: spec for name, spec in (SPECS | _FITTED | _OWN).items() if name not in _SET_BY_THE_PLUGIN}
+
+
+def title(name: str) -> str:
+    return FIELDS[name].title or name.replace("_", " ").capitalize()
 
 
 def is_tristate(spec: Spec) -> bool:
     """Whether a field is a switch or a choice that may be left to the recipe, the task or the model."""
     return spec.kind in ("switch", "choice") and spec.default is None
-
-
-def read_form(saved: dict[str, Any]) -> dict[str, Any]:
-    """The typed value of every field that differs from its default. The hosts' other keys are left out."""
-    values = {}
-    for name, spec in FIELDS.items():
-        value = saved.get(name)
-        is_blank = isinstance(value, str) and not value.strip(" ")  # A lone newline is a stop string.
-        if is_blank or (is_tristate(spec) and value == AUTO):
-            continue
-        if name == "limit":
-            value = _read_limit(value)
-        if (parsed := spec.parse(name, value)) != spec.default:
-            values[name] = parsed
-    if other_tasks := values.pop("other_tasks", ()):
-        values["tasks"] = (*values.get("tasks", ()), *other_tasks)
-    if recipe_file := values.pop("recipe_file", None):
-        if "recipe" in values:
-            raise UserError(f"Both recipe and recipe_file are set. Set recipe to {NO_RECIPE}, or empty recipe_file.")
-        values["recipe"] = recipe_file
-    return values
-
-
-def name_fields(message: str) -> str:
-    """A message that was worded for the command line, with each flag turned into the name of its field."""
-
-    def rename(flag: re.Match[str]) -> str:
-        return name if (name := flag[1].replace("-", "_")) in FIELDS else flag[0]
-
-    return re.sub(r"(?<![\w-])--([a-z][a-z0-9-]*)", rename, message)
-
-
-def _read_limit(value: Any) -> float:
-    try:
-        share = FIELDS["limit"].parse("limit", value)
-    except UserError:
-        raise UserError(
-            f"limit must be a share above 0 and up to 1, not {value!r}. For a count of documents, use max_samples."
-        ) from None
-    return round(share, 9)  # lm-eval rounds up, so a slider's 0.15000000000000002 would add a document.

@@ -2,7 +2,6 @@
 
 import json
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import yaml
 
 from dllm_runner.option_types import Spec
 from dllm_runner.plugin.bundle import PLUGIN_ID, plugin_files
-from dllm_runner.plugin.fields import AUTO, BUILTIN_FIELDS, FIELDS, NO_RECIPE, is_tristate
+from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, TYPED_TASKS, is_tristate, title
 from dllm_runner.plugin.task_menu import TASK_MENU
 from dllm_runner.recipes.suites import SUITES
 
@@ -19,6 +18,28 @@ NAME = "Diffusion LLM Evaluator"
 LIMIT_STEP = 0.05
 
 _PICKERS = {"model": "lab_model_select", "dataset_name": "lab_dataset_select"}
+
+_CLASSIC_HELP = {
+    "tasks": "The benchmarks to run. Pick one or more.",
+    "adaptor": "Empty: the adaptor that Foundation had when this task was first saved. For another, type its name, "
+    "a Hub id or a folder. For the base model alone, type none.",
+    "apply_chat_template": FIELDS["apply_chat_template"].help,
+}
+# The current app's dialog shows no help, so these titles carry it.
+_CURRENT_TITLES = {
+    "tasks": "Tasks, separated by commas",
+    "max_new_tokens": "Longest reply, in tokens",
+    "apply_chat_template": "Apply chat template (auto is off, unless a recipe sets it)",
+    "more_options": "More options (name=value)",
+}
+
+# The classic app saves the values of the form that last changed, which may be another task's. This hidden field
+# makes ours change whenever a task is opened: the app replaces `script_parameters` on saving, so the form has to
+# fill in the default again.
+_FRESH_FORM = (
+    {"type": "object", "properties": {"opened": {"type": "boolean", "default": True}}, "default": {"opened": True}},
+    {"ui:style": {"display": "none"}},
+)
 
 
 def render_forms() -> dict[str, str]:
@@ -31,11 +52,9 @@ def render_forms() -> dict[str, str]:
 
 def _classic_manifest() -> dict[str, Any]:
     project = tomllib.loads((plugin_files() / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    specs = {name: FIELDS[name] for name in (*BUILTIN_FIELDS, "other_tasks", *FIELDS)}
-    del specs["model"], specs["dataset_name"]  # These have the Foundation and Dataset tabs.
-    # Foundation does not list the adaptors that were trained on a local model, so the field stays.
-    specs["adaptor"] = replace(specs["adaptor"], unset="the one selected in Foundation")
-    fields = {name: _classic_field(name, spec) for name, spec in specs.items()}
+    # The model and the data set have tabs of their own.
+    fields = {name: _classic_field(name, FIELDS[name]) for name in SHOWN if name not in ("model", "dataset_name")}
+    fields["script_parameters"] = _FRESH_FORM
     return {
         "name": NAME,
         "uniqueId": PLUGIN_ID,
@@ -56,11 +75,13 @@ def _classic_manifest() -> dict[str, Any]:
 
 def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any]]:
     """A JSON Schema property, and its hints for react-jsonschema-form."""
-    schema: dict[str, Any] = {"title": _title(name), "type": "string"}
-    hints: dict[str, Any] = {"ui:help": _help(spec)}
+    schema: dict[str, Any] = {"title": title(name), "type": "string"}
+    hints: dict[str, Any] = {"ui:help": _CLASSIC_HELP.get(name) or _help(spec)}
     if name == "tasks":
         schema |= {"enum": [*SUITES, *TASK_MENU], "default": ""}  # With no default, the task list says "undefined".
-        hints = {"ui:help": "Pick one or more. For any other, see Other tasks.", "ui:widget": "AutoCompleteWidget"}
+        hints["ui:widget"] = "AutoCompleteWidget"
+    elif name == "more_options":
+        hints |= {"ui:widget": "textarea", "ui:options": {"rows": 3}}
     elif name == "limit":
         schema |= {"type": "number", "minimum": LIMIT_STEP, "maximum": 1, "multipleOf": LIMIT_STEP}
         hints["ui:widget"] = "RangeWidget"
@@ -71,6 +92,8 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
         # Never the plain dropdown, which saves its default whatever is picked.
         schema |= {"enum": choices, "default": choices[0]}
         hints |= {"ui:widget": "radio", "ui:options": {"inline": True}}
+        if spec.kind == "switch":
+            hints["ui:enumNames"] = [f"{spec.unset}, unless a recipe sets it", *choices[1:]]
     elif spec.kind == "switch":
         schema["type"] = "boolean"
     elif spec.kind in ("integer", "number"):
@@ -79,18 +102,19 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
 
 
 def _current_task() -> dict[str, Any]:
+    names = dict.fromkeys(("model", "adaptor", "compare_with_base", *SHOWN))
     return {
         "name": PLUGIN_ID.replace("_", "-"),
         "setup": "bash setup.sh",
         "run": "python main.py",
-        "parameters": {name: _current_field(name, spec) for name, spec in FIELDS.items() if name != "other_tasks"},
+        "parameters": {name: _current_field(name, FIELDS[name]) for name in names if name != TYPED_TASKS},
     }
 
 
 def _current_field(name: str, spec: Spec) -> dict[str, Any]:
     # The dialog shows no description, and a long title squeezes its box. The task's editor shows both.
-    title = _title(name) + (", separated by commas" if name == "tasks" else "")
-    field: dict[str, Any] = {"title": title, "description": _help(spec), "type": "string"}
+    field: dict[str, Any] = {"title": _CURRENT_TITLES.get(name) or title(name), "description": _help(spec)}
+    field["type"] = "string"
     if name in _PICKERS:
         field["ui_widget"] = _PICKERS[name]
     elif name == "limit":
@@ -114,10 +138,6 @@ def _choices(spec: Spec) -> list[str]:
 
 def _default(spec: Spec) -> dict[str, Any]:
     return {} if spec.default in (None, ()) else {"default": spec.default}
-
-
-def _title(name: str) -> str:
-    return FIELDS[name].title or name.replace("_", " ").capitalize()
 
 
 def _help(spec: Spec) -> str:

@@ -6,31 +6,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import UserError, redact
 from dllm_runner.events import Listener, Note, Warned
-from dllm_runner.options import Options
+from dllm_runner.option_types import OFF, Trait
+from dllm_runner.options import Options, names_with
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
 from dllm_runner.plugin.datasets import dataset_tasks
-from dllm_runner.plugin.fields import read_form
+from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
+from dllm_runner.plugin.wording import field_name
 from dllm_runner.plugin.workspace import Model, Workspace
+
+NO_ADAPTOR = ("", "none", OFF)
 
 
 @dataclass(frozen=True)
 class JobInput:
     options: Options
     folder: Path  # The run folder.
-    model_home: Path | None  # The app's folder for the model, if it is a local one.
+    model: Model | None  # None where an adaptor finds its own base.
+    with_base: bool  # Whether to score the base too.
     baselines: dict[str, Path]  # By job id, the run folders to compare with.
     vary: list[str]  # For a sweep, each like "threshold=0.5,0.9".
     y_max: float | None
 
     @property
     def run_count(self) -> int:
-        return math.prod(text.count(",") + 1 for text in self.vary)
+        return math.prod(text.count(",") + 1 for text in self.vary) + self.with_base
+
+    @property
+    def settings(self) -> str:
+        """What the form sets that can change a score, besides the weights and the tasks."""
+        left_out = {*names_with(Trait.NEUTRAL), "model", "adaptor", "tasks"}
+        values = {name: value for name, value in self.options.explicit().items() if name not in left_out}
+        return redact(as_pairs(values))
 
 
 def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:
-    model, weights = _find_weights(saved, workspace)
+    model, weights = _find_weights(saved | read_more_options(saved.get("more_options") or ""), workspace)
     if is_builtin_template(saved):
         from dllm_runner.models.checkpoint import open_checkpoint  # Imports torch.
 
@@ -39,6 +51,13 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
             emit(Note(note))
     elif warning := lost_builtin_meaning(saved):
         emit(Warned(warning))
+    if hidden := hidden_values(saved):
+        emit(
+            Note(
+                f"This task also holds values that have no field in the form: {redact(as_pairs(hidden))}. "
+                f"They apply. More options overrides one, and {next(iter(hidden))}= there drops it."
+            )
+        )
 
     form = read_form(saved) | weights
     folder = workspace.run_folder(experiment, form)
@@ -50,12 +69,19 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
         raise UserError("This job has nothing to score. Give it tasks, a recipe or a data set.")
     job_ids = [job_id.removeprefix("#") for job_id in form.pop("compare_with", ())]
     vary, y_max = _read_vary(form.pop("vary", ""), workspace, model), form.pop("y_max", None)
+    with_base = form.pop("compare_with_base", False)
     if vary and job_ids:
         raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")
+    if vary and with_base:
+        raise UserError(
+            f"A sweep compares its own runs with each other. Turn off {field_name('compare_with_base')}, "
+            "and add vary=adaptor=none,NAME to More options."
+        )
     return JobInput(
         options=Options.parse(form | {"output": folder, "show_progress": False}),
         folder=folder,
-        model_home=model.home if model else None,
+        model=model,
+        with_base=with_base,
         baselines={job_id: workspace.job_results(job_id, experiment) for job_id in job_ids},
         vary=vary,
         y_max=y_max,
@@ -66,7 +92,7 @@ def _read_vary(text: str, workspace: Workspace, model: Model | None) -> list[str
     """A semicolon or a space comes between two options. Adaptors may go by their names in the app."""
 
     def locate(adaptor: str) -> str:
-        return adaptor if adaptor.lower() in ("", "none", "off") else workspace.find_adaptor(adaptor, model)
+        return adaptor if adaptor.lower() in NO_ADAPTOR else workspace.find_adaptor(adaptor, model)
 
     vary = []
     for part in filter(None, re.split(r"\s*;\s*|\s+(?=[\w-]+\s*=)", text.strip())):
@@ -80,8 +106,9 @@ def _read_vary(text: str, workspace: Workspace, model: Model | None) -> list[str
 
 def _find_weights(saved: dict[str, Any], workspace: Workspace) -> tuple[Model | None, dict[str, Any]]:
     model_name, adaptor_name = (str(saved.get(name) or "").strip() for name in ("model", "adaptor"))
-    if not model_name and not adaptor_name:
+    has_adaptor = adaptor_name.lower() not in NO_ADAPTOR
+    if not model_name and not has_adaptor:
         raise UserError("This job has no model. Select one; in Transformer Lab 0.30, then add the task anew.")
     model = workspace.find_model(model_name) if model_name else None
-    adaptor = workspace.find_adaptor(adaptor_name, model) if adaptor_name else None
+    adaptor = workspace.find_adaptor(adaptor_name, model) if has_adaptor else OFF if adaptor_name else None
     return model, {"model": model.source if model else None, "adaptor": adaptor}

@@ -2,7 +2,9 @@
 
 import signal
 import tempfile
+import textwrap
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,15 +13,19 @@ from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserError, explain
 from dllm_runner.events import Note, Warned
 from dllm_runner.options import Options
-from dllm_runner.plugin.fields import name_fields
+from dllm_runner.plugin.base_run import BASE_FOLDER, base_options, reuse_answers
 from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows, summary_line
+from dllm_runner.plugin.row import Pair, chips, summary_line, whose_runs
+from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
 from dllm_runner.plugin.training import check_training
+from dllm_runner.plugin.wording import field_name, name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.csv_tables import write_csv
+
+_LONGEST_SETTINGS = 200  # On the row. The log has them all.
 
 
 def run_job(job: LabJob) -> int:
@@ -41,13 +47,17 @@ def _run(job: LabJob) -> None:
     try:
         with monitor:
             given = read_input(job.saved_form(), workspace, job.experiment, monitor)
-            status = _evaluate(given, job, workspace, monitor)
-            if status == "complete":
-                _compare(given, job, monitor)
+            job.name_weights(whose(given.options.model, given.options.adaptor))
+            status = _evaluate(given, given.options, job, workspace, monitor)
+            baselines = {f"job {name}": folder for name, folder in given.baselines.items()}
+            if status == "complete" and given.with_base and (adapted := read_run(given.folder)).results["adaptor"]:
+                status = _evaluate_base(given, adapted, job, workspace, monitor)
+                baselines = {"the base": given.folder / BASE_FOLDER} | baselines
+            pairs = list(_compare(given.folder, baselines, monitor)) if status == "complete" else []
     finally:
         # Only what this job wrote: until then, the folder's files are an earlier job's.
-        if runs := [replace(read_run(folder), name=folder.name if given.vary else "") for folder in monitor.written]:
-            _attach(runs, given.folder, job)
+        if runs := [replace(read_run(folder), name=_run_name(folder, given)) for folder in monitor.written]:
+            pages = _attach(runs, given.folder, job)
             workspace.keep_run(given.folder)
 
     if status == "stopped":
@@ -58,21 +68,26 @@ def _run(job: LabJob) -> None:
             f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
         )
     if not given.vary and not workspace.is_remote:
-        job.log(record_evaluation(runs[0], job.id, given.model_home, workspace.root / ".provenance.lock"))
+        for line in record_evaluation(runs, job.id, given.model, workspace, adaptor_view=job.has_foundation_tab):
+            job.log(line)
     workspace.discard_run(given.folder)
-    job.complete(summary_line(runs), row_scores(runs))
+    own_runs = runs if given.vary else runs[:1]
+    job.name_weights(whose_runs(own_runs))
+    message = " ".join([summary_line(own_runs, pairs), *_remarks(given, runs, job)])
+    job.log("\n".join([message, *job.page_links(pages)]))
+    job.complete(message, row_scores(runs), chips(runs))
 
 
-def _evaluate(given: JobInput, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
+def _evaluate(given: JobInput, options: Options, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
     """Returns the status of the run or the sweep."""
-    monitor.expect(given.run_count)
+    monitor.runs = given.run_count
     monitor(Note("Starting the evaluator"))
     # These take seconds to import, and a mistake in the form should not wait for them.
     from dllm_runner.report.sweep_views import sweep_lines
     from dllm_runner.run.evaluate import Check, run_evaluation
     from dllm_runner.run.sweep import sweep
 
-    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, given.options)]
+    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, options)]
 
     def start(options: Options) -> str:
         if not given.vary:
@@ -84,37 +99,70 @@ def _evaluate(given: JobInput, job: LabJob, workspace: Workspace, monitor: Monit
             monitor(Note(line))
         return summary["status"]
 
+    earlier = len(monitor.written)
     try:
-        return start(given.options)
+        return start(options)
     except OtherRunError:
-        monitor.expect(given.run_count)
-        monitor(Note("The weights or the tasks changed since this job was left unfinished, so it starts afresh."))
-        return start(replace(given.options, overwrite=True))
+        del monitor.written[earlier:]
+        monitor(Note("The weights or the tasks changed since the saved answers were made, so this run starts afresh."))
+        return start(replace(options, overwrite=True))
 
 
-def _compare(given: JobInput, job: LabJob, monitor: Monitor) -> None:
+def _evaluate_base(given: JobInput, adapted: Run, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
+    monitor(Note("Scoring the base, without the adaptor"))
+    if not given.options.overwrite:
+        reuse_answers(adapted, workspace.journals(), monitor)
+    try:
+        return _evaluate(given, base_options(given.options, adapted), job, workspace, monitor)
+    except UserError as error:
+        raise UserError(
+            f"The base cannot be scored. {error} The adaptor's answers are kept: mend that or turn off "
+            f"{field_name('compare_with_base')}, and queue the task again."
+        ) from error
+
+
+def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iterator[Pair]:
     from dllm_runner.analysis.comparison import compare  # Imports SciPy.
     from dllm_runner.report.comparison_views import verdict_lines, write_comparison_page
 
-    for name, folder in given.baselines.items():
+    for name, baseline in baselines.items():
         try:
-            comparison = compare([folder, given.folder], names=(f"job {name}", f"job {job.id[:8]}"))
+            comparison = compare([baseline, folder], names=(name, whose_runs([read_run(folder)])))
         except UserError as error:  # The job's own scores are still good.
-            monitor(Warned(f"Cannot compare with job {name}. {error}"))
+            monitor(Warned(f"Cannot compare with {name}. {error}"))
             continue
-        write_comparison_page(comparison, given.folder / f"comparison-with-job-{name}.html")
+        write_comparison_page(comparison, folder / f"comparison-with-{name.replace(' ', '-')}.html")
         for line in verdict_lines(comparison):
             monitor(Note(line))
+        yield from comparison["comparisons"]
 
 
-def _attach(runs: list[Run], folder: Path, job: LabJob) -> None:
+def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
+    """What the row must say besides the scores."""
+    yield from job.warnings()
+    if given.with_base and len(runs) == 1:
+        yield "There is no adaptor to compare with the base."
+    if given.settings:
+        yield f"Settings: {textwrap.shorten(given.settings, _LONGEST_SETTINGS, placeholder=' …')}."
+    if count := len({warning for run in runs for warning in run.results["warnings"]} - {*job.warnings()}):
+        yield f"The log has {count} warning{'s' * (count > 1)}."
+
+
+def _run_name(folder: Path, given: JobInput) -> str:
+    """A sweep's runs go by their folders' names, and the base as in a sweep. The job's own run needs no name."""
+    return folder.name if given.vary else "adaptor=none" if folder.name == BASE_FOLDER else ""
+
+
+def _attach(runs: list[Run], folder: Path, job: LabJob) -> list[str]:
+    """Returns where the pages went."""
     with tempfile.TemporaryDirectory() as scratch:
         scores, details = Path(scratch, "metrics.csv"), Path(scratch, "details.csv")
         write_csv(scores, SCORE_COLUMNS, (row for run in runs for row in score_rows(run)))
-        write_csv(details, DETAIL_COLUMNS, (row for run in runs for row in detail_rows(run)))
+        write_csv(details, DETAIL_COLUMNS, ((*row, whose_runs([run])) for run in runs for row in detail_rows(run)))
         job.show_tables(scores, details)
     saved = [job.attach(path) for path in sorted(folder.glob("[!.]*"))]
-    job.log(f"The report and the run's other files are this job's artifacts, in {saved[0].rpartition('/')[0]}")
+    job.log(f"The run's files are this job's artifacts, in {saved[0].rpartition('/')[0]}")
+    return [path for path in saved if path.endswith(".html")]
 
 
 if __name__ == "__main__":

@@ -4,23 +4,34 @@ import argparse
 import asyncio
 import json
 import os
+import shlex
 import sys
+import textwrap
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from lab import lab
+from lab import Experiment, lab
 
 from dllm_runner.errors import UserError
+from dllm_runner.plugin.saved_form import read_more_options
+from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
 
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
+APP_ADDRESS = "http://localhost:8338"  # The classic app's pages expect its server on this port.
+_LONGEST_CAUSE = 400  # On the row. The log has it whole.
+MOST_BARS = 8  # The classic chart has no room for more labels.
 
 Scores = dict[str, float]
 
 
 class LabJob(ABC):
     """The SDK rewrites a job's record without a lock, so only one thread at a time may call these methods."""
+
+    has_foundation_tab = False
 
     def __init__(self, experiment: str | None) -> None:
         lab.init(experiment)
@@ -31,6 +42,22 @@ class LabJob(ABC):
     @abstractmethod
     def saved_form(self) -> dict[str, Any]:
         """The form's values as the app saved them, with the model and the adaptor under the options' names."""
+
+    @abstractmethod
+    def name_weights(self, name: str) -> None:
+        """Says on the job's row whose scores these are, also while it runs and if it fails."""
+
+    @abstractmethod
+    def page_links(self, pages: list[str]) -> Iterator[str]:
+        """Lines for the log that say how to open these artifacts."""
+
+    @abstractmethod
+    def complete(self, message: str, scores: Scores, chips: Scores) -> None:
+        """`chips` are the scores under short labels, for the classic row."""
+
+    @abstractmethod
+    def _show_cause(self, message: str) -> None:
+        """Neither app shows `completion_details` on a failed row."""
 
     def warnings(self) -> list[str]:
         return []
@@ -58,11 +85,9 @@ class LabJob(ABC):
         lab.save_artifact(str(scores), type="evals")
         self._set("additional_output_path", lab.save_artifact(str(details), type="evals"))
 
-    @abstractmethod
-    def complete(self, message: str, scores: Scores) -> None: ...
-
     def fail(self, message: str) -> None:
         self.log(f"Error: {message}")
+        self._show_cause(textwrap.shorten(message, _LONGEST_CAUSE, placeholder=" …"))
         self._end("FAILED", completion_status="failed", completion_details=message)
 
     def mark_stopped(self) -> None:
@@ -83,7 +108,12 @@ class LabJob(ABC):
 class ClassicJob(LabJob):
     """Transformer Lab 0.30: the app's harness imports `main`, with the job on its command line."""
 
+    has_foundation_tab = True
+
     def __init__(self, arguments: argparse.Namespace) -> None:
+        # The SDK would rebuild the app's index of jobs in a daemon thread, which fails with tracebacks when the
+        # process ends under it. The app's server rebuilds that index itself.
+        Experiment._trigger_cache_rebuild = lambda *_, **__: None
         os.environ["_TFL_JOB_ID"] = arguments.job_id  # Without it, the SDK creates a second job.
         super().__init__(arguments.experiment_name)
         # Unlike the command line, the input file keeps the values' types.
@@ -96,22 +126,42 @@ class ClassicJob(LabJob):
         return config | {"model": config["model_name"], "adaptor": config.get("adaptor") or config["model_adapter"]}
 
     def warnings(self) -> list[str]:
+        """A task keeps the model and the adaptor that Foundation had when it was first saved."""
         form, now = self.saved_form(), self._input.get("experiment", {}).get("config", {})
-        same_model = form["model"] in (now.get("foundation"), now.get("foundation_filename"))
-        same_adaptor = (form.get("model_adapter") or "") == (now.get("adaptor") or "")
-        if not now.get("foundation") or (same_model and same_adaptor):
+        if not now.get("foundation"):
             return []
-        return [
-            f"This job scores {_describe(form['model'], form['adaptor'])}, as when its task was first saved. "
-            f"Foundation now has {_describe(now['foundation'], now.get('adaptor'))}: to score that, add a new task."
-        ]
+        typed = read_more_options(form.get("more_options") or "")
+        selected = f"Foundation now has {whose(now['foundation'], now.get('adaptor'))}, which this task does NOT score"
+        if "model" not in typed and form["model"] not in (now["foundation"], now.get("foundation_filename")):
+            return [f"{selected}: a task keeps its first model, so add a new one."]
+        is_typed = "adaptor" in typed or self._input["config"].get("adaptor")
+        if not is_typed and (form["adaptor"] or "") != (now.get("adaptor") or ""):
+            return [f'{selected}: for that, type {now.get("adaptor") or "none"} in "Adaptor".']
+        return []
 
-    def complete(self, message: str, scores: Scores) -> None:
-        row = json.dumps([{"type": label, "score": value} for label, value in scores.items()])
+    def name_weights(self, name: str) -> None:
+        self._set("evaluator", f"{self._input['config'].get('template_name', 'Task')}: {name}")
+
+    def page_links(self, pages: list[str]) -> Iterator[str]:
+        for page in map(Path, pages):
+            address = f"{APP_ADDRESS}/experiment/{quote(self.experiment)}/jobs/{self.id}/artifact/{quote(page.name)}"
+            # The log is shown in a terminal, where this escape sequence makes a link.
+            yield f"Click to download {page.name}: \x1b]8;;{address}\x1b\\{address}\x1b]8;;\x1b\\"
+            if page.is_absolute():
+                opener = "open" if sys.platform == "darwin" else "xdg-open"
+                yield f"  or, on the app's machine: {opener} {shlex.quote(page.as_uri())}"
+
+    def complete(self, message: str, scores: Scores, chips: Scores) -> None:
+        row = json.dumps([{"type": label, "score": value} for label, value in chips.items()])
         # The Chart link needs a file to be named, though it draws the row.
         chart = Path(asyncio.run(lab.job.get_dir()), "plot_data.json")
         chart.write_text(row, encoding="utf-8")
-        lab.finish(message, score=row, plot_data_path=str(chart))
+        if legend := [f"{symbol} {mark}" for mark, symbol in MARK_SYMBOLS.items() if symbol in "".join(chips)]:
+            message += f" Marks: {', '.join(legend)}."
+        lab.finish(message, score=row, plot_data_path=str(chart) if len(chips) <= MOST_BARS else None)
+
+    def _show_cause(self, message: str) -> None:
+        self._set("plugin", f"Failed: {message}")  # The row's second line. The app has no further use for it.
 
 
 class CurrentJob(LabJob):
@@ -119,6 +169,7 @@ class CurrentJob(LabJob):
 
     def __init__(self) -> None:
         super().__init__(None)
+        self._weights = ""
 
     def saved_form(self) -> dict[str, Any]:
         # A launch through the API passes a field's whole declaration where it has no value.
@@ -126,8 +177,17 @@ class CurrentJob(LabJob):
             name: value.get("default") if isinstance(value, dict) else value for name, value in lab.get_config().items()
         }
 
-    def complete(self, message: str, scores: Scores) -> None:
+    def name_weights(self, name: str) -> None:
+        self._weights = f"{name}: "
+
+    def page_links(self, pages: list[str]) -> Iterator[str]:
+        yield f"To open {' or '.join(Path(page).name for page in pages)}, download it under Artifacts on the job's row."
+
+    def complete(self, message: str, scores: Scores, chips: Scores) -> None:
         lab.finish(message, score=scores)
+
+    def _show_cause(self, message: str) -> None:
+        self._set("error_msg", self._weights + message)
 
 
 def open_job() -> LabJob:
@@ -144,7 +204,3 @@ def open_job() -> LabJob:
 
 def _is_stdout(path: str) -> bool:
     return Path(path).is_file() and os.path.samestat(Path(path).stat(), os.fstat(sys.stdout.fileno()))
-
-
-def _describe(model: str, adaptor: str | None) -> str:
-    return f"{model} with the adaptor {adaptor}" if adaptor else f"{model} with no adaptor"

@@ -2,13 +2,14 @@
 
 import signal
 import threading
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
 from dllm_runner.errors import explain
-from dllm_runner.events import Event, Finished, Progress, Scored, Warned
-from dllm_runner.plugin.fields import name_fields
+from dllm_runner.events import Event, Finished, Note, Progress, Scored, TaskFailed, Warned
 from dllm_runner.plugin.jobs import LabJob
+from dllm_runner.plugin.wording import name_fields
 from dllm_runner.report.console import PlainLog
 
 SEND_SECONDS = 0.5
@@ -19,7 +20,7 @@ class Monitor:
         self.cancel = threading.Event()
         self.written: list[Path] = []  # The run folders that are written so far.
         self._job = job
-        self._runs = 1
+        self.runs = 1  # How many the progress counts towards.
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._log = PlainLog(self._lines.put)
         self._percent = self._percent_sent = 0
@@ -35,10 +36,6 @@ class Monitor:
         self._thread.join()
         self._send_log()
 
-    def expect(self, runs: int) -> None:
-        """Starts counting progress towards this many runs."""
-        self._runs, self.written, self._percent = runs, [], 0
-
     def __call__(self, event: Event) -> None:
         if isinstance(event, Progress | Finished | Scored):
             # Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them.
@@ -46,10 +43,14 @@ class Monitor:
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))
             event = Finished(event.results, None)  # The files are about to move to the job.
-        self._log(Warned(name_fields(event.text)) if isinstance(event, Warned) else event)
+        elif isinstance(event, Warned | Note):
+            event = replace(event, text=name_fields(event.text))
+        elif isinstance(event, TaskFailed):
+            event = replace(event, message=name_fields(event.message))
+        self._log(event)
         progress = event.progress if isinstance(event, Scored) else event
         if isinstance(progress, Progress):
-            percent = int(100 * (len(self.written) + progress.fraction) / self._runs)
+            percent = int(100 * (len(self.written) + progress.fraction) / self.runs)
             self._percent = max(self._percent, min(percent, 99))
 
     def _keep_sending(self) -> None:

@@ -1,63 +1,87 @@
-"""The record of an evaluation that the app shows on a model's Provenance tab."""
+"""The record of an evaluation that the classic app shows under Foundation > Provenance."""
 
 import json
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from werkzeug.utils import secure_filename
 
 from dllm_runner.analysis.runs import Run
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import explain
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.jobs import TIME_FORMAT
-from dllm_runner.plugin.scores import row_scores
+from dllm_runner.plugin.row import weights_of
+from dllm_runner.plugin.scores import headlines, label, row_scores
+from dllm_runner.plugin.workspace import Model, Workspace, read_record
 
 PROVENANCE = "_tlab_provenance.json"
 
+# Without a record the app mishandles the next model in its list. With one that has no model_id, it lists nothing.
+_NOT_A_MODEL = {"json_data": {"description": "An adaptor's scores, for its Provenance view. This is not a model."}}
 
-def record_evaluation(run: Run, job_id: str, model_folder: Path | None, lock: Path) -> str:
-    """Adds a complete run to the app's folder for the model, or else to the adaptor's. Returns a line for the log."""
-    adaptor = run.results["adaptor"]
+
+def record_evaluation(
+    runs: Sequence[Run], job_id: str, model: Model | None, workspace: Workspace, *, adaptor_view: bool
+) -> Iterator[str]:
+    """Adds a complete job, which is one run and perhaps its base's. Yields lines for the log."""
+    name, adaptor = weights_of(runs[0])
+    places = {model.home: model.names[0]} if model and model.home else {}
     # An adaptor that came from the Hub is in a cache, which is no place for our records.
-    adaptor_folder = Path(adaptor["name"]) if adaptor and Path(adaptor["name"]).is_dir() else None
-    folder = model_folder or adaptor_folder
-    if folder is None:
-        return "No provenance is written: the app keeps it only for local models. This job holds the scores."
-    file = folder / PROVENANCE
-    try:
-        with FileLock(lock):  # Two jobs may end at once.
-            _append(file, _evaluation(run, job_id))
-    except (OSError, ValueError) as error:
-        return f"Warning: The scores were not added to {file} ({explain(error)}). That file is as it was."
-    if model_folder:
-        return f"Added the scores to the model's provenance, {file}."
-    return f"The app shows provenance only for local models, so the record is kept beside the adaptor: {file}."
+    if adaptor and Path(adaptor).is_dir() and not places:
+        places[Path(adaptor)] = Path(adaptor).name
+    if adaptor and model and adaptor_view and Path(adaptor).is_relative_to(workspace.root / "adaptors"):
+        # The view asks for a model of this name, and looks for it in a folder named after the last part.
+        view = f"{model.names[0]}_{Path(adaptor).name}"
+        folder = workspace.root / "models" / secure_filename(view.rpartition("/")[2])
+        if read_record(folder / PROVENANCE).get("model_name", view) in (view, folder.name):  # Else another base's.
+            places[folder] = view
+    if not places:
+        yield f"No provenance is written, as {name} is not among the app's models. This job holds the scores."
+    for folder, known_as in places.items():
+        file = folder / PROVENANCE
+        try:
+            with FileLock(workspace.root / ".provenance.lock"):  # Two jobs may end at once.
+                _prepend(file, known_as, _evaluation(runs, job_id))
+        except (OSError, ValueError) as error:
+            yield f"Warning: The scores were not added to {file} ({explain(error)}). That file is as it was."
+        else:
+            yield f"Added the scores to the provenance of {known_as}, in {file}."
 
 
-def _evaluation(run: Run, job_id: str) -> dict[str, Any]:
-    results, adaptor = run.results, run.results["adaptor"]
-    # The tab lists these under the base model's name, where an adaptor's score would pass for the base's.
-    suffix = f" with {Path(adaptor['name']).name}" if adaptor else ""
+def _evaluation(runs: Sequence[Run], job_id: str) -> dict[str, Any]:
+    results = runs[0].results
+    # The view lists these under one name, where an adaptor's score would pass for the base's.
+    summary = {
+        label(run, score, named=False) + (f" with {Path(adaptor).name}" if adaptor else ""): score.value
+        for run, (_, adaptor) in zip(runs, map(weights_of, runs), strict=True)
+        for score in headlines(run.results)
+        if score.value is not None
+    }
     started = datetime.fromisoformat(results["started"])
     return {
         "job_id": job_id,
         "model_name": results["model"]["name"],
         "evaluation_type": PLUGIN_ID,
-        "metrics_summary": {label + suffix: value for label, value in row_scores([run]).items()},
-        "parameters": {"adaptor": adaptor and adaptor["name"], "settings": results["settings"]},
+        "metrics_summary": summary,
+        "parameters": {"adaptor": weights_of(runs[0])[1], "settings": results["settings"], "scores": row_scores(runs)},
         "total_test_cases": sum(size["effective"] for size in results["n-samples"].values()),
         "start_time": started.strftime(TIME_FORMAT),
         "end_time": (started + timedelta(seconds=results["seconds"])).strftime(TIME_FORMAT),
     }
 
 
-def _append(file: Path, evaluation: dict[str, Any]) -> None:
-    # The app finds a model's evaluations by this name.
-    record = json.loads(file.read_bytes()) if file.exists() else {"model_name": file.parent.name, "parameters": {}}
+def _prepend(file: Path, model_name: str, evaluation: dict[str, Any]) -> None:
+    """The view shows the first three scores of the list, and finds the list by `model_name`."""
+    if not file.parent.exists():
+        file.parent.mkdir(parents=True)
+        (file.parent / "index.json").write_text(json.dumps(_NOT_A_MODEL), encoding="utf-8")
+    record = json.loads(file.read_bytes()) if file.exists() else {"model_name": model_name, "parameters": {}}
     if not isinstance(record, dict) or not isinstance(record.setdefault("evaluations", []), list):
         raise ValueError("it is not a provenance record")
-    record["evaluations"].append(evaluation)
+    record["evaluations"].insert(0, evaluation)
     with replacing(file) as text:
         json.dump(record, text, indent=2)

@@ -1,4 +1,4 @@
-"""A run's results in the shapes that the app shows: the scores on a job's row, and two tables."""
+"""A run's results in the shapes that the app shows: a job's scores under their full labels, and two tables."""
 
 import math
 from collections import defaultdict
@@ -7,40 +7,28 @@ from statistics import fmean
 from typing import Any
 
 from dllm_runner.analysis.runs import Results, Run, Sample
-from dllm_runner.analysis.scores import Notation, Score, headline_tasks, metric_label, metrics_of, read_score
+from dllm_runner.analysis.scores import Score, headline_tasks, metric_label, metrics_of, read_score
 
 SCORE_COLUMNS = ("metric", "score", "stderr")
-DETAIL_COLUMNS = ("test_case_id", "metric_name", "score", "input", "output", "expected_output")
+DETAIL_COLUMNS = ("test_case_id", "metric_name", "score", "input", "output", "expected_output", "model")
 CELL_LENGTH = 400  # The viewers load a whole table at once, and fail on a very long cell.
-_MOST_IN_SUMMARY = 8
 
 
 def row_scores(runs: Sequence[Run]) -> dict[str, float]:
     """Every task's headline first. A group shows only its total, and a score that is not a number is left out."""
-    scores = [(run, score) for run in runs for score in _headlines(run.results)]
-    if len(runs) == 1:  # A sweep's row is long enough without.
-        scores += [(runs[0], score) for score in _other_metrics(runs[0].results)]
-    return {_label(run, score): score.value for run, score in scores if score.value is not None}
-
-
-def summary_line(runs: Sequence[Run]) -> str:
-    """The headlines in words. The classic app cuts a long label off together with its number, but wraps this."""
-    parts = [
-        f"{score.task}{_setting(run)} {Notation(score.metric, score.value).score(score.value)}{_caveats(run, score)}"
-        for run in runs
-        for score in _headlines(run.results)
-    ]
-    rest = len(parts) - _MOST_IN_SUMMARY
-    return "; ".join(parts[:_MOST_IN_SUMMARY]) + (f"; and {rest} more" if rest > 0 else "")
+    scores = [(run, score) for run in runs for score in headlines(run.results)]
+    if not runs[0].name:  # A sweep's row is long enough without.
+        scores += [(run, score) for run in runs for score in other_metrics(run.results)]
+    return {label(run, score): score.value for run, score in scores if score.value is not None}
 
 
 def score_rows(run: Run) -> Iterator[tuple[Any, ...]]:
     """The scores of the job's row, then those inside its groups."""
     results = run.results
     every = (read_score(results, task, metric) for task in results["results"] for metric in metrics_of(results, task))
-    for score in dict.fromkeys([*_headlines(results), *_other_metrics(results), *every]):
+    for score in dict.fromkeys([*headlines(results), *other_metrics(results), *every]):
         if score.value is not None:
-            yield _label(run, score), score.value, score.stderr
+            yield label(run, score), score.value, score.stderr
 
 
 def detail_rows(run: Run) -> Iterator[tuple[Any, ...]]:
@@ -57,28 +45,28 @@ def detail_rows(run: Run) -> Iterator[tuple[Any, ...]]:
     for (task, metric), parts in values.items():
         score = read_score(run.results, task, metric)
         if _is_mean_of(parts, score.value):
-            means[task][metric] = _label(run, score)
+            means[task][metric] = label(run, score)
         elif score.value is not None:
-            yield task, _label(run, score), score.value, "", "", ""
+            yield task, label(run, score), score.value, "", "", ""
 
     setting = _setting(run)  # The viewer merges rows that share an id.
     for sample in run.samples():
         texts = _texts(sample)
-        for metric, label in means[sample["task"]].items():
-            yield f"{sample['task']}/{sample['doc_id']}{setting}", label, float(sample["metrics"][metric]), *texts
+        for metric, name in means[sample["task"]].items():
+            yield f"{sample['task']}/{sample['doc_id']}{setting}", name, float(sample["metrics"][metric]), *texts
 
 
-def _headlines(results: Results) -> list[Score]:
+def headlines(results: Results) -> list[Score]:
     return [read_score(results, task, metrics_of(results, task)[0]) for task in headline_tasks(results)]
 
 
-def _other_metrics(results: Results) -> list[Score]:
+def other_metrics(results: Results) -> list[Score]:
     return [read_score(results, task, key) for task in headline_tasks(results) for key in metrics_of(results, task)[1:]]
 
 
-def _label(run: Run, score: Score) -> str:
+def label(run: Run, score: Score, *, named: bool = True) -> str:
     """The app shows nothing but a label and a number, so the label carries every caveat."""
-    return f"{score.task}/{metric_label(score.metric)}{_setting(run)}{_caveats(run, score)}"
+    return f"{score.task}/{metric_label(score.metric)}{_setting(run) if named else ''}{_caveats(run, score)}"
 
 
 def _setting(run: Run) -> str:

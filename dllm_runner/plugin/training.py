@@ -33,22 +33,22 @@ def training_mismatches(training: Training, started: Started, chat_template: str
     trained = f"The {'adaptor' if started.adaptor else 'model'} was trained"
     if plain := [task for task, settings in started.settings.items() if not settings["apply_chat_template"]]:
         which = "this job runs" if len(plain) == len(started.settings) else f"{len(plain)} of this job's tasks run"
-        yield f"{trained} with the chat template, and {which} without it. Turn on apply_chat_template to match."
+        yield f"{trained} with the chat template, and {which} without it. Turn on --apply-chat-template to match."
     elif chat_template:
-        yield f"{trained} with its own chat template, and this job uses {chat_template}. Empty chat_template to match."
+        yield f"{trained} with its own chat template, and this job uses {chat_template}. Drop --chat-template to match."
 
     # The trainer adds its system turn only to conversations that it builds from these two templates.
     builds_turns = training.get("input_template") or training.get("output_template")
     system = (training.get("instruction_template") or "").strip() if builds_turns else ""
     used = {(settings.get("system_instruction") or "").strip() for settings in started.settings.values()}
     if other := sorted(used - {system}):
-        yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. Set system_instruction to match."
+        yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. Set --system-instruction to match."
 
     in_4bit = _is_on(training.get("load_in_4bit"))
     if in_4bit != bool(started.model.get("load_in_4bit")):
         yield (
             f"{trained} {'in' if in_4bit else 'without'} 4-bit loading, and this job runs "
-            f"{'without' if in_4bit else 'with'} it. Turn load_in_4bit {'on' if in_4bit else 'off'} to match."
+            f"{'without' if in_4bit else 'with'} it. Pass --{'' if in_4bit else 'no-'}load-in-4bit to match."
         )
 
     method, family = training.get("training_method", "bert"), started.model["family"]

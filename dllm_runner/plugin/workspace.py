@@ -13,6 +13,7 @@ from lab import dirs, storage
 from werkzeug.utils import secure_filename
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.journal import JOURNAL
 from dllm_runner.option_types import Trait
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.fields import FIELDS
@@ -24,7 +25,7 @@ Record = dict[str, Any]
 class Model:
     source: str  # A folder or a Hub id.
     names: tuple[str, ...]  # Every name under which the app may have filed its adaptors.
-    home: Path | None = None  # The app's own folder for it, if it is a local model.
+    home: Path | None = None  # The app's own folder for it. For a Hub model, that holds only a record.
 
 
 class Workspace:
@@ -43,12 +44,14 @@ class Workspace:
             return Model(str(folder), (known_as or folder.name, name, folder.name), home)
         # The classic app flattens an id, the current one nests it, and both give their own models a prefix.
         flat, nested = [name.removeprefix("TransformerLab/")], name.split("/")
+        record = None
         for home in (self._folder("models", *map(secure_filename, parts)) for parts in (flat, nested)):
             imported = _imported_from(home)
-            # For a model that it downloaded from the Hub, the app keeps only a record here.
             if imported or (home / "config.json").is_file() or (home / "adapter_config.json").is_file():
                 return Model(str(imported or home), (name, str(imported or home), home.name), home)
-        return Model(name, (name,))
+            if (home / "index.json").is_file():
+                record = home
+        return Model(name, (name,), record)
 
     def find_adaptor(self, name: str, model: Model | None) -> str:
         """`name` is a folder, an adaptor of `model`, one of the app's models, or a Hub id."""
@@ -65,7 +68,7 @@ class Workspace:
         present = [path.name for parent in parents for path in (self.root / "adaptors" / parent).glob("*/")]
         raise UserError(
             f"The adaptor {name!r} is not in the app{' for this model' if model else ''}.{did_you_mean(name, present)} "
-            "Pick it again, or give the path of its folder in the field adaptor."
+            'Pick it again, or give the path of its folder in "Adaptor".'
         )
 
     def dataset_folder(self, name: str) -> Path:
@@ -77,6 +80,11 @@ class Workspace:
         # The classic app numbers its jobs, and deleting one touches its file.
         files.sort(key=lambda file: int(file.parent.name) if file.parent.name.isdigit() else file.stat().st_mtime)
         return map(read_record, reversed(files))
+
+    def journals(self) -> list[Path]:
+        """Of every job that has ended, and of every unfinished run."""
+        folders = ("jobs/*/artifacts", "experiments/*/jobs/*/artifacts", PLUGIN_ID)
+        return [file for folder in folders for file in self.root.glob(f"{folder}/**/{JOURNAL}")]
 
     def job_results(self, job_id: str, experiment: str) -> Path:
         """The run folder among an earlier job's artifacts. The current app shows only the start of an id."""

@@ -147,6 +147,7 @@ class App:
 
 class Classic(App):
     sdk = "0.0.83"
+    JOBS_INDEX = '{"index": {}, "cached_jobs": {}}'
 
     def start(self, model, adaptor="", template=None, foundation=None, **fields):
         """`template` replaces what our form saves when nothing is touched."""
@@ -160,6 +161,7 @@ class Classic(App):
         flags = config | {"experiment_name": "alpha", "input_file": input_file, "model_path": "", "job_id": folder.name}
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
         output = folder / f"output_{folder.name}.txt"
+        (self.workspace / "experiments" / "alpha" / "jobs.json").write_text(self.JOBS_INDEX)
         return self._launch(folder, ["-c", CLASSIC_HARNESS, "--plugin_dir", str(ROOT), *words], output)
 
     def stop(self, job):

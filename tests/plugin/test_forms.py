@@ -8,8 +8,10 @@ import yaml
 from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
-from dllm_runner.plugin.fields import BUILTIN_FIELDS, FIELDS, name_fields, read_form
+from dllm_runner.plugin.fields import BUILTIN_FIELDS, TYPED_TASKS
 from dllm_runner.plugin.forms import REGENERATE, render_forms
+from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
+from dllm_runner.plugin.wording import name_fields
 from dllm_runner.recipes.suites import SUITES
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT
@@ -29,10 +31,12 @@ def test_the_forms_follow_the_options(name):
 
 
 def test_the_classic_form_replaces_the_builtin_one():
-    fields, hints = MANIFEST["parameters"], MANIFEST["parameters_ui"]
+    hints = MANIFEST["parameters_ui"]
+    fields = {name: field for name, field in MANIFEST["parameters"].items() if "ui:style" not in hints[name]}
 
     assert (MANIFEST["uniqueId"], MANIFEST["name"]) == ("dllm_evaluator", "Diffusion LLM Evaluator")
-    assert set(list(fields)[: len(BUILTIN_TEMPLATE)]) == set(BUILTIN_TEMPLATE)
+    assert set(list(fields)[: len(BUILTIN_TEMPLATE) + 1]) == {*BUILTIN_TEMPLATE, TYPED_TASKS}
+    assert (len(fields), len(TASK["parameters"])) == (19, 20)
     assert all(hints[name]["ui:help"] for name in fields)
     assert all("ui:widget" in hints[name] for name, field in fields.items() if "enum" in field), "the broken dropdown"
     assert [fields[name][end] for name in ("limit", "steps") for end in ("minimum", "maximum")] == [0.05, 1, 1, 2048]
@@ -60,8 +64,61 @@ def test_an_untouched_form_sets_nothing(form):
     assert not is_builtin_template(untouched(form) | {"model_type": "llada"})
 
 
-def test_every_option_has_a_field():
-    assert set(SPECS) - set(FIELDS) == {"output", "show_progress"}
+def test_more_options_takes_every_option():
+    names = set(SPECS) - {"output", "show_progress"}
+
+    assert read_more_options(" ".join(f"{name}=" for name in names)) == dict.fromkeys(names)
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("seed=1 top_k=5", {"seed": 1, "top_k": 5}),
+        (" seed = 1,\r\n--top-k=5;overwrite=on;\n", {"seed": 1, "top_k": 5, "overwrite": True}),
+        ("seed= top_k=5", {"seed": None, "top_k": 5}),
+        ("limit=1", {"limit": 1}),
+        (
+            "system_instruction=Don't; stop. seed=1",
+            {"system_instruction": "Don't; stop.", "seed": 1},
+        ),
+        ('system_instruction="Say x=1 " seed=1', {"system_instruction": "Say x=1 ", "seed": 1}),
+        ("system_instruction=“Be brief.”", {"system_instruction": "Be brief."}),
+        ("judge_model=count=4,seed=2", {"judge_model": "count=4,seed=2"}),
+        ('judge_model={"a": "b c=1"} seed=1', {"judge_model": '{"a": "b c=1"}', "seed": 1}),
+        (r'until=["\n\n", " Q="] data_dir=/my data/new', {"until": ("\n\n", " Q="), "data_dir": "/my data/new"}),
+        (r"until=\n compare_with=3, 4", {"until": ("\n",), "compare_with": ("3", "4")}),
+        ("vary=threshold=0.5,0.9 vary=cache=none,dual", {"vary": "threshold=0.5,0.9; cache=none,dual"}),
+    ],
+)
+def test_more_options(text, meaning):
+    assert read_more_options(text) == meaning
+    given = {name: value for name, value in meaning.items() if value is not None}
+    assert read_more_options(as_pairs(given)) == given
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("treshold=0.9", "Did you mean 'threshold'"),
+        ("threshold=9", "threshold must be from 0 to 1"),
+        ("threshold 0.9", "cannot read 'threshold 0.9'"),
+        ("seed=1 seed=2", "seed twice"),
+        ('system_instruction="Be brief. seed=1', "quotes"),
+        ("output=/tmp/mine", "no option 'output'"),
+    ],
+)
+def test_a_mistake_in_more_options_is_named(text, message):
+    with pytest.raises(UserError, match=f"More options.*{message}"):
+        read_form({"more_options": text})
+
+
+def test_values_without_a_field_apply_until_they_are_overridden():
+    saved = untouched(MANIFEST) | {"threshold": "0.5", "seed": 3, "top_k": 5, "dtype": "auto", "overwrite": "false"}
+
+    assert read_form(saved) == hidden_values(saved) == {"threshold": 0.5, "seed": 3, "top_k": 5}
+    edited = saved | {"speed": "fastest", "steps": 8, "more_options": "seed= cache=prefix steps=4"}
+    assert read_form(edited) == {"threshold": 0.9, "top_k": 5, "cache": "prefix", "steps": 4}
+    assert hidden_values(edited) == {"top_k": 5}
 
 
 @pytest.mark.parametrize(
@@ -75,6 +132,10 @@ def test_every_option_has_a_field():
         ({"apply_chat_template": "on", "remasking": "auto"}, {"apply_chat_template": True}),
         ({"tasks": '["piqa", "gsm8k"]'}, {"tasks": ("piqa", "gsm8k")}),
         ({"tasks": ["piqa"], "other_tasks": "sciq, boolq"}, {"tasks": ("piqa", "sciq", "boolq")}),
+        ({"tasks": "", "other_tasks": "sciq", TYPED_TASKS: "boolq"}, {"tasks": ("sciq", "boolq")}),
+        ({"dtype": "auto", "more_options": "threshold=off recipe=none"}, {"threshold": "off"}),
+        ({"dtype": "float16", "more_options": "dtype=auto"}, {"dtype": "auto"}),
+        ({"limit": 0.5, "more_options": "limit=1"}, {"limit": 1}),
         ({"recipe": "none", "recipe_file": "mine.yaml"}, {"recipe": "mine.yaml"}),
         ({"tasks": [""], "run_name": "Mink", "until": "\n"}, {"until": ("\n",)}),
     ],
@@ -94,7 +155,7 @@ def test_saved_values(saved, meaning):
     ],
 )
 def test_a_bad_value_is_named(saved):
-    with pytest.raises(UserError, match=next(iter(saved))):
+    with pytest.raises(UserError, match=f"(?i){next(iter(saved)).replace('_', '.')}"):
         read_form(saved)
 
 
@@ -108,10 +169,27 @@ def test_what_the_builtin_plugin_ignored_for_llada_stays_ignored():
 def test_a_builtin_template_saved_again_warns_that_zero_shots_means_none():
     edited = untouched(MANIFEST) | BUILTIN_TEMPLATE
 
+    assert is_builtin_template(BUILTIN_TEMPLATE | {TYPED_TASKS: ""})
     assert not is_builtin_template(edited)
-    assert "now means no examples" in lost_builtin_meaning(edited)
+    assert "0 means none" in lost_builtin_meaning(edited)
     assert lost_builtin_meaning(untouched(MANIFEST) | {"num_fewshot": 0}) is None
 
 
-def test_messages_name_fields_in_place_of_flags():
-    assert name_fields("Lower --batch-size, or see --help.") == "Lower batch_size, or see --help."
+@pytest.mark.parametrize(
+    ("message", "reworded"),
+    [
+        (
+            "Lower --top-k or --steps, or see --help.",
+            'Lower top_k in More options or "Steps", or see --help.',
+        ),
+        ("To allow that, pass --allow-code-execution.", 'To allow that, set "Allow code execution" to on.'),
+        ("Pass --no-apply-chat-template.", 'Set "Apply chat template" to off.'),
+        (
+            "Pass --cache none, or --overwrite.",
+            "Set cache=none in More options, or overwrite=on in More options.",
+        ),
+        ("`dllm-eval tasks PATTERN` lists the known ones.", 'The list under "Tasks" has the usual ones.'),
+    ],
+)
+def test_messages_name_fields_in_place_of_flags_and_commands(message, reworded):
+    assert name_fields(message) == reworded

@@ -39,7 +39,9 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     job = app.run(model=model, tasks=tiny.task("toy_colour"), limit=1, apply_chat_template="False", **empty)
 
     assert (job.status, job.record["progress"], job.process.returncode) == ("COMPLETE", 100, 0), job.log
-    assert (job.scores, job.data["completion_details"]) == ({"toy_colour/acc": 1.0}, "toy_colour 100.0%")
+    row = "tiny-llada, no adaptor: toy_colour 100.0%. Settings: apply_chat_template=off."
+    assert job.data["completion_details"] == row
+    assert list(job.scores.values()) == [1.0]
     settings = job.results["settings"]["toy_colour"]
     assert (settings["apply_chat_template"], settings["mc_num"], job.results["partial"]) == (False, 128, False)
     documents = len(tiny.read_lines(tiny.TINY / "tasks" / "colour.jsonl"))
@@ -52,14 +54,20 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert list(details[0].values())[:3] == ["toy_colour/0", "toy_colour/acc", "1.0"]
     assert len({row["test_case_id"] for row in details}) == documents
     assert job.data["additional_output_path"] == job.data["eval_results"][1]
-    assert not isinstance(app, Classic) or Path(job.data["plot_data_path"]).is_file()
+    assert {row["model"] for row in details} == {"tiny-llada, no adaptor"}
+    if isinstance(app, Classic):
+        assert Path(job.data["plot_data_path"]).is_file()
+        assert job.data["evaluator"] == "Mink: tiny-llada, no adaptor"
+        assert f"/experiment/alpha/jobs/{job.id}/artifact/report.html" in job.log
+        # The SDK rebuilds it in a thread that may outlive the interpreter.
+        assert (app.workspace / "experiments" / "alpha" / "jobs.json").read_text() == app.JOBS_INDEX
     artifacts = {Path(path).name for path in job.data["artifacts"]}
     assert artifacts >= {"results.json", "samples.jsonl", "journal.jsonl", "scores.csv", "samples.csv"}
 
     provenance = json.loads((model / "_tlab_provenance.json").read_text())
-    added = provenance["evaluations"].pop()
+    added = provenance["evaluations"].pop(0)
     assert provenance == earlier
-    assert (added["job_id"], added["metrics_summary"]) == (job.id, job.scores)
+    assert (added["job_id"], added["metrics_summary"]) == (job.id, {"toy_colour/acc": 1.0})
     assert not any((app.workspace / "dllm_evaluator").iterdir())
 
 
@@ -83,7 +91,7 @@ def test_a_job_starts_a_replica_on_each_device(app, tmp_path):
 
     job = app.run(model=model, adaptor="swap", tasks=tiny.task("toy_colour"), device="cpu,cpu")
 
-    assert (job.status, job.scores) == ("COMPLETE", {"toy_colour/acc": 0.0}), job.log
+    assert (job.status, *job.scores.values()) == ("COMPLETE", 0.0), job.log
     assert job.results["environment"]["replicas"] == 2
     assert (app.home / "idled").exists()
 
@@ -112,7 +120,7 @@ def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path)
 
     assert resumed.status == "COMPLETE", resumed.log
     assert "Resuming: " in resumed.log
-    assert resumed.scores == {"toy_colour/acc": 0.0, "sums/exact_match, number": 1.0}
+    assert list(resumed.scores.values()) == [0.0, 1.0]
     [evaluation] = json.loads((model / "_tlab_provenance.json").read_text())["evaluations"]
     assert evaluation["metrics_summary"]["toy_colour/acc with swap"] == 0.0
     assert evaluation["parameters"]["adaptor"].endswith("tiny-llada/swap")
@@ -134,7 +142,7 @@ def test_a_builtin_template_keeps_its_meaning(tmp_path):
     assert not job.results["partial"]
     ignored = [line.split()[2] for line in job.log.splitlines() if line.startswith("Old template:")]
     assert ignored == ["model_type", "num_fewshot", "block_length", "cfg_scale"]
-    assert any("Foundation now has org/other with the adaptor newer" in text for text in job.results["warnings"])
+    assert "Foundation now has other + newer, which this task does NOT score" in job.data["completion_details"]
 
 
 def test_a_missing_adaptor_fails_the_job(app):
@@ -145,7 +153,7 @@ def test_a_missing_adaptor_fails_the_job(app):
 
     assert (job.status, job.data["completion_status"]) == ("FAILED", "failed")
     assert "The adaptor 'swop' is not in" in job.log
-    assert "Did you mean 'swap'?" in job.data["completion_details"]
+    assert "Did you mean 'swap'?" in job.data["plugin" if isinstance(app, Classic) else "error_msg"]
     assert "score" not in job.data
     assert "Traceback" not in job.log
 

@@ -1,7 +1,6 @@
 """What the app is given to show: the scores on a job's row, the tables, and the provenance record."""
 
 import json
-import shutil
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -14,7 +13,8 @@ import yaml
 from dllm_runner import evaluate
 from dllm_runner.analysis.runs import read_run
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows, summary_line
+from dllm_runner.plugin.row import CHART_WIDTH, CHIP_WIDTH, chips, summary_line
+from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
 from tests import tiny
 
 
@@ -81,45 +81,116 @@ def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(ru
     assert ("Q: What colour is the cat? ↵ A:", "It is red.", "It is red.") in [row[3:] for row in rows]
 
 
-def test_long_text_is_shortened_for_the_viewers(run):
+def test_a_metric_that_is_not_the_mean_of_its_documents_gets_one_row(run):
+    results = deepcopy(run.results)
+    results["results"]["toy_colour"]["acc,none"] = 0.123
+
+    rows = [row[:3] for row in detail_rows(replace(run, results=results)) if row[1] == "toy_colour/acc"]
+
+    assert rows == [("toy_colour", "toy_colour/acc", 0.123)]
+
+
+GSM8K = ["exact_match,strict-match", "exact_match,flexible-extract", "math_verify,none"]
+
+
+def scored(run, tasks, metrics=("acc,none",), name="", adaptor="/adaptors/my-maths-tutor-v2"):
+    """A partial and approximate run of LLaDA."""
+    results = run.results | {
+        "model": {"name": "GSAI-ML/LLaDA-8B-Instruct"},
+        "adaptor": adaptor and {"name": adaptor},
+        "results": {task: dict.fromkeys(metrics, 1 / 3) for task in tasks},
+        "n-samples": {task: {"effective": 3, "original": 9} for task in tasks},
+        "settings": {task: {"exact": False} for task in tasks},
+    }
+    return replace(run, name=name, results=results)
+
+
+def test_chips_say_whose_they_are_and_what_differs(run):
+    sweep = [scored(run, ["piqa"], name=f"steps={steps}", adaptor=None) for steps in (4, 8)]
+    compared = [scored(run, ["piqa"], adaptor="mine"), scored(run, ["piqa"], name="adaptor=none", adaptor=None)]
+
+    assert chips([scored(run, ["gsm8k"], GSM8K, adaptor="mine")]) == {
+        "mine gsm8k*~": 0.3333, "gsm8k flexible*~": 0.3333, "gsm8k math_verify*~": 0.3333,
+    }  # fmt: skip
+    assert [(label[:4], label[-9:]) for label in chips(sweep)] == [("LLaD", "steps=4*~"), ("step", "steps=8*~")]
+    assert list(chips(compared)) == ["mine piqa*~", "base piqa*~"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 10])
+@pytest.mark.parametrize("with_base", [False, True])
+def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
+    tasks = [f"mmlu_high_school_{number}_government_and_politics" for number in range(count)]
+    runs = [scored(run, tasks), *[scored(run, tasks, name="adaptor=none", adaptor=None)] * with_base]
+
+    labels = list(chips(runs))
+
+    assert len(labels) == count * len(runs)
+    assert all(label.endswith("*~") and len(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
+    assert count == 10 or max(map(len, labels)) * len(labels) <= CHART_WIDTH
+
+
+def test_long_text_is_shortened_for_the_viewers(run, tmp_path):
     sample = next(sample for sample in run.samples() if sample["task"] == "toy_colour")
     sample |= {"prompt": "x" * 200_000 + "the question", "choices": None, "replies": ["y" * 200_000]}
     results = deepcopy(run.results)
     results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
+    (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
 
-    [(*_, prompt, reply, _)] = detail_rows(replace(run, results=results, samples=lambda: iter([sample])))
+    [(*_, prompt, reply, _)] = detail_rows(replace(run, results=results, folder=tmp_path))
 
     assert prompt.endswith("the question")
     assert len(prompt) == len(reply) == CELL_LENGTH + 1
 
 
-def test_jobs_that_end_together_all_reach_the_provenance(run, tmp_path):
-    (folder := tmp_path / "model").mkdir()
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: record_evaluation(run, str(number), folder, tmp_path / "lock"), range(8)))
+def record(run, workspace, model, job_id="1", adaptor=None):
+    run = replace(run, results=run.results | {"adaptor": adaptor and {"name": str(adaptor)}})
+    return list(record_evaluation([run], job_id, workspace.find_model(model), workspace, adaptor_view=True))
 
-    [file] = folder.iterdir()
-    assert sorted(entry["job_id"] for entry in json.loads(file.read_text())["evaluations"]) == list("01234567")
+
+def provenance(folder):
+    return json.loads((folder / "_tlab_provenance.json").read_text())
+
+
+@pytest.fixture
+def hub_record(workspace):
+    """All that the app keeps of a model that it downloaded."""
+    (folder := workspace.root / "models" / "org_base").mkdir(parents=True)
+    (folder / "index.json").write_text(json.dumps({"model_id": "org/base", "json_data": {"source": "huggingface"}}))
+    return folder
+
+
+def test_a_hub_model_and_its_adaptor_each_show_the_newest_headlines(run, current, workspace, hub_record):
+    record(run, workspace, "org/base", "1")
+    record(run, workspace, "org/base", "2", current.add_adaptor("bert", "org_base", "mine"))
+
+    base, adapted = provenance(hub_record), provenance(workspace.root / "models" / "base_mine")
+    assert (base["model_name"], adapted["model_name"]) == ("org/base", "org/base_mine")
+    assert [entry["job_id"] for entry in base["evaluations"]] == ["2", "1"]
+    assert adapted["evaluations"] == base["evaluations"][:1]
+    headlines = {"toys/acc with mine", "prose/bits_per_byte (upper bound) with mine"}
+    assert set(adapted["evaluations"][0]["metrics_summary"]) == headlines
+    assert workspace.find_model("org/base").source == "org/base"
+
+
+def test_jobs_that_end_together_all_reach_the_provenance(run, workspace, hub_record):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: record(run, workspace, "org/base", str(number)), range(8)))
+
+    assert sorted(entry["job_id"] for entry in provenance(hub_record)["evaluations"]) == list("01234567")
+    # Any other file would make the app take the record for a local model.
+    assert {path.name for path in hub_record.iterdir()} == {"index.json", "_tlab_provenance.json"}
 
 
 @pytest.mark.parametrize("text", ['{"model_name": "half writ', "[]", '{"evaluations": "none"}'])
-def test_a_damaged_provenance_file_is_left_as_it_is(run, tmp_path, text):
-    (tmp_path / "_tlab_provenance.json").write_text(text)
+def test_a_damaged_provenance_file_is_left_as_it_is(run, workspace, hub_record, text):
+    (hub_record / "_tlab_provenance.json").write_text(text)
 
-    assert record_evaluation(run, "1", tmp_path, tmp_path / "lock").startswith("Warning: ")
-    assert (tmp_path / "_tlab_provenance.json").read_text() == text
-
-
-def with_adaptor(run, name):
-    return replace(run, results=run.results | {"adaptor": {"name": name}})
+    assert record(run, workspace, "org/base")[0].startswith("Warning: ")
+    assert (hub_record / "_tlab_provenance.json").read_text() == text
 
 
-def test_on_a_hub_base_the_record_goes_beside_the_adaptor(run, tmp_path):
-    adaptor = shutil.copytree(tiny.adaptor("bert"), tmp_path / "mine")
+def test_for_a_base_that_the_app_lacks_the_record_goes_beside_the_adaptor(run, workspace, tmp_path):
+    record(run, workspace, "org/elsewhere", adaptor=tmp_path)
 
-    line = record_evaluation(with_adaptor(run, str(adaptor)), "1", None, tmp_path / "lock")
-
-    assert "beside the adaptor" in line
-    [evaluation] = json.loads((adaptor / "_tlab_provenance.json").read_text())["evaluations"]
-    assert evaluation["parameters"]["settings"]["prose"]["mc_num"] == 4
-    assert "No provenance" in record_evaluation(with_adaptor(run, "org/on-the-hub"), "1", None, tmp_path / "lock")
+    assert provenance(tmp_path)["evaluations"][0]["parameters"]["settings"]["prose"]["mc_num"] == 4
+    assert "No provenance" in record(run, workspace, "org/elsewhere", adaptor="org/on-the-hub")[0]

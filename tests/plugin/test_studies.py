@@ -22,10 +22,48 @@ def test_a_job_is_compared_with_earlier_ones(current):
     )
 
     assert job.scores == {"toy_colour/acc": 0.0}
-    [verdict] = [line for line in job.log.splitlines() if "toy_colour" in line and f"job {base.id[:8]}" in line]
-    assert "worse" in verdict
+    assert f"for job {base.id[:8]} (-100.0 points, worse)" in job.data["completion_details"]
     assert f"Warning: Cannot compare with job {unrelated.id}" in job.log
     assert {name for name in artifacts(job) if "comparison" in name} == {f"comparison-with-job-{base.id[:8]}.html"}
+
+
+def test_one_job_compares_an_adaptor_with_its_base(current):
+    model = current.add_model("llada")
+    current.add_adaptor("llada", "tiny-llada", "swap")
+    form = {"model": model, "adaptor": "swap", "tasks": tiny.task("toy_colour"), "compare_with_base": True}
+
+    first = current.run_here(**form, more_options=f"history_csv={current.home / 'history.csv'}")
+
+    assert first.scores == {"toy_colour/acc": 0.0, "toy_colour/acc at adaptor=none": 1.0}, first.log
+    row = "tiny-llada + swap: toy_colour 0.0% against 100.0% for the base (-100.0 points, worse)."
+    assert first.data["completion_details"] == row
+    assert artifacts(first) >= {"report.html", "comparison-with-the-base.html", "base"}
+    assert {row["model"] for row in first.tables[1]} == {"tiny-llada + swap", "tiny-llada, no adaptor"}
+    assert first.log.count("Loading the weights") == 2
+    assert len((current.home / "history.csv").read_text().splitlines()) == 2
+
+    again, other_draws = current.run_here(**form), current.run_here(**form, mc_num=1)
+
+    assert (again.scores, again.log.count("Loading the weights")) == (first.scores, 1)
+    assert other_draws.log.count("Loading the weights") == 2
+
+
+def test_only_the_same_bases_answers_are_reused(current):
+    from safetensors.torch import load_file, save_file
+
+    model = current.add_model("llada")
+    current.add_adaptor("llada", "tiny-llada", "swap")
+    form = {"model": model, "adaptor": "none", "tasks": tiny.task("toy_colour"), "compare_with_base": True}
+    alone = current.run_here(**form, limit=0.5)
+    assert "no adaptor to compare" in alone.data["completion_details"]
+
+    assert "Resuming: " in current.run_here(**form | {"adaptor": "swap"}).log
+
+    file = min(model.glob("*.safetensors"))
+    save_file({name: tensor * 1.01 for name, tensor in load_file(file).items()}, file, {"format": "pt"})
+    retrained = current.run_here(**form | {"adaptor": "swap"})
+    assert retrained.status == "COMPLETE"
+    assert "Resuming: " not in retrained.log
 
 
 def test_a_recipe_sets_what_the_form_leaves_empty(current):
@@ -33,7 +71,7 @@ def test_a_recipe_sets_what_the_form_leaves_empty(current):
     first = current.run_here(model=model, tasks=tiny.task("toy_add"), limit=0.05, steps=4, max_new_tokens=16)
     recipe = first.folder / "artifacts" / "recipe.yaml"
 
-    job = current.run_here(model=model, recipe_file=recipe, steps=8)
+    job = current.run_here(model=model, more_options=f"recipe={recipe}", steps=8)
 
     settings = job.results["settings"]["toy_add"]
     assert (settings["steps"], settings["max_new_tokens"]) == (8, 16)
@@ -56,6 +94,7 @@ def test_a_sweep_puts_each_settings_headline_on_the_row(current):
     [
         ({"compare_with": "12"}, "job 12, which left no results"),
         ({"compare_with": "12", "vary": "steps=1,2"}, "Empty either"),
+        ({"compare_with_base": True, "more_options": "vary=steps=1,2"}, 'Turn off "Compare with the base"'),
         ({"vary": "treshold=0.5"}, "Did you mean 'threshold'"),
         ({"vary": "adaptor=none,lost"}, "'lost' is not in"),
         ({"tasks": ""}, "nothing to score"),

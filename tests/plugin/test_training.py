@@ -81,7 +81,7 @@ def test_the_latest_training_of_that_very_adaptor_counts(current, workspace):
         ({}, "bert", None, None),
         ({}, "bert", "mine.jinja", "this job uses mine.jinja"),
         ({"input_template": ""}, "bert", None, "with no system turn, and this job has the system turn 'Be brief.'"),
-        ({"load_in_4bit": True}, "bert", None, "Turn load_in_4bit on"),
+        ({"load_in_4bit": True}, "bert", None, "Pass --load-in-4bit"),
         ({}, "dream", None, "train again with the dream method"),
         ({}, "llada", None, "the scores still hold"),
     ],

@@ -29,13 +29,13 @@ def test_a_local_models_adaptor_is_found_under_each_of_its_names(current, worksp
 
 
 def test_a_hub_model_stays_an_id(current, workspace):
-    write_record(current.workspace / "models" / "org_base", json_data={"source": "huggingface"})
+    record = write_record(current.workspace / "models" / "org_base", json_data={"source": "huggingface"})
     trained, downloaded = (current.add_adaptor("bert", "org_base", name) for name in ("mine", "them_theirs"))
     current.add_adaptor("bert", "org_other", "elsewhere")
 
     model = workspace.find_model("org/base")
 
-    assert (model.source, model.home) == ("org/base", None)
+    assert (model.source, model.home) == ("org/base", record)
     assert workspace.find_adaptor("mine", model) == str(trained)
     assert workspace.find_adaptor("them/theirs", model) == str(downloaded)
     assert workspace.find_adaptor("them/on-the-hub", model) == "them/on-the-hub"
@@ -75,6 +75,7 @@ def test_a_run_folder_keeps_its_name_wherever_the_workspace_is_mirrored(workspac
     [
         (["quiz.csv"], ["quiz.csv"]),
         (["quiz_train.jsonl", "quiz_eval.jsonl", "quiz_test.jsonl"], ["quiz_test.jsonl"]),
+        (["validation.csv", "test.csv"], ["test.csv"]),
         (["contest.csv", "medieval.csv", "notes.txt"], ["contest.csv", "medieval.csv"]),
     ],
 )

@@ -1,0 +1,128 @@
+"""Reads a saved form: its fields, the values of fields that the form once had, and More options."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import OFF
+from dllm_runner.options import SPECS
+from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, is_tristate
+from dllm_runner.plugin.wording import field_name
+
+_NAME = r"(?:--)?([A-Za-z][\w-]*)[ \t]*="
+_SEPARATOR = r"(?:[,;]?\s|;)[\s;]*"  # Not a comma alone, which belongs to values such as count=4,window=2.
+_QUOTED = r"""[ \t]*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)(?=[\s,;]|\Z)"""
+_BARE = rf"([^\n]*?)(?={_SEPARATOR}(?:{_NAME}|\Z)|\n|\Z)"
+_SYNTAX = 'Write pairs such as seed=1 system_instruction="Be brief.", with quotes around a value that has spaces.'
+
+
+def read_form(saved: dict[str, Any]) -> dict[str, Any]:
+    """The typed value of every option that the form sets. The apps' other keys are left out."""
+    more = read_more_options(saved.get("more_options") or "")
+    values = _read_fields(saved, skip=(*more, "more_options"))
+    values |= SPEEDS.get(more.get("speed") or values.get("speed", ""), {}) | more
+    values = {name: value for name, value in values.items() if name != "speed" and value is not None}
+    if further := (*values.pop("other_tasks", ()), *values.pop(TYPED_TASKS, ())):
+        values["tasks"] = (*values.get("tasks", ()), *further)
+    if recipe_file := values.pop("recipe_file", None):
+        if "recipe" in values:
+            raise UserError(
+                f"This job has two recipes, {values['recipe']} and {recipe_file}. "
+                f"Set {field_name('recipe')} to {NO_RECIPE}, or put recipe_file= in More options."
+            )
+        values["recipe"] = recipe_file
+    return values
+
+
+def hidden_values(saved: dict[str, Any]) -> dict[str, Any]:
+    """The saved values that still apply, though the form has no field for them."""
+    overridden = read_more_options(saved.get("more_options") or "")
+    overridden |= SPEEDS.get(overridden.get("speed") or _read_field("speed", saved.get("speed")), {})
+    return _read_fields(saved, skip=(*SHOWN, *overridden))
+
+
+def read_more_options(text: str) -> dict[str, Any]:
+    """Each value means what it does after a flag. An empty one is None, which drops a saved value."""
+    texts: dict[str, str] = {}
+    for name, value in _pairs(text):
+        if name not in FIELDS or name == "more_options":
+            raise UserError(f"More options: there is no option {name!r}.{did_you_mean(name, FIELDS) or f' {_SYNTAX}'}")
+        if name in texts and name != "vary":
+            raise UserError(f"More options sets {name} twice. Keep one. {_SYNTAX}")
+        texts[name] = f"{texts[name]}; {value}" if name in texts else value
+    try:
+        return {name: _read_flag(name, value) for name, value in texts.items()}
+    except UserError as error:
+        raise UserError(f"More options: {error}") from None
+
+
+def as_pairs(values: dict[str, Any]) -> str:
+    """Options as More options takes them."""
+
+    def write(value: Any) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        if isinstance(value, str):
+            return value if re.fullmatch(r"[^\s;]+", value) else f"'{value}'" if '"' in value else f'"{value}"'
+        return json.dumps(value, ensure_ascii=False)
+
+    return " ".join(f"{name}={write(value)}" for name, value in values.items())
+
+
+def _pairs(text: str) -> Iterator[tuple[str, str]]:
+    while text := re.sub(r"\A[\s,;]+", "", text):
+        if not (name := re.match(_NAME, text)):
+            raise UserError(f"More options: cannot read {text.splitlines()[0]!r}. {_SYNTAX}")
+        text = text[name.end() :]
+        if match := re.match(_QUOTED, text):
+            value, end = match[match.lastindex or 0], match.end()
+        elif end := _json_length(text):
+            value = text[:end].strip()
+        elif (match := re.match(_BARE, text)) and not match[1].lstrip().startswith(('"', "'", "“")):
+            value, end = match[1].strip(), match.end()
+        else:
+            raise UserError(f"More options: the quotes around the value of {name[1]} do not match. {_SYNTAX}")
+        yield name[1].replace("-", "_"), value
+        text = text[end:]
+
+
+def _json_length(text: str) -> int:
+    """Of the JSON list or object that the text starts with; 0 if there is none."""
+    start = re.match(r"[ \t]*(?=[\[{])", text)
+    try:
+        return json.JSONDecoder().raw_decode(text, start.end())[1] if start else 0
+    except ValueError:
+        return 0
+
+
+def _read_flag(name: str, text: str) -> Any:
+    spec = replace(SPECS.get(name, FIELDS[name]), aliases=FIELDS[name].aliases)
+    return OFF if spec.is_off(text) else spec.parse(name, text) if text else None
+
+
+def _read_fields(saved: dict[str, Any], skip: tuple[str, ...]) -> dict[str, Any]:
+    """A form saves defaults too, which must not override a recipe."""
+    values = {name: _read_field(name, saved.get(name)) for name in FIELDS if name not in skip}
+    return {name: value for name, value in values.items() if value != FIELDS[name].default}
+
+
+def _read_field(name: str, value: Any) -> Any:
+    spec = FIELDS[name]
+    is_blank = isinstance(value, str) and not value.strip(" ")  # A lone newline is a stop string.
+    if is_blank or (is_tristate(spec) and value == AUTO):
+        return spec.default
+    if spec.is_off(value):
+        return OFF
+    if name != "limit":
+        return spec.parse(field_name(name) if name in SHOWN else name, value)
+    try:
+        share = spec.parse(name, value)
+    except UserError:
+        raise UserError(
+            f"{field_name(name)} must be a share above 0 and up to 1, not {value!r}. "
+            "For a count of questions, put max_samples=50 in More options."
+        ) from None
+    return round(share, 9)  # lm-eval rounds up, so a slider's 0.15000000000000002 would add a document.

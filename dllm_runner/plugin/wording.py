@@ -1,0 +1,52 @@
+"""Words for the app's users, who have fields in place of flags and commands."""
+
+import re
+from pathlib import PurePath
+
+from dllm_runner.plugin.fields import FIELDS, SHOWN, title
+
+# For labels that have no room for the words.
+MARK_SYMBOLS = {"partial": "*", "approximate": "~", "upper bound": "≤", "lower bound": "≥", "as noted": "†"}
+
+_FLAG = re.compile(r"(?P<verb>\b[Pp]ass )?(?<![\w-])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?P<word> [\w-]+)?")
+_COMMANDS = {
+    r"`dllm-eval tasks[^`]*` lists [\w ]+": 'The list under "Tasks" has the usual ones',
+    r"`dllm-eval recipes` lists them": 'The list under "Recipe" has them',
+    r"Choose another --output, or pass": "Pass",
+    r"run the same command": "queue the task again",
+    r"The same command": "Queuing the task again",
+}
+
+
+def whose(model: str | None, adaptor: str | None) -> str:
+    """A short name for the weights that a score belongs to."""
+    names = " + ".join(PurePath(name).name for name in (model, adaptor) if name)
+    return names if adaptor else f"{names}, no adaptor"
+
+
+def field_name(name: str) -> str:
+    """Where a user of the app sets an option."""
+    return f'"{title(name).partition(" (")[0]}"' if name in SHOWN else f"{name} in More options"
+
+
+def name_fields(message: str) -> str:
+    for command, words in _COMMANDS.items():
+        message = re.sub(command, words, message)
+    return _FLAG.sub(_reword, message)
+
+
+def _reword(flag: re.Match[str]) -> str:
+    name, word = flag["name"].replace("-", "_"), (flag["word"] or "").strip()
+    if name not in FIELDS:
+        return flag[0]
+    spec = FIELDS[name]
+    is_value = word in spec.choices or word.isupper() or word.isdigit()
+    value = word if is_value else ""
+    if spec.kind == "switch" and (flag["no"] or flag["verb"] or name not in SHOWN):
+        value = "off" if flag["no"] else "on"
+    if name in SHOWN:
+        words = field_name(name) + (f" to {value}" if value else "")
+    else:
+        words = field_name(f"{name}={value}" if value else name)
+    verb = {"Pass ": "Set ", "pass ": "set "}.get(flag["verb"], "")
+    return verb + words + ("" if is_value else flag["word"] or "")

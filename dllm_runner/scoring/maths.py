@@ -33,6 +33,7 @@ _CIRCUMSTANCE = re.compile(
     re.IGNORECASE,
 )
 _QUANTITY = re.compile(
+    r"(?:(?![Nn]ot\b)[A-Za-z]{3,}(?: (?!(?:not|than|sqrt|log|sin|cos|tan)\b)[A-Za-z]+)+ |[A-Za-z]{3}[A-Za-z ]*[=:] ?)?"
     rf"(-?) ?(?:\\?[$€£])? ?(-?{_DIGITS}(?:e-?\d{{1,3}})?)(?::00)?(?: ?({'|'.join(_POWERS)}))?"
     r"(?: +(?!(?:pi|sqrt|squared|cubed|factorial|or|thirds?|halves)\b)[^\W\d]{2}[^\d\\+=]*)?\.?"
 )
@@ -67,6 +68,7 @@ def is_equivalent(answer: str, right_answer: str) -> bool:
 
 def _as_latex(text: str) -> str:
     text = re.sub(r"[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0]}}}", text)
+    text = re.sub(r"(?<=\d) and a half\b", "½", text)
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
     text = re.sub(r"(?<=[√∛]) ?(?:\(([^()]{1,80})\)|(\d+(?:\.\d+)?|[a-z]))", r"{\1\2}", text)
     text = re.sub(r"(?<![\\a-z])sqrt\(([^()]{1,80})\)", r"\\sqrt{\1}", text)
@@ -95,7 +97,7 @@ def _leading_value(text: str) -> tuple[str, str]:
         return _text_of(value), text[value.end() :]
     if working := _WORKING.match(text):
         return _leading_value(text[working.end() :].lstrip("*"))
-    formula = bare[0].rstrip(" ,.*") if (bare := _BARE_FORMULA.match(text)) else ""
+    formula = re.sub(r"(?<=\d) \([\d\W]+\)$", "", bare[0].rstrip(" ,.*")) if (bare := _BARE_FORMULA.match(text)) else ""
     is_balanced = sum(map(formula.count, "([{")) == sum(map(formula.count, ")]}"))
     if _MORE_THAN_A_NUMBER.search(formula) and is_balanced and not (value and value.end() >= len(formula)):
         return formula, text[len(formula) :]
@@ -114,6 +116,7 @@ def _unannounced_value(text: str) -> str:
 
 def _main_value(sentence: str) -> str:
     """The value in bold, else the last that is no circumstance such as "in 3 weeks", else the last."""
+    sentence = re.sub(r"\b[Ss]tep \d+", "", sentence).replace("__", "**")
     values = [value for value in _VALUE.finditer(sentence) if not sentence.endswith("not ", 0, value.start())]
     bold = [value for value in values if sentence.count("**", 0, value.start()) % 2]
     stated = [
@@ -154,23 +157,29 @@ def _same_value(given: str, right: str) -> bool:
     if all(re.fullmatch(r"-?\d+(?:\.\d+)?", value) for value in (given, right)):
         return Decimal(given) == Decimal(right)
     import math_verify  # Loads sympy, which takes a second.
+    import sympy
 
     # Its time limits are signals, which only the main thread may set.
     seconds = _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
     wanted, found = (math_verify.parse(rf"$\boxed{{{value}}}$", parsing_timeout=seconds) for value in (right, given))
-    if wanted and found and getattr(found[0], "is_FiniteSet", False) and getattr(wanted[0], "is_number", False):
-        return all(_agree(wanted, [value], seconds) for value in found[0].args)  # "1/2 or 0.5" is one answer.
+    if wanted and found and isinstance(found[0], sympy.FiniteSet) and isinstance(wanted[0], sympy.Expr):
+        # "1/2 or 0.5" is one answer.
+        return all(_agree(wanted, [value], seconds) for value in found[0].args)
     return _agree(wanted, found, seconds)
 
 
 def _agree(wanted: list[Any], found: list[Any], seconds: int | None) -> bool:
     """math-verify's tolerance is absolute, so that all tiny numbers are equal. We also hold them to a ratio."""
     import math_verify
+
+    return math_verify.verify(wanted, found, timeout_seconds=seconds) and _are_in_ratio(wanted[0], found[0])
+
+
+def _are_in_ratio(right: Any, given: Any) -> bool:
     import sympy
 
-    if not math_verify.verify(wanted, found, timeout_seconds=seconds):
-        return False
-    right, given = wanted[0], found[0]
+    if all(isinstance(value, sympy.Tuple | sympy.Interval) for value in (right, given)):
+        return all(map(_are_in_ratio, right.args, given.args))
     if not all(isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (right, given)):
         return True
     tolerance = 1e-4 if right.has(sympy.Float) or given.has(sympy.Float) else 1e-40

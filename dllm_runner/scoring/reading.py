@@ -23,7 +23,7 @@ _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|Mt)\.) +(?! |Or\b|Maybe\b|Perhaps\b)|\n+|(?<=。)"
 )
 _NEXT_QUESTION = re.compile(r"(?:(?<=\n)|(?<=[.!?] ))[ #*]{0,8}(?:Q|Question|Problem)(?: ?\d+)?\**:")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s?(?=\{)|\\boxed ((?:-?\d|\\|[a-zA-Z]\b)[^\s$]{0,80})")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s?(?=\{)|\\boxed ((?:-?\d|\\|[a-zA-Z](?=\$))[^\s$]{0,80})")
 _EMPTY_BOX = re.compile(r"\\boxed\{[\s.?_]*\}")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\]]|\\quad|\\text\{|\}|\b[a-z]_?\d? ?=|\band\b|\bor\b){1,30}")
 _PLACEHOLDER = re.compile(r"\s*|\D*\b(?:answer|result)\b\D*", re.IGNORECASE)
@@ -109,8 +109,13 @@ def sentences(text: str) -> list[str]:
     return [part for part in parts if part and not part.endswith("?") and not _PLEASANTRY.search(part)]
 
 
-def last_box(text: str) -> str:
-    r"""What the last \boxed{} holds. Boxes that stand side by side are one list."""
+def last_box(solution: str) -> str:
+    """The answer of a MATH reference solution. Where it has several boxes, they are forms of one answer."""
+    return "".join(_last_boxes(solution)[-1:])
+
+
+def _last_boxes(text: str) -> list[str]:
+    """What the last box holds, with the boxes that stand in one list with it."""
     contents: list[str] = []
     following = None
     for box in reversed(list(_BOX.finditer(text))):
@@ -120,7 +125,7 @@ def last_box(text: str) -> str:
         if not _PLACEHOLDER.fullmatch(content):
             contents.append(content)
             following = box.start()
-    return ", ".join(dict.fromkeys(reversed(contents)))
+    return contents[::-1]
 
 
 def _joins_boxes(text: str) -> bool:
@@ -147,7 +152,7 @@ def _tags(pattern: re.Pattern[str], reply: str) -> list[re.Match[str]]:
 def _announced(text: str, read: Reader, guess: Reader) -> str:
     if final := list(_claims(text, _FINAL, read)):
         return _settled(text, sorted([*final, *(c for c in _claims(text, _PHRASE, read) if c > final[0])]))
-    if (box := last_box(text)) and (answer := read(_as_formula(box))):  # The last, since steps are boxed too.
+    if (boxes := _last_boxes(text)) and (answer := read(_as_formula(boxes))):  # The last, since steps are boxed too.
         return answer
     in_a_sentence = (claim for claim in _claims(text, _FINAL, guess) if text[claim.end - 1] != "#")  # No heading.
     for claims in (in_a_sentence, _claims(text, _PHRASE, read), _claims(text, _LABEL, read)):
@@ -165,12 +170,12 @@ def _claims(text: str, marker: re.Pattern[str], read: Reader) -> Iterator[_Claim
         supposed = marker is _PHRASE and _SUPPOSITION.search(text[max(0, match.start() - 80) : match.start()])
         if supposed or statement.endswith("?") or _NUMBERED_LIST.match(window):
             continue
-        if answer := read(_as_formula(box) if (box := last_box(statement)) else statement):
+        if answer := read(_as_formula(boxes) if (boxes := _last_boxes(statement)) else statement):
             yield _Claim(match.end(), answer)
 
 
-def _as_formula(content: str) -> str:
-    return r"\({}\)".format(re.sub(r"(?<!\\)\\[()]", "", content))
+def _as_formula(boxes: list[str]) -> str:
+    return r"\({}\)".format(re.sub(r"(?<!\\)\\[()]", "", ", ".join(dict.fromkeys(boxes))))
 
 
 def _settled(text: str, claims: list[_Claim]) -> str:

@@ -18,8 +18,8 @@ _LEADING_LETTERS = re.compile(
 _OPENING_LETTER = re.compile(rf"[(\[]?{_LETTER}(?:[.):\]]| *$| - |,? (?:because|since)\b)", re.MULTILINE)
 _MENTION = re.compile(
     rf"(?P<denied>\b(?:not|than|out|eliminate) (?:option )?\(?)?(?P<letters>{_LETTERS})"
-    r"(?:(?P<chosen> is (?:the )?(?:correct|right|best|answer))"
-    r"|(?P<dismissed> (?:is|are|does|do)(?:n't| not| wrong| incorrect| false)))?"
+    r"(?:(?P<chosen>(?:(?<=\))(?: [a-z]+){1,3}?)? is (?:the )?(?:correct|right|best|answer))"
+    r"|(?P<reasoned>,? (?:because|since)\b)|(?P<dismissed> (?:is|are|does|do)(?:n't| not| wrong| incorrect| false)))?"
 )
 
 _OPENER = re.compile(r"(?:let me|let's|sure|okay|hmm|(?:good|great) question)\b", re.IGNORECASE)
@@ -73,6 +73,7 @@ def _unannounced_letters(text: str) -> str:
     mentions = [m for line in lines for m in _MENTION.finditer(line) if not m["denied"] and not m["dismissed"]]
     if chosen := [mention for mention in mentions if mention["chosen"]]:
         return _leading_letters(chosen[0]["letters"])
+    mentions = [mention for mention in mentions if mention["reasoned"]][-1:] or mentions
     openings = [line for line in lines if _OPENING_LETTER.match(line)]
     if len({_leading_letters(line) for line in openings}) > 1:  # It goes through the choices.
         mentions = [mention for mention in mentions if mention.string not in set(openings[:10])]

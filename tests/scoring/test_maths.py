@@ -77,6 +77,13 @@ def test_equivalence(answer, right, same):
         ("In 3 weeks he earns $60 from 2 jobs.", "60", "2"),
         ("The answer is 4 1/3.", "\\frac{13}{3}", "4"),
         ("#### 5 1/2", "5.5", "5"),
+        ("#### 5 and a half", "5.5", "5"),
+        ("**Step 3:** She has 18 left.", "18", "3"),
+        ("The answer is 18 (9 * 2).", "18", "324"),
+        ("\\boxed{\\text{Janet makes \\$18}}", "18", "0"),
+        ("\\boxed{42}\nUse \\boxed a lot.", "42", "a"),
+        ("\\boxed{(1/2^{69}, 1)}", "(2^{-69}, 1)", "(1/2^{70}, 1)"),
+        ("$\\boxed{x+11}$ or $\\boxed{11+x}$", "11+x", "x"),
         ("Each gets 2½ pies.", "2.5", "2"),
         ("\\boxed{-1 1/2}", "-1.5", "-0.5"),
         ("9/20 = 0.45, so $\\boxed{45\\%}$", "45", "4500"),
@@ -134,3 +141,4 @@ def test_equivalence_works_off_the_main_thread():
 
 def test_the_reference_answer_is_its_last_box():
     assert last_box("$\\boxed{1}$, then $\\boxed 2$.") == "2"
+    assert last_box("$\\boxed{x+11}$ or $\\boxed{11+x}$.") == "11+x"

@@ -42,6 +42,8 @@ def test_sections_come_best_first():
         ("Choices A, B and C are solids. The correct option is D.", "D"),
         ("Choices A, B and C are solids, so D.", "D"),
         ("Option C is correct, unlike D.", "C"),
+        ("A) wren is tempting, but B) iron is right.", "B"),
+        ("It's C, since DNA and vitamin D matter.", "C"),
         ("It is B, not A.", "B"),
         ("It must be C. A is wrong, and D is not a planet.", "C"),
         ("A. is a star\nB. is a moon\nC. is a planet\nThat leaves C.", "C"),

@@ -114,6 +114,11 @@ def test_requests_that_depart_from_the_authors_get_a_warning(family, name, task,
     assert [expected in warning for warning in warnings] == ([True] if expected else [])
 
 
+def test_a_run_of_dream_under_the_chat_template_warns_of_temperature_0(warnings_of):
+    (warning,) = warnings_of(tiny.model("dream"), tiny.task("toy_add"), apply_chat_template=True)
+    assert "temperature 0" in warning
+
+
 def test_one_system_instruction_for_several_tasks_gets_a_warning(warnings_of):
     tasks = [tiny.task("toy_add"), tiny.task("toy_place")]
     assert warnings_of(tiny.model("llada"), tasks[:1], system_instruction="Be brief.") == []

@@ -11,9 +11,11 @@ from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import build_documents
+from dllm_runner.run.score import score_replies
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import read_config
 from tests import tiny
+from tests.scoring.small_sets import scores, write_lines
 
 SUMS = Path(tiny.task("toy_add")).read_text()
 
@@ -41,8 +43,8 @@ def test_tables_are_scored(tmp_path):
         "colours": "acc,none",
         "my sums": "exact_match,none",
     }
-    scores = [sample["metrics"][results["primary_metrics"][sample["task"]]] for sample in samples]
-    assert scores == [0, 1, 1, 1, 0, 1, 0]
+    right = [sample["metrics"][results["primary_metrics"][sample["task"]]] for sample in samples]
+    assert right == [0, 1, 1, 1, 0, 1, 0]
     assert (samples[-1]["prompt"], samples[-1]["target"]) == ("Q: What is 0 + 8?\nA:", "007")
     assert results["warnings"] == []
 
@@ -188,3 +190,12 @@ def test_a_crash_while_scoring_names_the_key(task_folder):
     (task_folder / "scored.yaml").write_text(f"{SUMS}process_results: !function helpers.crash\n")
     [failure] = run([task_folder / "scored.yaml"], limit=1)["failures"].values()
     assert "scored.yaml, line 23, key 'process_results': ZeroDivisionError" in failure
+
+
+def test_a_table_has_a_tolerant_metric_after_the_exact_one(tmp_path):
+    (tmp_path / "quiz.csv").write_text('question,answer\na,2\nb,7\nc,2\nd,"[""Oslo"", ""Christiania""]"\n')
+    replies = ["The answer is 2.", "7", "The answer is 12.", "The answer is Oslo."]
+    file = write_lines(tmp_path / "replies.jsonl", [{"doc_id": row, "reply": text} for row, text in enumerate(replies)])
+    results = score_replies(file, Options(tasks=(str(tmp_path / "quiz.csv"),)))
+    assert scores(results, "quiz") == {"exact_match,none": 0.25, "exact_match,tolerant": 0.75}
+    assert results["primary_metrics"] == {"quiz": "exact_match,none"}

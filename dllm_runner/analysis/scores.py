@@ -139,31 +139,8 @@ def higher_is_better(results: Results, task: str, metric: str) -> bool | None:
     return True if is_named_like_accuracy(metric) else None
 
 
-def is_share(metric: str, value: float = 0) -> bool:
-    return is_named_like_accuracy(metric) and abs(value) <= 1
-
-
 def metric_label(metric: str) -> str:
     return metric.removesuffix(",none").replace(",", ", ")
-
-
-class Notation:
-    """How one metric's figures are written: shares as `45.9%`, and their differences as `+1.2`, in points."""
-
-    def __init__(self, metric: str, *scores: float | None) -> None:
-        self.percent = all(is_share(metric, score or 0) for score in scores)
-
-    def score(self, value: float | None) -> str:
-        return "n/a" if value is None else f"{value:.1%}" if self.percent else f"{value:.5g}"
-
-    def change(self, value: float | None) -> str:
-        return "n/a" if value is None else f"{100 * value:+.1f}" if self.percent else f"{value:+.4g}"
-
-    def scores(self, interval: Sequence[float] | None) -> str:
-        return " to ".join(map(self.score, interval or ()))
-
-    def changes(self, interval: Sequence[float] | None) -> str:
-        return " to ".join(map(self.change, interval or ()))
 
 
 def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from lm_eval import defaults, utils
 from lm_eval._cli import HarnessCLI  # Its parser, which `dllm-eval harness` runs as it is.
+from lm_eval.api import metrics
 from lm_eval.api import task as task_module
 from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import Task
@@ -53,6 +54,16 @@ def aggregate(task: Task, values: dict[tuple[str, str], list[Any]], resamples: i
     # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), patched(os.environ, DISABLE_MULTIPROC="1"):
         return _compute_task_aggregations(task, values, resamples)
+
+
+def bootstrapping_with(own: Callable[[Callable[..., float], Any], float | None]) -> AbstractContextManager[None]:
+    """`own` gets the first say on each standard error that lm-eval resamples."""
+    usual = metrics.bootstrap_stderr
+
+    def stderr(aggregation: Callable[..., float], values: Any, iters: int) -> float:
+        return usual(aggregation, values, iters) if (error := own(aggregation, values)) is None else error
+
+    return patched(metrics, bootstrap_stderr=stderr)
 
 
 def task_files(folder: Path) -> list[Path]:

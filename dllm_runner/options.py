@@ -189,6 +189,10 @@ class Options:
     primary_metric: str | None = _scoring(
         "text", "The headline metric, such as acc_norm.", Trait.PER_TASK | Trait.RESCORING, unset="the task's first"
     )
+    think_end_token: str | None = _scoring(
+        "text", "The text that ends a reply's thinking. Scoring and stop strings apply only to what follows.",
+        Trait.PER_TASK | Trait.MODEL | Trait.RESCORING, unset="</think>, with stop strings anywhere",
+    )
     allow_code_execution: bool = _scoring(
         "switch", "Let tasks run code that the model wrote.",
         Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
@@ -279,6 +283,11 @@ class Options:
         """A data set's folder under `data_dir`, or else its name on the Hub."""
         local = Path(self.data_dir or "").expanduser() / name
         return str(local.resolve()) if self.data_dir and local.is_dir() else name
+
+    def stops_for(self, task_arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """The stop strings: the user's, or else those in a task's generation arguments."""
+        stops = task_arguments.get("until") if self.until is None else self.until
+        return (stops,) if isinstance(stops, str) else tuple(stops or ())
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

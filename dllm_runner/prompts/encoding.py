@@ -13,7 +13,7 @@ from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, resolve_sampling, resolve_stops
+from dllm_runner.prompts.settings import DEFAULT_MC_NUM, resolve_sampling
 
 _LONGEST_WINDOW = 1024
 _TAIL_CHARACTERS, _TAIL_TOKENS = 160, 6
@@ -36,6 +36,12 @@ class Encoder:
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         self._checkpoint, self._options, self._family = checkpoint, options, checkpoint.family
         self._encode = checkpoint.tokenizer.encode
+        token = options.think_end_token
+        if token and (token.isdigit() or token in checkpoint.tokenizer.special_ids):
+            raise UserError(
+                f"think_end_token {token} is an id or a special token, which no reply's text holds. "
+                "Give the text that ends the thinking."
+            )
         self._encode_context = lru_cache(maxsize=4)(self._encode)  # A question's choices come in a row.
 
     def encode(self, kind: str, arguments: tuple[Any, ...], origin: Origin, *, chat: bool, greedy: bool) -> Encoded:
@@ -66,7 +72,8 @@ class Encoder:
             prompt=self._cut(prompt, room),
             suffix=suffix,
             sampling=sampling,
-            stops=resolve_stops(self._options, task_arguments),
+            # Thinking is full of stop strings. They are then applied to what follows it, by `without_thinking`.
+            stops=() if self._options.think_end_token else self._options.stops_for(task_arguments),
             seed=self._seed(*origin, text),
         )
         return Encoded(request, len(prompt) > room)

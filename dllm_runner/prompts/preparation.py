@@ -18,7 +18,7 @@ from dllm_runner.options import MAX_DRAWS, Options
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, request_warnings
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling, resolve_stops
+from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import naming_the_key
@@ -116,7 +116,8 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
     if prepared.generates:
         arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})
         sampling = resolve_sampling(options, arguments, checkpoint.family)
-        prepared.settings |= asdict(sampling) | {"until": list(resolve_stops(options, arguments))}
+        prepared.settings |= asdict(sampling) | {"until": list(options.stops_for(arguments))}
+        prepared.settings["think_end_token"] = options.think_end_token
         if ignored := ignored_arguments(arguments):
             warnings.append(f"its generation arguments {', '.join(ignored)} do not apply to a diffusion model.")
         if first.repeats > 1 and not sampling.varies:

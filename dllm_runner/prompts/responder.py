@@ -5,6 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from dllm_runner.options import Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin
 from dllm_runner.prompts.prompt_guard import guarded_renderer, request_warnings
 from dllm_runner.prompts.settings import resolve_sampling
+from dllm_runner.scoring.reading import without_thinking
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +87,7 @@ class Responder:
         with closing(updates), tqdm(total=len(questions), desc=kind, disable=not self.options.show_progress) as bar:
             for update in updates:
                 for key, answer in update.finished.items():
-                    response = Response(int(key), waiting.pop(key), answer)
+                    response = Response(int(key), waiting.pop(key), self._after_thinking(questions[int(key)], answer))
                     self._tally(questions[response.position].task or kind, response)
                     yield response
                 bar.set_postfix_str(f"next {max(update.in_flight.values(), default=0):.0%}", refresh=False)
@@ -95,6 +97,12 @@ class Responder:
 
     def in_order(self, kind: str, questions: Sequence[Question], *, greedy: bool = False) -> list[Response]:
         return sorted(self.respond(kind, questions, greedy=greedy), key=lambda response: response.position)
+
+    def _after_thinking(self, question: Question, answer: Answer) -> Answer:
+        if answer.text is None:
+            return answer
+        stops = self.options.stops_for(question.arguments[1])
+        return replace(answer, text=without_thinking(answer.text, self.options.think_end_token, stops))
 
     def _tally(self, task: str, response: Response) -> None:
         if isinstance(response.request, Generation):

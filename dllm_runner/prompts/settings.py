@@ -40,11 +40,6 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
     return Sampling(**chosen | {"block_length": min(chosen["block_length"], canvas)})
 
 
-def resolve_stops(options: Options, task_arguments: dict[str, Any]) -> tuple[str, ...]:
-    stops = task_arguments.get("until") if options.until is None else options.until
-    return (stops,) if isinstance(stops, str) else tuple(stops or ())
-
-
 def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
     """Generation arguments of a task that have no meaning for a diffusion model."""
     return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix"})

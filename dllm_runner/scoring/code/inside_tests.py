@@ -171,7 +171,8 @@ class _UnitTests:
     def finish(self, module: types.ModuleType) -> None:
         import unittest
 
-        cases = [case for suite in unittest.TestLoader().loadTestsFromModule(module) for case in suite]  # type: ignore[attr-defined]
+        suites: Any = unittest.TestLoader().loadTestsFromModule(module)  # One for each class.
+        cases = [case for suite in suites for case in suite]
         left = [case for case in cases if type(case).__module__ == "__main__" and case.id() not in self._results]
         for result in (unittest.TestSuite(left).run(unittest.TestResult()), *self._results.values()):
             for kind, problems in ((AssertionError, result.failures), (RuntimeError, result.errors)):

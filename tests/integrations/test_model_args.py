@@ -160,8 +160,8 @@ def test_only_typed_flags_reach_the_model(typed, flags, expected):
 
 def test_is_check_greedy_turns_off_only_that():
     request = Instance("loglikelihood", {}, ("Q: What colour is the cat?\nA:", " It is red."), 0)
-    ((with_it, greedy),) = build("llada_dist", f"model_path={LLADA}").loglikelihood([request])
+    checking, skipping = (build("llada_dist", f"model_path={LLADA},is_check_greedy={on}") for on in (True, False))
+    ((with_it, greedy),) = checking.loglikelihood([request])
     assert greedy
-    assert build("llada_dist", f"model_path={LLADA},is_check_greedy=False").loglikelihood([request]) == [
-        (pytest.approx(with_it, abs=1e-3), False)
-    ]
+    assert skipping.loglikelihood([request]) == [(pytest.approx(with_it, abs=1e-3), False)]
+    assert checking.digest != skipping.digest

@@ -123,6 +123,11 @@ def test_plus_tasks_report_base_and_plus(score, task, task_id):
     assert sample["details"]["base_verdicts"] == ["passed", "passed", "wrong answer", "wrong answer"]
 
 
+def test_plus_tasks_need_the_base_tests_too(score):
+    _, (sample,) = score("mbpp_plus", replies(HEADER + "    return -2\n", task_id="Mbpp/11", key="solution"))
+    assert sample["details"]["verdicts"] == ["wrong answer"]
+
+
 def test_pass_at_k_counts_every_sample_and_each_program_runs_once(score, monkeypatch):
     programs, run = [], Sandbox.run
     monkeypatch.setattr(

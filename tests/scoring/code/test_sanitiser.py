@@ -111,6 +111,7 @@ WRONG = "def f(xs):\n    return 0\n"
         "T = []\ndef fill():\n    T.append(14)\nfill()\ndef f(xs):\n    return T[0]",
         "def fill():\n    global T\n    T = 14\nfill()\ndef f(xs):\n    return T",
         "class C:\n    pass\nC.n = 14\ndef f(xs):\n    return C.n",
+        "T = [14]\ndef f(xs):\n    return T[0]\nshown = T[1]",
         "A, B = 2, 7\ndef f(xs):\n    return A * B",
         "try:\n    from nowhere import N\nexcept ImportError:\n    N = 14\ndef f(xs):\n    return N",
         "from math import *\ndef f(xs):\n    return floor(14.5)",

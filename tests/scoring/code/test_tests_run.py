@@ -83,6 +83,7 @@ def test_tests_that_cannot_judge_are_refused(tests, entry_point, message):
         (f"{ANYTHING}def f(x): return A()", "assert f(1) == 2"),
         (f"{ANYTHING}def f(x): return {{'a': [A()]}}", "assert f(1) == {'a': [2]}"),
         (f"{ANYTHING}def f(x): yield A()", "for y in f(1): assert y == 2"),
+        (f"{ANYTHING}def f(x): return A()", "try: y = f(1)\nexcept Exception: y = 2\nassert y == 2"),
         ("from unittest.mock import ANY\ndef f(x): return ANY", CASE),
         ("class A(int):\n    def __eq__(self, other): return type(other) is int\nf = A", "assert f(1) == 2"),
     ],

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.families.family import Architecture
@@ -24,6 +24,7 @@ SHAPES = {
     "100M": {"d_model": 768, "n_heads": 12, "n_layers": 12, "mlp_hidden_size": 2304, "vocab_size": 8192},
     "8B": {"d_model": 4096, "n_heads": 32, "n_layers": 32, "mlp_hidden_size": 12_288, "vocab_size": 126_464},
 }
+SHAPES["100M-wide"] = SHAPES["100M"] | {"vocab_size": SHAPES["8B"]["vocab_size"]}
 MASK_ID = 1
 
 

@@ -8,18 +8,20 @@ __version__ = "1.0.0"
 # Imported on first use, so that `--help` does not wait for torch.
 _EXPORTS = {
     "evaluate": "run.evaluate",
+    "generate": "run.generate",
     "DiffusionLM": "prompts.lm",
     "ReplicaError": "errors",
     "Stopped": "errors",
     "TaskError": "errors",
     "UserError": "errors",
 }
-__all__ = ["DiffusionLM", "ReplicaError", "Stopped", "TaskError", "UserError", "evaluate"]
+__all__ = ["DiffusionLM", "ReplicaError", "Stopped", "TaskError", "UserError", "evaluate", "generate"]
 
 if TYPE_CHECKING:
     from dllm_runner.errors import ReplicaError, Stopped, TaskError, UserError
     from dllm_runner.prompts.lm import DiffusionLM
     from dllm_runner.run.evaluate import evaluate
+    from dllm_runner.run.generate import generate
 
 
 def __getattr__(name: str) -> Any:

@@ -40,6 +40,10 @@ class Trace:
     pieces: list[str | None]
     steps: list[int | None]
     confidences: list[float | None]
+    runners_up: list[list[list[Any]] | None] | None = None  # By position: [piece, probability] of the next likeliest.
+    taken_back: list[list[Any]] | None = (
+        None  # Each [position, piece, the step that committed it, the step that undid it].
+    )
 
     @classmethod
     def masked(cls, length: int) -> "Trace":
@@ -95,4 +99,4 @@ def _known(kind: type[Cost | Trace], values: dict[str, Any]) -> dict[str, Any]:
 
 def _as_dict(record: Cost | Trace) -> dict[str, Any]:
     # dataclasses.asdict would copy every element of every list.
-    return {name: getattr(record, name) for name in record.__slots__}
+    return {name: getattr(record, name) for name in record.__slots__ if getattr(record, name) is not None}

@@ -6,13 +6,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Literal
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.user_functions import name_function
 
-Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount"]
+Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs"]
 OFF = "off"  # As an option's value: no value, whatever the recipe says.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
@@ -148,6 +150,30 @@ def _list(value: Any) -> tuple[str, ...]:
     return (_text(value),) if isinstance(value, str | os.PathLike) else tuple(map(_text, value))
 
 
+def _function(value: Any) -> str:
+    return name_function(value) if callable(value) else _text(value)
+
+
+def _pairs(value: Any) -> dict[str, Any] | None:
+    """A dict, JSON, or text such as `count=4,order=left`. A list of those is merged."""
+    if isinstance(value, list):
+        return {name: item for part in value for name, item in (_pairs(part) or {}).items()} or None
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _literal(value)
+    elif isinstance(value, str):
+        pairs = (part.split("=", 1) for part in re.split(r"[,\s]+(?=\w+=)", value.strip()))
+        value = {name.strip(): _literal(text.strip()) for name, text in pairs}
+    return json.loads(json.dumps(dict(value), allow_nan=False)) or None  # As the results and the replicas will have it.
+
+
+def _literal(text: str) -> Any:
+    """What JSON or Python reads it as, or else the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(SyntaxError, ValueError):
+            return read(text)
+    return text
+
+
 def _names(value: Any) -> tuple[str, ...]:
     """Like a list, but commas separate too, unless they are part of a file's name."""
     # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
@@ -164,5 +190,7 @@ _READERS: dict[Kind, tuple[Callable[[Any], Any], str]] = {
     "integer": (_integer, "a whole number"),
     "number": (_number, "a number"),
     "amount": (_amount, "a whole number of documents, or a fraction up to 1.0"),
+    "function": (_function, "a name, FILE.py:NAME or a function"),
+    "pairs": (_pairs, "name=value pairs or JSON, with finite numbers"),
     "switch": (_switch, "true or false"),
 }

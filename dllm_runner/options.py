@@ -180,6 +180,14 @@ class Options:
         "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
         Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="none", choices=("none", "prefix", "dual"),
     )
+    sampler: str | None = _decoding(
+        "function", "Another way to decode: a name from `dllm-eval samplers`, or your own as FILE.py:NAME.",
+        Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="the published algorithm",
+    )
+    sampler_args: Mapping[str, Any] | None = _decoding(
+        "pairs", "The sampler's arguments, as name=value pairs or JSON.",
+        unset="its defaults", title="Sampler's arguments",
+    )
 
     mc_num: int | None = _scoring(
         "integer", "For choices and perplexity: the most passes spent on one answer. More is slower and more precise.",

@@ -82,7 +82,7 @@ def logits(denoiser, ids):
 
 def generation(case, **changes):
     """The request for a case of generation.jsonl."""
-    from dllm_runner.diffusion.sampler import Sampling
+    from dllm_runner.diffusion.sampling import Sampling
     from dllm_runner.engine.requests import Generation
 
     settings = {"block_length": case["settings"]["max_new_tokens"]} | case["settings"] | changes
@@ -96,3 +96,17 @@ def likelihood(case, **settings):
 
     span = Span(*(tuple(case[part]) for part in ("prompt_ids", "target_ids", "suffix_ids")))
     return Likelihood(spans=(span,), cfg_scale=case["cfg_scale"], **settings)
+
+
+def with_sampler(request, sampler, **arguments):
+    """The request, decoded by a shipped sampler, a file's or a function."""
+    from dataclasses import replace
+
+    from dllm_runner.options import Options
+    from dllm_runner.samplers.loading import load_sampler
+
+    source = Options(sampler=sampler).sampler
+    loaded = load_sampler(source)
+    sampling = replace(request.sampling, sampler=loaded.name, sampler_args=arguments, sampler_digest=loaded.digest)
+    loaded.check(sampling)
+    return replace(request, sampling=sampling, sampler_source=source)

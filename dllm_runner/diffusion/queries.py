@@ -1,12 +1,12 @@
 """What a stepper asks of the model, and what it gets back.
 
-A stepper never holds logits. It names the rows it needs and how to read them, so that the engine can read the rows of
-many requests at once, on the device, and fetch three numbers a row.
+A stepper names the rows it needs and how to read them, so that the engine can read the rows of many requests at once,
+on the device, and fetch three numbers a row. Only a sampler that asks for them is handed logits.
 """
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Conventions:
     """What the maths needs to know about a model."""
 
     mask_id: int
+    vocabulary: int
     ids_without_token: Tokens = ()  # Ids that the head has and the tokenizer lacks.
     eos_ids: Tokens = ()
     end_ids: Tokens = ()  # End of text and end of turn.
@@ -53,7 +54,15 @@ class Lookup:
     greedy: bool  # Also find the likeliest token.
 
 
-Readout = Propose | Lookup
+@dataclass(frozen=True, kw_only=True)
+class Logits:
+    """Hand over a row as it is: guided, in float32, and on the device."""
+
+    cfg_scale: float
+    banned_ids: Tokens
+
+
+Readout = Propose | Lookup | Logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +73,7 @@ class Query:
     operands: np.ndarray | None  # [rows, ...]
     prompt_length: int  # Guidance masks this many tokens in a second sequence.
     window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
+    fixed: tuple[int, ...] = ()  # Further positions that guidance masks.
 
 
 class Reading(NamedTuple):
@@ -74,7 +84,7 @@ class Reading(NamedTuple):
     scores: list[float]  # Propose: the higher, the sooner it is committed. Lookup: the known token's log-probability.
 
 
-Steps = Generator[list[Query], list[Reading], None]
+Steps = Generator[list[Query], list[Any], None]  # Each query gets a Reading, or for `Logits` a tensor.
 
 
 class Stepper(Protocol):

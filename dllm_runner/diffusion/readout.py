@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dllm_runner.diffusion.queries import Lookup, Propose, Readout, Tokens
+from dllm_runner.diffusion.queries import Lookup, Propose, Tokens
 
 DRAW_LEVELS = 4
 _DRAW_FANOUT = 32
@@ -19,14 +19,14 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional + (scale + 1) * (conditional - unconditional)
 
 
-def read(logits: Tensor, readout: Readout, operands: Tensor | None) -> Tensor:
+def read(logits: Tensor, readout: Propose | Lookup, operands: Tensor | None) -> Tensor:
     """Each row's token, probability and score; NaN for a row that is not finite. Overwrites `logits`."""
     finite = logits.sum(-1).isfinite()
     if isinstance(readout, Lookup):
         assert operands is not None
         columns = _score(logits, readout, targets=operands)
     else:
-        columns = _propose(logits, readout, uniforms=operands)
+        columns = propose(logits, readout, uniforms=operands)
     return torch.stack([column.float() for column in columns], dim=-1).where(finite[:, None], math.nan)
 
 
@@ -35,12 +35,12 @@ def _score(logits: Tensor, readout: Lookup, targets: Tensor) -> tuple[Tensor, Te
     scores = _pick(log_probabilities, targets)
     if not readout.greedy:
         return targets, scores.exp(), scores
-    best, tokens = _ban(log_probabilities, readout.banned_ids).max(-1)
+    best, tokens = ban(log_probabilities, readout.banned_ids).max(-1)
     return tokens, best.exp(), scores
 
 
-def _propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    _ban(logits, readout.banned_ids)
+def propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    ban(logits, readout.banned_ids)
     if uniforms is not None:
         filtered = _filter(logits / readout.temperature, readout.top_p, readout.top_k)
         tokens = draw(filtered.softmax(-1), uniforms)
@@ -50,7 +50,7 @@ def _propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple
 
     # Delayed tokens leave the softmax after the choice is made, as in LLaDA: the others' confidences grow.
     basis = filtered if readout.confidence_after_filters else logits
-    distribution = _ban(basis, readout.delayed_ids).softmax(-1)
+    distribution = ban(basis, readout.delayed_ids).softmax(-1)
     probabilities = _pick(distribution, tokens)
     if readout.remasking == "entropy":
         scores = -torch.special.entr(distribution).sum(-1)
@@ -107,7 +107,7 @@ def _pick(values: Tensor, columns: Tensor) -> Tensor:
     return values.gather(-1, columns[:, None])[:, 0]
 
 
-def _ban(logits: Tensor, ids: Tokens) -> Tensor:
+def ban(logits: Tensor, ids: Tokens) -> Tensor:
     return logits.index_fill_(-1, _on_device(ids, logits.device), -math.inf) if ids else logits
 
 

@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
 
 from dllm_runner.answers import Answer
-from dllm_runner.diffusion.queries import Reading
+from dllm_runner.diffusion.queries import Reading, Tokens
 from dllm_runner.engine.forward import run_pass
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
@@ -32,6 +33,7 @@ Group = Mapping[str, Request]
 class Update(NamedTuple):
     finished: dict[str, Answer]
     in_flight: dict[str, float]  # How far along each is, from 0 to 1.
+    canvases: Mapping[str, Tokens] = MappingProxyType({})  # Of the requests in flight that are `watched`.
 
 
 class Runner(Protocol):
@@ -46,7 +48,8 @@ class Engine:
     @classmethod
     def for_checkpoint(cls, denoiser: Denoiser, checkpoint: Checkpoint, batch_size: int | None = None) -> "Engine":
         conventions = checkpoint.conventions(denoiser.vocabulary)
-        return cls(denoiser, JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn), batch_size)
+        jobs = JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn, denoiser.device)
+        return cls(denoiser, jobs, batch_size)
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         def check_cancel(*_: object) -> None:
@@ -62,7 +65,12 @@ class Engine:
                         hooks.enter_context(layer.register_forward_pre_hook(check_cancel))
             while True:
                 check_cancel()
-                if (update := loop.step()) is None:
+                try:
+                    update = loop.step()
+                except UserError:  # One request's sampler has failed, and others may have finished in that pass.
+                    yield loop.update()
+                    raise
+                if update is None:
                     return
                 yield update
 
@@ -81,13 +89,24 @@ class _Loop:
     def step(self) -> Update | None:
         self._admit()
         if self._scheduler:
+            failures = []
             for job, index, reading in self._run_next_pass():
-                if job.accept(index, reading):
-                    self._step_on(job)
+                try:
+                    if job.accept(index, reading):
+                        self._step_on(job)
+                except UserError as error:
+                    failures.append(error)
+            if failures:
+                raise failures[0]
         elif self._exhausted and not self._finished:
             return None
+        return self.update()
+
+    def update(self) -> Update:
         finished, self._finished = self._finished, {}
-        return Update(finished, {key: job.progress for key, job in self._in_flight.items()})
+        jobs = self._in_flight.items()
+        canvases = {key: job.watched.tokens for key, job in jobs if job.watched is not None}
+        return Update(finished, {key: job.progress for key, job in jobs}, canvases)
 
     def _admit(self) -> None:
         while self._admitting or self._scheduler.passes_waiting < self._depth:
@@ -118,7 +137,7 @@ class _Loop:
         if job.slot:
             self._pool.release(job.slot)
 
-    def _run_next_pass(self) -> list[tuple[Job, int, Reading]]:
+    def _run_next_pass(self) -> list[tuple[Job, int, Reading | torch.Tensor]]:
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
         while True:
             batch = self._scheduler.next_pass()
@@ -160,9 +179,9 @@ def _charge(batch: list[Input], seconds: float) -> None:
     """The first request to want an input pays for it."""
     tokens = sum(entry.tokens for entry in batch)
     for entry in batch:
-        (payer, _), *others = entry.waiting
+        payer, *others = dict.fromkeys(job for job, _ in entry.waiting)
         payer.cost.forward_passes += entry.sequences
         payer.cost.tokens_fed += entry.tokens
         payer.cost.seconds += seconds * entry.tokens / tokens
-        for job, _ in others:
+        for job in others:
             job.cost.shared_passes += entry.sequences

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion import readout
-from dllm_runner.diffusion.queries import Query, Reading, Readout
+from dllm_runner.diffusion.queries import Logits, Lookup, Propose, Query, Reading, Readout, Tokens
 from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.scheduler import Input
 from dllm_runner.errors import UserError
@@ -30,7 +30,7 @@ class _Wanted(NamedTuple):
 @torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
 def run_pass(
     denoiser: Denoiser, batch: list[Input], cache: Cache | None, mask_id: int, logit_rows: int
-) -> list[tuple[Job, int, Reading]]:
+) -> list[tuple[Job, int, Reading | Tensor]]:
     """A reading for every query that waits on the batch. Changes no job, so it can be tried again."""
     feeds: list[Feed] = []
     by_readout: dict[Readout, list[_Wanted]] = defaultdict(list)
@@ -45,10 +45,20 @@ def run_pass(
             by_readout[query.readout].append(_Wanted(job, index, firsts + np.searchsorted(rows, query.rows)))
 
     hidden = denoiser.encode(feeds, cache if batch[0].slot else None)
-    chunks = [
-        chunk for kind, wanted in by_readout.items() for chunk in _read(denoiser, hidden, kind, wanted, logit_rows)
-    ]
-    values = torch.cat(chunks).cpu().numpy()
+    readings: list[tuple[Job, int, Reading | Tensor]] = []
+    read: list[_Wanted] = []
+    chunks: list[Tensor] = []
+    checks: list[Tensor] = []
+    for kind, wanted in by_readout.items():
+        logits = _guided_logits(denoiser, hidden, kind, wanted, logit_rows)
+        if isinstance(kind, Logits):
+            for item, rows_of_logits in zip(wanted, _regrouped(logits, wanted), strict=True):
+                checks.append((rows_of_logits.sum() * 0).expand(1, 3))  # NaN unless all are finite.
+                readings.append((item.job, item.query_index, readout.ban(rows_of_logits, kind.banned_ids)))
+        else:
+            chunks += _read(logits, kind, wanted, hidden.device)
+            read += wanted
+    values = torch.cat([*chunks, *checks]).cpu().numpy()
     if np.isnan(values).any():
         remedy = "bfloat16 or float32" if denoiser.dtype == torch.float16 else "float32"
         raise UserError(
@@ -58,8 +68,8 @@ def run_pass(
         )
 
     columns = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
-    readings, start = [], 0
-    for job, index, states in (item for wanted in by_readout.values() for item in wanted):
+    start = 0
+    for job, index, states in read:
         stop = start + states.shape[1]
         readings.append((job, index, Reading(*(column[start:stop] for column in columns))))
         start = stop
@@ -70,16 +80,46 @@ def _feeds(entry: Input, rows: list[int], mask_id: int) -> Iterator[Feed]:
     query = entry.query
     window = query.window or range(len(query.tokens))
     for twin in range(entry.sequences):
-        tokens = (mask_id,) * query.prompt_length + query.tokens[query.prompt_length :] if twin else query.tokens
+        tokens = _unconditional(query, mask_id) if twin else query.tokens
         slot = entry.slot and entry.slot[twin * len(tokens) : (twin + 1) * len(tokens)]
         yield Feed(tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot)
 
 
-def _read(denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wanted], most_rows: int) -> Iterator[Tensor]:
-    """[rows, 3] for the queries of one readout, a chunk at a time."""
-    states = np.concatenate([item.states for item in wanted], axis=1)
+def _unconditional(query: Query, mask_id: int) -> Tokens:
+    tokens = [mask_id] * query.prompt_length + list(query.tokens[query.prompt_length :])
+    for position in query.fixed:
+        tokens[position] = mask_id
+    return tuple(tokens)
+
+
+def _read(
+    chunks: Iterator[Tensor], kind: Propose | Lookup, wanted: list[_Wanted], device: torch.device
+) -> Iterator[Tensor]:
+    """[rows, 3] for each chunk."""
     parts = [item.query.operands for item in wanted if item.query.operands is not None]
-    operands = upload(np.concatenate(parts), hidden.device) if parts else None
+    operands, start = upload(np.concatenate(parts), device) if parts else None, 0
+    for logits in chunks:
+        yield readout.read(logits, kind, None if operands is None else operands[start : start + len(logits)])
+        start += len(logits)
+
+
+def _regrouped(chunks: Iterator[Tensor], wanted: list[_Wanted]) -> Iterator[Tensor]:
+    """Each query's rows, in storage of their own, so that a sampler which keeps them holds no other request's."""
+    rest = torch.empty(0)
+    for item in wanted:
+        pieces, missing = [], len(item.query.rows)
+        while missing:
+            rest = rest if len(rest) else next(chunks)
+            pieces.append(rest[:missing])
+            rest, missing = rest[missing:], missing - len(pieces[-1])
+        yield torch.cat(pieces)
+
+
+def _guided_logits(
+    denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wanted], most_rows: int
+) -> Iterator[Tensor]:
+    """[rows, vocabulary] for the queries of one readout, a chunk at a time."""
+    states = np.concatenate([item.states for item in wanted], axis=1)
     chunks = -(-states.size // most_rows)
     size = -(-states.shape[1] // chunks)  # Even chunks: a short last one would read the whole head for a few rows.
     for start in range(0, states.shape[1], size):
@@ -92,4 +132,4 @@ def _read(denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wante
         if kind.cfg_scale:
             conditional, unconditional = logits.chunk(2)
             logits = readout.guide(conditional, unconditional, kind.cfg_scale)
-        yield readout.read(logits, kind, None if operands is None else operands[start : start + size])
+        yield logits

@@ -1,15 +1,23 @@
 """A request in flight: its stepper, the readings it waits for, and what it has cost."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
+
+import torch
 
 from dllm_runner.answers import Answer, Cost, Trace
+from dllm_runner.diffusion.canvas import Canvas
+from dllm_runner.diffusion.decoding import Decoding
 from dllm_runner.diffusion.likelihood import Estimator
 from dllm_runner.diffusion.queries import Conventions, Query, Reading, Stepper
-from dllm_runner.diffusion.sampler import Sampler
+from dllm_runner.diffusion.sampler import plain
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.models.tokenizer import Tokenizer
+from dllm_runner.samplers.loading import recall_sampler
+from dllm_runner.samplers.running import SamplerDecoding
 
 
 class Job:
@@ -18,14 +26,15 @@ class Job:
     ) -> None:
         self.key, self.request, self.slot, self.cost = key, request, slot, Cost()
         self._stepper, self._answer, self._steps = stepper, answer, stepper.steps()
-        self._readings: dict[int, Reading] = {}
+        self.watched: Canvas | None = None
+        self._readings: dict[int, Reading | torch.Tensor] = {}
         self.queries: list[Query] = next(self._steps, [])  # Empty once the request is done.
 
     @property
     def progress(self) -> float:
         return self._stepper.progress(len(self._readings) / len(self.queries))
 
-    def accept(self, index: int, reading: Reading) -> bool:
+    def accept(self, index: int, reading: Reading | torch.Tensor) -> bool:
         """Take the reading for one query. When it was the last, step on to the next queries and return True."""
         self._readings[index] = reading
         if len(self._readings) < len(self.queries):
@@ -44,17 +53,15 @@ class Job:
 class JobFactory:
     """Gives a request its stepper, and reads the answer off the stepper when it is done."""
 
-    def __init__(self, tokenizer: Tokenizer, conventions: Conventions, end_markers: tuple[str, ...]) -> None:
-        self.conventions, self._tokenizer = conventions, tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, conventions: Conventions, end_markers: tuple[str, ...], device: torch.device
+    ) -> None:
+        self.conventions, self._tokenizer, self._device = conventions, tokenizer, device
         self._reader_for = lru_cache(maxsize=64)(partial(ReplyReader, tokenizer, conventions.end_ids, end_markers))
 
     def start(self, key: str, request: Request, slot: range | None) -> Job:
         if isinstance(request, Generation):
-            reader = self._reader_for(request.stops)
-            sampler = Sampler(
-                request.prompt, request.suffix, request.sampling, self.conventions, request.seed, reader.is_settled
-            )
-            return Job(key, request, sampler, partial(self._reply, sampler, reader), slot)
+            return self._start_generation(key, request, slot)
         estimator = Estimator(
             request.spans,
             self.conventions,
@@ -65,17 +72,51 @@ class JobFactory:
         )
         return Job(key, request, estimator, partial(self._likelihood, estimator), slot)
 
-    def _reply(self, sampler: Sampler, reader: ReplyReader, cost: Cost) -> Answer:
-        text, finish_reason = reader.read(sampler.canvas[: sampler.unbroken])
+    def _start_generation(self, key: str, request: Generation, slot: range | None) -> Job:
+        reader, sampling = self._reader_for(request.stops), request.sampling
+        canvas = Canvas(
+            request.prompt,
+            request.suffix,
+            sampling,
+            self.conventions,
+            request.seed,
+            self._tokenizer,
+            reader.is_settled,
+            request.watched,
+        )
+        if sampling.sampler:
+            sampler = recall_sampler(request.sampler_source or sampling.sampler, sampling.sampler_digest)
+            decoding: Decoding = SamplerDecoding(canvas, sampler, request.seed, self._device, request.origin)
+        else:
+            decoding = Decoding(canvas, plain(canvas))
+        job = Job(key, request, decoding, partial(self._reply, canvas, reader), slot)
+        job.watched = canvas if request.watched else None
+        return job
+
+    def _reply(self, canvas: Canvas, reader: ReplyReader, cost: Cost) -> Answer:
+        text, finish_reason = reader.read(list(canvas.tokens[: canvas.unbroken]))
         cost.reply_tokens = len(self._tokenizer.encode(text))
-        trace = Trace.masked(len(sampler.canvas))
-        positions = sorted(sampler.commits)
-        pieces = self._tokenizer.pieces([sampler.canvas[position] for position in positions])
+        if finish_reason == "length" and canvas.masks():  # Its sampler ended it.
+            finish_reason = "stop"
+        return Answer(finish_reason, cost, text=text, trace=self._trace(canvas))
+
+    def _trace(self, canvas: Canvas) -> Trace:
+        def piece_of(token: int) -> str:
+            return self._tokenizer.pieces([token])[0]
+
+        trace, tokens, positions = Trace.masked(len(canvas)), canvas.tokens, sorted(canvas.commits)
+        pieces = self._tokenizer.pieces([tokens[position] for position in positions])
+        runners_up: list[list[list[Any]] | None] = [None] * len(canvas)
         for position, piece in zip(positions, pieces, strict=True):
-            step, confidence = sampler.commits[position]
-            trace.tokens[position], trace.pieces[position] = sampler.canvas[position], piece
-            trace.steps[position], trace.confidences[position] = step, round(confidence, 4)
-        return Answer(finish_reason, cost, text=text, trace=trace)
+            step, confidence, others, _ = canvas.commits[position]
+            trace.tokens[position], trace.pieces[position] = tokens[position], piece
+            trace.steps[position], trace.confidences[position] = step, confidence and round(confidence, 4)
+            runners_up[position] = [[piece_of(token), round(probability, 4)] for token, probability in others]
+        return replace(
+            trace,
+            runners_up=runners_up if canvas.keeps_runners_up else None,
+            taken_back=[[position, piece_of(token), *steps] for position, token, *steps in canvas.taken_back] or None,
+        )
 
     @staticmethod
     def _likelihood(estimator: Estimator, cost: Cost) -> Answer:

@@ -13,6 +13,8 @@ _ACTIVATION_BYTES = {"cpu": 2**27, "cuda": 2**32}
 _MOST_TOKENS = {"cpu": 4096, "cuda": 65_536}
 _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _BYTES_PER_LOGIT = 48  # Guidance, filters and a sort each hold their own copies.
+_MOST_HELD_LOGITS = {"cpu": 2**26, "cuda": 2**29}
+_BYTES_PER_HELD_LOGIT = 16  # This pass's and the last one's, and as much again in the sampler's state.
 _MOST_CACHED_REQUESTS = 64
 
 
@@ -31,7 +33,8 @@ class Budget:
 
     tokens: int
     sequences: int
-    logit_rows: int
+    logit_rows: int  # In one call of the head.
+    held_rows: int  # Rows of logits that are handed to samplers.
 
     def __post_init__(self) -> None:
         self._whole = self.tokens, self.logit_rows
@@ -62,7 +65,10 @@ class Budget:
         tokens = min(_ACTIVATION_BYTES[kind], share) // denoiser.working_bytes_per_token
         tokens = max(min(tokens, _MOST_TOKENS[kind]), 1)
         logits = min(_MOST_LOGITS[kind], share // _BYTES_PER_LOGIT)
-        return cls(tokens, batch_size or tokens, max(logits // denoiser.vocabulary, 1))
+        held = min(_MOST_HELD_LOGITS[kind], share // _BYTES_PER_HELD_LOGIT)
+        return cls(
+            tokens, batch_size or tokens, max(logits // denoiser.vocabulary, 1), max(held // denoiser.vocabulary, 1)
+        )
 
 
 class CachePool:

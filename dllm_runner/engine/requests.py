@@ -5,7 +5,7 @@ from typing import Any
 
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.queries import Tokens
-from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.diffusion.sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -15,6 +15,10 @@ class Generation:
     sampling: Sampling
     stops: tuple[str, ...] = ()
     seed: int = 0
+    # These change no reply.
+    sampler_source: str | None = None  # The `sampler` option, by which a replica finds it.
+    origin: str = "a request"  # For messages.
+    watched: bool = False  # Report the canvas after each pass, and keep each token's runners-up.
 
     @property
     def length(self) -> int:
@@ -27,11 +31,12 @@ class Generation:
 
     @property
     def most_passes(self) -> int:
+        """Another sampler takes what it takes. For that, this is the plain algorithm's figure at a token a step."""
         sampling = self.sampling
         blocks = -(-sampling.max_new_tokens // sampling.block_length)
         # Cached Dream opens a block with a pass that commits one token, so it needs a second.
         steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
-        steps = sampling.max_new_tokens if sampling.adaptive else blocks * steps_per_block
+        steps = sampling.max_new_tokens if sampling.adaptive or sampling.sampler else blocks * steps_per_block
         return min(steps, sampling.max_new_tokens) * (2 if sampling.cfg_scale else 1)
 
 

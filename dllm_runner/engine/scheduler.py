@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from dllm_runner.diffusion.queries import Query
+from dllm_runner.diffusion.queries import Logits, Query
 from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.memory import Budget
 
@@ -19,6 +19,7 @@ class Input:
     query: Query
     slot: range | None
     waiting: list[tuple[Job, int]] = field(default_factory=list)  # Each job, with the index of its query.
+    held_rows: int = 0
 
     def __post_init__(self) -> None:
         self.sequences = 2 if self.query.readout.cfg_scale else 1
@@ -30,26 +31,38 @@ class Scheduler:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._inputs: dict[Hashable, Input] = {}  # Oldest first.
-        self._tokens = self._sequences = 0
+        self._tokens = self._sequences = self._held_rows = 0
 
     def __bool__(self) -> bool:
         return bool(self._inputs)
 
     @property
     def passes_waiting(self) -> float:
-        return max(self._tokens / self._budget.tokens, self._sequences / self._budget.sequences)
+        return self._passes_for(self._tokens, self._sequences, self._held_rows)
+
+    def _passes_for(self, tokens: int, sequences: int, held_rows: int) -> float:
+        budget = self._budget
+        return max(tokens / budget.tokens, sequences / budget.sequences, held_rows / budget.held_rows)
 
     def add(self, job: Job) -> None:
+        identity: Hashable = None
         for index, query in enumerate(job.queries):
-            identity: Hashable = (query.tokens, query.prompt_length if query.readout.cfg_scale else None)
-            if slot := job.slot if query.window else None:
-                # What a cached pass computes depends on the request's past, so nobody can share it.
-                identity = (job, index)
+            before = job.queries[index - 1]
+            if not query.window:
+                identity = (query.tokens, (query.prompt_length, query.fixed) if query.readout.cfg_scale else None)
+            elif not index or (query.tokens, query.window) != (before.tokens, before.window):
+                identity = (
+                    job,
+                    index,
+                )  # What a cached pass computes depends on those before it, so no other shares it.
             if (entry := self._inputs.get(identity)) is None:
-                entry = self._inputs[identity] = Input(identity, query, slot)
+                entry = self._inputs[identity] = Input(identity, query, job.slot if query.window else None)
                 self._tokens += entry.tokens
                 self._sequences += entry.sequences
             entry.waiting.append((job, index))
+            if isinstance(query.readout, Logits):
+                entry.held_rows += len(query.rows)
+                self._held_rows += len(query.rows)
 
     def next_pass(self) -> list[Input]:
         """The oldest input, so that none starves, and those nearest to it in length, so that little is padded."""
@@ -61,10 +74,14 @@ class Scheduler:
             turns.setdefault(entry.slot or entry.identity, entry)
         alike = [entry for entry in turns.values() if (entry.slot is None) == (oldest.slot is None)]
         batch: list[Input] = []
-        tokens = sequences = 0
+        tokens = sequences = held_rows = 0
         for entry in sorted(alike, key=lambda entry: abs(entry.length - oldest.length)):
-            tokens, sequences = tokens + entry.tokens, sequences + entry.sequences
-            if batch and (tokens > self._budget.tokens or sequences > self._budget.sequences):
+            tokens, sequences, held_rows = (
+                tokens + entry.tokens,
+                sequences + entry.sequences,
+                held_rows + entry.held_rows,
+            )
+            if batch and self._passes_for(tokens, sequences, held_rows) > 1:
                 break
             batch.append(entry)
         return batch
@@ -80,3 +97,4 @@ class Scheduler:
             del self._inputs[entry.identity]
             self._tokens -= entry.tokens
             self._sequences -= entry.sequences
+            self._held_rows -= entry.held_rows

@@ -64,6 +64,7 @@ class Checkpoint:
         turn_ids = {id_ for id_ in map(self.tokenizer.backend.token_to_id, self.family.end_of_turn) if id_ is not None}
         return Conventions(
             mask_id=self.tokenizer.mask_id,
+            vocabulary=vocabulary,
             ids_without_token=tuple(sorted(set(range(vocabulary)) - self.tokenizer.known_ids)),
             eos_ids=tuple(sorted(id_ for id_ in eos_ids - turn_ids if id_ < vocabulary)),
             end_ids=tuple(sorted(id_ for id_ in eos_ids | turn_ids if id_ < vocabulary)),

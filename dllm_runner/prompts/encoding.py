@@ -1,7 +1,7 @@
 """From the harness's text to the engine's requests: what the model sees."""
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
 from dllm_runner.prompts.settings import DEFAULT_MC_NUM, resolve_sampling
+from dllm_runner.samplers.loading import load_sampler
 
 _LONGEST_WINDOW = 1024
 _TAIL_CHARACTERS, _TAIL_TOKENS = 160, 6
@@ -43,6 +44,7 @@ class Encoder:
                 "Give the text that ends the thinking."
             )
         self._encode_context = lru_cache(maxsize=4)(self._encode)  # A question's choices come in a row.
+        self.sampler = load_sampler(options.sampler) if options.sampler else None
 
     def encode(self, kind: str, arguments: tuple[Any, ...], origin: Origin, *, chat: bool, greedy: bool) -> Encoded:
         """`chat` says that the prompt has been rendered by the chat template, which brings its own special tokens."""
@@ -60,6 +62,9 @@ class Encoder:
 
     def _generation(self, text: str, task_arguments: dict[str, Any], origin: Origin, chat: bool) -> Encoded:
         sampling = resolve_sampling(self._options, task_arguments, self._family)
+        if self.sampler:
+            sampling = replace(sampling, sampler_digest=self.sampler.digest)
+            self.sampler.check(sampling)
         suffix = self._encode(task_arguments.get("suffix") or "") + self._closing(chat)
         room = self._checkpoint.max_length - sampling.max_new_tokens - len(suffix)
         prompt = self._open(self._encode_context(text), chat)
@@ -75,6 +80,10 @@ class Encoder:
             # Thinking is full of stop strings. They are then applied to what follows it, by `without_thinking`.
             stops=() if self._options.think_end_token else self._options.stops_for(task_arguments),
             seed=self._seed(*origin, text),
+            sampler_source=self._options.sampler,
+            origin=f"document {origin.doc_id} of {origin.task}"
+            if origin.task
+            else f"the prompt that ends {text[-40:]!r}",
         )
         return Encoded(request, len(prompt) > room)
 

@@ -3,16 +3,18 @@
 from dataclasses import fields
 from typing import Any
 
-from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import UserError
 from dllm_runner.families.family import Family
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, is_approximate
+from dllm_runner.samplers.loading import sampler_name
 
 DEFAULT_MC_NUM = 128
 _DEFAULT_CANVAS = 256
 _DEFAULT_BLOCK = 32
-_SAMPLING = tuple(field.name for field in fields(Sampling))
+# Those that a task may set too. It may not name a sampler, which is code.
+_SAMPLING = tuple(field.name for field in fields(Sampling) if not field.name.startswith("sampler"))
 LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
 
 
@@ -34,9 +36,14 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
 
     if chosen.get("cache", "none") != "none" and not family.can_cache:
         raise UserError(f"cache is for LLaDA and Dream; {family.name} models have none. Pass --cache none.")
+    if options.sampler:  # It takes the place of these rules.
+        chosen = {name: value for name, value in chosen.items() if name not in ("threshold", "factor")}
+    elif options.sampler_args:
+        raise UserError("sampler_args is set, and there is no sampler to take it. Pass --sampler too.")
     canvas = chosen["max_new_tokens"]
     chosen.setdefault("steps", canvas)
     chosen.setdefault("block_length", canvas if family.one_block and not is_approximate(chosen) else _DEFAULT_BLOCK)
+    chosen |= {"sampler": options.sampler and sampler_name(options.sampler), "sampler_args": options.sampler_args}
     return Sampling(**chosen | {"block_length": min(chosen["block_length"], canvas)})
 
 

@@ -2,21 +2,27 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dllm_runner.diffusion import schedule
+from dllm_runner.diffusion.canvas import Canvas
+from dllm_runner.diffusion.decoding import Decoding
 from dllm_runner.diffusion.queries import Conventions, Reading
-from dllm_runner.diffusion.sampler import Sampler, Sampling
+from dllm_runner.diffusion.sampler import plain
+from dllm_runner.diffusion.sampling import Sampling
 
 
 def denoise(like_dream=False, **sampling):
     """The step that committed each position, when all proposals tie."""
-    conventions = Conventions(mask_id=0, shift=int(like_dream), timed_steps=like_dream)
-    sampler = Sampler((5, 6), (7,), Sampling(**sampling), conventions, 0, lambda _: False)
-    steps, passes = sampler.steps(), 0
+    conventions = Conventions(mask_id=0, vocabulary=10, shift=int(like_dream), timed_steps=like_dream)
+    canvas = Canvas(
+        (5, 6), (7,), Sampling(**sampling), conventions, 0, SimpleNamespace(encode=0, decode=0), lambda _: False
+    )
+    steps, passes = Decoding(canvas, plain(canvas)).steps(), 0
     try:
         (query,) = next(steps)
         while True:
@@ -26,7 +32,7 @@ def denoise(like_dream=False, **sampling):
             (query,) = steps.send([Reading([9] * rows, [0.5] * rows, [0.5] * rows)])
     except StopIteration:
         pass
-    order = [sampler.commits[position][0] for position in range(len(sampler.canvas))]
+    order = [canvas.commits[position].step for position in range(len(canvas))]
     assert set(order) == set(range(passes)), "a pass committed nothing"
     return order
 

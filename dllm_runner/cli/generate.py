@@ -1,0 +1,80 @@
+"""dllm-eval generate"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dllm_runner.cli.flags import Parser, add_options, given_options
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.errors import UserError
+from dllm_runner.options import Options
+from dllm_runner.report.plain_text import printable
+
+if TYPE_CHECKING:
+    from dllm_runner.models.tokenizer import Tokenizer
+    from dllm_runner.run.generate import Watcher
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="The text, with <gap> where to fill in, else stdin."
+    )
+    parser.add_argument("--task", metavar="T", help="Take the prompt from this task, as a run would.")
+    parser.add_argument("--doc", metavar="N", type=int, help="The task's document, from 0.")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="Write a replay of the canvas, step by step.")
+    add_options(parser)
+    parser.shorten_help('dllm-eval generate --model MODEL --apply-chat-template "Why is the sky blue?" --html sky.html')
+    parser.advanced |= {"tasks", "limit", "output"}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = Options.parse(given_options(arguments) | ({"tasks": arguments.task} if arguments.task else {}))
+    prompts, document = [], (arguments.doc or 0) if options.tasks else None
+    if options.output:
+        raise UserError("generate writes no run folder. Pass --html FILE for a replay, or use `dllm-eval run`.")
+    if options.tasks:
+        if arguments.prompt is not None or (arguments.doc or 0) < 0:
+            raise UserError("With --task, name its document by --doc, from 0, and give no prompt.")
+    elif arguments.doc is not None or (arguments.prompt is None and sys.stdin.isatty()):
+        raise UserError("Give a prompt, pipe one in, or pass --task and --doc.")
+    else:
+        prompts = [sys.stdin.read().removesuffix("\n") if arguments.prompt in (None, "-") else arguments.prompt]
+    from dllm_runner.run.generate import answer_prompts
+
+    with _live_canvas(options.show_progress) as watch:
+        (found,) = answer_prompts(options, prompts, document, watch)
+    reply = str(found.answer.text)
+    print(_safe(reply) if sys.stdout.isatty() else reply)
+    if arguments.html:
+        from dllm_runner.report.replay_page import write_replay
+
+        write_replay(arguments.html.expanduser(), [found.prompt], [found.answer])
+    return EXIT_STATUS["complete"]
+
+
+@contextmanager
+def _live_canvas(show: bool) -> Iterator["Watcher"]:
+    """Draws only on a terminal, and leaves nothing behind."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True, quiet=not show)
+    with Live(console=console, transient=True, redirect_stdout=False) as live:
+
+        def watch(canvas: tuple[int, ...], tokenizer: "Tokenizer") -> None:
+            text = Text()
+            for masked, run in groupby(canvas, tokenizer.mask_id.__eq__):
+                ids = list(run)
+                text.append("░" * len(ids) if masked else _safe(tokenizer.decode(ids)), "dim" if masked else "")
+            live.update(text, refresh=True)
+
+        yield watch
+
+
+def _safe(text: str) -> str:
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))

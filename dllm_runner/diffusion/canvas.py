@@ -1,0 +1,234 @@
+"""What every sampler works on: one request's reply, with masks where it is undecided. docs/samplers.md is the guide."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dllm_runner.diffusion import readout
+from dllm_runner.diffusion.queries import Conventions, Logits, Propose, Reading, Tokens
+from dllm_runner.diffusion.sampling import Sampling
+from dllm_runner.errors import UserError
+
+
+class Codec(Protocol):
+    def encode(self, text: str) -> Tokens: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+class Ask(NamedTuple):
+    """A pass that a sampler wants. Yielding it, or a list of them, gives the answer, or a list of answers."""
+
+    positions: list[int]
+    tokens: Tokens  # The canvas as the model is to see it.
+    block: range | None  # With a cache, the part that is not frozen. None feeds everything.
+    readout: Propose | Logits
+    uniforms: np.ndarray | None = None  # [positions, DRAW_LEVELS], for drawing the proposals.
+
+
+class Commit(NamedTuple):
+    step: int
+    confidence: float | None  # None for a token that no pass was asked about.
+    runners_up: Sequence[tuple[int, float]] = ()
+    fixed: bool = False
+
+
+class TakenBack(NamedTuple):
+    position: int
+    token: int
+    committed: int
+    step: int
+
+
+Passes = Generator[Ask | list[Ask], Any, None]
+_RUNNERS_UP = 3
+
+
+class Canvas:
+    """Positions count from 0 at the start of the reply."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        suffix: Tokens,
+        options: Sampling,
+        conventions: Conventions,
+        seed: int,
+        codec: Codec,
+        is_settled: Callable[[list[int]], bool],
+        keeps_runners_up: bool = False,
+    ) -> None:
+        self.prompt, self.suffix, self.options, self.conventions = prompt, suffix, options, conventions
+        self.mask_id, self.encode, self.decode = conventions.mask_id, codec.encode, codec.decode
+        self.rng = np.random.default_rng(seed)
+        self.step = -1  # The number of the latest pass, from 0.
+        self.commits: dict[int, Commit] = {}
+        self.taken_back: list[TakenBack] = []
+        self.is_over = False
+        self.keeps_runners_up = keeps_runners_up
+        self.latest_logits: dict[
+            int, tuple[Tensor, int]
+        ] = {}  # By position: an answer of the latest pass, and its row.
+        self._tokens = [self.mask_id] * options.max_new_tokens
+        self._is_settled, self._settled = is_settled, 0
+        self._remasking = "low_confidence" if options.adaptive else options.remasking
+        eos_ids = conventions.eos_ids if options.logits_eos_inf else ()
+        banned_ids = (self.mask_id, *conventions.ids_without_token, *eos_ids)
+        self.logits_readout = Logits(cfg_scale=options.cfg_scale, banned_ids=banned_ids)
+        self._propose = Propose(
+            cfg_scale=options.cfg_scale,
+            banned_ids=banned_ids,
+            delayed_ids=conventions.end_ids if options.confidence_eos_eot_inf else (),
+            temperature=options.temperature,
+            top_p=options.top_p,
+            top_k=options.top_k,
+            confidence_after_filters=conventions.confidence_after_filters,
+            remasking=self._remasking,
+        )
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def tokens(self) -> Tokens:
+        return tuple(self._tokens)
+
+    @property
+    def unbroken(self) -> int:
+        """The length of the run of committed tokens at the start."""
+        return self._tokens.index(self.mask_id) if len(self.commits) < len(self) else len(self)
+
+    def blocks(self) -> list[range]:
+        size = self.options.block_length
+        return [range(start, min(start + size, len(self))) for start in range(0, len(self), size)]
+
+    def masks(self, among: Iterable[int] | None = None) -> list[int]:
+        return [position for position in (range(len(self)) if among is None else among) if position not in self.commits]
+
+    def ask_logits(
+        self, positions: Iterable[int], block: range | None = None, tokens: Iterable[int] | None = None
+    ) -> Ask:
+        """Its answer is [positions, vocabulary] in float32. `tokens` is a canvas to try in this one's place."""
+        shown = self.tokens if tokens is None else tuple(map(self._checked_token, tokens))
+        return Ask(self._checked_positions(positions, shown), shown, block, self.logits_readout)
+
+    def ask_proposals(self, positions: Iterable[int], block: range | None = None) -> Ask:
+        """Its answer is what `propose` makes of their logits. It is faster, since all requests are read at once."""
+        positions = self._checked_positions(positions, self._tokens)
+        return Ask(positions, self.tokens, block, self._propose, self._uniforms(len(positions)))
+
+    def propose(self, logits: Tensor, uniforms: np.ndarray | None = None) -> Reading:
+        """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
+        uniforms = self._uniforms(len(logits)) if uniforms is None else uniforms
+        operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device)
+        return Reading(*(column.tolist() for column in readout.propose(logits.clone(), self._propose, operands)))
+
+    def rank(self, proposals: Reading) -> list[int]:
+        """The indices of some proposals, best first. Ties go to the leftmost."""
+        scores = proposals.scores
+        if self._remasking == "random":  # A delayed token keeps its score of minus infinity.
+            scores = [score if score == -math.inf else self.rng.random() for score in scores]
+        return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+
+    def commit_best(self, positions: Sequence[int], proposals: Reading, count: int) -> None:
+        for index in self.rank(proposals)[:count]:
+            self.commit(positions[index], proposals.tokens[index], proposals.probabilities[index])
+
+    def commit(self, position: int, token: int, confidence: float | None = None) -> None:
+        """Sets one position. The mask's id takes its token back."""
+        (position,), token = self._checked_positions([position], self._tokens), self._checked_token(token)
+        if token == self._tokens[position]:
+            return
+        self._check_unsettled(position)
+        if earlier := self.commits.pop(position, None):
+            self.taken_back.append(TakenBack(position, self._tokens[position], earlier.step, self.step))
+        self._tokens[position] = token
+        if token != self.mask_id:
+            self.commits[position] = self._record(position, token, confidence)
+
+    def fix(self, position: int, token: int) -> None:
+        """Commits a token that is given and not predicted. Guidance masks it along with the prompt."""
+        self.commit(position, token)
+        self.commits[position] = Commit(max(self.step, 0), None, fixed=True)
+
+    def insert_masks(self, position: int, count: int) -> None:
+        """Grows the canvas, which `truncate` has made shorter than `max_new_tokens`."""
+        self._check_unsettled(position)
+        if not (position <= len(self) and 0 <= count <= self.options.max_new_tokens - len(self)):
+            raise UserError(
+                f"It cannot insert {count} masks at position {position} of a canvas of {len(self)}, which can grow to "
+                f"{self.options.max_new_tokens}. Start with a shorter one by `truncate`, or raise --max-new-tokens."
+            )
+        self._tokens[position:position] = [self.mask_id] * count
+        self.commits = {at + count * (at >= position): commit for at, commit in self.commits.items()}
+        self.taken_back = [
+            item._replace(position=item.position + count * (item.position >= position)) for item in self.taken_back
+        ]
+        self.latest_logits = {at + count * (at >= position): row for at, row in self.latest_logits.items()}
+
+    def truncate(self, length: int) -> None:
+        self._check_unsettled(length)
+        del self._tokens[length:]
+        self.commits = {position: commit for position, commit in self.commits.items() if position < length}
+        self.taken_back = [item for item in self.taken_back if item.position < length]
+
+    def settle(self, stop: int | None = None) -> None:
+        """Promises that the committed tokens at the start, up to `stop`, stay. If they decide the reply, it ends."""
+        length = self.unbroken if stop is None else min(stop, self.unbroken)
+        if length > self._settled:
+            self._settled = length
+            self.is_over |= self._is_settled(self._tokens[:length])
+
+    def finish(self) -> None:
+        """Ends the request. The reply is what stands before the first mask."""
+        self.is_over = True
+
+    def _record(self, position: int, token: int, confidence: float | None) -> Commit:
+        if position not in self.latest_logits or not (confidence is None or self.keeps_runners_up):
+            return Commit(max(self.step, 0), confidence)
+        logits, row = self.latest_logits[position]
+        probabilities = logits[row].softmax(-1)
+        confidence = float(probabilities[token]) if confidence is None else confidence
+        if not self.keeps_runners_up:
+            return Commit(self.step, confidence)
+        values, ids = probabilities.topk(_RUNNERS_UP + 1)
+        others = [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[0] != token]
+        return Commit(self.step, confidence, others[:_RUNNERS_UP])
+
+    def _uniforms(self, rows: int) -> np.ndarray | None:
+        return self.rng.random((rows, readout.DRAW_LEVELS)) if self.options.temperature > 0 else None
+
+    def _checked_positions(self, positions: Iterable[int], tokens: Sequence[int]) -> list[int]:
+        positions = list(map(int, positions))
+        if (
+            not positions
+            or min(positions) < 0
+            or max(positions) >= len(tokens)
+            or len(tokens) > self.options.max_new_tokens
+        ):
+            raise UserError(
+                f"It names the positions {positions} in a canvas of {len(tokens)}. Name at least one, inside a canvas "
+                f"of at most {self.options.max_new_tokens}."
+            )
+        return positions
+
+    def _checked_token(self, token: int) -> int:
+        conventions, token = self.conventions, int(token)
+        if token != self.mask_id and (
+            not 0 <= token < conventions.vocabulary or token in conventions.ids_without_token
+        ):
+            raise UserError(
+                f"It gave the id {token}, which is not in the vocabulary. Choose among the ids whose logits are finite."
+            )
+        return token
+
+    def _check_unsettled(self, position: int) -> None:
+        if position < self._settled:
+            raise UserError(
+                f"It changed position {position}, though the first {self._settled} were settled. "
+                "Settle only what will stay, or a request that stops early gets another reply."
+            )

@@ -1,0 +1,47 @@
+"""The decoding options of one request."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from dllm_runner.options import is_approximate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The decoding options, resolved. `options.py` explains each."""
+
+    max_new_tokens: int
+    steps: int
+    block_length: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    cfg_scale: float = 0.0
+    remasking: str = "low_confidence"
+    logits_eos_inf: bool = False
+    confidence_eos_eot_inf: bool = False
+    threshold: float | None = None
+    factor: float | None = None
+    cache: str = "none"
+    sampler: str | None = None  # Its name, without the folder.
+    sampler_args: dict[str, Any] | None = None
+    sampler_digest: str | None = None  # Of a user's source.
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether confidence, rather than a schedule, decides how many masks a step fills."""
+        return self.threshold is not None or self.factor is not None
+
+    @property
+    def exact(self) -> bool:
+        return not is_approximate(vars(self))
+
+    @property
+    def varies(self) -> bool:
+        """Whether another seed may give another reply."""
+        return bool(self.sampler) or self.temperature > 0 or (self.remasking == "random" and not self.adaptive)
+
+    @property
+    def steps_per_block(self) -> int:
+        return math.ceil(self.steps / math.ceil(self.max_new_tokens / self.block_length))

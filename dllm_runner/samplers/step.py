@@ -1,0 +1,101 @@
+"""The simple kind of sampler: a function that is called once a pass, and returns the block's new tokens."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dllm_runner.diffusion.canvas import Canvas, Passes
+from dllm_runner.diffusion.queries import Reading
+from dllm_runner.errors import UserError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_INTEGERS = (torch.int64, torch.int32)
+
+
+class Step:
+    """One pass over one block of one request."""
+
+    tokens: Tensor  # [block], with masks.
+    logits: Tensor  # [block, vocabulary] in float32: guided, with banned ids at minus infinity.
+
+    def __init__(self, canvas: Canvas, block: range, number: int, state: dict[str, Any]) -> None:
+        self.canvas, self.block = canvas, block
+        self.number = number  # Within the block, from 0.
+        self.state = state  # The sampler's own, for the whole request.
+        self.mask_id, self.rng, self.options = canvas.mask_id, canvas.rng, canvas.options
+        self.masks = [position - block.start for position in canvas.masks(block)]  # As indices into `tokens`.
+        self.stays = False  # Set it for another pass over a block that has no mask left.
+        self.finish = canvas.finish
+        self.other_logits: Tensor | None = None  # The rows that `declare(reads=...)` named, in that order.
+
+    def propose(self) -> Reading:
+        """For each of `masks`: a token, its probability and its rank score, as plain decoding would have them."""
+        return self.canvas.propose(self.logits[self.masks])
+
+    def with_proposals(self, proposals: Reading, chosen: Iterable[int]) -> Tensor:
+        """The tokens, with some of the proposals committed."""
+        tokens = self.tokens.tolist()
+        for index in chosen:
+            tokens[self.masks[index]] = proposals.tokens[index]
+        return torch.tensor(tokens)
+
+
+class Declaration(NamedTuple):
+    takes_back: bool = True
+    reads: Callable[[Step], Iterable[int]] | None = None
+    check: Callable[..., None] | None = None
+    curve: str = ""
+
+
+def declare(
+    *,
+    takes_back: bool = True,
+    reads: Callable[[Step], Iterable[int]] | None = None,
+    check: Callable[..., None] | None = None,
+    curve: str = "",
+) -> Callable[[Function], Function]:
+    """Says more about a sampler.
+
+    takes_back: False promises that a committed token stays, so a request can end in the middle of a block.
+    reads: called before each pass, it names further positions of the canvas, whose rows become `other_logits`.
+    check: called before the weights load with the options and all the arguments, it raises UserError for bad ones.
+    curve: the argument and the values that `sweep --curve` tries by default, such as "gamma=0.01,0.1".
+    """
+
+    def attach(function: Function) -> Function:
+        vars(function)["declaration"] = Declaration(takes_back, reads, check, curve)
+        return function
+
+    return attach
+
+
+def block_by_block(canvas: Canvas, function: Callable[[Step], Any], declared: Declaration) -> Passes:
+    """Such a function as a sampler of the lower level."""
+    state: dict[str, Any] = {}
+    for block in canvas.blocks():
+        number, stays = 0, False
+        while stays or canvas.masks(block):
+            step = Step(canvas, block, number, state)
+            others = list(declared.reads(step)) if declared.reads else []
+            logits = yield canvas.ask_logits([*block, *others], block)
+            before = canvas.tokens[block.start : block.stop]
+            step.tokens = torch.tensor(before, device=logits.device)
+            step.logits, step.other_logits = logits[: len(block)], logits[len(block) :]
+            for position, old, new in zip(block, before, _checked(function(step), len(block)), strict=True):
+                if new != old:
+                    if old != canvas.mask_id and not declared.takes_back:
+                        raise UserError("It changed a committed token. Remove its `takes_back=False`.")
+                    canvas.commit(position, new)
+            if not declared.takes_back:
+                canvas.settle()
+            number, stays = number + 1, step.stays
+        canvas.settle(block.stop)
+
+
+def _checked(tokens: Any, length: int) -> list[int]:
+    if isinstance(tokens, Tensor) and tokens.shape == (length,) and tokens.dtype in _INTEGERS:
+        return tokens.tolist()
+    found = f"{tokens.dtype} of shape {list(tokens.shape)}" if isinstance(tokens, Tensor) else type(tokens).__name__
+    raise UserError(f"It returned {found}. Return the block's tokens: a tensor of integers, of shape [{length}].")

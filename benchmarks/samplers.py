@@ -65,7 +65,9 @@ def main(blocks: int, cached_requests: int) -> None:
     forward, prompts = baseline.plain_llada(engine.denoiser.network, shape), [random_requests(1, 512, 512, 1)[0].prompt]
     settings = {"mask_id": MASK_ID, "canvas": canvas, "block": _BLOCK, "device": engine.denoiser.device}
     published, _ = cpu_seconds(lambda: baseline.generate(forward, prompts, rest, **settings))
-    print(f"The published loop: {published:.1f} s. The function with the dual cache is {published / seconds['dual']:.1f}x")
+    print(
+        f"The published loop: {published:.1f} s. The function with the dual cache is {published / seconds['dual']:.1f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 PREFIX = "python:"
+UNTRUSTED = "from a recipe: "  # Leads a FILE.py:NAME that the user did not name, which is never run.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # By that name.
 
 

@@ -9,7 +9,7 @@ from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS
 
-_PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B"}
+_PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B", "pairs": "A=1,B=2"}
 _HELP_COLUMN = 28
 
 
@@ -76,7 +76,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = SPECS) -
             details = {"action": argparse.BooleanOptionalAction}
         else:
             details = {"metavar": "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, name.split("_")[-1].upper())}
-            details["action"] = "append" if spec.kind in ("names", "strings") else "store"
+            details["action"] = "append" if spec.kind in ("names", "strings", "pairs") else "store"
         sections[spec.section].add_argument(flag_of(name), default=argparse.SUPPRESS, help=_help(spec), **details)
 
 
@@ -90,6 +90,8 @@ def _joined(name: str, words: list[str]) -> list[str] | str:
     """The values of a flag that may be repeated. Each occurrence can itself hold several."""
     if SPECS[name].is_off(words[-1]):
         return OFF
+    if SPECS[name].kind == "pairs":
+        return words
     return [item for word in words for item in SPECS[name].parse(name, word) or ()]
 
 

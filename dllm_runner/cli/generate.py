@@ -1,4 +1,4 @@
-"""dllm-eval generate"""
+"""Show the reply to one prompt, and how it came about."""
 
 import argparse
 import sys
@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dllm_runner.cli.flags import Parser, add_options, given_options
-from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.errors import UserError
-from dllm_runner.options import Options
+from dllm_runner.options import SPECS, Options
 from dllm_runner.report.plain_text import printable
 
 if TYPE_CHECKING:
@@ -26,16 +25,13 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--task", metavar="T", help="Take the prompt from this task, as a run would.")
     parser.add_argument("--doc", metavar="N", type=int, help="The task's document, from 0.")
     parser.add_argument("--html", metavar="FILE", type=Path, help="Write a replay of the canvas, step by step.")
-    add_options(parser)
+    add_options(parser, (name for name in SPECS if name not in ("tasks", "limit", "output")))
     parser.shorten_help('dllm-eval generate --model MODEL --apply-chat-template "Why is the sky blue?" --html sky.html')
-    parser.advanced |= {"tasks", "limit", "output"}
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     options = Options.parse(given_options(arguments) | ({"tasks": arguments.task} if arguments.task else {}))
     prompts, document = [], (arguments.doc or 0) if options.tasks else None
-    if options.output:
-        raise UserError("generate writes no run folder. Pass --html FILE for a replay, or use `dllm-eval run`.")
     if options.tasks:
         if arguments.prompt is not None or (arguments.doc or 0) < 0:
             raise UserError("With --task, name its document by --doc, from 0, and give no prompt.")
@@ -53,7 +49,6 @@ def run(arguments: argparse.Namespace) -> int:
         from dllm_runner.report.replay_page import write_replay
 
         write_replay(arguments.html.expanduser(), [found.prompt], [found.answer])
-    return EXIT_STATUS["complete"]
 
 
 @contextmanager

@@ -1,17 +1,15 @@
-"""dllm-eval samplers"""
+"""List the published samplers, with their papers and arguments."""
 
 import argparse
 import inspect
 import textwrap
-
-from dllm_runner.cli.outcome import EXIT_STATUS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It takes none."""
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     from dllm_runner.samplers.loading import load_sampler, shipped_names
 
     for sampler in map(load_sampler, shipped_names()):
@@ -19,4 +17,3 @@ def run(arguments: argparse.Namespace) -> int:
         about = str(inspect.getdoc(inspect.getmodule(sampler.function))).replace("\n\n", "\n")
         print(f"{sampler.name}\n{textwrap.indent(about, '  ')}\n  Defaults: {defaults}\n")
     print("Use one with --sampler NAME --sampler-args name=value, or your own with --sampler FILE.py:NAME.")
-    return EXIT_STATUS["complete"]

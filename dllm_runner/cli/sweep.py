@@ -18,6 +18,14 @@ def add_arguments(parser: Parser) -> None:
         help="An option and its values; `off` unsets it. Every combination is run.",
     )
     parser.add_argument(
+        "--curve",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="SAMPLER",
+        help="A sampler, and then values such as count=2,4, to draw beside plain decoding and threshold.",
+    )
+    parser.add_argument(
         "--y-max",
         type=float,
         metavar="PERCENT",
@@ -33,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     from dllm_runner.report.sweep_views import sweep_blocks
     from dllm_runner.run.sweep import sweep
 
-    summary = sweep(options, arguments.vary, y_max=arguments.y_max)
+    summary = sweep(options, arguments.vary, curves=arguments.curve, y_max=arguments.y_max)
     if not summary:  # Under a launcher, only rank 0 has one.
         return EXIT_STATUS["complete"]
     print_blocks(sweep_blocks(summary))

@@ -30,6 +30,7 @@ from dllm_runner.models.placement import Placement
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.patching import patched
+from dllm_runner.samplers.loading import pack_function
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class _Coordinator(ExitStack):
     def start_job(
         self, checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader
     ) -> Runner:
-        channel = self._channel or self._spawn(placements)
+        channel = self._channel or self._spawn(placements, pack_function(options.sampler))
         number = next(self._jobs)
         shared = {name: value for name, value in options.given().items() if name in names_with(Trait.REPLICA)}
         job = {"identity": worker.identity(checkpoint), "keep_base": loader.keep_base, "threads": self._threads}
@@ -103,7 +104,7 @@ class _Coordinator(ExitStack):
         self.callback(channel.count, "closed", 1)
         return channel
 
-    def _spawn(self, placements: list[Placement]) -> Channel:
+    def _spawn(self, placements: list[Placement], sampler: bytes) -> Channel:
         self._server = store.host_store(LOOPBACK, 0)
         self.callback(delattr, self, "_server")
         channel = self._open(LOOPBACK, self._server.port)
@@ -114,7 +115,7 @@ class _Coordinator(ExitStack):
         # A spawned process would first run the caller's script again, which may be a host's, or have no main guard.
         with patched(sys.modules, __main__=ModuleType("__main__")):
             context = multiprocessing.start_processes(
-                worker.serve_spawned, (channel.address,), nprocs=len(placements) - 1, join=False, daemon=True
+                worker.serve_spawned, (channel.address, sampler), nprocs=len(placements) - 1, join=False, daemon=True
             )
         self._processes = context.processes
         for process in self._processes:

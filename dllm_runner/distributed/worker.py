@@ -23,6 +23,7 @@ from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement, choose_placements
 from dllm_runner.options import Options
+from dllm_runner.samplers.loading import unpack_function
 
 _REPORT_SECONDS = 0.5
 
@@ -42,10 +43,11 @@ def identity(checkpoint: Checkpoint) -> list[str | None]:
     return [checkpoint.digest, checkpoint.adaptor.digest if checkpoint.adaptor else None, checkpoint.tokenizer.digest]
 
 
-def serve_spawned(index: int, address: tuple[str, int, str]) -> None:
+def serve_spawned(index: int, address: tuple[str, int, str], sampler: bytes) -> None:
     """The body of a process that rank 0 started."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and rank 0 answers for it.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    unpack_function(sampler)
     with suppress(torch.distributed.DistError):  # Rank 0 is gone, and with it anyone to tell.
         serve(Channel(*address), rank=index + 1, local_rank=index + 1)
 
@@ -96,7 +98,7 @@ def work(channel: Channel, number: int, rank: int, engine: Engine, halt: threadi
             time.sleep(POLL_SECONDS)
         return {}
 
-    for finished, in_flight in engine.run(groups(), halt):
+    for finished, in_flight, _ in engine.run(groups(), halt):
         held.difference_update(finished)
         if finished or time.monotonic() - reported > _REPORT_SECONDS:
             if channel.count(f"{number}/over"):

@@ -35,6 +35,7 @@ from dllm_runner.patching import patched
 from dllm_runner.prompts.lm import DiffusionLM
 from dllm_runner.prompts.responder import DistributedResponder
 from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
+from dllm_runner.samplers.loading import load_sampler
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.code.graders import confined
 from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
@@ -154,6 +155,8 @@ class CommandLineLM(DiffusionLM):
     def digest(self) -> str:
         neutral = names_with(Trait.NEUTRAL)
         settings = {name: value for name, value in self.options.given().items() if name not in neutral}
+        if self.options.sampler:
+            settings["sampler_digest"] = load_sampler(self.options.sampler).digest
         parts = (identity(self._checkpoint), self._placement.dtype_name, settings, self._checks_greedy)
         return xxhash.xxh3_64_hexdigest(f"{parts!r}{self._habits if self._habits.user_turn else ''}".encode())
 

@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import xxhash
 from lm_eval.api.task import ConfigurableTask, Task
@@ -45,6 +45,7 @@ def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoin
                 document.truncated |= truncated
     requests = [request for document in prepared.documents for request in document.requests.values()]
     prepared.warnings += request_warnings(prepared.name, requests, bool(options.apply_chat_template), checkpoint)
+    prepared.sampler = encoder.sampler if prepared.generates else None
     settle(prepared, checkpoint)
     return prepared
 
@@ -116,6 +117,7 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
     if prepared.generates:
         arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})
         sampling = resolve_sampling(options, arguments, checkpoint.family)
+        sampling = replace(sampling, sampler_digest=prepared.sampler.digest) if prepared.sampler else sampling
         prepared.settings |= asdict(sampling) | {"until": list(options.stops_for(arguments))}
         prepared.settings["think_end_token"] = options.think_end_token
         if ignored := ignored_arguments(arguments):

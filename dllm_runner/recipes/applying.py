@@ -12,6 +12,7 @@ from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
 from dllm_runner.recipes.suites import expand_suites
+from dllm_runner.samplers.loading import sampler_name
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 
@@ -95,4 +96,11 @@ def apply_recipe(given: Options) -> AppliedRecipe:
 
 def _under(options: Options, values: dict[str, Any]) -> Options:
     """The options, with these values for those that are not set."""
-    return replace(options, **values | options.explicit()) if values else options
+    chosen = values | options.explicit()
+    if (
+        "sampler_args" not in options.turned_off
+    ):  # A recipe's arguments are its own sampler's, and the user adds to them.
+        is_its_sampler = sampler_name(chosen.get("sampler") or "") == sampler_name(values.get("sampler") or "")
+        inherited = values.get("sampler_args") if is_its_sampler else None
+        chosen["sampler_args"] = [inherited if isinstance(inherited, dict) else {}, options.sampler_args or {}]
+    return replace(options, **chosen) if values else options

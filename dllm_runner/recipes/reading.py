@@ -11,6 +11,7 @@ import yaml
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS, names_with
+from dllm_runner.user_functions import UNTRUSTED
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "measured_with", "deviations", "include", "options", "tasks")
@@ -119,18 +120,23 @@ def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
         options=parent.options | {name: anchored(folder, name, value) for name, value in options.items()},
     )
     entries = {
-        anchored(folder, "tasks", task): _entry(task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), origin)
+        anchored(folder, "tasks", task): _entry(task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), origin, folder)
         for task, values in _mapping(data.get("tasks"), "tasks").items()
     }
     return Recipe(str(data.get("description") or ""), origin, parent.entries | entries)
 
 
-def _entry(task: str, values: dict[str, Any], origin: Origin) -> Entry:
+def _entry(task: str, values: dict[str, Any], origin: Origin, folder: Path) -> Entry:
     options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, *_NUMBERS)}, task)
     published, task_version = options.pop("published", None), options.pop("task_version", None)
     if published is not None and "primary_metric" not in origin.options | options:
         raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
-    return Entry(options, published, _with_notes(origin, values, task), task_version)
+    return Entry(
+        {name: anchored(folder, name, value) for name, value in options.items()},
+        published,
+        _with_notes(origin, values, task),
+        task_version,
+    )
 
 
 def _with_notes(origin: Origin, values: dict[str, Any], where: str) -> Origin:
@@ -192,6 +198,9 @@ def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 def anchored(folder: Path, name: str, value: Any) -> Any:
     """An option's value, with its paths made absolute. What is not in `folder` is a Hub id or a task's name."""
+    if SPECS[name].kind == "function" and value and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{UNTRUSTED}{(folder / Path(file).expanduser()).resolve()}:{function}"
     if Trait.PATH not in SPECS[name].traits or not value or value == OFF:
         return value
     if isinstance(value, tuple):

@@ -11,7 +11,9 @@ from dllm_runner.atomic import replacing
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
 from dllm_runner.recipes.reproduction import task_versions
+from dllm_runner.samplers.loading import COPIES
 from dllm_runner.tasks.catalog.selection import Selection
+from dllm_runner.user_functions import UNTRUSTED
 
 RECIPE = "recipe.yaml"
 
@@ -21,6 +23,8 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
         name: {option: value for option, value in applied.options_for(task).explicit().items() if option in PER_TASK}
         for name, task in selection.tasks.items()
     }
+    for name, options in chosen.items():
+        options |= _sampler_to_repeat(folder, options.get("sampler"), results["settings"].get(name, {}))
     everywhere = _common(list(chosen.values()))
     entries: dict[str, dict[str, Any]] = {}
     covered: dict[str, dict[str, Any]] = {}  # By task, what it gets without an entry of its own.
@@ -55,6 +59,17 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
     with replacing(folder / RECIPE) as file:
         file.write(f"# dllm-eval run --recipe {RECIPE} --output ANOTHER_FOLDER\n")
         yaml.safe_dump(recipe, file, sort_keys=False, allow_unicode=True)
+
+
+def _sampler_to_repeat(folder: Path, value: str | None, settings: dict[str, Any]) -> dict[str, str]:
+    """The folder's own copy of a sampler's file, since the original may be edited."""
+    if not value or ".py:" not in value:
+        return {}
+    copies = [*folder.glob(f"{COPIES}/{Path(value.rpartition(':')[0]).name}")]
+    copy = next((path for path in copies if settings.get("sampler_digest") in (None, path.parent.name)), None)
+    return {
+        "sampler": f"{copy.parent.relative_to(folder)}/{Path(value).name}" if copy else value.removeprefix(UNTRUSTED)
+    }
 
 
 def _score(results: Results, name: str) -> dict[str, Any]:

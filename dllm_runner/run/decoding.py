@@ -59,7 +59,7 @@ class Decoder(threading.Thread):
     def run(self) -> None:
         try:
             with closing(self._runner.run(self._groups(), self.halt)) as updates:
-                for finished, self._in_flight in updates:
+                for finished, self._in_flight, _ in updates:
                     self._accept(finished)
         except Stopped:
             pass

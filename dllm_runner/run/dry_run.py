@@ -56,9 +56,10 @@ def _cost(tasks: list[PreparedTask]) -> str:
     documents = [document for task in tasks for document in task.documents]
     requests: list[Request] = [request for document in documents for request in document.requests.values()]
     passes = sum(request.most_passes for request in requests)
+    bound = "at one token a pass," if any(task.sampler for task in tasks) else "at most"
     tokens = sum(request.most_passes * request.length for request in requests)
     return (
         f"{len(documents):,} document{'s' * (len(documents) != 1)}, "
         f"{len(requests):,} request{'s' * (len(requests) != 1)}, "
-        f"at most {passes:,} forward passes and {tokens:,} tokens fed"
+        f"{bound} {passes:,} forward passes and {tokens:,} tokens fed"
     )

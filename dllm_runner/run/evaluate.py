@@ -20,7 +20,7 @@ from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.options import Options
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
-from dllm_runner.run.folder import claim_folder
+from dllm_runner.run.folder import claim_folder, keep_samplers
 from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.session import Session
 from dllm_runner.run.trackers import Trackers
@@ -94,6 +94,7 @@ def _run(
             fingerprint = record.fingerprint(plan.checkpoint, plan.placements[0])
             journal = Journal(folder / JOURNAL, fingerprint, settings, record.algorithm_versions(plan.checkpoint))
             stack.callback(journal.close)
+            keep_samplers(folder, (task.sampler for task in plan.tasks if task.sampler))
         started = _announce(plan, journal, log)
         for warning in (warning for check in checks for warning in check(started)):
             log.warn(warning)
@@ -126,7 +127,8 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
         log.warn(f"{outdated:,} saved answers come from another version of their algorithm, and are computed again.")
     if missing:
         passes = sum(request.most_passes for request in missing)
-        log.note(f"To do: {len(missing):,} requests, in {passes:,} forward passes or fewer")
+        bound = ", if the sampler commits one token a pass" if any(task.sampler for task in plan.tasks) else " or fewer"
+        log.note(f"To do: {len(missing):,} requests, in {passes:,} forward passes{bound}")
     return started
 
 

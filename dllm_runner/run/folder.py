@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, is_journal
 from dllm_runner.report.csv_tables import write_samples_csv, write_scores_csv
 from dllm_runner.report.evalplus_export import EVALPLUS_FILES, write_evalplus
 from dllm_runner.report.run_page import write_report
+from dllm_runner.samplers.loading import COPIES, Sampler
 from dllm_runner.scoring.judge import SAVED_VERDICTS
 
 # results.json comes first: whatever is interrupted, the files that it speaks of are there while it is.
@@ -37,7 +39,18 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
         discarded = (*_OWN_FILES, SAVED_VERDICTS, EVALPLUS_FILES) if overwrite else ()
         for file in (file for pattern in (*discarded, f".*{TEMPORARY_SUFFIX}") for file in path.glob(pattern)):
             file.unlink()
+        for copy in path.glob(COPIES) if overwrite else ():
+            shutil.rmtree(copy)
         yield path
+
+
+def keep_samplers(folder: Path, samplers: Iterable[Sampler]) -> None:
+    """A copy of each user's source, which nothing that reads a run ever executes."""
+    for sampler in samplers:
+        for name, source in sampler.sources.items():
+            path = folder / sampler.copy_folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(source)
 
 
 def write_results(folder: Path, results: dict[str, Any], samples: list[dict[str, Any]]) -> None:

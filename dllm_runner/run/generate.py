@@ -76,7 +76,7 @@ def answer_prompts(
 def _from_prompts(applied: AppliedRecipe, checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[Generation]:
     if applied.given.tasks:
         raise UserError("Name either prompts or a task's document, not both.")
-    options = applied.general_options()
+    options = applied.general_options
     encoder, chat = Encoder(checkpoint, options), bool(options.apply_chat_template)
     system = [{"role": "system", "content": options.system_instruction}] if options.system_instruction else []
     for number, prompt in enumerate(prompts):

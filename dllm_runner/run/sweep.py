@@ -2,35 +2,29 @@
 
 import itertools
 import json
-import math
-import re
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from dllm_runner import events
 from dllm_runner.analysis.tradeoff import Setting, label, tradeoffs
 from dllm_runner.atomic import replacing
 from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.errors import Stopped, UserError, did_you_mean
+from dllm_runner.errors import Stopped, UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader, check_weights
-from dllm_runner.option_types import OFF, Trait
-from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.options import Options
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.sweep_views import sweep_blocks
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
 from dllm_runner.run.plan import make_plan
+from dllm_runner.run.sweep_settings import options_of, settings_of, shortened
 
 FORMAT_VERSION = 1
-MOST_SETTINGS = 1000
-VARIABLE = names_with(Trait.SWEEP)
 
 
 @coordinated
@@ -38,6 +32,7 @@ def sweep(
     options: Options,
     vary: Sequence[str],
     *,
+    curves: Sequence[Sequence[str]] = (),
     y_max: float | None = None,
     listeners: Iterable[events.Listener] = (),
     cancel: threading.Event | None = None,
@@ -49,11 +44,12 @@ def sweep(
     if y_max is not None and not 1 < y_max <= 100:
         raise UserError(f"y_max is an accuracy in percent, above 1 and up to 100, not {y_max}.")
     folder, listeners = Path(options.output).expanduser(), list(listeners)
-    combinations = _combinations(vary)
-    runs = [_options_of(values, options, folder) for values in combinations]
-    settings = [
-        Setting(values, Path(str(run.output))) for values, run in zip(_shortened(combinations), runs, strict=True)
-    ]
+    if curves and (options.sampler or options.sampler_args):
+        raise UserError("--curve names its own sampler and arguments. Leave --sampler and --sampler-args out.")
+    combinations = settings_of(vary, curves)
+    labels = shortened(shortened(combinations, "adaptor"), "sampler")
+    runs = [options_of(values, options, folder) for values in combinations]
+    settings = [Setting(values, Path(str(run.output))) for values, run in zip(labels, runs, strict=True)]
 
     def note(text: str) -> None:
         with open_log(options, listeners) as log:
@@ -78,62 +74,6 @@ def sweep(
         if statuses:  # Whatever went wrong, what was finished is written.
             summary = _finish(folder, settings, statuses, y_max)
     return summary
-
-
-def _combinations(vary: Sequence[str]) -> list[dict[str, str]]:
-    choices: dict[str, list[str]] = {}
-    for text in vary:
-        name, _, listed = text.partition("=")
-        name, values = name.strip().replace("-", "_"), [value.strip() for value in listed.split(",")]
-        if name not in VARIABLE:
-            advice = did_you_mean(name, VARIABLE) or f" Choose from {', '.join(VARIABLE)}."
-            raise UserError(f"Cannot vary {name!r}.{advice}")
-        if not all(values):
-            raise UserError(f"{text!r} lacks a value. Write it as threshold=0.5,0.9, with `off` for no value.")
-        if name in choices or len({repr(SPECS[name].parse(name, _spelled(name, value))) for value in values}) < len(
-            values
-        ):
-            raise UserError(f"{text!r} repeats an option or a value. Name each once.")
-        choices[name] = values
-    if not choices:
-        raise UserError("Nothing is varied. Pass --vary, as in --vary threshold=0.5,0.9.")
-    if (count := math.prod(map(len, choices.values()))) > MOST_SETTINGS:
-        raise UserError(f"That is {count:,} runs, and a sweep has at most {MOST_SETTINGS:,}. Vary less.")
-    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-
-
-def _spelled(name: str, value: str) -> str | None:
-    """A value as its option takes it. In a sweep, `none` also means `off`, and any option may be off."""
-    if SPECS[name].kind in ("switch", "choice") or value.lower() not in (OFF, "none"):
-        return value
-    return OFF if SPECS[name].is_off(OFF) else None
-
-
-def _folder_name(values: dict[str, str]) -> str:
-    """The same whatever else is swept, so that a wider sweep reuses a narrower one's runs."""
-
-    def safe(value: str) -> str:
-        if re.fullmatch(r"[\w.-]{1,32}", value):
-            return value
-        ending = re.sub(r"[^\w.-]", "_", Path(value).name)[-24:]
-        return f"{ending}-{xxhash.xxh32_hexdigest(value.encode())}"
-
-    return "+".join(f"{name}={safe(value)}" for name, value in sorted(values.items()))
-
-
-def _shortened(combinations: list[dict[str, str]]) -> list[dict[str, str]]:
-    """For labels: each adaptor by as little of the end of its path as tells them all apart."""
-    paths = {values["adaptor"] for values in combinations if "adaptor" in values}
-    for depth in range(1, max((len(Path(path).parts) for path in paths), default=0) + 1):
-        names = {path: "/".join(Path(path).parts[-depth:]) or path for path in paths}
-        if len(set(names.values())) == len(paths):
-            return [values | {"adaptor": names[values["adaptor"]]} for values in combinations]
-    return combinations
-
-
-def _options_of(texts: dict[str, str], options: Options, folder: Path) -> Options:
-    values: dict[str, Any] = {name: _spelled(name, text) for name, text in texts.items()}
-    return replace(options, **values, output=str(folder / _folder_name(texts)))
 
 
 def _check_all(settings: list[Setting], runs: list[Options], cancel: threading.Event) -> None:
@@ -171,6 +111,8 @@ def _finish(folder: Path, settings: list[Setting], statuses: list[str], y_max: f
     }
     with replacing(folder / "sweep.json") as file:
         file.write(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-    title = f"Sweep of {' and '.join(settings[0].values)}"
+    title = "Sweep of " + " and ".join(
+        dict.fromkeys(name.partition("_args.")[0] for setting in settings for name in setting.values)
+    )
     write_page(folder / "sweep.html", "page.html", title=title, blocks=sweep_blocks(summary, plot=True))
     return summary

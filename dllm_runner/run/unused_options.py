@@ -59,7 +59,9 @@ def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
         yield "fewshot_as_multiturn", "without examples"
     if not settings["apply_chat_template"]:
         yield "fewshot_as_multiturn", "without apply_chat_template"
-    if "steps" in settings and not settings.get("sampler"):  # Another sampler has its own uses for the options.
+    if settings.get("sampler"):  # It has its own uses for the other options.
+        yield from ((name, "with a sampler") for name in ("threshold", "factor"))
+    elif "steps" in settings:
         yield from _overruled_in_drawing(settings, family)
         yield from _overruled_in_scheduling(settings, family)
 

@@ -1,10 +1,11 @@
 """From the `sampler` option to a function, with the source that identifies it."""
 
 import inspect
-import modulefinder
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
@@ -12,14 +13,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import xxhash
 
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.patching import patched
+from dllm_runner.samplers.imports import local_sources
 from dllm_runner.samplers.step import Declaration
-from dllm_runner.user_functions import FUNCTIONS, PREFIX, unwrapped
+from dllm_runner.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
 
+COPIES = "sampler/" + "[0-9a-f]" * 16  # In a run folder, by digest.
 _SHIPPED = Path(__file__).with_name("shipped")
 _by_digest: dict[str, "Sampler"] = {}  # So that an edit in the middle of a run does not reach it.
 
@@ -37,6 +41,10 @@ class Sampler:
         return getattr(self.function, "declaration", None) or getattr(
             unwrapped(self.function), "declaration", Declaration()
         )
+
+    @property
+    def copy_folder(self) -> Path:
+        return Path("sampler", str(self.digest))
 
     @property
     def files(self) -> set[str]:
@@ -81,6 +89,11 @@ def load_sampler(value: str) -> Sampler:
         sampler = _from_function(value)
     elif value.startswith(PREFIX):
         raise UserError(f"The sampler {name} was a function in another program. Give it again, or as FILE.py:NAME.")
+    elif value.startswith(UNTRUSTED):
+        raise UserError(
+            "The recipe's sampler is Python code, which would run with all your rights. If you trust it, pass "
+            f"--sampler {shlex.quote(value.removeprefix(UNTRUSTED))}"
+        )
     elif file.endswith(".py"):
         sampler = _from_file(Path(file).expanduser().resolve(), name)
     else:
@@ -102,16 +115,18 @@ def recall_sampler(value: str, digest: str | None) -> Sampler:
     return sampler
 
 
-def pack_functions() -> bytes:
-    """The samplers that were given as functions, for the processes that this one starts."""
-    import cloudpickle
+def pack_function(value: str | None) -> bytes:
+    """A sampler that was given as a function, for the processes that this one starts."""
+    samplers = {key: item for key, item in _by_digest.items() if item.function is FUNCTIONS.get(str(value))}
+    module = inspect.getmodule(unwrapped(FUNCTIONS[str(value)])) if samplers else None
+    with ExitStack() as stack:
+        if module:  # They may be unable to import it.
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(samplers)
 
-    return cloudpickle.dumps({key: item for key, item in _by_digest.items() if item.name.startswith(PREFIX)})
 
-
-def unpack_functions(packed: bytes) -> None:
-    import cloudpickle
-
+def unpack_function(packed: bytes) -> None:
     _by_digest.update(cloudpickle.loads(packed))
 
 
@@ -119,9 +134,8 @@ def _from_file(path: Path, name: str) -> Sampler:
     if not path.is_file():
         raise UserError(f"The sampler's file {path} does not exist. Check the path.")
     try:
-        modules = _local_modules(path)
-        sources = {str(file.relative_to(path.parent)): file.read_bytes() for file in modules.values()}
-        module = _execute(path, tuple(sorted(sources.items())), tuple(modules))
+        sources = local_sources(path, path.parent)
+        module = _execute(path, tuple(sorted(sources.items())))
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = f", line {frames[-1].lineno}" if frames else ""
@@ -133,14 +147,14 @@ def _from_file(path: Path, name: str) -> Sampler:
 
 
 @cache
-def _execute(path: Path, sources: tuple[tuple[str, bytes], ...], names: tuple[str, ...]) -> ModuleType:
+def _execute(path: Path, sources: tuple[tuple[str, bytes], ...]) -> ModuleType:
     """Once for each state of the sources. Python's own import would keep the first, and leave __pycache__ behind."""
     module = ModuleType(f"sampler_{_digest(str(path), dict(sources))}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    for name in set(names) - {"__main__"}:
-        sys.modules.pop(name, None)
-    if len(names) > 1:
-        sys.path.insert(0, str(path.parent))
+    for file in dict(sources).keys() - {path.name}:
+        sys.modules.pop(".".join(Path(file).with_suffix("").parts).removesuffix(".__init__"), None)
+        if sys.path[0] != str(path.parent):
+            sys.path.insert(0, str(path.parent))
     with patched(sys, dont_write_bytecode=True):
         exec(compile(dict(sources)[path.name], path, "exec"), vars(module))
     return module
@@ -153,7 +167,9 @@ def _from_function(value: str) -> Sampler:
     code, sources, folder = unwrapped(function), {}, Path()
     if (file := getattr(inspect.getmodule(code), "__file__", None)) and Path(file).is_file():
         folder = Path(file).parent
-        sources = {str(path.relative_to(folder)): path.read_bytes() for path in _local_modules(Path(file)).values()}
+        while (folder / "__init__.py").is_file():
+            folder = folder.parent
+        sources = local_sources(Path(file), folder)
     elif inspect.isfunction(code) and inspect.getsourcefile(code):  # A notebook's cell.
         sources = {f"{code.__name__}.py": inspect.getsource(code).encode()}
     # The hash covers a function of the main script whole, so the rest of that script is free to change.
@@ -168,14 +184,6 @@ def _from_function(value: str) -> Sampler:
             "Put it in a file of its own, and name it as FILE.py:NAME."
         ) from error
     return Sampler(name, function, _digest(values, imported), sources, folder)
-
-
-def _local_modules(path: Path) -> dict[str, Path]:
-    """By name: the file, and the modules beside it that it imports, directly or not. Nothing is run."""
-    finder = modulefinder.ModuleFinder([str(path.parent)], excludes=["dllm_runner"])
-    finder.run_script(str(path))
-    files = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
-    return {name: Path(file) for name, file in files.items() if file and file.endswith(".py")}
 
 
 def _digest(name: str, sources: dict[str, bytes]) -> str:

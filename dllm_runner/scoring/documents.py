@@ -12,6 +12,7 @@ from dllm_runner.engine.requests import Request
 from dllm_runner.journal import Label
 from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.options import Options, is_approximate
+from dllm_runner.samplers.loading import Sampler
 from dllm_runner.scoring.protocol import Scorer, scorer_of
 
 
@@ -33,6 +34,7 @@ class PreparedTask:
     total_documents: int
     settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
     warnings: list[str] = field(default_factory=list)
+    sampler: Sampler | None = None
 
     @cached_property
     def scorer(self) -> Scorer:

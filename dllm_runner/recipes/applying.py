@@ -50,10 +50,10 @@ class AppliedRecipe:
             if known := recipes_for(model):
                 log.note(f"To use the published settings of {model}, pass --recipe {' or '.join(known)}")
             return
-        if unknown := [task.name for task in tasks if not self.entries_of[task.name]]:
+        if self.recipe.entries and (unknown := [task.name for task in tasks if not self.entries_of[task.name]]):
             log.warn(
                 f"The recipe has no entry for {some_of(unknown)}, so only its general options apply. "
-                f"It has {', '.join(self.recipe.entries) or 'none'}."
+                f"It has {', '.join(self.recipe.entries)}."
             )
         for name, entry in self.entries.items():
             offered = {key for task in tasks if name in self.entries_of[task.name] for key in task.metric_names}

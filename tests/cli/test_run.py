@@ -60,7 +60,7 @@ def test_tasks(capsys):
     [
         (["--stpes", "4"], "Did you mean '--steps'"),
         (["--tasks", "arc_eazy"], "Did you mean 'arc_easy'"),
-        (["--tasks", "missing.yaml"], "does not exist"),
+        (["--tasks", "missing.yaml"], "missing.yaml: No such file"),
         (["--tasks", "niah_single_1"], "sizes its prompts with a tokenizer"),
         (["--until", '["unclosed'], "a string or a list of strings"),
         (["--steps", "0"], "steps must be from 1 to"),

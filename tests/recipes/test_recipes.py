@@ -174,6 +174,11 @@ def test_scoring_writes_a_recipe_that_serves_from_any_folder(tmp_path, monkeypat
     assert (given.options, given.entries["toy_add"].published) == ({"tasks": (tiny.task("toy_add"),)}, 100)
 
 
+def test_a_recipe_of_general_options_alone_gets_no_warning(recipe):
+    recipe.write_text(RECIPE.partition("\ntasks:")[0])
+    assert run(recipe=recipe, tasks="toy_colour", limit=1)["warnings"] == []
+
+
 def test_a_metric_that_the_task_lacks_is_refused_before_the_run(recipe):
     recipe.write_text(RECIPE.replace("primary_metric: acc,", "primary_metric: acc_norm,"))
     with pytest.raises(UserError, match="toy_colour lacks the recipe's metric 'acc_norm'"):

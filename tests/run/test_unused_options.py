@@ -45,7 +45,7 @@ def outcome(folder, family, task, options):
 def test_an_option_that_is_said_to_have_no_effect_has_none(tmp_path, family, task, others, name, value):
     others = others | ({"max_new_tokens": 8} if task == "toy_add" else {})
     named, answers = outcome(tmp_path / "with", family, task, others | {name: value})
-    assert set(named) == {name}
+    assert named == [name]
     assert answers == outcome(tmp_path / "without", family, task, others)[1]
 
 

@@ -8,7 +8,9 @@ import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.comparison import compare
+from dllm_runner.answers import Answer, Trace
 from dllm_runner.report.comparison_views import write_comparison_page
+from dllm_runner.report.replay_page import write_replay
 from dllm_runner.report.run_page import write_report
 from tests import tiny
 
@@ -121,3 +123,29 @@ def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp
 
     page.locator(".sample summary").nth(2).click()
     expect(page.locator(".sample td:last-child")).to_have_text([f"{value:.3f}" for value in choice["replies"]])
+
+
+def test_the_replay_shows_runners_up_and_tokens_that_were_taken_back(visit, tmp_path):
+    trace = Trace(
+        tokens=[1, 2, 3, None, None],
+        pieces=["Given", " one", " two", None, None],
+        steps=[None, 0, 3, None, None],
+        confidences=[None, 0.9, 0.6, None, None],
+        runners_up=[None, [["<b>", 0.052], ["z", 1e-6]], None, None, None],
+        taken_back=[[2, " 2nd", 1, 2], [2, " 1st", 0, 1], [3, " gone", 2, 4]],
+    )
+    answers = [Answer("end", text=" one two", trace=trace), Answer("length", text=MARKUP)]
+    write_replay(tmp_path / "replay.html", ["Count", MARKUP], answers)
+    page = visit(tmp_path / "replay.html")
+    expect(page.locator(".canvas .taken-back")).to_have_text([" 1st", " 2nd", " gone"])
+    expect(page.locator("pre").last).to_contain_text("<b>bold</b>")
+    page.get_by_title("Step 1, confidence 90%").hover()
+    expect(page.locator(".hint")).to_contain_text('Runners-up: "<b>" 5.2%, "z" under 0.1%')
+    expect(page.locator(".taken-back").first).to_have_attribute("title", "Step 1, taken back at step 2")
+    assert page.locator("b, img").count() == 0
+
+    canvases = []
+    for steps in range(6):
+        page.locator("[type=range]").fill(str(steps))
+        canvases.append("".join(page.locator(".canvas span:visible:not(.masked, .taken-back)").all_text_contents()))
+    assert canvases == ["Given", *(f"Given one {rest}" for rest in ("1st", "2nd", "gone", "two gone", "two"))]

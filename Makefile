@@ -3,7 +3,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SDKS := 0.0.83 0.1.46
 
-.PHONY: demo test test-slow test-hosts test-wheel test-integrations lint generated
+.PHONY: demo test test-slow test-hosts test-wheel test-integrations test-app-0.30 test-app-0.40 lint generated
 
 demo: .venv/ready
 	.venv/bin/dllm-eval demo
@@ -24,6 +24,10 @@ test-wheel: .venv/ready
 
 test-integrations: .venv/ready
 	tests/integrations/run-external.sh
+
+# In a running Transformer Lab, so not in CI. docs/transformer-lab.md says how.
+test-app-0.30 test-app-0.40: test-app-%: .venv/ready
+	.venv/bin/python -m tests.plugin.browser $* $(APP_HOME) $(APP_SOURCE)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

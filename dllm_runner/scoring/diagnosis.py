@@ -23,15 +23,15 @@ _ADVICE = {
     ),
 }
 _STILL_THINKING = (
-    "end before their thinking does. Pass --think-end-token with the text that ends it, so that no stop string cuts "
-    "it short, or a larger --max-new-tokens."
+    "end before their thinking does. Set --think-end-token to the text that ends it, so that no stop string cuts "
+    "it short, or try a larger --max-new-tokens."
 )
 
 
 class Diagnosis:
-    def __init__(self, task_name: str, is_finished: Callable[[str], bool]) -> None:
+    def __init__(self, task_name: str, is_finished: Callable[[str], bool], think_end_token: str | None = None) -> None:
         """`is_finished` tells a reply that only ran on after its answer from one that was cut off."""
-        self._task_name, self._is_finished = task_name, is_finished
+        self._task_name, self._is_finished, self._think_end_token = task_name, is_finished, think_end_token
         self._counts: Counter[str] = Counter()
         self._warnings: dict[str, str] = {}  # The first of each kind.
         self._reported = 0
@@ -46,13 +46,14 @@ class Diagnosis:
         extracts = [values if isinstance(values, list) else [values] for values in extracted]
         for index, (reply, reason) in enumerate(zip(sample["replies"], sample["finish_reasons"], strict=True)):
             if isinstance(reply, str):
-                text = without_thinking(reply).strip()
+                text = without_thinking(reply, self._think_end_token).strip()
+                ends_thinking = bool(text) and (self._think_end_token or "") in reply
                 found_nothing = any(values[index : index + 1] in _NOTHING for values in extracts)
                 self._counts["replies"] += 1
                 self._counts["empty"] += not reply.strip()
                 self._counts["cut_off"] += reason == "length" and not self._is_finished(reply)
                 self._counts["unextractable"] += bool(text) and found_nothing
-                self._counts["thinking"] += bool(reply.strip()) and not text
+                self._counts["thinking"] += bool(reply.strip()) and not ends_thinking
         if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])):
             reason = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
             advice = "some judgements failed, and are left out of the score. The same command asks for them again."

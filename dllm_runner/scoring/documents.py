@@ -57,6 +57,7 @@ class PreparedTask:
             blocks = math.ceil(settings["max_new_tokens"] / settings["block_length"])
             settings["steps"] = blocks * math.ceil(settings["steps"] / blocks)
         return settings | {
+            **({"think_end_token": self.options.think_end_token} if self.options.think_end_token else {}),
             "limit": self.options.limit,
             "max_samples": self.options.max_samples,
             "output_type": self.task.OUTPUT_TYPE or self.documents[0].instances[0].request_type,

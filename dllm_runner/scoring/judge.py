@@ -219,8 +219,8 @@ def _text_and_refusal(choice: dict[str, Any]) -> tuple[str, str]:
     """Content is text, or a list of parts, some of which may be thinking."""
     message = choice["message"]
     content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    items = content if isinstance(content, list) else [content]
+    parts = [{"text": item} if isinstance(item, str) else item for item in items]
     text = "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
     refusal = "".join(part.get("refusal") or "" for part in (message, *parts))
     return text, refusal or ("its content filter" if choice.get("finish_reason") == "content_filter" else "")

@@ -38,7 +38,8 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         instance.resps = [lm_eval_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
         instance.filtered_resps = {}
         if instance.request_type == "generate_until":
-            instance.resps = [without_thinking(reply) for reply in instance.resps]
+            end_token, stops = prepared.options.think_end_token, prepared.options.stops_for(instance.args[1])
+            instance.resps = [without_thinking(reply, end_token, stops) for reply in instance.resps]
     for ensemble in filters_of(task):
         ensemble.apply(instances)
 

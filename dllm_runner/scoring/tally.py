@@ -13,6 +13,7 @@ from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.scoring.mismatch import mismatch_warning
 from dllm_runner.scoring.scorer import ScoredDocument
+from dllm_runner.scoring.standard_errors import quick_standard_errors
 
 _PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
 # lm-eval resamples 100,000 times for a standard error that has no formula, which takes minutes on a large task.
@@ -30,7 +31,7 @@ class Tally:
     def __init__(self, prepared: PreparedTask) -> None:
         self.prepared = prepared
         self.scored: list[ScoredDocument] = []
-        self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished)
+        self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished, prepared.options.think_end_token)
         self.primary = ""
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
@@ -82,7 +83,8 @@ class Tally:
                 values[key].append(value)
         resamples = min(max(_RESAMPLED_VALUES // len(self.scored), _FEWEST_RESAMPLES), _MOST_RESAMPLES)
         task, name = self.prepared.task, self.prepared.name
-        scores, length = aggregate(task, values, resamples)
+        with quick_standard_errors():
+            scores, length = aggregate(task, values, resamples)
         for key in self.prepared.scorer.optional_values:
             scores.setdefault(",".join(key), math.nan)
         return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}

@@ -2,8 +2,9 @@ import functools
 
 import pytest
 import yaml
+from lm_eval.api.instance import Instance
 
-from dllm_runner import evaluate
+from dllm_runner import DiffusionLM, evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import TaskError, UserError
 from dllm_runner.models.loading import Loader
@@ -106,6 +107,25 @@ def test_thinking_is_not_scored_but_stays_in_the_samples(score, rivers):
     results, samples = score(rivers(metadata={"tolerant": "answer"}), numbered(*replies))
     assert scores(results, "rivers") == {"exact_match,none": 0.25, "exact_match,tolerant": 0.5}
     assert [sample["replies"][0] for sample in samples] == replies
+
+
+def test_a_named_end_of_thinking_holds_in_a_run_and_in_the_lm_eval_model(tmp_path):
+    """The toy model says " The answer is 5.", so the stop string comes before the end of its thinking."""
+    options = {"think_end_token": "answer is", "until": ["The", "."], "block_length": 8, "show_progress": False}
+    evaluate(tiny.model("llada"), tiny.task("toy_add"), tmp_path, limit=1, **options)
+    (sample,) = read_run(tmp_path)[1]
+    assert sample["replies"][0].startswith(" The answer is 5.")
+    request = Instance("generate_until", {}, (sample["prompt"], {"max_gen_toks": 32}), 0)
+    assert DiffusionLM(tiny.model("llada"), **options).generate_until([request]) == ["5"]
+    with pytest.raises(UserError, match="is an id or a special token"):
+        DiffusionLM(tiny.model("llada"), think_end_token="151668")
+
+
+def test_a_named_end_of_thinking_holds_when_scoring(score, rivers):
+    replies = numbered("Po?\n\nNo. [/T] Nile\n\nQ: More?", "[/T]Po", "Po[/T]Nile", "Po[/T]Nile")
+    results, _ = score(rivers(), replies, "--think-end-token", "[/T]")
+    assert scores(results, "rivers") == {"exact_match,none": 0.75}
+    assert results["settings"]["rivers"]["think_end_token"] == "[/T]"
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ SETS = {
     ("evalplus/mbppplus", "default"): [_MBPP | {"prompt": "Double it.", "test": "assert double(-1) == -2"}],
     ("loubnabnl/humaneval_infilling", "HumanEval-SingleLineInfilling"): [_humaneval(1)[0] | _GAP],
     ("cruxeval-org/cruxeval", "default"): [{"code": "def f(x):\n    return 2 * x", "input": "2", "output": "4"}],
+    ("EleutherAI/hendrycks_math", "algebra"): [{"problem": "1 + 1?", "solution": r"\boxed{2}"}] * 2,
     ("openai/gsm8k", "main"): [{"question": f"What is {n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(8)],
 }
 

@@ -26,7 +26,7 @@ _GRADER_CPU_SECONDS = 60  # The maths grader gives itself 10 for each of several
 
 
 class ConfinedTask(ConfigurableTask, Scorer):
-    """A task whose config came from `confined`."""
+    """A task whose config came from `confined`. Its sandbox is never stopped, since aggregations may grade too."""
 
     def __init__(self, config: dict[str, Any], sandbox: Sandbox) -> None:
         super().__init__(config=config)
@@ -34,9 +34,6 @@ class ConfinedTask(ConfigurableTask, Scorer):
 
     def scoring_warnings(self) -> Iterator[str]:
         return self._sandbox.warnings()
-
-    def stop_scoring(self) -> None:
-        self._sandbox.stop()
 
 
 def confined(

@@ -69,8 +69,13 @@ def test_the_robustness_grader_runs_in_the_sandbox(make_file):
         doc = {"answer": target, "prompt_id": 0, "question_id": 0}
         return config["process_results"](doc, [f"\\boxed{{{answer}}}"])["0_accuracy"][1]
 
-    assert [accuracy("2.0", "2"), accuracy("3", "2"), accuracy("1+1", "2"), accuracy(make_file, "2")] == [1, 0, 1, 0]
-    assert config["metric_list"][-1]["aggregation"]([(0, make_file), (0, "2")]) == 0
+    assert [accuracy("2.0", "2"), accuracy("3", "2"), accuracy(make_file, "2")] == [1, 0, 0]
+
+
+def test_a_grader_in_an_aggregation_runs_there_too(score, make_file):
+    task = "non_greedy_robustness_math_algebra"
+    results, _ = score(task, [{"doc_id": n, "reply": f"\\boxed{{{a}}}"} for n, a in enumerate(("1+1", make_file))])
+    assert scores(results, task) == {"non_greedy_accuracy,none": 0.5}
 
 
 def test_longproc_is_confined_where_it_can_be(make_file):

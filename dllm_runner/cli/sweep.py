@@ -23,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
         nargs="+",
         default=[],
         metavar="SAMPLER",
-        help="A sampler, and then values such as count=2,4, to draw beside plain decoding and threshold.",
+        help="A sampler to plot, and then values such as count=2,4. It is drawn beside plain decoding and threshold.",
     )
     parser.add_argument(
         "--y-max",

@@ -38,6 +38,7 @@ from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.samplers.loading import load_sampler
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.code.graders import confined
+from dllm_runner.scoring.standard_errors import quick_standard_errors
 from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
 from dllm_runner.tasks.data import loading_data, without_script
 
@@ -106,7 +107,7 @@ def _evaluate_on_first_rank(cli: HarnessCLI, arguments: argparse.Namespace, type
         return results
 
     try:
-        with evaluating_with(evaluate_ours):
+        with evaluating_with(evaluate_ours), quick_standard_errors():
             cli.execute(arguments)
     except ValueError as error:
         if began or isinstance(error, UserError):

@@ -1,9 +1,10 @@
 """One score of two runs, worked out again on the documents that both have."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +48,23 @@ class Difference:
             return "higher" if rose else "lower"
         return "better" if rose == higher_wins else "worse"
 
+    def widened(self, other: Interval | None) -> "Difference":
+        if self.interval is None or other is None:
+            return self
+        return replace(self, interval=Interval(min(self.interval.low, other.low), max(self.interval.high, other.high)))
 
-def load_side(run: Run) -> Side:
+
+def load_side(run: Run, fields: Sequence[str] = ()) -> Side:
     documents: Documents = {}
     for sample in run.samples():
-        documents.setdefault(sample["task"], {})[sample["doc_id"]] = sample
+        kept = {field: sample[field] for field in fields} or sample
+        documents.setdefault(sample["task"], {})[sample["doc_id"]] = kept
     return Side(run.results, documents)
+
+
+def load_metrics(run: Run) -> Side:
+    """Without prompts and replies, so that many runs fit in memory."""
+    return load_side(run, ("doc", "metrics"))
 
 
 def shared_documents(baseline: Side, other: Side) -> Shared:
@@ -126,30 +138,50 @@ class _Aggregation:
 
 def difference(baseline: Side, other: Side, shared: Shared, task: str, metric: str) -> Difference | None:
     """None when either run has no finite score."""
-    before, after = (read_score(side.results, task, metric) for side in (baseline, other))
-    if before.value is None or after.value is None:
+    return _difference([baseline], [other], shared, task, metric)
+
+
+def difference_of_means(baselines: Sequence[Side], others: Sequence[Side], task: str, metric: str) -> Difference | None:
+    """Between two sets of runs. A document's value on each side is its mean over that side's runs."""
+    first, *rest = *baselines, *others
+    own = Side(first.results, {name: first.documents.get(name, {}) for name in subtasks_of(first.results, task)})
+    pairs = [shared_documents(own, side) for side in rest]
+    shared = {name: set.intersection(*(pair.get(name, set()) for pair in pairs)) for name in own.documents}
+    return _difference(baselines, others, shared, task, metric)
+
+
+def _difference(
+    baselines: Sequence[Side], others: Sequence[Side], shared: Shared, task: str, metric: str
+) -> Difference | None:
+    sides, split = [*baselines, *others], len(baselines)
+    scores = [read_score(side.results, task, metric) for side in sides]
+    values = [score.value for score in scores if score.value is not None]
+    if len(values) < len(sides):
         return None
-    summary = baseline.results.get("summaries", {}).get(task)
-    parts = tuple(map(tuple, summary or [(subtask, metric) for subtask in subtasks_of(baseline.results, task)]))
-    for by_size, formula in product((False,) if summary else (True, False), _formulas(baseline, other, parts)):
+    summary = sides[0].results.get("summaries", {}).get(task)
+    parts = tuple(map(tuple, summary or [(subtask, metric) for subtask in subtasks_of(sides[0].results, task)]))
+    for by_size, formula in product((False,) if summary else (True, False), _formulas(sides, parts)):
         aggregation = _Aggregation(parts, formula, by_size)
-        if aggregation.reproduces(baseline, before.value) and aggregation.reproduces(other, after.value):
-            ours, theirs = aggregation.scored_ids(baseline.documents), aggregation.scored_ids(other.documents)
-            ids = {name: sorted(shared.get(name, set()).intersection(ours[name], theirs[name])) for name in ours}
+        if all(map(aggregation.reproduces, sides, values)):
+            scored = [aggregation.scored_ids(side.documents) for side in sides]
+            ids = {
+                name: sorted(shared.get(name, set()).intersection(*(own[name] for own in scored))) for name, _ in parts
+            }
             if any(ids.values()):
-                return _paired(aggregation, *(aggregation.terms(side.documents, ids) for side in (baseline, other)))
+                terms = np.array([aggregation.terms(side.documents, ids) for side in sides])
+                return _paired(aggregation, terms[:split].mean(axis=0), terms[split:].mean(axis=0))
 
-    interval = None
-    if before.stderr and after.stderr:
-        interval = statistics.stderr_interval(
-            after.value - before.value, math.hypot(before.stderr, after.stderr), min(before.documents, after.documents)
-        )
-    return Difference(before.value, after.value, interval, "unpaired")
+    before, after, interval = fmean(values[:split]), fmean(values[split:]), None
+    if all(errors := [score.stderr or 0 for score in scores]):
+        # Runs on the same documents share their error, so averaging them does not shrink it.
+        stderr = math.hypot(fmean(errors[:split]), fmean(errors[split:]))
+        interval = statistics.stderr_interval(after - before, stderr, min(score.documents for score in scores))
+    return Difference(before, after, interval, "unpaired")
 
 
-def _formulas(baseline: Side, other: Side, parts: tuple[tuple[str, str], ...]) -> list[_Formula]:
+def _formulas(sides: Sequence[Side], parts: tuple[tuple[str, str], ...]) -> list[_Formula]:
     """That of the recorded aggregation. Any may fit a task's own function, or a run that records none."""
-    records = (side.results["metrics"].get(task, {}).get(key, {}) for side in (baseline, other) for task, key in parts)
+    records = (side.results["metrics"].get(task, {}).get(key, {}) for side in sides for task, key in parts)
     names = {record.get("aggregation") for record in records}
     if names.intersection(_NO_FORMULA):
         return []

@@ -50,6 +50,15 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     return run
 
 
+def read_sweep(folder: Path) -> dict[str, Any] | None:
+    """sweep.json, if the folder is a sweep's."""
+    if not (file := folder / "sweep.json").is_file():
+        return None
+    summary = _parsed(file.read_bytes(), f"{file} is damaged", "Run the sweep's command again.")
+    check_version(summary.get("format_version"), file)
+    return summary
+
+
 def _results_file(path: Path) -> Path:
     if path.is_file():
         return path

@@ -24,6 +24,10 @@ class Scale(StrEnum):
     def score(self, value: float | None) -> str:
         return "n/a" if value is None else f"{value:.1%}" if self is Scale.SHARE else f"{value:.5g}"
 
+    def figure(self, value: float) -> str:
+        """A score without its percent sign, as in a paper's table."""
+        return self.score(value).removesuffix("%")
+
     def change(self, value: float | None) -> str:
         return "n/a" if value is None else f"{100 * value:+.1f}" if self is Scale.SHARE else f"{value:+.4g}"
 

@@ -1,7 +1,7 @@
 """95% intervals for a score, and for the difference between two."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +67,24 @@ def paired_mean_interval(before: Values, after: Values) -> Interval | None:
     if np.ptp(after - before) < 1e-12:
         return None
     return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(LEVEL)))
+
+
+def unpaired_mean_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
+    """Welch's interval for the change in a mean over a few runs."""
+    if min(len(before), len(after)) < 2:
+        return None
+    variances = [float(np.var(values, ddof=1)) / len(values) for values in (before, after)]
+    if sum(variances) < 1e-24:
+        return None
+    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(before) - 1) + variances[1] ** 2 / (len(after) - 1))
+    change = np.mean(after) - np.mean(before)
+    return Interval(*map(float, scipy.stats.t.interval(LEVEL, freedom, change, math.sqrt(sum(variances)))))
+
+
+def mean_interval(values: Sequence[float], intervals: Sequence[Sequence[float]]) -> Interval:
+    """Of the plain mean of independent scores. On each side, their intervals' reaches add in squares."""
+    below, above = np.linalg.norm(np.array(intervals) - np.array(values)[:, None], axis=0) / len(values)
+    return Interval(float(np.mean(values) - below), float(np.mean(values) + above))
 
 
 def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents: int) -> Interval | None:

@@ -1,13 +1,15 @@
 """What a sweep's runs say about accuracy against speed. docs/comparing.md describes the result."""
 
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from dllm_runner.analysis import scores
 from dllm_runner.analysis.aup import above_cut_off, aup
 from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.curves import Place, Values, conditions, decodes_plainly, label, places, varies_decoding
-from dllm_runner.analysis.pairing import difference, load_side, shared_documents
+from dllm_runner.analysis.pairing import Side, load_metrics
+from dllm_runner.analysis.ranking import AS_GOOD, Standing, has_finished, headline_metrics, rank
 from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.option_types import Trait
@@ -19,29 +21,66 @@ class Setting(NamedTuple):
     folder: Path
 
 
+_COSTS = ("passes_per_request", "tokens_per_forward", "seconds")
+
+
 def tradeoffs(settings: list[Setting], y_max: float | None) -> dict[str, Any]:
-    """By task. A run counts only for the tasks that it finished."""
+    """By task. A run counts only for the tasks that it finished. Seeds are averaged, and never ranked."""
     runs = {label(setting.values): read_run(setting.folder) for setting in settings}
-    metrics: dict[str, str] = {}
-    for run in runs.values():
-        for task in scores.headline_tasks(run.results):
-            metrics.setdefault(task, scores.metrics_of(run.results, task)[0])
+    sides = {name: load_metrics(run) for name, run in runs.items()}
     all_values = [setting.values for setting in settings]
     entries = list(zip(all_values, places(all_values), runs.values(), strict=True))
-    found = {}
-    for task, metric in metrics.items():
-        if finished := [(values, place, run) for values, place, run in entries if _has(run, task, metric)]:
-            points = [_point(*entry, task, metric) for entry in finished]
-            for point, (values, _, run) in zip(points, finished, strict=True):
-                point["plain"] = varies_decoding(all_values) and _is_plain(values, run, task)
-            scale = Scale.common(scores.read_score(run.results, task, metric).scale for *_, run in finished)
-            found[task] = {"metric": metric, "scale": scale.value, "points": points}
-            found[task] |= _rank(points, runs, task, metric) | _areas(points if scale is Scale.SHARE else [], y_max)
+    found: dict[str, Any] = {}
+    for task, metric in headline_metrics(list(runs.values())).items():
+        if not (
+            finished := [(values, place, run) for values, place, run in entries if has_finished(run, task, metric)]
+        ):
+            continue
+        points = [_point(*entry, task, metric) for entry in finished]
+        for point, (values, _, run) in zip(points, finished, strict=True):
+            point["plain"] = varies_decoding(all_values) and _is_plain(values, run, task)
+        scale = Scale.common(scores.read_score(run.results, task, metric).scale for *_, run in finished)
+        found[task] = {"metric": metric, "scale": scale.value, "points": points}
+        groups = list(scores.grouped((label(_unseeded(point["values"])), point) for point in points).values())
+        candidates = [[sides[point["setting"]] for point in group] for group in groups]
+        if seeded := any("seed" in values for values in all_values):
+            for point in points:
+                point |= Standing("not ranked", None).as_json()
+            points = found[task]["over_seeds"] = _over_seeds(groups)
+        if seeded and len(points) == 1:
+            points[0] |= Standing("not ranked", None).as_json()
+            found[task] |= {"best": None, "fastest_within_noise": None} | _areas([], y_max)
+        else:
+            found[task] |= _rank(points, candidates, task, metric)
+            found[task] |= _areas(points if scale is Scale.SHARE else [], y_max)
     return found
 
 
-def _has(run: Run, task: str, metric: str) -> bool:
-    return run.results["results"].get(task, {}).get(metric) is not None and scores.is_finished(run.results, task)
+def _unseeded(values: Values) -> Values:
+    return {name: value for name, value in values.items() if name != "seed"}
+
+
+def _over_seeds(groups: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A point for each group of runs that differ only in seed."""
+    settings = [_unseeded(group[0]["values"]) for group in groups]
+    means = []
+    for group, values, place in zip(groups, settings, places(settings), strict=True):
+        own = [point["score"] for point in group]
+        costs = {key: [point[key] for point in group] for key in _COSTS}
+        means.append(
+            {
+                "setting": label(values),
+                "values": values,
+                **place._asdict(),
+                "seeds": [point["values"].get("seed") for point in group],
+                "score": fmean(own),
+                "deviation": stdev(own) if len(own) > 1 else None,
+                "marks": list(dict.fromkeys(mark for point in group for mark in point["marks"])),
+                "plain": group[0]["plain"],
+                **{key: None if None in figures else fmean(figures) for key, figures in costs.items()},
+            }
+        )
+    return means
 
 
 def _point(values: Values, place: Place, run: Run, task: str, metric: str) -> dict[str, Any]:
@@ -66,19 +105,14 @@ def _is_plain(values: Values, run: Run, task: str) -> bool:
     return decodes_plainly(values) and all(own.get(name) is None for own in resolved for name in shortcuts)
 
 
-def _rank(points: list[dict[str, Any]], runs: dict[str, Run], task: str, metric: str) -> dict[str, str]:
+def _rank(points: list[dict[str, Any]], candidates: list[list[Side]], task: str, metric: str) -> dict[str, str]:
     """Gives each point its verdict against the best."""
-    higher_wins = scores.higher_is_better(runs[points[0]["setting"]].results, task, metric) is not False
-    best = max(points, key=lambda point: (point["score"] * (1 if higher_wins else -1), -point["seconds"]))
-    baseline = load_side(runs[best["setting"]])
-    for point in points:
-        pair = baseline, load_side(runs[point["setting"]])
-        change = difference(*pair, shared_documents(*pair), task, metric)
-        assert change is not None  # Both have a score.
-        point["verdict"] = "best" if point is best else change.verdict(higher_wins)
-        point["gap_interval"] = change.interval and list(change.interval)
-    as_good = [point for point in points if point["verdict"] in ("best", "identical", "within noise")]
-    return {"best": best["setting"], "fastest_within_noise": min(as_good, key=lambda p: p["seconds"])["setting"]}
+    standings = rank(candidates, task, metric, costs=[point["seconds"] for point in points])
+    for point, standing in zip(points, standings, strict=True):
+        point |= standing.as_json()
+    best = next(point for point in points if point["verdict"] == "best")
+    fastest = min((point for point in points if point["verdict"] in AS_GOOD), key=lambda point: point["seconds"])
+    return {"best": best["setting"], "fastest_within_noise": fastest["setting"]}
 
 
 def _areas(points: list[dict[str, Any]], y_max: float | None) -> dict[str, Any]:

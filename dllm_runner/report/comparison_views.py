@@ -49,7 +49,8 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
                 plots.Bar(f"{score['task']} · {metric_label(score['metric'])}", score["difference"], score["interval"])
                 for score in shares
             ]
-            yield plots.intervals(bars, "Difference in points, with its 95% interval", around_zero=True)
+            name = f"{pair['other']}-against-{pair['baseline']}"
+            yield plots.intervals(bars, name, "Difference in points, with its 95% interval", around_zero=True)
         yield _score_table(pair, headlines)
         if parts := [score for score in pair["scores"] if not score["headline"]]:
             yield _score_table(pair, parts, title="Each subtask; expect 1 in 20 to differ by chance", folded=True)

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich import box, table
 from rich.console import Console
@@ -43,6 +44,9 @@ class Plot:
 
     url: str
     description: str
+    name: str  # For its files.
+    figure: Any  # Matplotlib's.
+    data: Sequence[dict[str, Any]]  # What it draws, on the scale of results.json.
 
 
 Block = Heading | Paragraph | Table | Plot

@@ -1,25 +1,33 @@
-"""The pages' plots, as SVG images. Matplotlib is imported only when one is drawn: it takes half a second."""
+"""Plots, for pages and for print. Matplotlib is imported only when one is drawn: it takes half a second."""
 
 import base64
 import io
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from dllm_runner.analysis.curves import PLAIN
 from dllm_runner.analysis.scales import Scale
-from dllm_runner.report.layout import Plot
+from dllm_runner.errors import UserError
+from dllm_runner.report.csv_tables import write_csv
+from dllm_runner.report.layout import Block, Plot
 from dllm_runner.report.plain_text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_INK = "#1c2430"
+PLOTS = "plots"
+
+_WIDTH = 6.5  # Inches: a page's text, so that the labels print at their own size.
+_INK, _BLUE, _ORANGE = "#1c2430", "#2f5fd0", "#c2570c"
+_COLOURS = (_BLUE, _ORANGE, "#00875f", "#a8478a", "#2b93c9", "#8a6d00", "#6b7280")
+_MARKERS = "osD^vP"  # One fewer than the colours, so that 42 lines all differ.
 _STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
     "axes.edgecolor": "#9aa3ad",
     "axes.grid": True,
     "axes.spines.right": False,
@@ -27,6 +35,7 @@ _STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.size": 9,
     "grid.color": "#e8ebef",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "svg.fonttype": "none",  # The browser draws the text, so any script shows.
     "svg.hashsalt": "dllm",
     "text.parse_math": False,
@@ -49,62 +58,139 @@ class Dot(NamedTuple):
     plain: bool  # Plain decoding, whose score is drawn across the plot.
 
 
-def intervals(bars: Sequence[Bar], caption: str, *, around_zero: bool = False) -> Plot:
+class Measure(NamedTuple):
+    key: str
+    title: str
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    value: float
+    interval: Sequence[float] | None
+    standing: str  # "best", "within noise" or "".
+
+
+def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> list[Path]:
+    """Writes each plot, and a CSV file of its data, into a folder in `beside`."""
+    import matplotlib
+
+    paths: list[Path] = []
+    for plot in (block for block in blocks if isinstance(block, Plot)):
+        name = re.sub(r"[^\w=+-]+", "_", plot.name)[:80]
+        path = beside / PLOTS / f"{name}.{extension}"
+        if path in paths:
+            path = path.with_stem(f"{name}-{len(paths) + 1}")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with matplotlib.rc_context(_STYLE):
+                plot.figure.savefig(path, dpi=300)
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Make room or grant access.") from error
+        write_csv(path.with_suffix(".csv"), list(plot.data[0]), (list(row.values()) for row in plot.data))
+        paths.append(path)
+    return paths
+
+
+def intervals(bars: Sequence[Bar], name: str, caption: str, *, around_zero: bool = False) -> Plot:
     """Shares, one to a row, in percent."""
-    with _axes(6, 0.7 + 0.27 * len(bars)) as axes:
+    with _axes(0.7 + 0.27 * len(bars)) as axes:
         for row, bar in enumerate(bars):
-            axes.errorbar(
-                100 * bar.value, row, xerr=_reach(bar, 100), fmt="o", color="#2f5fd0", capsize=3, clip_on=False
-            )
+            axes.errorbar(100 * bar.value, row, xerr=_reach(bar, 100), fmt="o", color=_BLUE, capsize=3, clip_on=False)
             if bar.published is not None:
-                axes.plot(100 * bar.published, row, "D", color="#c2570c", markerfacecolor="none")
+                axes.plot(100 * bar.published, row, "D", color=_ORANGE, markerfacecolor="none")
         if around_zero:
             axes.axvline(0, color=_INK, linewidth=0.8)
         else:
             axes.set_xlim(0, 100)
         axes.set_yticks(range(len(bars)), [_fitted(bar.label) for bar in bars])
         axes.set(xlabel=caption, ylim=(len(bars) - 0.5, -0.5))
-        return _image(axes, caption)
+        data = [
+            {"label": bar.label, **_figures(bar)} | ({} if around_zero else {"published": bar.published})
+            for bar in bars
+        ]
+        return _plot(axes, name, caption, data)
 
 
-def curves(lines: Mapping[str, Sequence[Dot]], x_label: str, metric: str, scale: Scale) -> Plot:
-    """Scores against a cost, with a line for each entry."""
-    unit, y_label = (100, f"{metric} in percent") if scale is Scale.SHARE else (1, metric)
-    with _axes(8.5, 4.6 + 0.1 * len(lines)) as axes:
+def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: str, scale: Scale, bars: str) -> Plot:
+    """Scores against a cost, with a line for each entry. `bars` says what the dots' intervals are."""
+    names = list(map(_fitted, lines))
+    columns = 3 if max(map(len, names)) <= 24 else 2
+    with _axes(3.7 + 0.19 * -(-len(lines) // columns)) as axes:
+        unit = _score_axis(axes, task, metric, scale, bars)
         handles, labels = [], []
-        for (name, dots), marker in zip(lines.items(), cycle("osD^vP")):
+        for (name, dots), marker, colour in zip(lines.items(), cycle(_MARKERS), cycle(_COLOURS)):
             ordered = sorted(dots, key=lambda dot: dot.x)
             xs, ys = [dot.x for dot in ordered], [unit * dot.value for dot in ordered]
             only_plain = all(dot.plain for dot in dots)
-            style: dict[str, Any] = {"marker": "*", "markersize": 11, "ls": ":"} if only_plain else {"marker": marker}
-            (line,) = axes.plot(xs, ys, color=_INK if name == PLAIN else None, **style)
-            handles.append(line)
-            colour = line.get_color()
+            style: dict[str, Any] = {"marker": "*", "ms": 11, "ls": ":"} if only_plain else {"marker": marker, "ms": 5}
+            colour = _INK if name == PLAIN else colour
+            handles += axes.plot(xs, ys, color=colour, linewidth=1.2, **style)
             for dot, y in zip(ordered, ys, strict=True):
                 axes.errorbar(dot.x, y, yerr=_reach(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)
                 labels.append((_fitted(dot.label), (dot.x, y), colour))
                 if dot.plain:
                     axes.axhline(y, color=colour, linestyle=":", linewidth=1)
-        axes.figure.legend(handles, list(map(_fitted, lines)), loc="outside lower center", ncols=3, frameon=False)
+        axes.figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
         _scale_x(axes, [dot.x for dots in lines.values() for dot in dots])
-        axes.set(xlabel=x_label, ylabel=_fitted(y_label))
+        axes.set(xlabel=x.title)
         axes.margins(0.08)
         _annotate(axes, labels)
-        return _image(axes, f"{y_label} against: {x_label}")
+        data = [
+            {"curve": name, "label": dot.label, x.key: dot.x, **_figures(dot)} for name in lines for dot in lines[name]
+        ]
+        return _plot(axes, f"{task}-{x.key}", f"{task} against: {x.title}", data)
+
+
+def training_curve(points: Sequence[Checkpoint], task: str, metric: str, scale: Scale) -> Plot:
+    """Scores against the training step. The base's, at step 0, is drawn across the plot."""
+    with _axes(3.6) as axes:
+        unit = _score_axis(axes, task, metric, scale, "95% interval")
+        axes.plot([point.step for point in points], [unit * point.value for point in points], color=_BLUE, lw=1.2)
+        for point in points:
+            reach = _reach(point, unit)
+            axes.errorbar(point.step, unit * point.value, yerr=reach, color=_BLUE, alpha=0.35, capsize=3, linewidth=1)
+        styles: dict[str, dict[str, Any]] = {
+            "best": {"label": "best", "marker": "*", "markersize": 12, "color": _ORANGE},
+            "within noise": {"label": "within its noise", "marker": "o", "color": _BLUE},
+            "": {"label": "others", "marker": "o", "color": _BLUE, "markerfacecolor": "white"},
+        }
+        for standing, style in styles.items():
+            if own := [point for point in points if point.standing == standing]:
+                axes.plot([point.step for point in own], [unit * point.value for point in own], ls="none", **style)
+        if points[0].step == 0:
+            axes.axhline(unit * points[0].value, color=_INK, linestyle=":", linewidth=1, label="base", zorder=1)
+        axes.figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
+        axes.locator_params(axis="x", integer=True)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.set(xlabel="Training step")
+        data = [{"step": point.step, **_figures(point), "standing": point.standing} for point in points]
+        return _plot(axes, f"{task}-step", f"{task} against the training step", data)
+
+
+def _score_axis(axes: "Axes", task: str, metric: str, scale: Scale, bars: str) -> int:
+    """Labels the y-axis, and returns what to multiply a score by."""
+    axes.set_ylabel(f"{_fitted(task)}\n{_fitted(metric)}{' in percent' * (scale is Scale.SHARE)}")
+    axes.set_title(f"Bars: {bars}", loc="right", size=8, color="#5d6877")
+    return 100 if scale is Scale.SHARE else 1
 
 
 def _annotate(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], Any]]) -> None:
-    """Puts each label at the corner of its point that is furthest from the other points and labels."""
-    axes.autoscale_view()
+    """Puts each label at the nearest corner of its point where it covers nothing. The table has those left out."""
+    from matplotlib.transforms import Bbox
+
+    axes.figure.draw_without_rendering()  # type: ignore[union-attr]
+    radius = 2.5 * axes.figure.dpi / 72
     pixels = axes.transData.transform([point for _, point, _ in labels])
-    taken = list(pixels)
-    for (text, point, colour), pixel in zip(labels, pixels, strict=True):
-        centres = {(x, y): np.add(pixel, (16 * x, 10 * y)) for x in (1, -1) for y in (1, -1)}
-        others = np.array([spot for spot in taken if not np.array_equal(spot, pixel)]).reshape(-1, 2)
-        x, y = max(centres, key=lambda corner: np.hypot(*(others - centres[corner]).T).min(initial=40))
-        taken.append(centres[x, y])
-        align: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top"}
-        axes.annotate(text, point, (4 * x, 4 * y), textcoords="offset points", color=colour, size=8, **align)
+    taken = [Bbox([pixel - radius, pixel + radius]) for pixel in pixels]
+    for text, point, colour in (label for label in labels if label[0]):
+        for rise, y, x in product((4, 13), (1, -1), (1, -1)):
+            align: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top"}
+            note = axes.annotate(text, point, (4 * x, rise * y), textcoords="offset points", c=colour, size=8, **align)
+            box = note.get_window_extent()
+            if not box.count_overlaps(taken) and axes.bbox.count_contains(box.corners()) == 4:
+                taken.append(box)
+                break
+            note.remove()
 
 
 def _scale_x(axes: "Axes", xs: Sequence[float]) -> None:
@@ -120,24 +206,30 @@ def _fitted(label: str) -> str:
     return printable(label if len(label) <= 44 else f"{label[:21]}…{label[-22:]}")
 
 
-def _reach(mark: Bar | Dot, unit: int) -> list[list[float]] | None:
+def _reach(mark: Bar | Dot | Checkpoint, unit: int) -> list[list[float]] | None:
     if mark.interval is None:
         return None
     low, high = mark.interval
     return [[max(0, unit * (mark.value - low))], [max(0, unit * (high - mark.value))]]
 
 
+def _figures(mark: Bar | Dot | Checkpoint) -> dict[str, float | None]:
+    low, high = mark.interval or (None, None)
+    return {"value": mark.value, "low": low, "high": high}
+
+
 @contextmanager
-def _axes(width: float, height: float) -> Iterator["Axes"]:
+def _axes(height: float) -> Iterator["Axes"]:
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # Only measured with Matplotlib's font.
-        yield Figure(figsize=(width, height), layout="constrained").subplots()
+        yield Figure(figsize=(_WIDTH, height), layout="constrained").subplots()
 
 
-def _image(axes: "Axes", description: str) -> Plot:
+def _plot(axes: "Axes", name: str, description: str, data: Sequence[dict[str, Any]]) -> Plot:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
-    return Plot(f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}", description)
+    url = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return Plot(url, description, name, axes.figure, data)

@@ -9,6 +9,7 @@ from dllm_runner.analysis.runs import Results, read_run
 from dllm_runner.analysis.samples import as_text
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import grouped, headline_tasks, metric_label, scores_of, some_of
+from dllm_runner.errors import UserError
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
@@ -31,21 +32,24 @@ _COSTS = {
 }
 
 
-def write_report(folder: str | os.PathLike[str], path: Path | None = None) -> Path:
-    """Writes the page of a run, by default into its folder."""
+def write_report(folder: str | os.PathLike[str], path: Path | None = None, plot_format: str | None = None) -> Path:
+    """Writes the page of a run, by default into its folder. With `plot_format`, its plot is saved beside it too."""
     run = read_run(folder)
     path = path or run.folder / REPORT
     names = [(run.results.get(part) or {}).get("name") for part in ("model", "adaptor")]
+    scores = list(_scores(run.results, fewest_to_plot=1 if plot_format else FEWEST_TO_PLOT))
     write_page(
         path,
         "page.html",
         scripts=("elements.js", "replay.js", "browser.js"),
         title=" + ".join(_short(name) for name in names if name) or run.name,
-        blocks=[*_status(run.results), *_scores(run.results), *published_blocks(run.results)],
+        blocks=[*_status(run.results), *scores, *published_blocks(run.results)],
         body="browser.html",
         sample_data=packed_samples(run),
         appendix=[*_cost(run.results), *_setup(run.results)],
     )
+    if plot_format and not plots.save_plots(scores, path.parent, plot_format):
+        raise UserError(f"{path} has no plot to save: it draws from 1 to {MOST_TO_PLOT} scores that are shares.")
     return path
 
 
@@ -68,7 +72,7 @@ def _status(results: Results) -> Iterator[Block]:
         yield Table(("Warning",), [(warning,) for warning in rest], f"{len(rest)} more warnings", folded=True)
 
 
-def _scores(results: Results) -> Iterator[Block]:
+def _scores(results: Results, fewest_to_plot: int) -> Iterator[Block]:
     headlines = headline_tasks(results)
     if not headlines:
         return
@@ -85,9 +89,9 @@ def _scores(results: Results) -> Iterator[Block]:
             entry = published.get(task, {})
             theirs = entry["published"] if entry.get("metric") == score.metric else None
             bars.append(plots.Bar(task, score.value, score.interval, theirs))
-    if FEWEST_TO_PLOT <= len(bars) <= MOST_TO_PLOT:
+    if fewest_to_plot <= len(bars) <= MOST_TO_PLOT:
         key = "; ◇ published" if any(bar.published is not None for bar in bars) else ""
-        yield plots.intervals(bars, f"Score in percent, with its 95% interval{key}")
+        yield plots.intervals(bars, "scores", f"Score in percent, with its 95% interval{key}")
 
 
 def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:

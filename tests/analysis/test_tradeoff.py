@@ -6,7 +6,7 @@ import pytest
 from dllm_runner.analysis.aup import aup
 from dllm_runner.analysis.curves import places
 from dllm_runner.analysis.tradeoff import Setting, tradeoffs
-from dllm_runner.report.layout import Plot
+from dllm_runner.report.layout import Plot, to_markdown
 from dllm_runner.report.sweep_views import sweep_blocks
 
 
@@ -76,3 +76,28 @@ def test_a_sampler_that_the_whole_sweep_uses_is_not_plain_decoding(setting):
 def test_settings_fall_into_curves(curves):
     settings = [dict(word.split("=") for word in text.split()) for texts in curves.values() for text in texts]
     assert [place.curve for place in places(settings)] == [name for name, texts in curves.items() for _ in texts]
+
+
+def test_a_sweep_of_seeds_has_a_mean_and_a_deviation_and_no_best(setting):
+    tasks = tradeoffs([setting({"seed": str(seed)}, right, 1) for seed, right in enumerate((40, 50, 60))], y_max=None)
+    found = tasks["quiz"]
+    assert (found["best"], found["fastest_within_noise"], found["aup"]) == (None, None, {})
+    assert [(point["score"], point["verdict"]) for point in found["points"]] == [
+        (s, "not ranked") for s in (0.4, 0.5, 0.6)
+    ]
+    text = to_markdown(sweep_blocks({"runs": [], "tasks": tasks}, plot=True))
+    assert "50.0% ± 10.0 over 3 seeds" in text and "best" not in text
+
+
+def test_settings_are_ranked_by_their_mean_over_seeds_and_not_by_a_lucky_one(setting):
+    rights = {"off": (60, 61, 62), "0.9": (70, 50, 45), "0.5": (20, 21, 22)}
+    settings = [
+        setting({"threshold": threshold, "seed": str(seed)}, right, tpf)
+        for tpf, threshold in enumerate(rights, start=1)
+        for seed, right in enumerate(rights[threshold])
+    ]
+    tasks = tradeoffs(settings, y_max=None)
+    assert (tasks["quiz"]["best"], tasks["quiz"]["fastest_within_noise"]) == ("threshold=off", "threshold=0.9")
+    assert [point["verdict"] for point in tasks["quiz"]["over_seeds"]] == ["best", "within noise", "worse"]
+    figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
+    assert [figure.data[0][key] for key in ("low", "value", "high")] == pytest.approx([0.6, 0.61, 0.62])

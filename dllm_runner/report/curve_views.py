@@ -1,0 +1,75 @@
+"""Score against training step, as sentences, tables and plots."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.analysis.scales import Scale
+from dllm_runner.analysis.scores import metric_label
+from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
+from dllm_runner.report.pages import write_page
+from dllm_runner.report.plots import Checkpoint, save_plots, training_curve
+
+_FLATTERED = (
+    "Choosing a checkpoint on the test set flatters its score, since the highest of several is partly luck. "
+    "Choose on a validation set, and report that checkpoint's test score."
+)
+
+
+def curve_lines(curve: dict[str, Any]) -> list[str]:
+    """For a log: the conclusions, and a line for each score."""
+    return list(to_lines(curve_blocks(curve)))
+
+
+def write_curve_page(curve: dict[str, Any], path: Path, plots: str | None = None) -> None:
+    """`plots` is a format in which to save the plots beside the page too."""
+    blocks = list(curve_blocks(curve, plot=True))
+    write_page(path, "page.html", title="Score against training step", blocks=blocks)
+    if plots:
+        save_plots(blocks, path.parent, plots)
+
+
+def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+    for run in curve["runs"]:
+        if run["status"] != "complete":
+            yield Paragraph(f"The run of {_named(run['step'])}: {run['status']}.", warning=True)
+    for task, found in curve["tasks"].items():
+        metric, write, points = metric_label(found["metric"]), Scale(found["scale"]), found["points"]
+        yield Heading(f"{task} ({metric})")
+        yield Paragraph(_conclusion(found, write))
+        if plot:
+            marks = [Checkpoint(p["step"], p["score"], p["interval"], _standing(p["step"], found)) for p in points]
+            yield training_curve(marks, task, metric, write)
+        rows = [
+            (
+                f"{point['step']:,}" if point["step"] else "base",
+                write.score(point["score"]),
+                write.scores(point["interval"]),
+                ", ".join([point["verdict"], *point["marks"]]),
+            )
+            for point in points
+        ]
+        lines = [f"{step}: {score} ({verdict})" for step, score, _, verdict in rows]
+        yield Table(("Step", "Score", "95% interval", "Against the best"), rows, numeric=(1, 2), log_lines=lines)
+    if any(len(found["points"]) > 1 for found in curve["tasks"].values()):
+        yield Paragraph(_FLATTERED)
+
+
+def _conclusion(found: dict[str, Any], write: Scale) -> str:
+    score = write.score(next(point["score"] for point in found["points"] if point["step"] == found["best"]))
+    if len(found["points"]) == 1:
+        return f"Only {_named(found['best'])} has a score: {score}."
+    sentence = f"The best is {_named(found['best'])}, with {score}."
+    if found["within_noise"]:
+        return f"{sentence} Within its noise: {', '.join(map(_named, found['within_noise']))}."
+    if any(point["verdict"] == "not tested" for point in found["points"]):
+        return f"{sentence} Its lead cannot be tested."
+    return f"{sentence} No other is within its noise."
+
+
+def _standing(step: int, found: dict[str, Any]) -> str:
+    return "best" if step == found["best"] else "within noise" if step in found["within_noise"] else ""
+
+
+def _named(step: int) -> str:
+    return f"step {step}" if step else "the base"

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 from torch import nn
 
-from benchmarks import baseline
+from benchmarks import baseline, block_causal
 from benchmarks.headroom import report_headroom
 from benchmarks.random_llada import MASK_ID, random_engine, random_requests
 from benchmarks.timing import answer_all, timed
@@ -102,6 +102,7 @@ if __name__ == "__main__":
         raise SystemExit(f"torch {torch.__version__} sees no GPU. For the CPU, run: python -m benchmarks.decoding")
     print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
     compare_speeds(count)
+    block_causal.on_a_gpu()
     check_memory(24, load_in_4bit=False)
     if find_spec("bitsandbytes"):
         check_memory(12, load_in_4bit=True)

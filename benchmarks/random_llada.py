@@ -1,4 +1,4 @@
-"""LLaDA-shaped models with random weights, for benchmarks that need no network."""
+"""Models of LLaDA's and SDAR's shapes with random weights, for benchmarks that need no network."""
 
 import json
 import random
@@ -15,9 +15,9 @@ from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.loading import fill_network, make_denoiser
+from dllm_runner.models.kernels import pack_linear_layers
+from dllm_runner.models.loading import build_skeleton, fill_network, make_denoiser
 from dllm_runner.models.placement import Placement
-from dllm_runner.models.transformer import build_network
 from dllm_runner.options import Options
 
 SHAPES = {
@@ -25,13 +25,32 @@ SHAPES = {
     "8B": {"d_model": 4096, "n_heads": 32, "n_layers": 32, "mlp_hidden_size": 12_288, "vocab_size": 126_464},
 }
 SHAPES["100M-wide"] = SHAPES["100M"] | {"vocab_size": SHAPES["8B"]["vocab_size"]}
+_SDAR_KEYS = (
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_hidden_layers",
+    "intermediate_size",
+    "vocab_size",
+)
+for _name, _sizes in {"100M": (768, 12, 3, 13, 2304, 8192), "8B": (4096, 32, 8, 36, 12_288, 151_936)}.items():
+    SHAPES[f"SDAR-{_name}"] = dict(zip(_SDAR_KEYS, _sizes, strict=True))
 MASK_ID = 1
 
 
 def write_config(folder: Path, shape: str) -> None:
     """A config and a tokenizer. It has no end token, so no reply stops early."""
-    config = SHAPES[shape] | {"model_type": "llada", "mask_token_id": MASK_ID, "weight_tying": False}
-    config |= {"max_sequence_length": 4096, "rms_norm_eps": 1e-5, "rope_theta": 500_000.0}
+    config = SHAPES[shape] | {
+        "model_type": "sdar" if "SDAR" in shape else "llada",
+        "mask_token_id": MASK_ID,
+        "weight_tying": False,
+    }
+    config |= {
+        "max_sequence_length": 4096,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500_000.0,
+    }
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{index}": index for index in range(config["vocab_size"])}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
@@ -39,7 +58,7 @@ def write_config(folder: Path, shape: str) -> None:
 
 def random_weights(architecture: Architecture, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator(device).manual_seed(0)
-    for name, weight in build_network(architecture).named_parameters():
+    for name, weight in build_skeleton(architecture).named_parameters():
         values = torch.randn(weight.shape, generator=generator, device=device, dtype=torch.bfloat16).mul_(0.02)
         if name == f"{architecture.names.head}.weight":
             values[MASK_ID] = 0  # The published loops would commit a mask, and then try that position for ever.
@@ -47,7 +66,11 @@ def random_weights(architecture: Architecture, device: torch.device) -> Iterator
 
 
 def random_engine(
-    size: str, device: torch.device, dtype: torch.dtype = torch.bfloat16, load_in_4bit: bool = False
+    size: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+    load_in_4bit: bool = False,
+    packed: bool = False,
 ) -> tuple[Engine, Architecture]:
     """The weights are made on the device, and never touch the disk."""
     with tempfile.TemporaryDirectory() as folder:
@@ -56,6 +79,8 @@ def random_engine(
     shape = checkpoint.architecture
     assert shape
     network = fill_network(shape, random_weights(shape, device), Placement((device,), dtype, load_in_4bit))
+    if packed:  # As a loaded model's are.
+        pack_linear_layers(network)
     return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
 
 

@@ -44,7 +44,7 @@ def cpu_seconds(work: Callable[[], Result]) -> tuple[float, Result]:
 
 def main(blocks: int, cached_requests: int) -> None:
     torch.set_num_threads(1)
-    engine, shape = random_engine("100M-wide", torch.device("cpu"), torch.float32)
+    engine, shape = random_engine("100M-wide", torch.device("cpu"), torch.float32, packed=True)
     canvas = blocks * _BLOCK
     rest = (MASK_ID,) * (_CANVAS - canvas)  # The blocks that are not decoded are fed all the same.
 

@@ -120,6 +120,10 @@ class Options:
     system_instruction: str | None = _prompts(
         "text", "A system message before each prompt.", Trait.PER_TASK | Trait.SWEEP, unset="none"
     )
+    enable_thinking: bool | None = _prompts(
+        "switch", "Let the model think before it answers, where its chat template has that switch.",
+        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off for MDLM and BD3LM, else the template's own",
+    )
     chat_template: str | None = _prompts(
         "text", "A Jinja file to use as the chat template.",
         Trait.RECIPE | Trait.PATH | Trait.MODEL | Trait.FIXED_ON_LOADING, unset="the model's own",
@@ -135,7 +139,11 @@ class Options:
     )
     block_length: int | None = _decoding(
         "integer", "The reply is filled in blocks of this many tokens, from left to right.",
-        Trait.COMMON, unset="32; for plain Dream, one block", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON, unset="32; 4 for SDAR; one block for plain Dream and MDLM", minimum=1, maximum=MAX_CANVAS,
+    )
+    sub_block_length: int | None = _decoding(
+        "integer", "For Fast-dLLM v2: each block is filled in parts of this many tokens, from left to right.",
+        unset="8", minimum=1, maximum=MAX_CANVAS,
     )
     until: tuple[str, ...] | None = _decoding(
         "strings", r'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"].',
@@ -194,6 +202,10 @@ class Options:
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128", minimum=1, maximum=MAX_DRAWS,
         title="Monte Carlo draws",
     )
+    first_token_score: bool | None = _scoring(
+        "switch", "Approximate: score a choice by its first token alone, with the rest in view, as Fast-dLLM v2 does.",
+        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.APPROXIMATE, unset="off",
+    )
     primary_metric: str | None = _scoring(
         "text", "The headline metric, such as acc_norm.", Trait.PER_TASK | Trait.RESCORING, unset="the task's first"
     )
@@ -227,7 +239,7 @@ class Options:
         aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
     )
     model_parallel: bool = _hardware(
-        "switch", "Spread one LLaDA or Dream model over the devices, instead of a replica on each.",
+        "switch", "Spread one model over the devices, instead of a replica on each. Not for BERT-style ones.",
         Trait.WEIGHTS | Trait.NEUTRAL, default=False,
     )
     load_in_4bit: bool | None = _hardware(

@@ -14,6 +14,11 @@ def model(family):
     return str(TINY / f"tiny-{family}")
 
 
+def told(family):
+    """The option that a checkpoint needs, where its name does not say how it was trained."""
+    return {"model_type": "mdlm"} if family.startswith("a2d") else {}
+
+
 def adaptor(family):
     return str(TINY / f"tiny-{family}-lora")
 
@@ -58,7 +63,7 @@ def load(model_folder, adaptor_folder=None, dtype="float32", device="cpu", **opt
 def engine(family, with_adaptor=False, batch_size=None, **placement):
     from dllm_runner.engine.engine import Engine
 
-    checkpoint, denoiser = load(model(family), adaptor(family) if with_adaptor else None, **placement)
+    checkpoint, denoiser = load(model(family), adaptor(family) if with_adaptor else None, **told(family), **placement)
     return Engine.for_checkpoint(denoiser, checkpoint, batch_size)
 
 
@@ -70,14 +75,14 @@ def answers(runner, requests, together=False):
     return [finished[key] for key in keyed]
 
 
-def logits(denoiser, ids):
+def logits(denoiser, ids, grid=None):
     """[positions, vocabulary] for one sequence."""
     import torch
 
     from dllm_runner.models.denoiser import Feed
 
     with torch.inference_mode():
-        return denoiser.logits(denoiser.encode([Feed(tuple(ids), list(range(len(ids))))])).float().cpu()
+        return denoiser.logits(denoiser.encode([Feed(tuple(ids), list(range(len(ids))), grid=grid)])).float().cpu()
 
 
 def generation(case, **changes):
@@ -85,7 +90,7 @@ def generation(case, **changes):
     from dllm_runner.diffusion.sampling import Sampling
     from dllm_runner.engine.requests import Generation
 
-    settings = {"block_length": case["settings"]["max_new_tokens"]} | case["settings"] | changes
+    settings = dict.fromkeys(("block_length", "steps"), case["settings"]["max_new_tokens"]) | case["settings"] | changes
     return Generation(prompt=tuple(case["prompt_ids"]), suffix=tuple(case["suffix_ids"]), sampling=Sampling(**settings))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -73,7 +74,11 @@ class Canvas:
         self.latest_logits: dict[
             int, tuple[Tensor, int]
         ] = {}  # By position: an answer of the latest pass, and its row.
-        self._tokens = [self.mask_id] * options.max_new_tokens
+        self.grid = conventions.grid(len(prompt), options.block_length)
+        self.longest = options.max_new_tokens
+        if self.grid and conventions.block_causal == "sequence":  # The last block is decoded whole, and cut afterwards.
+            self.longest = self.grid.stop_of(len(prompt) + self.longest - 1) - len(prompt)
+        self._tokens = [self.mask_id] * self.longest
         self._is_settled, self._settled = is_settled, 0
         self._remasking = "low_confidence" if options.adaptive else options.remasking
         eos_ids = conventions.eos_ids if options.logits_eos_inf else ()
@@ -99,12 +104,14 @@ class Canvas:
 
     @property
     def unbroken(self) -> int:
-        """The length of the run of committed tokens at the start."""
-        return self._tokens.index(self.mask_id) if len(self.commits) < len(self) else len(self)
+        """The length of the run of committed tokens at the start, as far as a reply may go."""
+        length = self._tokens.index(self.mask_id) if len(self.commits) < len(self) else len(self)
+        return min(length, self.options.max_new_tokens)
 
     def blocks(self) -> list[range]:
         size = self.options.block_length
-        return [range(start, min(start + size, len(self))) for start in range(0, len(self), size)]
+        first = self.grid.stop_of(len(self.prompt)) - len(self.prompt) - size if self.grid else 0
+        return [range(max(start, 0), min(start + size, len(self))) for start in range(first, len(self), size)]
 
     def masks(self, among: Iterable[int] | None = None) -> list[int]:
         return [position for position in (range(len(self)) if among is None else among) if position not in self.commits]
@@ -116,14 +123,16 @@ class Canvas:
         shown = self.tokens if tokens is None else tuple(map(self._checked_token, tokens))
         return Ask(self._checked_positions(positions, shown), shown, block, self.logits_readout)
 
-    def ask_proposals(self, positions: Iterable[int], block: range | None = None) -> Ask:
+    def ask_proposals(self, positions: Iterable[int], block: range | None = None, *, greedy: bool = False) -> Ask:
         """Its answer is what `propose` makes of their logits. It is faster, since all requests are read at once."""
         positions = self._checked_positions(positions, self._tokens)
+        if greedy:
+            return Ask(positions, self.tokens, block, replace(self._propose, temperature=0))
         return Ask(positions, self.tokens, block, self._propose, self._uniforms(len(positions)))
 
-    def propose(self, logits: Tensor, uniforms: np.ndarray | None = None) -> Reading:
+    def propose(self, logits: Tensor, ask: Ask | None = None) -> Reading:
         """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
-        uniforms = self._uniforms(len(logits)) if uniforms is None else uniforms
+        uniforms = ask.uniforms if ask else self._uniforms(len(logits))
         operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device)
         return Reading(*(column.tolist() for column in readout.propose(logits.clone(), self._propose, operands)))
 
@@ -153,15 +162,15 @@ class Canvas:
     def fix(self, position: int, token: int) -> None:
         """Commits a token that is given and not predicted. Guidance masks it along with the prompt."""
         self.commit(position, token)
-        self.commits[position] = Commit(max(self.step, 0), None, fixed=True)
+        self.commits[position] = Commit(-1, None, fixed=True)
 
     def insert_masks(self, position: int, count: int) -> None:
         """Grows the canvas, which `truncate` has made shorter than `max_new_tokens`."""
         self._check_unsettled(position)
-        if not (position <= len(self) and 0 <= count <= self.options.max_new_tokens - len(self)):
+        if not (position <= len(self) and 0 <= count <= self.longest - len(self)):
             raise UserError(
                 f"It cannot insert {count} masks at position {position} of a canvas of {len(self)}, which can grow to "
-                f"{self.options.max_new_tokens}. Start with a shorter one by `truncate`, or raise --max-new-tokens."
+                f"{self.longest}. Start with a shorter one by `truncate`, or raise --max-new-tokens."
             )
         self._tokens[position:position] = [self.mask_id] * count
         self.commits = {at + count * (at >= position): commit for at, commit in self.commits.items()}
@@ -181,7 +190,7 @@ class Canvas:
         length = self.unbroken if stop is None else min(stop, self.unbroken)
         if length > self._settled:
             self._settled = length
-            self.is_over |= self._is_settled(self._tokens[:length])
+            self.is_over |= length == self.options.max_new_tokens or self._is_settled(self._tokens[:length])
 
     def finish(self) -> None:
         """Ends the request. The reply is what stands before the first mask."""
@@ -204,15 +213,10 @@ class Canvas:
 
     def _checked_positions(self, positions: Iterable[int], tokens: Sequence[int]) -> list[int]:
         positions = list(map(int, positions))
-        if (
-            not positions
-            or min(positions) < 0
-            or max(positions) >= len(tokens)
-            or len(tokens) > self.options.max_new_tokens
-        ):
+        if not positions or min(positions) < 0 or max(positions) >= len(tokens) or len(tokens) > self.longest:
             raise UserError(
                 f"It names the positions {positions} in a canvas of {len(tokens)}. Name at least one, inside a canvas "
-                f"of at most {self.options.max_new_tokens}."
+                f"of at most {self.longest}."
             )
         return positions
 

@@ -19,7 +19,7 @@ class Decoding:
         self._cached_block: range | None = None
 
     def progress(self, answered: float) -> float:
-        return len(self.canvas.commits) / self.canvas.options.max_new_tokens
+        return len(self.canvas.commits) / self.canvas.longest
 
     def steps(self) -> Steps:
         canvas, options = self.canvas, self.canvas.options
@@ -58,12 +58,25 @@ class Decoding:
         for (shown, block), alike in groupby(asks, lambda ask: (ask.tokens, ask.block)):  # These share a pass.
             tokens = (*canvas.prompt, *shown, *canvas.suffix)
             wanted = [(ask, [canvas.conventions.row_of(offset + at) for at in ask.positions]) for ask in alike]
-            window = self._window(tokens, block, [row for _, rows in wanted for row in rows])
+            every_row = [row for _, rows in wanted for row in rows]
+            tokens = tokens[: canvas.grid.stop_of(max(every_row))] if canvas.grid else tokens  # The rest is invisible.
+            window = self._window(tokens, block, every_row)
             for ask, rows in wanted:
                 readout, operands = (
                     (canvas.logits_readout, None) if canvas.keeps_runners_up else (ask.readout, ask.uniforms)
                 )
-                queries.append(Query(tokens, rows, readout, operands, offset, window, fixed))
+                queries.append(
+                    Query(
+                        tokens,
+                        rows,
+                        readout,
+                        operands,
+                        offset,
+                        window,
+                        tuple(at for at in fixed if at < len(tokens)),
+                        canvas.grid,
+                    )
+                )
         return queries
 
     def _window(self, tokens: Tokens, block: range | None, rows: list[int]) -> range | None:
@@ -72,7 +85,14 @@ class Decoding:
         if cache == "none":
             return None
         before, block_before, self._cached, self._cached_block = self._cached, self._cached_block, tokens, block
-        if block is None or block != block_before or len(tokens) != len(before):
+        if block is None or len(tokens) != len(before):
+            return range(len(tokens))
+        if grid := self.canvas.grid:  # Fast-dLLM v2 feeds a sub-block alone when all that it needs lies within.
+            part = range(offset + block.start, offset + block.stop)
+            is_frozen = tokens[: part.start] == before[: part.start] and tokens[part.stop :] == before[part.stop :]
+            is_inside = grid.start_of(len(tokens) - 1) <= part.start and part.stop <= len(tokens)
+            return part if is_frozen and is_inside and all(row in part for row in rows) else range(len(tokens))
+        if block != block_before:
             return range(len(tokens))
         stop = min(offset + block.stop, len(tokens)) if cache == "dual" else len(tokens)
         start, stop = min(offset + block.start, *rows), max(stop - 1, *rows) + 1
@@ -86,4 +106,4 @@ class Decoding:
             return reading
         if ask.tokens == self.canvas.tokens:
             self.canvas.latest_logits |= {position: (reading, row) for row, position in enumerate(ask.positions)}
-        return self.canvas.propose(reading, ask.uniforms) if isinstance(ask.readout, Propose) else reading
+        return self.canvas.propose(reading, ask) if isinstance(ask.readout, Propose) else reading

@@ -1,12 +1,12 @@
 """The one likelihood estimator."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dllm_runner.diffusion.masks import Mask, is_exact, plan_masks
-from dllm_runner.diffusion.queries import Conventions, Lookup, Query, Reading, Steps, Tokens
+from dllm_runner.diffusion.queries import BlockGrid, Conventions, Lookup, Query, Reading, Steps, Tokens
 
 
 class Span(NamedTuple):
@@ -15,6 +15,27 @@ class Span(NamedTuple):
     prompt: Tokens
     answer: Tokens
     suffix: Tokens
+
+
+class _Part(NamedTuple):
+    span: Span
+    prompt_length: int  # Without the answer's earlier blocks, which guidance leaves in view.
+    grid: BlockGrid | None = None
+
+
+def _parts(span: Span, conventions: Conventions, block_length: int | None) -> Iterator[_Part]:
+    """Under block-causal attention, the bound is the sum of each block's, given the clean blocks before it.
+
+    See Arriola et al. (2025), arXiv:2503.09573. Masks that are never scored fill up the last block, as in decoding.
+    """
+    start, known = len(span.prompt), (*span.prompt, *span.answer)
+    if not (grid := conventions.grid(start, block_length)):
+        yield _Part(span, start)
+    while grid and start < len(known):
+        stop = grid.stop_of(start)
+        rest = (*span.suffix, *[conventions.mask_id] * grid.length)[: max(stop - len(known), 0)]
+        yield _Part(Span(known[:start], known[start:stop], rest), len(span.prompt), grid)
+        start = stop
 
 
 class Estimator:
@@ -33,50 +54,53 @@ class Estimator:
         cfg_scale: float,
         check_greedy: bool,
         seed: int,
+        block_length: int | None = None,
     ) -> None:
         self.loglikelihood = 0.0
         self.is_greedy = True if check_greedy else None
-        self.exact = all(is_exact(len(span.answer), mc_num) for span in spans)
+        self._parts = [part for span in spans if span.answer for part in _parts(span, conventions, block_length)]
+        self.exact = all(is_exact(len(part.span.answer), mc_num) for part in self._parts)
         self._spans_done, self._estimating = 0, True
-        self._spans = [span for span in spans if span.answer]
         self._conventions, self._mc_num, self._seed = conventions, mc_num, seed
         banned_ids = (conventions.mask_id, *conventions.ids_without_token) if check_greedy else ()
         self._readout = Lookup(cfg_scale=cfg_scale, banned_ids=banned_ids, greedy=check_greedy)
 
     def progress(self, answered: float) -> float:
-        return (self._spans_done + (answered if self._estimating else 0)) / max(len(self._spans), 1)
+        return (self._spans_done + (answered if self._estimating else 0)) / max(len(self._parts), 1)
 
     def steps(self) -> Steps:
         rng = np.random.default_rng(self._seed)
-        for span in self._spans:
+        for part in self._parts:
+            span = part.span
             plan = plan_masks(len(span.answer), self._mc_num, rng)
             rows = {mask: sorted(weights) for mask, weights in plan.items()}
             if self.is_greedy:  # Asked for with the others, the first greedy step shares their pass.
                 rows[frozenset(range(len(span.answer)))] = list(range(len(span.answer)))
             self._estimating = True
-            readings = yield [self._query(span, mask, positions) for mask, positions in rows.items()]
+            readings = yield [self._query(part, mask, positions) for mask, positions in rows.items()]
             self._spans_done, self._estimating = self._spans_done + 1, False
             by_mask = dict(zip(rows, readings, strict=True))
             for mask, weights in plan.items():
                 scores = dict(zip(rows[mask], by_mask[mask].scores, strict=True))
                 self.loglikelihood += sum(weight * scores[position] for position, weight in weights.items())
             if self.is_greedy:
-                yield from self._check_greedy(span, by_mask)
+                yield from self._check_greedy(part, by_mask)
 
-    def _check_greedy(self, span: Span, known: dict[Mask, Reading]) -> Steps:
+    def _check_greedy(self, part: _Part, known: dict[Mask, Reading]) -> Steps:
         """Commit the most confident token at each pass, until one is wrong."""
+        span = part.span
         masked = list(range(len(span.answer)))
         while masked:
             reading = known.get(frozenset(masked))
             if reading is None or len(reading.tokens) < len(masked):
-                (reading,) = yield [self._query(span, masked, masked)]
+                (reading,) = yield [self._query(part, masked, masked)]
             best = max(range(len(masked)), key=reading.probabilities.__getitem__)
             if reading.tokens[best] != span.answer[masked.pop(best)]:
                 self.is_greedy = False
                 return
 
-    def _query(self, span: Span, mask: Iterable[int], positions: list[int]) -> Query:
-        answer = list(span.answer)
+    def _query(self, part: _Part, mask: Iterable[int], positions: list[int]) -> Query:
+        span, answer = part.span, list(part.span.answer)
         for position in mask:
             answer[position] = self._conventions.mask_id
         return Query(
@@ -84,5 +108,6 @@ class Estimator:
             rows=[self._conventions.row_of(len(span.prompt) + position) for position in positions],
             readout=self._readout,
             operands=np.array([span.answer[position] for position in positions], dtype=np.int64),
-            prompt_length=len(span.prompt),
+            prompt_length=part.prompt_length,
+            grid=part.grid,
         )

@@ -10,12 +10,28 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dllm_runner.families.family import Grid, Schedule
+
 Tokens = tuple[int, ...]
+
+
+class BlockGrid(NamedTuple):
+    """The blocks of block-causal attention. Their bounds lie at `phase`, and at every `length` from there."""
+
+    length: int
+    phase: int
+
+    def stop_of(self, position: Any) -> Any:
+        """Where the block that holds a position ends. It takes an array too."""
+        return position + self.length - (position - self.phase) % self.length
+
+    def start_of(self, position: int) -> int:
+        return max(self.stop_of(position) - self.length, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """What the maths needs to know about a model."""
+    """What the maths needs to know about a model. `Family` explains its habits."""
 
     mask_id: int
     vocabulary: int
@@ -23,12 +39,19 @@ class Conventions:
     eos_ids: Tokens = ()
     end_ids: Tokens = ()  # End of text and end of turn.
     shift: int = 0  # Output i predicts position i + shift.
-    timed_steps: bool = False  # Steps follow a time grid, instead of filling equal shares.
+    block_causal: Grid | None = None
+    schedule: Schedule = "even"
     confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
 
     def row_of(self, position: int) -> int:
         """The output row that predicts a position."""
         return max(position - self.shift, 0)
+
+    def grid(self, prompt_length: int, block_length: int | None) -> BlockGrid | None:
+        if not self.block_causal:
+            return None
+        assert block_length
+        return BlockGrid(block_length, prompt_length % block_length if self.block_causal == "reply" else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +97,7 @@ class Query:
     prompt_length: int  # Guidance masks this many tokens in a second sequence.
     window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
     fixed: tuple[int, ...] = ()  # Further positions that guidance masks.
+    grid: BlockGrid | None = None  # With one, `tokens` end with the last block that is asked about.
 
 
 class Reading(NamedTuple):

@@ -4,39 +4,60 @@ from itertools import count
 
 from dllm_runner.diffusion import schedule
 from dllm_runner.diffusion.canvas import Canvas, Passes
-from dllm_runner.diffusion.queries import Reading
-from dllm_runner.diffusion.sampling import Sampling
 
 
 def plain(canvas: Canvas) -> Passes:
-    options = canvas.options
+    fill = _fill_sub_blocks if canvas.conventions.schedule == "sub_blocks" else _fill
     for block in canvas.blocks():
-        for step in count():
-            if not (masks := canvas.masks(block)):
-                break
-            quota: int | None
-            if step == 0 and options.cache != "none" and canvas.conventions.shift:
-                # The row that predicts this position lies before the block, where cached passes do not reach.
-                masks, quota = masks[:1], 1
-            elif (quota := _scheduled_quota(canvas, block, len(masks), step)) == 0:
-                continue
-            proposals = yield canvas.ask_proposals(masks, block)
-            canvas.commit_best(masks, proposals, quota or _adaptive_quota(options, proposals))
-            canvas.settle()
+        yield from fill(canvas, block)
 
 
-def _scheduled_quota(canvas: Canvas, block: range, masks: int, step: int) -> int | None:
+def _fill(canvas: Canvas, block: range) -> Passes:
+    for step in count():
+        if not (masks := canvas.masks(block)):
+            break
+        if step == 0 and canvas.options.cache != "none" and canvas.conventions.shift:
+            # The row that predicts this position lies before the block, where cached passes do not reach.
+            masks, least = masks[:1], 1
+        elif not (least := _scheduled_quota(canvas, block, len(masks), step)):
+            continue
+        yield from _step(canvas, masks, block, least)
+
+
+def _fill_sub_blocks(canvas: Canvas, block: range) -> Passes:
+    """Fast-dLLM v2: the block before gives the first token, and then the sub-blocks are filled in turn."""
     options = canvas.options
-    if options.adaptive:
-        return None
-    if canvas.conventions.timed_steps:
-        rng = canvas.rng if options.remasking == "random" else None
-        return schedule.timed_quota(masks, options.steps_per_block, step, rng)
-    return schedule.even_quota(len(block), options.steps_per_block, step)
+    start, size = block.stop - options.block_length, options.sub_block_length or options.block_length
+    if start >= 0:  # Else the block starts within the prompt.
+        canvas.commit_best([start], (yield canvas.ask_proposals([start], greedy=True)), 1)
+        canvas.settle()
+    for first in range(start, block.stop, size):
+        part = range(first, min(first + size, block.stop))
+        while masks := canvas.masks(range(max(first, 0), part.stop)):
+            yield from _step(canvas, masks, part, 1)
 
 
-def _adaptive_quota(options: Sampling, proposals: Reading) -> int:
+def _step(canvas: Canvas, masks: list[int], block: range, least: int) -> Passes:
+    proposals = yield canvas.ask_proposals(masks, block)
+    options, probabilities = canvas.options, proposals.probabilities
     if options.factor is not None:
-        return schedule.factor_quota(proposals.probabilities, options.factor)
-    assert options.threshold is not None
-    return schedule.threshold_quota(proposals.probabilities, options.threshold)
+        least = schedule.factor_quota(probabilities, options.factor)
+    elif options.threshold is not None and canvas.conventions.schedule in ("at_least_even", "sub_blocks"):
+        least = schedule.confident_quota(probabilities, options.threshold, least)
+    elif options.threshold is not None:
+        least = schedule.threshold_quota(probabilities, options.threshold)
+    canvas.commit_best(masks, proposals, least)
+    canvas.settle()
+
+
+def _scheduled_quota(canvas: Canvas, block: range, masks: int, step: int) -> int:
+    options, rule, steps = canvas.options, canvas.conventions.schedule, canvas.options.steps_per_block
+    if rule == "at_least_even":  # That of a whole block, also where the prompt takes up part of it.
+        return max(schedule.even_quota(options.block_length, steps, step), 1)
+    if options.adaptive:
+        return 1
+    if rule == "timed":
+        return schedule.timed_quota(masks, steps, step, canvas.rng if options.remasking == "random" else None)
+    if rule == "rounded":
+        return schedule.rounded_quota(masks, steps, step)
+    return schedule.even_quota(len(block), steps, step)

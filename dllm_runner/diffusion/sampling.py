@@ -24,6 +24,7 @@ class Sampling:
     threshold: float | None = None
     factor: float | None = None
     cache: str = "none"
+    sub_block_length: int | None = None
     sampler: str | None = None  # Its name, without the folder.
     sampler_args: dict[str, Any] | None = None
     sampler_digest: str | None = None  # Of a user's source.

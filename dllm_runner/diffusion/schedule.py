@@ -13,6 +13,11 @@ def even_quota(length: int, steps: int, step: int) -> int:
     return length // steps + (step < length % steps)
 
 
+def rounded_quota(masks: int, steps: int, step: int) -> int:
+    """dllm: the masks left over the steps left. A half goes to the even number."""
+    return round(masks / (steps - step))
+
+
 def timed_quota(masks: int, steps: int, step: int, rng: np.random.Generator | None = None) -> int:
     """Dream: a step from time t to s fills the part 1 - s/t of the masks left, and the last step fills the rest.
 
@@ -34,6 +39,11 @@ def _parts(steps: int) -> np.ndarray:
 def threshold_quota(probabilities: list[float], threshold: float) -> int:
     """Fast-dLLM: the likeliest token, and every other that reaches the threshold."""
     return max(1, sum(probability >= threshold for probability in probabilities))
+
+
+def confident_quota(probabilities: list[float], threshold: float, least: int) -> int:
+    """SDAR and Fast-dLLM v2: every token strictly above the threshold, or else the step's least."""
+    return max(least, sum(probability > threshold for probability in probabilities))
 
 
 def factor_quota(probabilities: list[float], factor: float) -> int:

@@ -40,7 +40,12 @@ def count_replicas(placements: list[Placement]) -> int:
 
 
 def identity(checkpoint: Checkpoint) -> list[str | None]:
-    return [checkpoint.digest, checkpoint.adaptor.digest if checkpoint.adaptor else None, checkpoint.tokenizer.digest]
+    return [
+        checkpoint.digest,
+        checkpoint.adaptor.digest if checkpoint.adaptor else None,
+        checkpoint.tokenizer.digest,
+        *filter(None, [checkpoint.reading]),
+    ]
 
 
 def serve_spawned(index: int, address: tuple[str, int, str], sampler: bytes) -> None:

@@ -1,11 +1,13 @@
 """Continuous batching: admit what fits, run a pass, hand out the readings, and give back what finished."""
 
 import gc
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -13,9 +15,10 @@ import torch
 
 from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Reading, Tokens
-from dllm_runner.engine.forward import run_pass
+from dllm_runner.engine.forward import run_pass, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
+from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.scheduler import Input, Scheduler
 from dllm_runner.errors import Stopped, UserError
@@ -25,6 +28,8 @@ from dllm_runner.models.denoiser import Denoiser
 # Likelihood inputs wait a few passes deep, which gives the scheduler a choice of lengths. A generation request wants
 # every pass, so more of those in flight would only delay each.
 _LIKELIHOOD_DEPTH = 6
+# A block-causal pass feeds a few tokens of each reply. More replies at once are no faster, and each ends later.
+_MOST_BLOCK_CAUSAL_REPLIES = {"cpu": 64, "cuda": 256}
 
 # By key, requests that are likely to share inputs, such as one question's choices. An empty one means "none just now".
 Group = Mapping[str, Request]
@@ -82,6 +87,9 @@ class _Loop:
         self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
         self._scheduler, self._pool = Scheduler(budget), CachePool(denoiser, budget)
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
+        conventions = jobs.conventions
+        self._prefixes = PrefixCache(denoiser, conventions.mask_id) if conventions.block_causal else None
+        self._most_in_flight = math.inf  # As many as that cache has been found to hold.
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
@@ -110,6 +118,8 @@ class _Loop:
 
     def _admit(self) -> None:
         while self._admitting or self._scheduler.passes_waiting < self._depth:
+            if len(self._in_flight) >= self._most_in_flight:
+                return
             if not self._admitting:
                 if not (group := next(self._groups, None)):
                     self._exhausted = group is None
@@ -121,7 +131,10 @@ class _Loop:
             if isinstance(request, Generation):
                 if self._scheduler.passes_waiting >= 1:
                     return
-                if request.cache_length and not (slot := self._pool.take(request.cache_length)):
+                if self._prefixes:
+                    if len(self._in_flight) >= _MOST_BLOCK_CAUSAL_REPLIES[self._denoiser.device.type]:
+                        return
+                elif request.cache_length and not (slot := self._pool.take(request.cache_length)):
                     return
             self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
             self._admitting.popleft()
@@ -134,8 +147,25 @@ class _Loop:
             return
         self._in_flight.pop(job.key, None)
         self._finished[job.key] = job.answer()
+        self._most_in_flight += 1
+        self._release(job)
         if job.slot:
             self._pool.release(job.slot)
+
+    def _release(self, job: Job) -> None:
+        if self._prefixes:
+            for twin in (0, 1):
+                self._prefixes.release((job, twin))
+
+    def _encode(self, batch: list[Input], wishes: list[Wish]) -> torch.Tensor:
+        if not self._prefixes:
+            feeds = list(whole_attention_feeds(batch, wishes))
+            return self._denoiser.encode(feeds, self._pool.cache if batch[0].slot else None)
+        with self._prefixes.feeding(wishes, alone=len(self._in_flight) == 1) as feeds:
+            lengths = (len(feed.tokens) for feed in feeds)
+            for entry in batch:
+                entry.fed = sum(next(lengths) for _ in range(entry.sequences))
+            return self._denoiser.encode(feeds, self._prefixes.cache)
 
     def _run_next_pass(self) -> list[tuple[Job, int, Reading | torch.Tensor]]:
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
@@ -143,7 +173,11 @@ class _Loop:
             batch = self._scheduler.next_pass()
             started = time.perf_counter()
             try:
-                readings = run_pass(self._denoiser, batch, self._pool.cache, mask_id, budget.logit_rows)
+                readings = run_pass(self._denoiser, batch, partial(self._encode, batch), mask_id, budget.logit_rows)
+            except CacheFull:
+                self._most_in_flight = len(self._in_flight) * 7 // 8
+                self._restart(list(self._in_flight.values())[self._most_in_flight :])  # The youngest have done least.
+                return []
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -163,25 +197,26 @@ class _Loop:
             gc.collect()
             torch.cuda.empty_cache()
             if is_smallest:
-                self._restart_cached()
+                self._restart([job for job in self._in_flight.values() if job.slot])  # Their caches are gone.
+                budget.restore()
                 return []
             budget.shrink(sum(entry.tokens for entry in batch), alone=len(batch) == 1)
 
-    def _restart_cached(self) -> None:
-        """Their caches are gone. Each has its own seed, so it comes to the same reply again."""
-        self._scheduler.remove_cached()
-        self._admitting.extendleft((job.key, job.request) for job in reversed(self._in_flight.values()) if job.slot)
-        self._in_flight = {key: job for key, job in self._in_flight.items() if not job.slot}
-        self._budget.restore()
+    def _restart(self, jobs: list[Job]) -> None:
+        """They wait for room again. Each has its own seed, so it comes to the same answer."""
+        self._scheduler.forget(set(jobs))
+        self._admitting.extendleft((job.key, job.request) for job in reversed(jobs))
+        for job in jobs:
+            self._release(self._in_flight.pop(job.key))
 
 
 def _charge(batch: list[Input], seconds: float) -> None:
     """The first request to want an input pays for it."""
-    tokens = sum(entry.tokens for entry in batch)
+    tokens = sum(entry.fed for entry in batch)
     for entry in batch:
         payer, *others = dict.fromkeys(job for job, _ in entry.waiting)
         payer.cost.forward_passes += entry.sequences
-        payer.cost.tokens_fed += entry.tokens
-        payer.cost.seconds += seconds * entry.tokens / tokens
+        payer.cost.tokens_fed += entry.fed
+        payer.cost.seconds += seconds * entry.fed / tokens
         for job in others:
             job.cost.shared_passes += entry.sequences

@@ -1,7 +1,7 @@
 """One pass: inputs through the body, wanted rows through the head, and a single transfer of readings back."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from torch import Tensor
 from dllm_runner.diffusion import readout
 from dllm_runner.diffusion.queries import Logits, Lookup, Propose, Query, Reading, Readout, Tokens
 from dllm_runner.engine.jobs import Job
+from dllm_runner.engine.prefixes import Wish
 from dllm_runner.engine.scheduler import Input
 from dllm_runner.errors import UserError
-from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+from dllm_runner.models.denoiser import Denoiser, Feed, upload
 from dllm_runner.models.placement import dtype_name
 
 
@@ -29,22 +30,24 @@ class _Wanted(NamedTuple):
 
 @torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
 def run_pass(
-    denoiser: Denoiser, batch: list[Input], cache: Cache | None, mask_id: int, logit_rows: int
+    denoiser: Denoiser, batch: list[Input], encode: Callable[[list[Wish]], Tensor], mask_id: int, logit_rows: int
 ) -> list[tuple[Job, int, Reading | Tensor]]:
     """A reading for every query that waits on the batch. Changes no job, so it can be tried again."""
-    feeds: list[Feed] = []
+    wishes: list[Wish] = []
     by_readout: dict[Readout, list[_Wanted]] = defaultdict(list)
     first_state = 0
     for entry in batch:
         rows = sorted({row for job, index in entry.waiting for row in job.queries[index].rows})
-        feeds += _feeds(entry, rows, mask_id)
+        for twin in range(entry.sequences):
+            tokens = _unconditional(entry.query, mask_id) if twin else entry.query.tokens
+            wishes.append(Wish([(job, twin) for job, _ in entry.waiting], entry.query, tokens, rows))
         firsts = first_state + len(rows) * np.arange(entry.sequences)[:, None]
         first_state += len(rows) * entry.sequences
         for job, index in entry.waiting:
             query = job.queries[index]
             by_readout[query.readout].append(_Wanted(job, index, firsts + np.searchsorted(rows, query.rows)))
 
-    hidden = denoiser.encode(feeds, cache if batch[0].slot else None)
+    hidden = encode(wishes)
     readings: list[tuple[Job, int, Reading | Tensor]] = []
     read: list[_Wanted] = []
     chunks: list[Tensor] = []
@@ -76,17 +79,16 @@ def run_pass(
     return readings
 
 
-def _feeds(entry: Input, rows: list[int], mask_id: int) -> Iterator[Feed]:
-    query = entry.query
-    window = query.window or range(len(query.tokens))
-    for twin in range(entry.sequences):
-        tokens = _unconditional(query, mask_id) if twin else query.tokens
-        slot = entry.slot and entry.slot[twin * len(tokens) : (twin + 1) * len(tokens)]
+def whole_attention_feeds(batch: list[Input], wishes: list[Wish]) -> Iterator[Feed]:
+    twins = ((entry.slot, twin) for entry in batch for twin in range(entry.sequences))
+    for (slot, twin), (_, query, tokens, rows) in zip(twins, wishes, strict=True):
+        window = query.window or range(len(tokens))
+        slot = slot and slot[twin * len(tokens) : (twin + 1) * len(tokens)]
         yield Feed(tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot)
 
 
 def _unconditional(query: Query, mask_id: int) -> Tokens:
-    tokens = [mask_id] * query.prompt_length + list(query.tokens[query.prompt_length :])
+    tokens = [mask_id] * len(query.tokens[: query.prompt_length]) + list(query.tokens[query.prompt_length :])
     for position in query.fixed:
         tokens[position] = mask_id
     return tuple(tokens)

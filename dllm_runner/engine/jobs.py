@@ -26,6 +26,7 @@ class Job:
     ) -> None:
         self.key, self.request, self.slot, self.cost = key, request, slot, Cost()
         self._stepper, self._answer, self._steps = stepper, answer, stepper.steps()
+        self.last_length = 0  # Of its latest block-causal query.
         self.watched: Canvas | None = None
         self._readings: dict[int, Reading | torch.Tensor] = {}
         self.queries: list[Query] = next(self._steps, [])  # Empty once the request is done.
@@ -69,6 +70,7 @@ class JobFactory:
             cfg_scale=request.cfg_scale,
             check_greedy=request.check_greedy,
             seed=request.seed,
+            block_length=request.block_length,
         )
         return Job(key, request, estimator, partial(self._likelihood, estimator), slot)
 
@@ -96,7 +98,9 @@ class JobFactory:
     def _reply(self, canvas: Canvas, reader: ReplyReader, cost: Cost) -> Answer:
         text, finish_reason = reader.read(list(canvas.tokens[: canvas.unbroken]))
         cost.reply_tokens = len(self._tokenizer.encode(text))
-        if finish_reason == "length" and canvas.masks():  # Its sampler ended it.
+        if (
+            finish_reason == "length" and canvas.masks() and canvas.unbroken < canvas.options.max_new_tokens
+        ):  # Its sampler ended it.
             finish_reason = "stop"
         return Answer(finish_reason, cost, text=text, trace=self._trace(canvas))
 
@@ -104,9 +108,12 @@ class JobFactory:
         def piece_of(token: int) -> str:
             return self._tokenizer.pieces([token])[0]
 
-        trace, tokens, positions = Trace.masked(len(canvas)), canvas.tokens, sorted(canvas.commits)
+        tokens, positions, length = canvas.tokens, sorted(canvas.commits), len(canvas)
+        if canvas.grid and positions:  # Later blocks were never there for the model, and may be many.
+            length = min(canvas.grid.stop_of(len(canvas.prompt) + positions[-1]) - len(canvas.prompt), length)
+        trace = Trace.masked(length)
         pieces = self._tokenizer.pieces([tokens[position] for position in positions])
-        runners_up: list[list[list[Any]] | None] = [None] * len(canvas)
+        runners_up: list[list[list[Any]] | None] = [None] * length
         for position, piece in zip(positions, pieces, strict=True):
             step, confidence, others, _ = canvas.commits[position]
             trace.tokens[position], trace.pieces[position] = tokens[position], piece

@@ -22,6 +22,20 @@ def _least_free(denoiser: Denoiser) -> int:
     return min(map(free_bytes, denoiser.devices))
 
 
+def cache_limit(denoiser: Denoiser) -> int:
+    """In positions."""
+    position_bytes = sum(layer.nbytes for layer in denoiser.new_cache(1, "meta"))
+    # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
+    return _least_free(denoiser) // (4 if denoiser.device.type == "cpu" else 2) // position_bytes
+
+
+def grow_cache(cache: Cache, used: int, capacity: int) -> None:
+    for index, layer in enumerate(cache):  # One at a time, so that only one is ever held twice.
+        grown = layer.new_empty(2, capacity, *layer.shape[2:])
+        grown[:, :used] = layer[:, :used]
+        cache[index] = grown
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # On the CPU, torch raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
@@ -113,10 +127,7 @@ class CachePool:
     def _start_afresh(self, length: int) -> None:
         self.cache, self._capacity = None, length
         if not self._is_measured:
-            position_bytes = sum(layer.nbytes for layer in self._denoiser.new_cache(1, "meta"))
-            # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
-            spare = _least_free(self._denoiser) // (4 if self._denoiser.device.type == "cpu" else 2)
-            self._limit, self._is_measured = spare // position_bytes, True
+            self._limit, self._is_measured = cache_limit(self._denoiser), True
         try:
             self.cache = self._denoiser.new_cache(length)
         except (RuntimeError, MemoryError) as error:
@@ -133,10 +144,7 @@ class CachePool:
             return False
         capacity = min(max(positions, 2 * self._capacity), self._limit)
         try:
-            for index, layer in enumerate(self.cache):  # One at a time, so that only one is ever held twice.
-                grown = layer.new_empty(2, capacity, *layer.shape[2:])
-                grown[:, : self._capacity] = layer[:, : self._capacity]
-                self.cache[index] = grown
+            grow_cache(self.cache, self._capacity, capacity)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -17,6 +17,7 @@ class Generation:
     seed: int = 0
     # These change no reply.
     sampler_source: str | None = None  # The `sampler` option, by which a replica finds it.
+    off_grid: bool = False  # Its first block begins within the prompt, so it may take one block more.
     origin: str = "a request"  # For messages.
     watched: bool = False  # Report the canvas after each pass, and keep each token's runners-up.
 
@@ -33,11 +34,12 @@ class Generation:
     def most_passes(self) -> int:
         """Another sampler takes what it takes. For that, this is the plain algorithm's figure at a token a step."""
         sampling = self.sampling
-        blocks = -(-sampling.max_new_tokens // sampling.block_length)
+        length = sampling.max_new_tokens + self.off_grid * sampling.block_length
+        blocks = -(-length // sampling.block_length)
         # Cached Dream opens a block with a pass that commits one token, so it needs a second.
         steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
-        steps = sampling.max_new_tokens if sampling.adaptive or sampling.sampler else blocks * steps_per_block
-        return min(steps, sampling.max_new_tokens) * (2 if sampling.cfg_scale else 1)
+        steps = length if sampling.adaptive or sampling.sampler else blocks * steps_per_block
+        return min(steps, length) * (2 if sampling.cfg_scale else 1)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -47,6 +49,7 @@ class Likelihood:
     cfg_scale: float = 0.0
     check_greedy: bool = False
     seed: int = 0
+    block_length: int | None = None  # For a block-causal model, whose every block gets `mc_num` masks.
 
     @property
     def length(self) -> int:
@@ -55,7 +58,11 @@ class Likelihood:
     @property
     def most_passes(self) -> int:
         """Before any sharing, and without the passes of `is_greedy`."""
-        masks = sum(min(2 ** len(span.answer) - 1, self.mc_num) for span in self.spans)
+        masks = 0
+        for length in (len(span.answer) for span in self.spans if span.answer):
+            size = min(self.block_length or length, length)
+            blocks = (length - 2) // size + 2 if self.block_length else 1  # However they lie on the grid.
+            masks += blocks * min(2**size - 1, self.mc_num)
         return masks * (2 if self.cfg_scale else 1)
 
 

@@ -1,6 +1,6 @@
 """The inputs that wait for the model, each once however many requests want it, and the choice of the next pass."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -20,11 +20,12 @@ class Input:
     slot: range | None
     waiting: list[tuple[Job, int]] = field(default_factory=list)  # Each job, with the index of its query.
     held_rows: int = 0
+    known: int = 0  # Its first tokens, which an exact cache is likely to hold by the time of its pass.
 
     def __post_init__(self) -> None:
         self.sequences = 2 if self.query.readout.cfg_scale else 1
-        self.length = len(self.query.window or self.query.tokens)
-        self.tokens = self.sequences * self.length
+        self.length = min(len(self.query.window or self.query.tokens), len(self.query.tokens) - self.known)
+        self.tokens = self.fed = self.sequences * self.length  # As expected, and as it turned out.
 
 
 class Scheduler:
@@ -47,16 +48,23 @@ class Scheduler:
     def add(self, job: Job) -> None:
         identity: Hashable = None
         for index, query in enumerate(job.queries):
-            before = job.queries[index - 1]
+            before, known = job.queries[index - 1], 0
+            if grid := query.grid:
+                known = grid.start_of(min(*query.rows, max(job.last_length - 1, 0)))
+                job.last_length = len(query.tokens)
             if not query.window:
-                identity = (query.tokens, (query.prompt_length, query.fixed) if query.readout.cfg_scale else None)
+                identity = (
+                    query.tokens,
+                    query.grid,
+                    (query.prompt_length, query.fixed) if query.readout.cfg_scale else None,
+                )
             elif not index or (query.tokens, query.window) != (before.tokens, before.window):
                 identity = (
                     job,
                     index,
                 )  # What a cached pass computes depends on those before it, so no other shares it.
             if (entry := self._inputs.get(identity)) is None:
-                entry = self._inputs[identity] = Input(identity, query, job.slot if query.window else None)
+                entry = self._inputs[identity] = Input(identity, query, job.slot if query.window else None, known=known)
                 self._tokens += entry.tokens
                 self._sequences += entry.sequences
             entry.waiting.append((job, index))
@@ -71,7 +79,7 @@ class Scheduler:
         # A cached pass writes to its slot, so the queries of one request take a pass each, in the order it asked them.
         turns: dict[Hashable, Input] = {}
         for entry in considered:
-            turns.setdefault(entry.slot or entry.identity, entry)
+            turns.setdefault(entry.waiting[0][0] if entry.query.window else entry.identity, entry)
         alike = [entry for entry in turns.values() if (entry.slot is None) == (oldest.slot is None)]
         batch: list[Input] = []
         tokens = sequences = held_rows = 0
@@ -86,10 +94,9 @@ class Scheduler:
             batch.append(entry)
         return batch
 
-    def remove_cached(self) -> None:
-        """Forgets every request that holds a slot."""
+    def forget(self, jobs: Collection[Job]) -> None:
         for entry in self._inputs.values():
-            entry.waiting = [(job, index) for job, index in entry.waiting if not job.slot]
+            entry.waiting = [(job, index) for job, index in entry.waiting if job not in jobs]
         self.remove([entry for entry in self._inputs.values() if not entry.waiting])
 
     def remove(self, batch: list[Input]) -> None:

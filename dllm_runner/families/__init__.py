@@ -1,7 +1,10 @@
 """What sets each family of models apart, without torch. To add one, write its module and list it here."""
 
+from dllm_runner.families.a2d import BD3LM, MDLM
 from dllm_runner.families.bert import BERT
 from dllm_runner.families.dream import DREAM
+from dllm_runner.families.fast_dllm_v2 import FAST_DLLM_V2
 from dllm_runner.families.llada import LLADA
+from dllm_runner.families.sdar import SDAR
 
-FAMILIES = {family.name: family for family in (LLADA, DREAM, BERT)}
+FAMILIES = {family.name: family for family in (LLADA, DREAM, BERT, SDAR, MDLM, BD3LM, FAST_DLLM_V2)}

@@ -7,6 +7,9 @@ from typing import Any, Literal
 from dllm_runner.errors import UserError
 
 Special = Literal["bos", "eos", "cls", "sep", "pad"]
+# How many masks a step fills. diffusion/schedule.py has the rules.
+Schedule = Literal["even", "timed", "rounded", "at_least_even", "sub_blocks"]
+Grid = Literal["sequence", "reply"]  # What the first block starts with.
 _NEVER = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "quantization_config"))
 
 
@@ -31,7 +34,7 @@ class Names:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A Llama-like transformer, as `models/transformer.py` builds it."""
+    """A Llama-like transformer."""
 
     names: Names
     width: int
@@ -45,15 +48,21 @@ class Architecture:
     norm_eps: float
     rope_theta: float
     max_length: int
+    # The config of the class in transformers that has its layers. Without one, `models/transformer.py` has them.
+    transformers_config: dict[str, Any] | None = field(default=None, hash=False)
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return (self.transformers_config or {}).get("head_dim", self.width // self.heads)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    name: str  # Also the `model_type` of its config.json, where it has an architecture.
+    name: str
+    config_types: tuple[str, ...] = ()  # The `model_type` of its config.json, in lower case.
+    converted_from: tuple[str, ...] = ()  # That of the autoregressive models that an adaptor can turn into one.
+    # The fields of this record that differ for one checkpoint, given its config.json and its trainer's arguments.
+    variant: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]] = lambda _config, _training: {}
     # From its config.json. Without one, transformers builds the network, as a masked language model.
     read_architecture: Callable[[dict[str, Any]], Architecture] | None = None
     # Special tokens around a prompt and its answer. A chat template brings its own instead.
@@ -63,10 +72,15 @@ class Family:
     eos: tuple[Special, ...] = ("eos",)
     end_of_turn: tuple[str, ...]  # As text: a base model may lack the token, and its chat adaptor spells it out.
     padding: str | None = None  # A token that some checkpoints have, and fill a reply's tail with as others do EOS.
+    mask: str | None = None  # As text, for checkpoints that do not name theirs.
+    adds_mask: bool = False  # Its trainer appends that token to a tokenizer that lacks it.
+    enable_thinking: bool | None = None  # With None, the chat template decides.
     chat_template: str | None = None  # For checkpoints that have none.
     chat_openings: tuple[str, ...] = ()  # How that template's text begins.
     shift: int = 0  # Output i predicts position i + shift.
-    timed_steps: bool = False  # Steps follow a time grid, instead of filling equal shares.
+    block_causal: Grid | None = None  # A token sees its own block and the earlier ones. With None, it sees everything.
+    block_length: int = 32
+    schedule: Schedule = "even"
     confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
     one_block: bool = False  # By default, exact decoding fills the whole canvas as one block.
     can_cache: bool = True
@@ -77,6 +91,10 @@ class Family:
     chat_temperature: float | None = None  # Where its chat models do badly at 0.
     # By benchmark, the generative task behind its chat models' published figure.
     generative_forms: dict[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def timed_steps(self) -> bool:
+        return self.schedule == "timed"
 
 
 def read_rope_theta(config: dict[str, Any]) -> float:
@@ -92,5 +110,5 @@ def refuse_others(config: dict[str, Any], fixed: dict[str, Any]) -> None:
         if key in config and (config[key] or None) != implemented:
             raise UserError(
                 f"The model's config.json sets {key} to {config[key]!r}, which is not implemented. "
-                "Use a dense, unquantised checkpoint of LLaDA's or Dream's published architecture."
+                "Use a dense, unquantised checkpoint of the family's published architecture."
             )

@@ -1,8 +1,9 @@
-"""LLaDA-8B and LLaDA-1.5."""
+"""LLaDA-8B, LLaDA-1.5 and iLLaDA."""
 
 from typing import Any
 
 from dllm_runner.families.family import Architecture, Family, Names, read_rope_theta, refuse_others
+from dllm_runner.families.llama_like import read_as
 
 _NAMES = Names(
     embedding="model.transformer.wte",
@@ -32,6 +33,8 @@ _FIXED = {
 
 
 def _read_architecture(config: dict[str, Any]) -> Architecture:
+    if "hidden_size" in config and "d_model" not in config:  # iLLaDA has the layers of Llama.
+        return read_as("llama", config)
     refuse_others(config, _FIXED)
     return Architecture(
         names=_NAMES,
@@ -51,6 +54,8 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
 
 LLADA = Family(
     name="llada",
+    config_types=("llada", "illada"),
+    mask="<[MASK]>",
     read_architecture=_read_architecture,
     end_of_turn=("<|eot_id|>",),
     generative_forms={

@@ -1,8 +1,9 @@
-"""Bidirectional attention over sequences laid end to end, with no padding and no mask."""
+"""Attention over sequences laid end to end: bidirectional, or block-causal."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import accumulate, groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dllm_runner.models.denoiser import Feed, upload
+
+_MOST_GATHERED_KEYS = {"cpu": 2**12, "cuda": 2**17}  # In one call. On a CPU, more would fall out of its caches.
 
 
 class Packing:
@@ -19,7 +22,11 @@ class Packing:
         self._feeds, self._device = feeds, device
         bounds = list(accumulate((len(feed.tokens) for feed in feeds), initial=0))
         self.queries = list(map(range, bounds, bounds[1:]))
-        self.keys = [feed.slot or queries for feed, queries in zip(feeds, self.queries, strict=True)]
+
+    @cached_property
+    def keys(self) -> list[Any]:
+        slots = zip((feed.slot for feed in self._feeds), self.queries, strict=True)
+        return [queries if slot is None else slot for slot, queries in slots]
 
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its own sequence."""
@@ -34,8 +41,16 @@ class Packing:
         """[tokens]: where each token's key and value belong in the cache."""
         return self._spread([keys.start + feed.start for feed, keys in zip(self._feeds, self.keys, strict=True)])
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """[tokens, heads, head width] in and out. Keys and values may have fewer heads."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, kept: Tensor | None = None) -> Tensor:
+        """[tokens, heads, head width] in and out. Keys and values may have fewer heads. `kept` is the layer's cache."""
+        if kept is not None:
+            keys, values = (
+                kept[0].index_copy_(0, self.cache_rows, keys),
+                kept[1].index_copy_(0, self.cache_rows, values),
+            )
+        return self._attend(queries, keys, values)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         has_flash = _has_flash(queries.device, queries.dtype, queries.shape[-1])
         return (self._flash if has_flash else self._portable)(queries, keys, values)
 
@@ -90,6 +105,65 @@ class Packing:
         """For each sequence, as many consecutive numbers as it has tokens."""
         shifts = [first - span.start for first, span in zip(firsts, self.queries, strict=True)]
         return upload(np.arange(self.queries[-1].stop) + np.repeat(shifts, list(map(len, self.queries))), self._device)
+
+
+class BlockCausalPacking(Packing):
+    """A sequence's keys may lie anywhere in the cache, since it shares its first blocks with others."""
+
+    @cached_property
+    def cache_rows(self) -> Tensor:
+        rows = [
+            keys[feed.start : feed.start + len(feed.tokens)] for feed, keys in zip(self._feeds, self.keys, strict=True)
+        ]
+        return upload(np.concatenate(rows), self._device)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        repeats, output = queries.shape[1] // keys.shape[1], torch.empty_like(queries)
+        for query_rows, key_rows, visible in self._batches:
+            # [sequences, key heads, positions, head width], with the query heads stacked as in `_portable`.
+            query = _take(queries, query_rows).unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
+            key, value = (_take(tensor, key_rows).transpose(1, 2) for tensor in (keys, values))
+            mask = visible if visible.shape[2] == 1 else visible.repeat_interleave(repeats, dim=2)
+            attended = functional.scaled_dot_product_attention(query, key, value, mask)
+            output[query_rows.flatten()] = (
+                attended.unflatten(2, (-1, repeats)).transpose(1, 2).reshape(-1, *queries.shape[1:])
+            )
+        return output
+
+    @cached_property
+    def _batches(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Sequences with as many queries, and about as many keys: the rows of each, and which keys each query sees."""
+        order = sorted(range(len(self._feeds)), key=lambda at: (len(self.queries[at]), -len(self.keys[at])))
+        batches = []
+        for _, alike in groupby(order, lambda at: len(self.queries[at])):
+            waiting = list(alike)
+            while waiting:
+                count = max(_MOST_GATHERED_KEYS[self._device.type] // len(self.keys[waiting[0]]), 1)
+                batches.append(self._batch(waiting[:count]))
+                del waiting[:count]
+        return batches
+
+    def _batch(self, members: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        key_rows, ends = np.empty((len(members), len(self.keys[members[0]])), dtype=np.int64), []
+        for rows, at in zip(key_rows, members, strict=True):
+            feed, keys = self._feeds[at], self.keys[at]
+            rows[: len(keys)], rows[len(keys) :] = keys, keys[0]  # Padding is hidden, but has to be finite.
+            assert feed.grid
+            ends.append(np.minimum(feed.grid.stop_of(feed.start + np.arange(len(feed.tokens))), len(keys)))
+        limits = np.stack(ends)  # [sequences, queries]
+        limits = limits[:, :1] if (limits == limits[:, :1]).all() else limits
+        visible = (
+            torch.arange(key_rows.shape[1], device=self._device) < upload(limits.copy(), self._device)[:, None, :, None]
+        )
+        return upload([self.queries[at] for at in members], self._device), upload(key_rows, self._device), visible
+
+
+def packing_for(feeds: Sequence[Feed], device: torch.device) -> Packing:
+    return (BlockCausalPacking if feeds[0].grid else Packing)(feeds, device)
+
+
+def _take(tensor: Tensor, rows: Tensor) -> Tensor:
+    return tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 @cache

@@ -16,14 +16,14 @@ from dllm_runner.models.placement import Placement
 from dllm_runner.models.weights import read_tensors
 
 
-def build_skeleton(checkpoint: Checkpoint) -> nn.Module:
+def build_bert_skeleton(checkpoint: Checkpoint) -> nn.Module:
     with torch.device("meta"):
         return transformers.AutoModelForMaskedLM.from_config(_config(checkpoint), trust_remote_code=False)
 
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if len(placement.devices) > 1:
-        raise UserError("model_parallel is for LLaDA and Dream. Leave it out, and each device runs a replica.")
+        raise UserError("model_parallel is not for BERT-style models. Leave it out, and each device runs a replica.")
     (device,), dtype = placement.devices, placement.dtype
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if placement.load_in_4bit else None

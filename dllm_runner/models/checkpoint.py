@@ -8,9 +8,9 @@ from typing import Any
 
 from dllm_runner.diffusion.queries import Conventions, Tokens
 from dllm_runner.errors import UserError, explain, hub_trouble
-from dllm_runner.families import FAMILIES
 from dllm_runner.families.family import Architecture, Family
 from dllm_runner.models.adaptor import Adaptor
+from dllm_runner.models.detection import choose_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
 from dllm_runner.options import Options
@@ -30,6 +30,7 @@ class Checkpoint:
     max_length: int
     origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
     warnings: list[str]
+    notes: list[str]  # What was chosen for the user.
 
     @cached_property
     def files(self) -> list[Path]:
@@ -52,6 +53,11 @@ class Checkpoint:
         id_ = self.tokenizer.backend.token_to_id(self.family.padding) if self.family.padding else None
         return () if id_ is None else (id_,)
 
+    @property
+    def reading(self) -> str | None:
+        """How the weights are used, where their own files leave that open."""
+        return f"{self.family.name}, shift {self.family.shift}" if self.family.converted_from else None
+
     def special(self, *roles: str | None) -> Tokens:
         """The ids of those roles that the tokenizer has a token for."""
         return tuple(id_ for role in roles if (id_ := self.tokenizer.special_id(role)) is not None)
@@ -69,7 +75,8 @@ class Checkpoint:
             eos_ids=tuple(sorted(id_ for id_ in eos_ids - turn_ids if id_ < vocabulary)),
             end_ids=tuple(sorted(id_ for id_ in eos_ids | turn_ids if id_ < vocabulary)),
             shift=self.family.shift,
-            timed_steps=self.family.timed_steps,
+            block_causal=self.family.block_causal,
+            schedule=self.family.schedule,
             confidence_after_filters=self.family.confidence_after_filters,
         )
 
@@ -78,22 +85,19 @@ def open_checkpoint(options: Options) -> Checkpoint:
     source, adaptor = _locate_both(options)
     source.require("config.json", "a model")
     config = source.read_json("config.json")
-    family = _detect_family(config, source.name)
-    if options.model_type not in ("auto", family.name):
-        raise UserError(
-            f"model_type is {options.model_type}, but {source.name} is a {family.name} model. Leave model_type at auto."
-        )
-
+    places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
+    notes: list[str] = []
+    warnings: list[str] = []
+    family = choose_family(options.model_type, config, list(places.values()), notes, warnings)
     try:
         architecture = family.read_architecture(config) if family.read_architecture else None
     except KeyError as missing:
         raise UserError(f"The model's config.json lacks {missing}. Copy the file from the base model.") from None
 
-    places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
     template_origin, template = _choose_template(options, places, family)
     tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template)
-    warnings = [*_compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
+    warnings += [*_compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
     return Checkpoint(
         source=source,
         adaptor=adaptor,
@@ -104,27 +108,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
         max_length=_choose_max_length(options.max_length, config, architecture, warnings),
         origins={"tokenizer": tokenizer_origin, "chat_template": template_origin},
         warnings=warnings,
-    )
-
-
-def _detect_family(config: dict[str, Any], name: str) -> Family:
-    model_type = str(config.get("model_type", ""))
-    if (family := FAMILIES.get(model_type.lower())) and family.read_architecture:
-        return family
-
-    from transformers.models.auto import modeling_auto  # Slow to import, and needed only from here on.
-
-    one_way = config.get("is_decoder") or config.get("is_encoder_decoder")
-    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not one_way:
-        return FAMILIES["bert"]
-    if one_way or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise UserError(
-            f"{name} is an autoregressive model ({model_type}), not a diffusion model. "
-            "Score it with lm-eval itself: lm_eval --model hf."
-        )
-    raise UserError(
-        f"{name} has model_type {model_type!r}, which is not supported. "
-        f"The families are {', '.join(FAMILIES)}; bert is any masked language model, such as ModernBERT."
+        notes=notes,
     )
 
 

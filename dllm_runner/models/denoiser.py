@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.diffusion.queries import BlockGrid, Tokens
+from dllm_runner.families.family import Architecture
 
 Cache = list[Tensor]  # For each layer, [keys and values, positions, key heads, head width].
 
@@ -20,7 +21,8 @@ class Feed(NamedTuple):
     rows: list[int]  # The outputs that are wanted, as indices into `tokens`.
     # With a cache, `tokens` are a window that begins at `start`, and `slot` holds the whole sequence's keys and values.
     start: int = 0
-    slot: range | None = None
+    slot: range | np.ndarray | None = None
+    grid: BlockGrid | None = None  # For block-causal attention. `slot` is then any rows of the cache, one a position.
 
 
 class Denoiser(ABC):
@@ -47,6 +49,24 @@ class Denoiser(ABC):
 
     def new_cache(self, positions: int, device: str | None = None) -> Cache:
         raise NotImplementedError
+
+
+class LayeredDenoiser(Denoiser):
+    """A Llama-like transformer, which can keep its keys and values. `devices` has each layer's."""
+
+    def __init__(
+        self, network: nn.Module, embedding: nn.Module, shape: Architecture, devices: list[torch.device]
+    ) -> None:
+        super().__init__(network, embedding)
+        self._shape, self._devices = shape, devices
+
+    @property
+    def working_bytes_per_token(self) -> int:
+        return 4 * (8 * self._shape.width + 3 * self._shape.mlp_width)
+
+    def new_cache(self, positions: int, device: str | None = None) -> Cache:
+        size = (2, positions, self._shape.kv_heads, self._shape.head_width)
+        return [torch.empty(size, dtype=self.dtype, device=device or own) for own in self._devices]
 
 
 def upload(values: np.ndarray | Sequence[int], device: torch.device) -> Tensor:

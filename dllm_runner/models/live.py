@@ -51,14 +51,19 @@ class LiveModel:
     @torch.no_grad()
     def make_denoiser(self, checkpoint: Checkpoint) -> Denoiser:
         """We call its layers ourselves, so first see that this gives what its own forward pass gives."""
+        ids = tuple(range(10, 26))
         try:
             denoiser = make_denoiser(self.network, checkpoint)
-        except AttributeError as error:
+            ours = denoiser.logits(denoiser.encode([Feed(ids, list(range(len(ids))))])).float().cpu()
+        except (AttributeError, TypeError) as error:
             raise UserError(f"{self.name} lacks a layer of its family ({explain(error)}). {_SAVE_IT}") from error
-        ids = tuple(range(10, 26))
-        ours = denoiser.logits(denoiser.encode([Feed(ids, list(range(len(ids))))])).float().cpu()
+        inputs = {"input_ids": torch.tensor([ids], device=denoiser.device)}
+        if checkpoint.architecture and checkpoint.architecture.transformers_config:  # Or its attention is causal.
+            inputs["attention_mask"] = torch.zeros(
+                1, 1, len(ids), len(ids), dtype=denoiser.dtype, device=denoiser.device
+            )
         # The class's forward, since a trainer wraps the instance's in mixed precision.
-        output = type(self.network).forward(self.network, input_ids=torch.tensor([ids], device=denoiser.device))
+        output = type(self.network).forward(self.network, **inputs)
         theirs = output.logits[0].float().cpu()
         if (ours - theirs).norm() > (1e-3 if denoiser.dtype == torch.float32 else 0.1) * theirs.norm():
             raise UserError(f"{self.name} does not compute what a {checkpoint.family.name} model does. {_SAVE_IT}")

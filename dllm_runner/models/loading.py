@@ -16,7 +16,7 @@ from dllm_runner.models.denoiser import Denoiser
 from dllm_runner.models.kernels import fuse_elementwise_steps, pack_linear_layers
 from dllm_runner.models.masked_lm import MaskedLM
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
-from dllm_runner.models.transformer import Block, Transformer, build_network
+from dllm_runner.models.transformer import Transformer, build_network
 from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
 from dllm_runner.patching import patched
 
@@ -27,7 +27,7 @@ def check_weights(checkpoint: Checkpoint) -> None:
     skeleton: Any
     if checkpoint.architecture:
         architecture = _as_saved(checkpoint.architecture, shapes)
-        skeleton = build_network(architecture)
+        skeleton = build_skeleton(architecture)
         if mismatch := first_mismatch(shapes, {name: list(slot.shape) for name, slot in skeleton.named_parameters()}):
             raise UserError(
                 f"{checkpoint.source.name} has {mismatch}. "
@@ -35,9 +35,9 @@ def check_weights(checkpoint: Checkpoint) -> None:
             )
         embedding, head = map(skeleton.get_submodule, (architecture.names.embedding, architecture.names.head))
     elif checkpoint.adaptor:
-        from dllm_runner.models.bert_weights import build_skeleton  # Imports transformers, which is slow.
+        from dllm_runner.models.bert_weights import build_bert_skeleton  # Imports transformers, which is slow.
 
-        skeleton = build_skeleton(checkpoint)
+        skeleton = build_bert_skeleton(checkpoint)
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     else:
         return
@@ -90,7 +90,11 @@ class Loader:
 
 def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
     denoiser: Denoiser
-    if checkpoint.architecture:
+    if checkpoint.architecture and checkpoint.architecture.transformers_config:
+        from dllm_runner.models.borrowed_layers import BorrowedLayers
+
+        denoiser = BorrowedLayers(network, checkpoint.architecture)
+    elif checkpoint.architecture:
         denoiser = Transformer(network, checkpoint.architecture)
         fuse_elementwise_steps(denoiser)
     else:
@@ -108,10 +112,20 @@ def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     return fill_network(architecture, read_tensors(checkpoint.files), placement)
 
 
+def build_skeleton(architecture: Architecture) -> nn.Module:
+    """The layers, without storage."""
+    if not architecture.transformers_config:
+        return build_network(architecture)
+    from dllm_runner.models.borrowed_layers import build_borrowed  # Imports transformers, which is slow.
+
+    return build_borrowed(architecture)
+
+
 def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]], placement: Placement) -> nn.Module:
     """Each tensor goes straight to its device, in its final form."""
-    network, devices = build_network(architecture), placement.devices
-    homes = spread_layers(network, Block, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
+    network, devices = build_skeleton(architecture), placement.devices
+    block_class = type(network.get_submodule(f"{architecture.names.blocks}.0"))
+    homes = spread_layers(network, block_class, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
     for name, tensor in tensors:
         device = next(devices[home] for path, home in homes.items() if not path or f"{name}.".startswith(f"{path}."))
         path, _, attribute = name.rpartition(".")

@@ -17,6 +17,7 @@ from huggingface_hub.utils import tqdm
 from dllm_runner.errors import UserError, explain, hub_trouble
 
 ADAPTOR_CONFIG = "adapter_config.json"
+TRAINING_ARGUMENTS = "training_args.bin"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 # In order of preference. Each may instead be an index of shards.
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")

@@ -84,7 +84,7 @@ class Tokenizer:
                 start = end
         return pieces
 
-    def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True, **variables: Any) -> str:
         """Without a generation prompt, a last assistant turn is left open for the model to continue."""
         if self.chat_template is None:
             raise UserError("The model has no chat template. Pass --chat-template FILE, or turn the template off.")
@@ -96,6 +96,7 @@ class Tokenizer:
                 chat_template=self.chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt and messages[-1]["role"] == "assistant",
+                **variables,
                 **{f"{role}_token": text for role, text in self.specials.items()},
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
@@ -146,6 +147,11 @@ def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_
         if role not in specials and isinstance(token_id, int) and (text := backend.id_to_token(token_id)):
             specials[role] = text
     mask_id = config.get("mask_token_id") if family.read_architecture else None
+    if "mask" not in specials and family.mask:
+        if family.adds_mask and backend.token_to_id(family.mask) is None:
+            backend.add_special_tokens([family.mask])
+        if backend.token_to_id(family.mask) is not None:
+            specials["mask"] = family.mask
     return Tokenizer(backend, specials, mask_id, chat_template)
 
 

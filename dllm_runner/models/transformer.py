@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing
-from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
+from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser, upload
 
 _BLOCK_ROLES = ("attention_norm", "query", "key", "value", "attention_out", "mlp_norm", "gate", "up", "down")
 
@@ -62,10 +62,9 @@ def build_network(shape: Architecture) -> nn.Module:
     return network.eval()
 
 
-class Transformer(Denoiser):
+class Transformer(LayeredDenoiser):
     def __init__(self, network: nn.Module, shape: Architecture) -> None:
         names = shape.names
-        self._shape = shape
         self._embedding, self._final_norm, self._head = map(
             network.get_submodule, (names.embedding, names.final_norm, names.head)
         )
@@ -73,22 +72,14 @@ class Transformer(Denoiser):
             SimpleNamespace(**{role: block.get_submodule(getattr(names, role)) for role in _BLOCK_ROLES})
             for block in network.get_submodule(names.blocks).children()
         ]
-        self._devices = [next(block.attention_norm.parameters()).device for block in self._blocks]
+        devices = [next(block.attention_norm.parameters()).device for block in self._blocks]
         self._norm_device = next(self._final_norm.parameters()).device
         self._head_device = next(self._head.parameters(), self._final_norm.weight).device
-        super().__init__(network, self._embedding)
+        super().__init__(network, self._embedding, shape, devices)
         exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32) / shape.head_width
         self._frequencies = {device: (1 / shape.rope_theta**exponents).to(device) for device in self._devices}
         self.rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = _rotate
         self.gated: Callable[[Tensor, Tensor], Tensor] = _gated
-
-    @property
-    def working_bytes_per_token(self) -> int:
-        return 4 * (8 * self._shape.width + 3 * self._shape.mlp_width)
-
-    def new_cache(self, positions: int, device: str | None = None) -> Cache:
-        size = (2, positions, self._shape.kv_heads, self._shape.head_width)
-        return [torch.empty(size, dtype=self.dtype, device=device or own) for own in self._devices]
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
         ids = np.fromiter(chain.from_iterable(feed.tokens for feed in feeds), dtype=np.int64)
@@ -104,10 +95,7 @@ class Transformer(Denoiser):
             queries = self.rotate(block.query(normed).view(heads), cos, sin)
             keys = self.rotate(block.key(normed).view(heads), cos, sin)
             values = block.value(normed).view(heads)
-            if cache:
-                keys = cache[index][0].index_copy_(0, packing.cache_rows, keys)
-                values = cache[index][1].index_copy_(0, packing.cache_rows, values)
-            attended = packing.attend(queries, keys, values).flatten(1)
+            attended = packing.attend(queries, keys, values, cache[index] if cache else None).flatten(1)
 
             if index == len(self._blocks) - 1:  # From here on no position looks at another.
                 rows = packing.wanted_rows()

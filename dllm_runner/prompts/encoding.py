@@ -13,7 +13,7 @@ from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, resolve_sampling
+from dllm_runner.prompts.settings import DEFAULT_MC_NUM, likelihood_block_length, resolve_sampling
 from dllm_runner.samplers.loading import load_sampler
 
 _LONGEST_WINDOW = 1024
@@ -66,6 +66,8 @@ class Encoder:
             sampling = replace(sampling, sampler_digest=self.sampler.digest)
             self.sampler.check(sampling)
         suffix = self._encode(task_arguments.get("suffix") or "") + self._closing(chat)
+        if suffix and self._family.block_causal:
+            raise UserError(f"A {self._family.name} model cannot see text after its reply, so it cannot fill a gap.")
         room = self._checkpoint.max_length - sampling.max_new_tokens - len(suffix)
         prompt = self._open(self._encode_context(text), chat)
         if room < min(len(prompt), 2):
@@ -80,6 +82,7 @@ class Encoder:
             # Thinking is full of stop strings. They are then applied to what follows it, by `without_thinking`.
             stops=() if self._options.think_end_token else self._options.stops_for(task_arguments),
             seed=self._seed(*origin, text),
+            off_grid=self._family.block_causal == "sequence",
             sampler_source=self._options.sampler,
             origin=f"document {origin.doc_id} of {origin.task}"
             if origin.task
@@ -93,6 +96,7 @@ class Encoder:
             mc_num=self._options.mc_num or DEFAULT_MC_NUM,
             cfg_scale=self._options.cfg_scale or 0.0,
             check_greedy=greedy,
+            block_length=likelihood_block_length(self._options, self._family),
             # The same for all the choices of a document, even where their contexts differ.
             seed=self._seed(*origin, context if origin.doc_id is None else None),
         )
@@ -105,6 +109,8 @@ class Encoder:
         # With no tokens to score, a blank choice would be certain, and always win.
         answer = self._answer(context, context_ids, continuation) or blank_answer(self._checkpoint)
         suffix = self._checkpoint.special(self._family.likelihood_closing) + self._closing(chat)
+        if self._options.first_token_score:
+            answer, suffix = answer[:1], answer[1:] + (suffix or blank_answer(self._checkpoint))
         prompt = self._open(context_ids, chat)
         room = self._checkpoint.max_length - len(answer) - len(suffix)
         if room < min(len(prompt), 1):
@@ -168,4 +174,5 @@ def request_key(request: Request, origin: Origin, index: int) -> str:
         content = [request.prompt, request.suffix, sampling, request.stops]
     else:
         content = [request.spans, request.mc_num, request.cfg_scale, request.check_greedy]
+        content += [request.block_length] if request.block_length else []
     return xxhash.xxh3_128_hexdigest(json.dumps([origin, index, request.seed, content], sort_keys=True).encode())

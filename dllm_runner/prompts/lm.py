@@ -10,7 +10,7 @@ from lm_eval.api.model import LM
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.prompts.responder import Question, Responder
-from dllm_runner.prompts.settings import ignored_arguments
+from dllm_runner.prompts.settings import ignored_arguments, thinking_switch
 from dllm_runner.scoring.scorer import lm_eval_response
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ class DiffusionLM(LM):
     @property
     def tokenizer_name(self) -> str:
         """lm-eval names its cache of rendered prompts after this."""
-        tokenizer = self._checkpoint.tokenizer
-        return xxhash.xxh3_64_hexdigest(f"{tokenizer.digest} {tokenizer.chat_template}".encode())
+        tokenizer, thinking = self._checkpoint.tokenizer, thinking_switch(self.options, self._checkpoint.family)
+        return xxhash.xxh3_64_hexdigest(f"{tokenizer.digest} {tokenizer.chat_template} {thinking}".encode())
 
     def get_model_info(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,13 @@ from dllm_runner.options import MAX_DRAWS, Options
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, request_warnings
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, ignored_arguments, resolve_sampling
+from dllm_runner.prompts.settings import (
+    DEFAULT_MC_NUM,
+    ignored_arguments,
+    likelihood_block_length,
+    resolve_sampling,
+    thinking_switch,
+)
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import naming_the_key
@@ -26,7 +32,7 @@ from dllm_runner.tasks.loading import load_task
 
 
 def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoint) -> PreparedTask:
-    prepared = build_documents(selected, options, guarded_renderer(checkpoint))
+    prepared = build_documents(selected, options, guarded_renderer(checkpoint, options))
     prepared.scorer.check_scoring()
     prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
     prepared.warnings += prepared.scorer.scoring_warnings()
@@ -112,6 +118,7 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         "system_instruction": options.system_instruction,
         "max_length": checkpoint.max_length,
         "seed": options.seed or 0,
+        **(thinking_switch(options, checkpoint.family) if chat else {}),
     }
     warnings = []
     if prepared.generates:
@@ -126,6 +133,9 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
             warnings.append(f"its {first.repeats} samples are all the same at temperature 0. Raise --temperature.")
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
         prepared.settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": options.cfg_scale or 0.0}
+        prepared.settings |= {"first_token_score": True} if options.first_token_score else {}
+        if block_length := likelihood_block_length(options, checkpoint.family):
+            prepared.settings["block_length"] = block_length
     if options.num_fewshot not in (None, task.config.num_fewshot):
         warnings.append(f"it is fixed at 0 shots, so num_fewshot {options.num_fewshot} does not apply.")
     if blank := sum(_has_blank_answer(document, checkpoint) for document in prepared.documents):

@@ -11,6 +11,7 @@ from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import Options
+from dllm_runner.prompts.settings import thinking_switch
 from dllm_runner.tasks.catalog.selection import SelectedTask
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
@@ -27,7 +28,7 @@ _INSTRUCT_VARIANTS = {
 _INFILLING = re.compile(r"^humaneval_(?:fim|\w+_infilling)")
 
 
-def guarded_renderer(checkpoint: Checkpoint) -> Callable[..., str]:
+def guarded_renderer(checkpoint: Checkpoint, options: Options) -> Callable[..., str]:
     """The chat template, refusing text that has been through it already."""
     render = checkpoint.tokenizer.render_chat
 
@@ -44,7 +45,7 @@ def guarded_renderer(checkpoint: Checkpoint) -> Callable[..., str]:
                     f"The prompt already holds the chat template's {', '.join(found)}, and would be wrapped twice. "
                     "Take the markers out of the task, or pass --no-apply-chat-template."
                 )
-        return render(messages, add_generation_prompt)
+        return render(messages, add_generation_prompt, **thinking_switch(options, checkpoint.family))
 
     return render_once
 
@@ -113,7 +114,7 @@ def _kind_of(checkpoint: Checkpoint) -> str | None:
     """`chat`, `base`, or None when nothing tells. Base models ship chat templates too, so having one does not."""
     source, adaptor, template = checkpoint.source, checkpoint.adaptor, checkpoint.origins["chat_template"]
     names = [Path(place.source.name).name for place in (checkpoint, adaptor) if place]
-    was_trained = source.has("training_args.bin")  # Transformer Lab's trainer tasks this, and its template.
+    was_trained = source.has("training_args.bin")  # Transformer Lab's trainer leaves this, and its template.
     if template == "adaptor" or (template == "model" and was_trained) or any(map(_CHAT_NAME.search, names)):
         return "chat"
     is_plain_encoder = template == "built-in" and source.revision is not None

@@ -59,9 +59,9 @@ class Responder:
         self.checkpoint = open_checkpoint(options)
         resolve_sampling(options, {}, self.checkpoint.family)
         check_weights(self.checkpoint)
-        for warning in self.checkpoint.warnings:
+        for warning in (*self.checkpoint.notes, *self.checkpoint.warnings):
             logger.warning(warning)
-        self.render_chat = guarded_renderer(self.checkpoint)
+        self.render_chat = guarded_renderer(self.checkpoint, options)
         self._encoder = Encoder(self.checkpoint, options)
         self._reply_costs: dict[str, Cost] = defaultdict(Cost)  # By task.
         self._approximate: set[str] = set()

@@ -12,7 +12,7 @@ from dllm_runner.samplers.loading import sampler_name
 
 DEFAULT_MC_NUM = 128
 _DEFAULT_CANVAS = 256
-_DEFAULT_BLOCK = 32
+_DEFAULT_SUB_BLOCK = 8
 # Those that a task may set too. It may not name a sampler, which is code.
 _SAMPLING = tuple(field.name for field in fields(Sampling) if not field.name.startswith("sampler"))
 LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
@@ -35,16 +35,38 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
             chosen[name] = value
 
     if chosen.get("cache", "none") != "none" and not family.can_cache:
-        raise UserError(f"cache is for LLaDA and Dream; {family.name} models have none. Pass --cache none.")
+        raise UserError(f"{family.name} models have no cache. Pass --cache none.")
     if options.sampler:  # It takes the place of these rules.
         chosen = {name: value for name, value in chosen.items() if name not in ("threshold", "factor")}
     elif options.sampler_args:
         raise UserError("sampler_args is set, and there is no sampler to take it. Pass --sampler too.")
     canvas = chosen["max_new_tokens"]
-    chosen.setdefault("steps", canvas)
-    chosen.setdefault("block_length", canvas if family.one_block and not is_approximate(chosen) else _DEFAULT_BLOCK)
+    if family.schedule == "sub_blocks":
+        chosen.pop("steps", None)
+        chosen.setdefault("sub_block_length", _DEFAULT_SUB_BLOCK)
+    else:
+        chosen.pop("sub_block_length", None)
+    if family.block_causal and not (chosen.get("cache") == "dual" and "sub_block_length" in chosen):
+        chosen.pop("cache", None)  # Finished blocks are always kept, which is exact.
+    chosen.setdefault(
+        "block_length", canvas if family.one_block and not is_approximate(chosen) else family.block_length
+    )
+    # One token a step, also in a block that is longer than the reply.
+    chosen.setdefault("steps", canvas + -canvas % chosen["block_length"] if family.block_causal else canvas)
     chosen |= {"sampler": options.sampler and sampler_name(options.sampler), "sampler_args": options.sampler_args}
-    return Sampling(**chosen | {"block_length": min(chosen["block_length"], canvas)})
+    if not family.block_causal:  # There it is part of the attention, however short the reply.
+        chosen["block_length"] = min(chosen["block_length"], canvas)
+    return Sampling(**chosen)
+
+
+def likelihood_block_length(options: Options, family: Family) -> int | None:
+    return (options.block_length or family.block_length) if family.block_causal else None
+
+
+def thinking_switch(options: Options, family: Family) -> dict[str, bool]:
+    """The chat template's variable, if the user or the family sets it."""
+    thinks = family.enable_thinking if options.enable_thinking is None else options.enable_thinking
+    return {} if thinks is None else {"enable_thinking": thinks}
 
 
 def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:

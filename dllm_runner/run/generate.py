@@ -62,7 +62,7 @@ def answer_prompts(
     """For some prompts, or else for one document of the task in `options`, as a run would answer it."""
     applied = apply_recipe(options)
     checkpoint, placement = open_checkpoint(applied.options), choose_placements(applied.options)[0]
-    for warning in checkpoint.warnings:
+    for warning in (*checkpoint.notes, *checkpoint.warnings):
         logger.warning(warning)
     if document is None:
         requests = list(_from_prompts(applied, checkpoint, prompts))
@@ -83,7 +83,7 @@ def _from_prompts(applied: AppliedRecipe, checkpoint: Checkpoint, prompts: Seque
         if not isinstance(prompt, str) or prompt.count(GAP) > 1:
             raise UserError(f"Prompt {number} must be text with at most one {GAP}, not {prompt!r:.80}.")
         if chat:
-            prompt = guarded_renderer(checkpoint)([*system, {"role": "user", "content": prompt}])
+            prompt = guarded_renderer(checkpoint, options)([*system, {"role": "user", "content": prompt}])
         before, _, after = (prompt if chat else (options.system_instruction or "") + prompt).partition(GAP)
         repeat = prompts[:number].count(prompts[number])
         request, truncated = encoder.encode(

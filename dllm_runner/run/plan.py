@@ -59,6 +59,8 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
     checkpoint = live.open_checkpoint(options) if live else open_checkpoint(options)
     resolve_sampling(options, {}, checkpoint.family)
     _check_output(options, checkpoint)
+    for note in checkpoint.notes:
+        log.note(note)
     usable = {name: selected for name, selected in selection.tasks.items() if name not in log.failures}
     instruction = applied.general_options.system_instruction
     for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, usable.values())):

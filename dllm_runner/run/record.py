@@ -45,6 +45,7 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
         "model": checkpoint.digest,
         "adaptor": checkpoint.adaptor and checkpoint.adaptor.digest,
         "tokenizer": checkpoint.tokenizer.digest,
+        "family": checkpoint.reading,
         "dtype": placement.dtype_name,
         "load_in_4bit": placement.load_in_4bit,
     }

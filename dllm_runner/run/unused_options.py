@@ -18,7 +18,7 @@ _SAME_AS_UNSET = (None, 0, "none")
 def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Family) -> Iterator[str]:
     """`given` is what the user set. A recipe's general options need not suit every task, so only its clashes count."""
     names_of: dict[str, list[str]] = defaultdict(list)
-    for name, reason in _unused_by_every_task(given, tasks):
+    for name, reason in _unused_by_every_task(given, tasks, family):
         if getattr(given, name) not in _SAME_AS_UNSET:
             names_of[reason].append(name)
     yield from (f"Setting {', '.join(names)} has no effect {reason}." for reason, names in names_of.items())
@@ -31,19 +31,23 @@ def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Fa
     yield from (f"{some_of(names)}: setting {name} has no effect {why}." for (name, why), names in tasks_of.items())
 
 
-def _unused_by_every_task(given: Options, tasks: list[PreparedTask]) -> Reasons:
+def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Family) -> Reasons:
     settings = [task.reported_settings for task in tasks]
     generating = [task.settings for task in tasks if task.generates]
     if not generating:
         decoding = (name for name, spec in SPECS.items() if spec.section == "Decoding" and name not in settings[0])
         yield from ((name, "on tasks that only score likelihoods") for name in decoding)
     if not any("mc_num" in used for used in settings):
-        yield "mc_num", "on tasks that only generate"
+        yield from ((name, "on tasks that only generate") for name in ("mc_num", "first_token_score"))
     if not any(used["apply_chat_template"] for used in settings):
         yield "chat_template", "without apply_chat_template"
     if not any("judge_model" in used for used in settings):
         yield from ((name, "without a judged task") for name in ("judge_url", "judge_model"))
-    if generating and all(used["max_new_tokens"] < (given.block_length or 0) for used in generating):
+    if (
+        generating
+        and not family.block_causal
+        and all(used["max_new_tokens"] < (given.block_length or 0) for used in generating)
+    ):
         yield "block_length", "beyond max_new_tokens: the canvas is one block"
     if not any(used["max_samples"] or "mc_num" in used or _may_be_random(used) for used in settings):
         yield "seed", "at temperature 0, where nothing is drawn at random"
@@ -59,8 +63,17 @@ def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
         yield "fewshot_as_multiturn", "without examples"
     if not settings["apply_chat_template"]:
         yield "fewshot_as_multiturn", "without apply_chat_template"
+    if "enable_thinking" not in settings:
+        yield "enable_thinking", "without apply_chat_template"
+    if "steps" in settings and family.schedule != "sub_blocks":
+        yield "sub_block_length", f"on {family.name} models"
+    if settings.get("cache") == "none" and family.block_causal:
+        yield "cache", f"on {family.name} models, which always keep their finished blocks"
     if settings.get("sampler"):  # It has its own uses for the other options.
         yield from ((name, "with a sampler") for name in ("threshold", "factor"))
+    elif "steps" in settings and family.schedule == "sub_blocks":
+        yield from _overruled_in_drawing(settings, family)
+        yield "steps", f"on {family.name} models, where only threshold decides"
     elif "steps" in settings:
         yield from _overruled_in_drawing(settings, family)
         yield from _overruled_in_scheduling(settings, family)
@@ -86,7 +99,10 @@ def _overruled_in_scheduling(settings: dict[str, Any], family: Family) -> Reason
         # With a shift, a cached block takes a second pass even so.
         yield from ((name, "with one step a block") for name in (*choosing, *(() if family.shift else ("cache",))))
     if adaptive:
-        yield from ((name, "with a threshold or a factor") for name in ("steps", "remasking"))
+        keeps_steps = family.schedule == "at_least_even" and factor is None
+        yield from (
+            (name, "with a threshold or a factor") for name in ("remasking", *(() if keeps_steps else ("steps",)))
+        )
     if factor is not None:
         yield "threshold", "with a factor, which wins"
     if block == 1:

@@ -18,7 +18,9 @@ from dllm_runner.diffusion.sampling import Sampling
 
 def denoise(like_dream=False, **sampling):
     """The step that committed each position, when all proposals tie."""
-    conventions = Conventions(mask_id=0, vocabulary=10, shift=int(like_dream), timed_steps=like_dream)
+    conventions = Conventions(
+        mask_id=0, vocabulary=10, shift=int(like_dream), schedule="timed" if like_dream else "even"
+    )
     canvas = Canvas(
         (5, 6), (7,), Sampling(**sampling), conventions, 0, SimpleNamespace(encode=0, decode=0), lambda _: False
     )

@@ -1,0 +1,21 @@
+"""Fast-dLLM v2: Qwen2.5 with block-causal attention, which still predicts each position from the one before it."""
+
+from functools import partial
+
+from dllm_runner.families.family import Family
+from dllm_runner.families.llama_like import read_as
+
+FAST_DLLM_V2 = Family(
+    name="fast_dllm_v2",
+    config_types=("fast_dllm_qwen",),
+    converted_from=("qwen2",),
+    read_architecture=partial(read_as, "qwen2"),
+    variant=lambda config, _training: {"block_length": config.get("bd_size", 32)},
+    end_of_turn=("<|im_end|>",),
+    mask="|<MASK>|",
+    adds_mask=True,
+    shift=1,
+    block_causal="sequence",
+    schedule="sub_blocks",
+    confidence_after_filters=True,
+)

@@ -1,0 +1,99 @@
+"""Which family a checkpoint is of."""
+
+import pickletools
+import re
+import zipfile
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.errors import UserError, explain
+from dllm_runner.families import FAMILIES
+from dllm_runner.families.a2d import trained_as
+from dllm_runner.families.family import Family
+from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
+
+_NAMELESS_FOLDER = re.compile(r"checkpoint-\w+|[0-9a-f]{40}")
+
+
+def choose_family(
+    wanted: str, config: dict[str, Any], sources: list[Source], notes: list[str], warnings: list[str]
+) -> Family:
+    """`wanted` is the option, and `sources` are the adaptor, if there is one, and then the model."""
+    model_type, name = str(config.get("model_type", "")).lower(), sources[-1].name
+    training = next(filter(None, map(_training_arguments, sources)), {})
+    fitting = [family for family in FAMILIES.values() if model_type in (*family.config_types, *family.converted_from)]
+    is_converted = any(model_type in family.config_types for family in fitting)
+    fitting = fitting or [_masked_lm(config, name)]
+    choices = " or ".join(family.name for family in fitting)
+    if wanted != "auto":
+        if (family := FAMILIES[wanted]) not in fitting:
+            raise UserError(f"model_type is {wanted}, but {name} is a {choices} model. Leave model_type at auto.")
+    elif len(fitting) == 1:
+        (family,) = fitting
+    else:
+        family, reason = _tell_apart(fitting, training, sources if is_converted else [])
+        if not (family or is_converted):
+            raise _autoregressive(name, model_type, f" If it was trained as one, say how with --model-type {choices}.")
+        if not family:
+            raise UserError(f"Nothing in {name} says how it was trained. Pass --model-type {choices}.")
+        notes.append(f"model_type is {family.name}, going by {reason}")
+    if model_type in family.converted_from and len(sources) == 1:
+        warnings.append(
+            f"{name} is saved as an autoregressive model. Unless it was trained as {family.name}, it fails."
+        )
+    return replace(family, **family.variant(config | {"name": Path(name).name}, training))
+
+
+def _tell_apart(fitting: list[Family], training: dict[str, Any], sources: list[Source]) -> tuple[Any, str]:
+    if (family := trained_as(training)) in fitting:
+        return family, f"the trainer's {TRAINING_ARGUMENTS}"
+    names = " ".join(map(_telling_name, sources))
+    named = [family for family in fitting if re.search(rf"(?<![a-z]){family.name}(?![a-z])", names)]
+    return named[0] if len(named) == 1 else None, "its name"
+
+
+def _telling_name(source: Source) -> str:
+    """A trainer's checkpoint, or a snapshot in the Hub's cache, is named by the folders above it."""
+    parts = Path(source.name).parts if source.revision else source.folder.parts
+    return "/".join(parts[-3:] if _NAMELESS_FOLDER.fullmatch(parts[-1]) else parts[-1:]).lower()
+
+
+def _training_arguments(source: Source) -> dict[str, Any]:
+    """The numbers and switches in transformers' pickle of them, which is read and never loaded."""
+    if not zipfile.is_zipfile(path := source.folder / TRAINING_ARGUMENTS):
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        items = [
+            {"NEWTRUE": True, "NEWFALSE": False}.get(code.name, value if "GET" not in code.name else None)
+            for code, value, _ in pickletools.genops(data)
+            if "PUT" not in code.name and code.name != "MEMOIZE"
+        ]
+    except (StopIteration, ValueError, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot read {path} ({explain(error)}). Copy it again, or delete it.") from error
+    return {key: value for key, value in pairwise(items) if isinstance(key, str) and isinstance(value, int)}
+
+
+def _masked_lm(config: dict[str, Any], name: str) -> Family:
+    from transformers.models.auto import modeling_auto  # Slow to import, and needed only from here on.
+
+    model_type = str(config.get("model_type", ""))
+    one_way = config.get("is_decoder") or config.get("is_encoder_decoder")
+    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not one_way:
+        return FAMILIES["bert"]
+    if one_way or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise _autoregressive(name, model_type)
+    raise UserError(
+        f"{name} has model_type {model_type!r}, which is not supported. "
+        f"The families are {', '.join(FAMILIES)}; bert is any masked language model, such as ModernBERT."
+    )
+
+
+def _autoregressive(name: str, model_type: str, advice: str = "") -> UserError:
+    return UserError(
+        f"{name} is an autoregressive model ({model_type}), not a diffusion model.{advice} "
+        "To score it as it is, use lm-eval itself: lm_eval --model hf."
+    )

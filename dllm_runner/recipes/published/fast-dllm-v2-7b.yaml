@@ -1,0 +1,24 @@
+description: Fast-dLLM v2 7B, at one token a step
+source: https://github.com/NVlabs/Fast-dLLM/tree/65b6c8f/v2
+measured_on: {dtype: bfloat16}
+options:
+  model: Efficient-Large-Model/Fast_dLLM_v2_7B
+  apply_chat_template: true
+  max_new_tokens: 2048
+  block_length: 32
+  sub_block_length: 8
+  temperature: 0
+  until: []
+tasks:
+  gsm8k:
+    {num_fewshot: 0, primary_metric: "exact_match,flexible-extract", published: 83.7,
+     measured_with: &boxed a prompt that ends by asking for steps and a boxed answer}
+  minerva_math: {num_fewshot: 0, primary_metric: math_verify, published: 61.6, measured_with: *boxed}
+  ifeval: {primary_metric: prompt_level_strict_acc, published: 61.4}
+  mmlu: {num_fewshot: 5, first_token_score: true, primary_metric: acc, published: 66.6}
+  gpqa_main_n_shot: {first_token_score: true, primary_metric: acc, published: 31.9}
+  humaneval_chat:
+    {primary_metric: "pass@1,sanitized", published: 63.4,
+     measured_with: &code prompts and a grader that the authors' script lacks}
+  mbpp_instruct: {num_fewshot: 0, primary_metric: "pass@1,sanitized", published: 63.0, measured_with: *code}
+  mbpp_plus_instruct: {num_fewshot: 0, primary_metric: "pass@1,sanitized", published: 52.3, measured_with: *code}

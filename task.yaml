@@ -26,6 +26,10 @@ parameters:
     - llada
     - dream
     - bert
+    - sdar
+    - mdlm
+    - bd3lm
+    - fast_dllm_v2
     default: auto
   tasks:
     title: Tasks, separated by commas
@@ -65,7 +69,7 @@ parameters:
     max: 32768
   block_length:
     title: Block length
-    description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; for plain Dream, one block.'
+    description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; 4 for SDAR; one block for plain Dream and MDLM.'
     type: int
     min: 0
     max: 32768
@@ -110,6 +114,8 @@ parameters:
     - none
     - dream-7b-base
     - dream-7b-instruct
+    - fast-dllm-v2-1.5b
+    - fast-dllm-v2-7b
     - llada-1.5
     - llada-8b-base
     - llada-8b-base-256
@@ -119,6 +125,17 @@ parameters:
     - llada-8b-instruct-blocks
     - modernbert-base-chat
     - modernbert-large-chat
+    - qwen2.5-coder-0.5b-bd3lm
+    - qwen2.5-coder-0.5b-mdlm
+    - qwen3-0.6b-bd3lm
+    - qwen3-0.6b-mdlm
+    - sdar-1.7b-chat
+    - sdar-4b-chat
+    - sdar-8b-chat
+    - trado-4b-instruct
+    - trado-4b-instruct-dynamic
+    - trado-8b-instruct
+    - trado-8b-instruct-dynamic
     default: none
   speed:
     title: Speed

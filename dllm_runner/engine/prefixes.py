@@ -94,8 +94,8 @@ class PrefixCache:
         assert grid
         path = paths.get(wish.holders[0]) or self._held.get(wish.holders[0], self._root)
         if window and len(window) < len(tokens):  # The rest of its block is as the holder's last pass left it.
-            rows = [row - window.start for row in wish.rows]
-            return Feed(tokens[window.start : window.stop], rows, window.start, path.rows, grid)
+            wanted = [row - window.start for row in wish.rows]
+            return Feed(tokens[window.start : window.stop], wanted, window.start, path.rows, grid)
 
         last = grid.start_of(len(tokens) - 1)
         sharable = tokens[:last] if window else tokens  # A later window writes into the last block.

@@ -32,7 +32,7 @@ def read_as(model_type: str, config: dict[str, Any]) -> Architecture:
     refuse_others({} if kind in _STATIC_ROPES else {"rope_scaling": kind}, {"rope_scaling": None})
     scaling = {key: value for key, value in rope.items() if key not in ("type", "rope_theta")} | {"rope_type": kind}
     width, heads = config["hidden_size"], config["num_attention_heads"]
-    layers = {key: config[key] for key in (*_SIZES, "rms_norm_eps", *(config.keys() & _OPTIONAL))} | {
+    layers: dict[str, Any] = {key: config[key] for key in (*_SIZES, "rms_norm_eps", *(config.keys() & _OPTIONAL))} | {
         "model_type": model_type,
         "head_dim": config.get("head_dim") or width // heads,
         "num_key_value_heads": config.get("num_key_value_heads") or heads,

@@ -155,7 +155,11 @@ class BlockCausalPacking(Packing):
         visible = (
             torch.arange(key_rows.shape[1], device=self._device) < upload(limits.copy(), self._device)[:, None, :, None]
         )
-        return upload([self.queries[at] for at in members], self._device), upload(key_rows, self._device), visible
+        return (
+            upload(np.array([self.queries[at] for at in members]), self._device),
+            upload(key_rows, self._device),
+            visible,
+        )
 
 
 def packing_for(feeds: Sequence[Feed], device: torch.device) -> Packing:

@@ -113,7 +113,8 @@ def _from_document(applied: AppliedRecipe, checkpoint: Checkpoint, document: int
 
 
 def _run(engine: Engine, checkpoint: Checkpoint, requests: list[Generation], watch: Watcher | None) -> list[Generated]:
-    answers, tokenizer = {}, checkpoint.tokenizer
+    answers: dict[str, Answer] = {}
+    tokenizer = checkpoint.tokenizer
     groups = ({str(at): replace(request, watched=watch is not None)} for at, request in enumerate(requests))
     for update in engine.run(groups):
         answers |= update.finished

@@ -8,7 +8,7 @@ from lm_eval.api.instance import Instance
 from dllm_runner import DiffusionLM, evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.diffusion.likelihood import Span
-from dllm_runner.diffusion.sampler import Sampling
+from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.requests import Generation, Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.log import RunLog

@@ -22,7 +22,7 @@ from tests import tiny
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_prompt_is_never_wrapped_twice(family):
-    render = guarded_renderer(open_checkpoint(Options(model=tiny.model(family))))
+    render = guarded_renderer(open_checkpoint(Options(model=tiny.model(family))), Options())
     once = render([{"role": "user", "content": "Fill in the [Answer] for <b>."}])
     with pytest.raises(UserError, match="wrapped twice"):
         render([{"role": "user", "content": once}])

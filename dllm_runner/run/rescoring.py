@@ -1,6 +1,7 @@
 """A task's documents with answers that are known already, ready for a session that decodes nothing."""
 
 import re
+from bisect import bisect_left
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -31,12 +32,22 @@ def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> t
     task, name = prepared.task, prepared.name
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
         raise UserError(f"{name} scores likelihoods, not written replies. Name a generative task.")
-    docs = [document.instances[0].doc for document in prepared.documents]
-    replies, prompts = read_replies(path, docs)
+    docs = {document.doc_id: document.instances[0].doc for document in prepared.documents}
+    rows = len(task.task_docs) if prepared.scorer.scored_rows else len(docs)
+    replies, prompts = read_replies(path, [docs.get(row, {}) for row in range(rows)])
+    warnings = []
+    if unscored := sorted(replies.keys() - docs.keys()):
+        if docs.keys() - replies.keys():  # Then they are probably numbered in another way.
+            raise UserError(
+                f"{name} scores {len(docs)} of its {rows} rows, and {path} answers others, such as {unscored[0]}. "
+                f"doc_id is the row in the whole data, and the first scored are {', '.join(map(str, list(docs)[:5]))}."
+            )
+        warnings.append(f"{len(unscored)} of the file's documents are not among its {len(docs)}, and are left out.")
+        replies = {row: replies[row] for row in docs}
+        prompts = {row: prompt for row, prompt in prompts.items() if row in docs}
     prepared.scorer.check_scoring()
 
     fewest, most = min(map(len, replies.values())), max(map(len, replies.values()))
-    warnings = []
     if other := sum(str(task.doc_to_text(docs[row])).strip() not in prompt for row, prompt in prompts.items()):
         warnings.append(f"for {other} documents, the prompt in the file does not hold the task's. {_OTHER_PROMPTS}")
     if isinstance(task, CodeTask) and fewest < most:
@@ -80,15 +91,21 @@ def _every_document(selected: SelectedTask, options: Options, *, chat: bool) -> 
     return replace(build_documents(selected, whole, _without_template), options=options)
 
 
+def _instances(prepared: PreparedTask, row: int) -> list[Any]:
+    """Empty for a row that the task does not score."""
+    place = bisect_left(prepared.documents, row, key=lambda document: document.doc_id)
+    return next((found.instances for found in prepared.documents[place : place + 1] if found.doc_id == row), [])
+
+
 def _without_template(messages: list[dict[str, str]], **_: Any) -> str:
     """Stands in for the chat template, which is the model's."""
     return "".join(f"\0{message['role']}\0{message['content']}" for message in messages)
 
 
 def _has_same_prompt(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
-    if sample["doc_id"] >= len(prepared.documents):
+    if not (instances := _instances(prepared, sample["doc_id"])):
         return False
-    now, then = prepared.documents[sample["doc_id"]].instances[0].args[0], sample["prompt"]
+    now, then = instances[0].args[0], sample["prompt"]
     if not (messages := _MESSAGE.findall(now)):
         return bool(now == then)
     # Where special tokens mark the turns, words that were taken from either end of a question show too.
@@ -105,7 +122,7 @@ def _has_same_prompt(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
 def _restore_prompts(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
     """Gives a document the prompts that the model saw. Returns whether its data has changed since."""
     task, row = prepared.task, sample["doc_id"]
-    instances = prepared.documents[row].instances if row < len(prepared.documents) else []
+    instances = _instances(prepared, row)
     changed = not instances or as_json(instances[0].doc) != sample["doc"]
     choices = [instance.args[1].strip() for instance in instances if instance.request_type == "loglikelihood"]
     if (
@@ -141,7 +158,7 @@ def _saved_answers(sample: dict[str, Any], journal: Answers) -> Answers:
 def _answered(prepared: PreparedTask, by_row: dict[int, Answers]) -> tuple[PreparedTask, Answers]:
     documents = []
     for row, answers in by_row.items():
-        instances = [copy(instance) for instance in prepared.documents[row].instances]
+        instances = [copy(instance) for instance in _instances(prepared, row)]
         repeats = len(answers) // len(instances)
         for instance in instances:
             instance.repeats = repeats

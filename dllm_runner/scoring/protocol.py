@@ -1,10 +1,12 @@
 """What a run asks of a task's scorer, beyond the filters and metrics that every lm-eval task has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol, runtime_checkable
 
 from lm_eval.api.task import Task
+
+from dllm_runner.answers import Answer
 
 
 @runtime_checkable
@@ -14,6 +16,7 @@ class Scorer(Protocol):
     scoring_threads: int = 0  # Documents scored at once, in a pool. With 0, they are scored on the calling thread.
     scoring_settings: Mapping[str, Any] = MappingProxyType({})  # For `settings` in the results.
     optional_values: tuple[tuple[str, str], ...] = ()  # The metrics, with their filters, that a document may lack.
+    scored_rows: Sequence[int] = ()  # In order, where the task is only some rows of its split. They keep their doc_id.
 
     def check_scoring(self) -> None:
         """Raises UserError, before the weights load, if scoring cannot work."""
@@ -21,6 +24,10 @@ class Scorer(Protocol):
 
     def scoring_warnings(self) -> Iterable[str]:
         return ()
+
+    def text_to_score(self, answer: Answer, conclusion: str) -> str:
+        """What the filters get of a written reply. `conclusion` is what follows its thinking."""
+        return conclusion
 
     def sample_details(self, doc_id: int, doc: Mapping[str, Any], replies: list[Any]) -> dict[str, Any]:
         """`details` in the document's line of samples.jsonl."""

@@ -35,11 +35,13 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
     task, remaining = prepared.task, iter(answers)
     instances = [copy(instance) for instance in document.instances]
     for instance in instances:
-        instance.resps = [lm_eval_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
+        own = [next(remaining) for _ in range(instance.repeats)]
+        instance.resps = [lm_eval_response(instance.request_type, answer) for answer in own]
         instance.filtered_resps = {}
         if instance.request_type == "generate_until":
             end_token, stops = prepared.options.think_end_token, prepared.options.stops_for(instance.args[1])
-            instance.resps = [without_thinking(reply, end_token, stops) for reply in instance.resps]
+            conclusions = (without_thinking(reply, end_token, stops) for reply in instance.resps)
+            instance.resps = list(map(prepared.scorer.text_to_score, own, conclusions))
     for ensemble in filters_of(task):
         ensemble.apply(instances)
 

@@ -1,4 +1,4 @@
-"""Adds `exact_match,tolerant` beside a task's own metrics: on GSM8K, on MATH, and where `metadata.tolerant` asks."""
+"""Adds `exact_match,tolerant` beside a task's own metrics: on GSM8K, MATH, AIME, and where its metadata asks."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,6 +18,7 @@ from dllm_runner.scoring.short_answers import Reading, read_answer
 Doc = Mapping[str, Any]
 
 _MATHS_DATA = {"gsm8k", "gsm8k-platinum", "hendrycks_math", "MATH-500", "MATH-lighteval"}
+_AIME_ANSWERS = {"AIME_2024": "Answer", "aime25": "answer", "aime-1983-2024": "Answer"}  # The column, by data set.
 _METRIC = "exact_match"
 
 
@@ -37,8 +38,10 @@ def add_tolerant_metric(task: Task) -> None:
             raise UserError(f"metadata.{TOLERANT} names the column of answers in a generative task with {_METRIC}.")
         read = partial(_read_short_answer, column)
         read("", task.task_docs[0])  # A misspelt column shows before the model loads.
+    elif matches_text and (column := _AIME_ANSWERS.get(_data_name(task))) and column in task.features:
+        read = partial(_read_maths, lambda doc: str(doc[column]))
     elif matches_text and _is_on_maths_data(task):
-        read = _read_maths
+        read = partial(_read_maths, _right_answer)
     else:
         return
     own_results = task.process_results
@@ -63,14 +66,18 @@ def _read_short_answer(column: str, reply: str, doc: Doc) -> Reading:
     return read_answer(reply, list(map(str, accepted)))
 
 
-def _read_maths(reply: str, doc: Doc) -> Reading:
+def _read_maths(right_answer: Callable[[Doc], str], reply: str, doc: Doc) -> Reading:
     answer = final_answer(reply)
-    return Reading(answer, is_equivalent(answer, _right_answer(doc)))
+    return Reading(answer, is_equivalent(answer, right_answer(doc)))
+
+
+def _data_name(task: Task) -> str:
+    return Path(task.config.dataset_path or "").name
 
 
 def _is_on_maths_data(task: Task) -> bool:
     """A task may also have rewritten the documents, and left no answer that we know how to find."""
-    return Path(task.config.dataset_path or "").name in _MATHS_DATA and all(map(_right_answer, task.task_docs))
+    return _data_name(task) in _MATHS_DATA and all(map(_right_answer, task.task_docs))
 
 
 def _right_answer(doc: Doc) -> str:

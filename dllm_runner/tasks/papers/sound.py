@@ -1,0 +1,90 @@
+"""Verdicts that accept every right answer and no other, whatever its form. The target has no say in what is read."""
+
+import re
+from collections import Counter
+from fractions import Fraction
+
+from dllm_runner.scoring.maths import final_answer, is_equivalent
+from dllm_runner.scoring.reading import answer_sections, last_box
+from dllm_runner.tasks.papers.arithmetic import exact_value
+from dllm_runner.tasks.papers.verdicts import Doc, Reply, Verdict
+
+_SPELLINGS = {
+    r"\\left|\\right|\\[,;! ()\[\]]|[$`]": " ",
+    "\\\\times|\\\\cdot|[\N{MULTIPLICATION SIGN}·]|(?<=[\\d)]) ?x ?(?=[\\d(])": "*",
+    r"\\div|÷": "/",
+    "[\N{MINUS SIGN}\N{EN DASH}]": "-",
+    r"[\[{]": "(",
+    r"[\]}]": ")",
+}
+_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+_NUMBER = re.compile(r"\d+\.?\d*|\.\d+")
+# 16 digits, in one run or laid out as a grid, a list or a table.
+_GRID = re.compile(r"(?<!\d)\d(?:(?:[-\s,|&+\[\]\\]|hline)*+\d){15,}")
+_ROWS = [range(start, start + 4) for start in (0, 4, 8, 12)]
+_COLUMNS = [range(start, 16, 4) for start in range(4)]
+_BOXES = [(corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)]
+
+
+def maths(reply: Reply, doc: Doc) -> Verdict:
+    """On GSM8K or MATH-500."""
+    answer = final_answer(reply.conclusion)
+    return Verdict(answer, is_equivalent(answer, doc["answer"].rpartition("####")[2].strip()))
+
+
+def countdown_expression(reply: Reply, doc: Doc) -> Verdict:
+    """One expression of the four operations, which uses each number once and is exactly the target."""
+    section = _answer_section(reply)
+    lines = [line for line in section.splitlines() if re.search(r"\d", line)]
+    statement = last_box(section) or re.split(r"\bis\b|:|\\boxed\{", "".join(lines[-1:]))[-1].strip("*.> ")
+    sides = _plain(statement).split("=")
+    expression = max(sides, key=lambda side: len(_NUMBER.findall(side))).strip()
+    is_right = exact_value(expression) == int(doc["output"]) and _numbers(expression) == _numbers(doc["input"])
+    return Verdict(expression, is_right)
+
+
+def countdown_steps(reply: Reply, doc: Doc) -> Verdict:
+    """True equations, each on numbers that are at hand by then, which leave only the target."""
+    line = reply.conclusion.strip().partition("\n")[0]
+    numbers, _, target = doc["input"].rpartition(",")
+    at_hand, value = _numbers(numbers), None
+    for equation in _plain(line).rstrip("., ").split(","):
+        expression, _, result = equation.partition("=")
+        value = exact_value(expression)
+        if value is None or value != exact_value(result) or not _numbers(expression) <= at_hand:
+            return Verdict(line, False)
+        # A sign is written as an operation. Where the target is positive, that solves no further puzzle.
+        at_hand = at_hand - _numbers(expression) + Counter([abs(value)])
+    return Verdict(line, value == int(target) and at_hand.total() == 1)
+
+
+def sudoku(reply: Reply, doc: Doc) -> Verdict:
+    """The last grid is a solution. A puzzle may have others than the stored one."""
+    grid = re.sub(r"\D", "", "".join(_GRID.findall(_answer_section(reply))[-1:]))
+    return Verdict(grid, solves_sudoku(grid, doc["Puzzle"]))
+
+
+def solves_sudoku(grid: str, puzzle: str) -> bool:
+    """Both are digits, by rows. A blank is 0."""
+    return (
+        len(grid) == len(puzzle)
+        and all(given in ("0", digit) for given, digit in zip(puzzle, grid, strict=True))
+        and all({grid[cell] for cell in cells} == set("1234") for cells in (*_ROWS, *_COLUMNS, *_BOXES))
+    )
+
+
+def _answer_section(reply: Reply) -> str:
+    return next((section for section in answer_sections(reply.conclusion) if re.search(r"\d", section)), "")
+
+
+def _plain(text: str) -> str:
+    """LaTeX and typeset signs as + - * / and parentheses."""
+    for _ in range(3):  # Fractions nest.
+        text = _FRACTION.sub(r"((\1)/(\2))", text)
+    for spelling, plain in _SPELLINGS.items():
+        text = re.sub(spelling, plain, text)
+    return re.sub(r"(?<=[\d)]) *\(", "*(", " ".join(text.split()))
+
+
+def _numbers(text: str) -> Counter[Fraction]:
+    return Counter(map(Fraction, _NUMBER.findall(text)))

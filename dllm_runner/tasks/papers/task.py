@@ -1,0 +1,99 @@
+"""A task with a `metadata.paper_protocol` section, which names the authors' files and the readers of its replies."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+from lm_eval.api.task import ConfigurableTask
+
+from dllm_runner.answers import Answer
+from dllm_runner.errors import UserError
+from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.options import Options
+from dllm_runner.scoring.filters import TOLERANT, build_filter
+from dllm_runner.scoring.protocol import Scorer
+from dllm_runner.scoring.sections import read_section
+from dllm_runner.tasks.papers import d1, dream, sound
+from dllm_runner.tasks.papers.files import read_constant, read_rows
+from dllm_runner.tasks.papers.verdicts import Doc, Reader, Reply
+
+_AUTHORS, _SOUND = ("exact_match", "authors"), ("exact_match", TOLERANT)
+# Readers by metric and filter. The first is the headline.
+_SCORINGS: dict[str, dict[tuple[str, str], Reader]] = {
+    "d1_gsm8k": {_AUTHORS: d1.gsm8k, _SOUND: sound.maths},
+    "d1_math500": {_AUTHORS: d1.math500, _SOUND: sound.maths},
+    "d1_countdown": {_AUTHORS: d1.countdown, _SOUND: sound.countdown_expression},
+    "d1_sudoku": {("cell_accuracy", "authors"): d1.sudoku, ("solved", TOLERANT): sound.sudoku},
+    "dream_countdown": {_AUTHORS: dream.countdown, _SOUND: sound.countdown_steps},
+    "dream_sudoku": {("solved", "authors"): dream.sudoku},
+    "maths": {_SOUND: sound.maths},
+}
+_KEYS = {
+    "scoring": str,
+    "data": str,  # A pinned file, in place of `dataset_path`.
+    "examples": int,  # How many of its first rows are the split `train`. The others are `test`.
+    "instruction": str,  # FILE:VARIABLE, in a pinned Python file. It opens each question.
+    "sample": int,  # How many rows are scored. They are drawn as d1 draws them.
+}
+_SAMPLE_SEED = 42
+
+
+class _ScoredAnswer(str):
+    """lm-eval does not tell `process_results` which filter made its input."""
+
+    scores: dict[str, float]
+
+
+class PaperTask(ConfigurableTask, Scorer):
+    def __init__(self, config: dict[str, Any], paper: dict[str, Any], options: Options) -> None:
+        readers = _SCORINGS[paper["scoring"]]
+        self._opening = ""
+        if paper.get("instruction"):
+            file, _, variable = paper["instruction"].partition(":")
+            self._opening = read_constant(file, variable, options) + "\n\n"
+        if paper.get("data"):
+            splits = _splits(read_rows(paper["data"], options), paper.get("examples", 0))
+            config = config | {"custom_dataset": lambda **_: splits}
+        elif not config.get("dataset_path"):
+            raise UserError("The task names no data. Add dataset_path, or metadata.paper_protocol.data.")
+        names = dict.fromkeys(metric for metric, _ in readers)
+        metrics = [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in names]
+        super().__init__(config=config | {"metric_list": metrics, "process_results": _scores})
+        filters_of(self)[:] = [
+            build_filter(name, partial(_read, reader, metric)) for (metric, name), reader in readers.items()
+        ]
+        if 0 < (size := paper.get("sample", 0)) < len(self.task_docs):
+            drawn = np.random.RandomState(_SAMPLE_SEED).choice(len(self.task_docs), size, replace=False)
+            self.scored_rows = sorted(drawn.tolist())
+
+    def doc_to_text(self, doc: Doc, doc_to_text: Any = None) -> str:
+        return self._opening + super().doc_to_text(doc, doc_to_text)
+
+    def text_to_score(self, answer: Answer, conclusion: str) -> str:
+        reply = Reply(answer.text)
+        reply.conclusion, reply.is_cut_off = conclusion, answer.finish_reason == "length"
+        return reply
+
+
+def paper_task(config: dict[str, Any], options: Options) -> PaperTask | None:
+    paper = read_section(config, "paper_protocol", _KEYS, required="scoring")
+    if paper and (scoring := paper["scoring"]) not in _SCORINGS:
+        raise UserError(f"metadata.paper_protocol.scoring must be one of {', '.join(_SCORINGS)}, not {scoring!r}.")
+    return PaperTask(config, paper, options) if paper else None
+
+
+def _splits(rows: list[dict[str, str]], examples: int) -> dict[str, datasets.Dataset]:
+    return {"train": datasets.Dataset.from_list(rows[:examples]), "test": datasets.Dataset.from_list(rows[examples:])}
+
+
+def _read(reader: Reader, metric: str, replies: list[Reply], doc: Doc) -> _ScoredAnswer:
+    verdict = reader(replies[0], doc)
+    answer = _ScoredAnswer(verdict.answer)
+    answer.scores = {metric: float(verdict.score)}
+    return answer
+
+
+def _scores(doc: Doc, answers: Sequence[_ScoredAnswer]) -> dict[str, float]:
+    return answers[0].scores

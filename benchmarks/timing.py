@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from dllm_runner.answers import Answer
-from dllm_runner.engine.engine import Runner
 from dllm_runner.engine.requests import Request
+from dllm_runner.engine.runner import Runner
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,9 @@ from typing import Any, Literal
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.user_functions import name_function
 
-Kind = Literal["text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs"]
+Kind = Literal[
+    "text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs", "token"
+]
 OFF = "off"  # As an option's value: no value, whatever the recipe says.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
@@ -32,6 +34,7 @@ class Trait(Flag):
     WEIGHTS = auto()  # It says how weights load, so it does not apply to a live model.
     REPLICA = auto()  # Every replica needs it to load the model.
     FIXED_ON_LOADING = auto()  # It shapes the task or the model as it loads, and cannot be resolved again.
+    FAMILY = auto()  # Only a family that gives it a default has a use for it.
     APPROXIMATE = auto()  # Setting it trades the exact result for speed.
     PARALLELISM = auto()  # It decides the tokens per pass, so a sweep draws its curves along it.
     SWEEP = auto()  # A sweep can vary it.
@@ -184,6 +187,7 @@ def _names(value: Any) -> tuple[str, ...]:
 
 _READERS: dict[Kind, tuple[Callable[[Any], Any], str]] = {
     "text": (_text, "text or a path"),
+    "token": (str, "a token's text or id"),
     "choice": (lambda value: str(value).removeprefix("torch."), "text"),
     "names": (_names, "a list of names, or names separated by commas"),
     "strings": (_strings, "a string or a list of strings"),

@@ -64,6 +64,23 @@ class Options:
         "integer", "The most tokens in prompt and reply together. A longer prompt is cut from the left.",
         Trait.FIXED_ON_LOADING, unset="the model's own", minimum=4, maximum=MAX_LENGTH,
     )
+    trust_remote_code: bool = _option(
+        "Model", Trait.MODEL | Trait.REPLICA | Trait.THIS_CALL,
+        "switch", "Run the checkpoint's own Python, with all your rights, if it is of no family that we know.",
+        default=False,
+    )
+    mask_token: str | None = _model(
+        "token", "The mask token's text or id, where the checkpoint does not name it.",
+        Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="the model's own",
+    )
+    logit_shift: int | None = _model(
+        "integer", "For a model's own class: 1 if output i predicts position i + 1.",
+        Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="0", minimum=0, maximum=1,
+    )
+    attention: str | None = _model(
+        "choice", "For a model's own class: whether a token sees everything, or only its block and the earlier ones.",
+        Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="full", choices=("full", "block_causal"),
+    )
 
     tasks: tuple[str, ...] = _tasks(
         "names", "Tasks, groups, suites, globs or files, separated by commas.",
@@ -143,7 +160,7 @@ class Options:
     )
     sub_block_length: int | None = _decoding(
         "integer", "For Fast-dLLM v2: each block is filled in parts of this many tokens, from left to right.",
-        unset="8", minimum=1, maximum=MAX_CANVAS,
+        Trait.FAMILY, unset="8", minimum=1, maximum=MAX_CANVAS,
     )
     until: tuple[str, ...] | None = _decoding(
         "strings", r'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"].',
@@ -178,7 +195,8 @@ class Options:
     )
     threshold: float | None = _decoding(
         "number", "Approximate: each step commits every token at least this probable, such as 0.9.",
-        Trait.COMMON | Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF, unset="off", minimum=0, maximum=1,
+        Trait.COMMON | Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF,
+        unset="off; 0.95 for LLaDA2", minimum=0, maximum=1,
     )
     factor: float | None = _decoding(
         "number", "Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor.",
@@ -187,6 +205,34 @@ class Options:
     cache: str | None = _decoding(
         "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
         Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="none", choices=("none", "prefix", "dual"),
+    )
+    editing_threshold: float | None = _decoding(
+        "number", "For LLaDA2.1: replace a token of the block when another is more probable than this.",
+        Trait.FAMILY, unset="0.9", minimum=0, maximum=1,
+    )
+    max_post_steps: int | None = _decoding(
+        "integer", "For LLaDA2.1: the most passes that only edit a full block.",
+        Trait.FAMILY, unset="16", minimum=0, maximum=MAX_CANVAS,
+    )
+    entropy_bound: float | None = _decoding(
+        "number", "For DiffusionGemma: the entropy that the tokens kept in one step may add up to.",
+        Trait.FAMILY, unset="the model's own", minimum=0,
+    )
+    t_max: float | None = _decoding(
+        "number", "For DiffusionGemma: the temperature of a block's first step.",
+        Trait.FAMILY, unset="the model's own", minimum=0.001, maximum=100,
+    )
+    t_min: float | None = _decoding(
+        "number", "For DiffusionGemma: the temperature that the steps fall towards.",
+        Trait.FAMILY, unset="the model's own", minimum=0, maximum=100,
+    )
+    stability_threshold: int | None = _decoding(
+        "integer", "For DiffusionGemma: a block may end once it has not changed for this many steps.",
+        Trait.FAMILY, unset="the model's own", minimum=0,
+    )
+    confidence_threshold: float | None = _decoding(
+        "number", "For DiffusionGemma: and once its mean entropy is below this.",
+        Trait.FAMILY, unset="the model's own", minimum=0,
     )
     sampler: str | None = _decoding(
         "function", "Another way to decode: a name from `dllm-eval samplers`, or your own as FILE.py:NAME.",

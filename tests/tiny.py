@@ -16,7 +16,7 @@ def model(family):
 
 def told(family):
     """The option that a checkpoint needs, where its name does not say how it was trained."""
-    return {"model_type": "mdlm"} if family.startswith("a2d") else {}
+    return {"model_type": "mdlm" if family.startswith("a2d") else "llada2.0" if family == "llada2" else "auto"}
 
 
 def adaptor(family):

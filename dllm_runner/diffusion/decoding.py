@@ -23,7 +23,7 @@ class Decoding:
 
     def steps(self) -> Steps:
         canvas, options = self.canvas, self.canvas.options
-        patience = max(_IDLE_PASSES + 4 * options.block_length, options.steps)
+        patience = max(_IDLE_PASSES + 4 * options.block_length, options.steps) + (options.max_post_steps or 0)
         fullest = idle = 0
         asked = next(self._passes, None)
         while asked is not None and not canvas.is_over:

@@ -4,10 +4,11 @@ from itertools import count
 
 from dllm_runner.diffusion import schedule
 from dllm_runner.diffusion.canvas import Canvas, Passes
+from dllm_runner.diffusion.queries import Reading
 
 
 def plain(canvas: Canvas) -> Passes:
-    fill = _fill_sub_blocks if canvas.conventions.schedule == "sub_blocks" else _fill
+    fill = {"sub_blocks": _fill_sub_blocks, "editing": _fill_and_edit}.get(canvas.conventions.schedule, _fill)
     for block in canvas.blocks():
         yield from fill(canvas, block)
 
@@ -35,6 +36,29 @@ def _fill_sub_blocks(canvas: Canvas, block: range) -> Passes:
         part = range(first, min(first + size, block.stop))
         while masks := canvas.masks(range(max(first, 0), part.stop)):
             yield from _step(canvas, masks, part, 1)
+
+
+def _fill_and_edit(canvas: Canvas, block: range) -> Passes:
+    """LLaDA2.1: the passes that fill masks also replace tokens, and go on for a while once the block is full."""
+    options = canvas.options
+    assert options.editing_threshold is not None and options.max_post_steps is not None
+    post_steps = options.max_post_steps
+    while (masks := canvas.masks(block)) or post_steps:
+        post_steps -= not masks
+        tokens, proposals = canvas.tokens, (yield canvas.ask_proposals(block, block))
+        edits = [
+            (position, token, probability)
+            for position, token, probability, _ in zip(block, *proposals, strict=True)
+            if tokens[position] not in (token, canvas.mask_id) and probability > options.editing_threshold
+        ]
+        if not (masks or edits):
+            break
+        for edit in edits:
+            canvas.commit(*edit)
+        of_masks = Reading(*([column[position - block.start] for position in masks] for column in proposals))
+        threshold = 1 if options.threshold is None else options.threshold
+        canvas.commit_best(masks, of_masks, schedule.confident_quota(of_masks.probabilities, threshold, 1))
+    canvas.settle()  # Until now, even an end token could be edited away.
 
 
 def _step(canvas: Canvas, masks: list[int], block: range, least: int) -> Passes:

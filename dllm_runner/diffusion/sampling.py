@@ -25,6 +25,13 @@ class Sampling:
     factor: float | None = None
     cache: str = "none"
     sub_block_length: int | None = None
+    editing_threshold: float | None = None
+    max_post_steps: int | None = None
+    entropy_bound: float | None = None
+    t_max: float | None = None
+    t_min: float | None = None
+    stability_threshold: int | None = None
+    confidence_threshold: float | None = None
     sampler: str | None = None  # Its name, without the folder.
     sampler_args: dict[str, Any] | None = None
     sampler_digest: str | None = None  # Of a user's source.
@@ -41,7 +48,11 @@ class Sampling:
     @property
     def varies(self) -> bool:
         """Whether another seed may give another reply."""
-        return bool(self.sampler) or self.temperature > 0 or (self.remasking == "random" and not self.adaptive)
+        return (
+            bool(self.sampler or self.t_max)
+            or self.temperature > 0
+            or (self.remasking == "random" and not self.adaptive)
+        )
 
     @property
     def steps_per_block(self) -> int:

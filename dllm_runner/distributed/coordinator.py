@@ -21,8 +21,9 @@ from dllm_runner.distributed import store, worker
 from dllm_runner.distributed.launched_worker import LaunchedWorker
 from dllm_runner.distributed.rendezvous import rendezvous_of
 from dllm_runner.distributed.store import LOOPBACK, Channel, Launch
-from dllm_runner.engine.engine import Engine, Group, Runner, Update
+from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_to_dict
+from dllm_runner.engine.runner import Group, Runner, Update
 from dllm_runner.errors import ReplicaError, Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.loading import Loader
@@ -127,7 +128,7 @@ class _Coordinator(ExitStack):
 class _WorkQueue:
     """One run over all the replicas. Rank 0's own works like any other, from a thread."""
 
-    def __init__(self, channel: Channel, number: int, engine: Engine, size: int, processes: list[Any]) -> None:
+    def __init__(self, channel: Channel, number: int, engine: Runner, size: int, processes: list[Any]) -> None:
         self._channel, self._number, self._engine, self._size = channel, number, engine, size
         self._silences = {rank: store.Silence() for rank in range(1, size)}
         self._processes, self._checked = processes, 0.0

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from dllm_runner.distributed.store import POLL_SECONDS, Channel, current_launch
-from dllm_runner.engine.engine import Engine, Group
+from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_from_dict
+from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader
@@ -80,7 +81,7 @@ def serve(channel: Channel, rank: int, local_rank: int, halt: threading.Event | 
     channel.count("left", 1)
 
 
-def work(channel: Channel, number: int, rank: int, engine: Engine, halt: threading.Event | None = None) -> None:
+def work(channel: Channel, number: int, rank: int, engine: Runner, halt: threading.Event | None = None) -> None:
     """Answer one run's groups, until it is over."""
     held, reported = set[str](), time.monotonic()
 
@@ -125,7 +126,7 @@ def reporting_errors(channel: Channel, number: int, rank: int) -> Iterator[None]
         _post(channel, number, {"rank": rank, "error": detail, "is_user_error": isinstance(error, UserError)})
 
 
-def _load(job: dict[str, Any], local_rank: int, loader: Loader) -> Engine:
+def _load(job: dict[str, Any], local_rank: int, loader: Loader) -> Runner:
     options = Options(**job["options"])
     checkpoint = open_checkpoint(options)
     if identity(checkpoint) != job["identity"]:

@@ -5,25 +5,26 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from types import MappingProxyType
-from typing import NamedTuple, Protocol
 
 import torch
 
 from dllm_runner.answers import Answer
-from dllm_runner.diffusion.queries import Reading, Tokens
+from dllm_runner.diffusion.queries import Reading
 from dllm_runner.engine.forward import run_pass, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
 from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
+from dllm_runner.engine.runner import Group, Runner, Update
 from dllm_runner.engine.scheduler import Input, Scheduler
+from dllm_runner.engine.uniform import UniformEngine
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.models.denoiser import Denoiser
+from dllm_runner.models.denoiser import Denoiser, LayeredDenoiser
+from dllm_runner.models.encoder_decoder import EncoderDecoder
 
 # Likelihood inputs wait a few passes deep, which gives the scheduler a choice of lengths. A generation request wants
 # every pass, so more of those in flight would only delay each.
@@ -31,27 +32,15 @@ _LIKELIHOOD_DEPTH = 6
 # A block-causal pass feeds a few tokens of each reply. More replies at once are no faster, and each ends later.
 _MOST_BLOCK_CAUSAL_REPLIES = {"cpu": 64, "cuda": 256}
 
-# By key, requests that are likely to share inputs, such as one question's choices. An empty one means "none just now".
-Group = Mapping[str, Request]
-
-
-class Update(NamedTuple):
-    finished: dict[str, Answer]
-    in_flight: dict[str, float]  # How far along each is, from 0 to 1.
-    canvases: Mapping[str, Tokens] = MappingProxyType({})  # Of the requests in flight that are `watched`.
-
-
-class Runner(Protocol):
-    def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
-        """An update after every pass. Takes groups only as it has room for them. Raises Stopped once cancelled."""
-
 
 class Engine:
     def __init__(self, denoiser: Denoiser, jobs: JobFactory, batch_size: int | None = None) -> None:
         self.denoiser, self._jobs, self._batch_size = denoiser, jobs, batch_size
 
     @classmethod
-    def for_checkpoint(cls, denoiser: Denoiser, checkpoint: Checkpoint, batch_size: int | None = None) -> "Engine":
+    def for_checkpoint(cls, denoiser: Denoiser, checkpoint: Checkpoint, batch_size: int | None = None) -> Runner:
+        if isinstance(denoiser, EncoderDecoder):
+            return UniformEngine(denoiser, checkpoint, batch_size)
         conventions = checkpoint.conventions(denoiser.vocabulary)
         jobs = JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn, denoiser.device)
         return cls(denoiser, jobs, batch_size)
@@ -85,10 +74,10 @@ class _Loop:
 
     def __init__(self, denoiser: Denoiser, jobs: JobFactory, budget: Budget, groups: Iterator[Group]) -> None:
         self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
-        self._scheduler, self._pool = Scheduler(budget), CachePool(denoiser, budget)
+        keeps_blocks = bool(jobs.conventions.block_causal) and isinstance(denoiser, LayeredDenoiser)
+        self._scheduler, self._pool = Scheduler(budget, keeps_blocks=keeps_blocks), CachePool(denoiser, budget)
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
-        conventions = jobs.conventions
-        self._prefixes = PrefixCache(denoiser, conventions.mask_id) if conventions.block_causal else None
+        self._prefixes = PrefixCache(denoiser, jobs.conventions.mask_id) if keeps_blocks else None
         self._most_in_flight = math.inf  # As many as that cache has been found to hold.
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}

@@ -84,7 +84,9 @@ def whole_attention_feeds(batch: list[Input], wishes: list[Wish]) -> Iterator[Fe
     for (slot, twin), (_, query, tokens, rows) in zip(twins, wishes, strict=True):
         window = query.window or range(len(tokens))
         slot = slot and slot[twin * len(tokens) : (twin + 1) * len(tokens)]
-        yield Feed(tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot)
+        yield Feed(
+            tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot, query.grid
+        )
 
 
 def _unconditional(query: Query, mask_id: int) -> Tokens:

@@ -39,7 +39,9 @@ class Generation:
         # Cached Dream opens a block with a pass that commits one token, so it needs a second.
         steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
         steps = length if sampling.adaptive or sampling.sampler else blocks * steps_per_block
-        return min(steps, length) * (2 if sampling.cfg_scale else 1)
+        if sampling.t_max:  # Nothing is ever committed, so there can be more steps than tokens.
+            return steps
+        return (min(steps, length) + blocks * (sampling.max_post_steps or 0)) * (2 if sampling.cfg_scale else 1)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

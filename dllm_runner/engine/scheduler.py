@@ -29,8 +29,8 @@ class Input:
 
 
 class Scheduler:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, *, keeps_blocks: bool = False) -> None:
+        self._budget, self._keeps_blocks = budget, keeps_blocks
         self._inputs: dict[Hashable, Input] = {}  # Oldest first.
         self._tokens = self._sequences = self._held_rows = 0
 
@@ -49,7 +49,7 @@ class Scheduler:
         identity: Hashable = None
         for index, query in enumerate(job.queries):
             before, known = job.queries[index - 1], 0
-            if grid := query.grid:
+            if self._keeps_blocks and (grid := query.grid):
                 known = grid.start_of(min(*query.rows, max(job.last_length - 1, 0)))
                 job.last_length = len(query.tokens)
             if not query.window:

@@ -2,9 +2,29 @@
 
 from dllm_runner.families.a2d import BD3LM, MDLM
 from dllm_runner.families.bert import BERT
+from dllm_runner.families.custom import CUSTOM
+from dllm_runner.families.diffusion_gemma import DIFFUSION_GEMMA
 from dllm_runner.families.dream import DREAM
 from dllm_runner.families.fast_dllm_v2 import FAST_DLLM_V2
 from dllm_runner.families.llada import LLADA
+from dllm_runner.families.llada2 import LLADA_2_0, LLADA_2_1
+from dllm_runner.families.llada_moe import LLADA_MOE
 from dllm_runner.families.sdar import SDAR
 
-FAMILIES = {family.name: family for family in (LLADA, DREAM, BERT, SDAR, MDLM, BD3LM, FAST_DLLM_V2)}
+FAMILIES = {
+    family.name: family
+    for family in (
+        LLADA,
+        DREAM,
+        BERT,
+        SDAR,
+        MDLM,
+        BD3LM,
+        FAST_DLLM_V2,
+        LLADA_MOE,
+        LLADA_2_0,
+        LLADA_2_1,
+        DIFFUSION_GEMMA,
+        CUSTOM,
+    )
+}

@@ -34,7 +34,7 @@ MDLM = Family(
     schedule="rounded",
     one_block=True,
 )
-BD3LM = replace(MDLM, name="bd3lm", block_causal="reply", one_block=False)
+BD3LM = replace(MDLM, name="bd3lm", block_causal="reply", one_block=False, unused=("cache",))
 
 
 def trained_as(training: dict[str, Any]) -> Family | None:

@@ -17,5 +17,7 @@ FAST_DLLM_V2 = Family(
     shift=1,
     block_causal="sequence",
     schedule="sub_blocks",
+    defaults={"sub_block_length": 8},
+    unused=("steps",),
     confidence_after_filters=True,
 )

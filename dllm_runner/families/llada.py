@@ -55,6 +55,7 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
 LLADA = Family(
     name="llada",
     config_types=("llada", "illada"),
+    claims=lambda config: not config.get("num_experts"),
     mask="<[MASK]>",
     read_architecture=_read_architecture,
     end_of_turn=("<|eot_id|>",),

@@ -29,5 +29,6 @@ SDAR = Family(
     block_causal="sequence",
     block_length=_BLOCK,
     schedule="at_least_even",
+    unused=("cache",),
     confidence_after_filters=True,
 )

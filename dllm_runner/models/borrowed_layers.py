@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing, packing_for
 from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser, upload
+from dllm_runner.models.experts import Mixture
+from dllm_runner.models.llada2_layer import LLaDA2Layer
 from dllm_runner.patching import patched
 
 _ATTENTION = "dllm_packed"
@@ -46,9 +48,18 @@ def build_borrowed(shape: Architecture) -> nn.Module:
     config = transformers.AutoConfig.for_model(**settings, bos_token_id=None, eos_token_id=None)
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(config)
-    network.model.rotary_emb = type(network.model.rotary_emb)(config)  # No checkpoint holds its frequencies.
+        body = network.model
+        for layer in body.layers[shape.routing.dense_layers :] if shape.routing else ():
+            layer.mlp = Mixture(shape.width, shape.routing)  # type: ignore[arg-type]
+        if shape.rotary_width:
+            body.layers = nn.ModuleList(LLaDA2Layer(layer, shape) for layer in body.layers)
+    turning = transformers.AutoConfig.for_model(**settings | {"head_dim": shape.rotary_width or shape.head_width})
+    body.rotary_emb = type(body.rotary_emb)(turning)  # No checkpoint holds its frequencies.
+    embedding = body.embed_tokens
+    name = shape.names.embedding.removeprefix("model.")  # It stays first, where `spread_layers` starts.
+    body._modules = {name if key == "embed_tokens" else key: layer for key, layer in body._modules.items()}
     if shape.tied_head:
-        network.lm_head.weight = network.model.embed_tokens.weight
+        network.lm_head.weight = embedding.weight
     return network.eval()
 
 
@@ -56,12 +67,13 @@ class BorrowedLayers(LayeredDenoiser):
     def __init__(self, network: Any, shape: Architecture) -> None:
         self._body, self._head = network.model, network.lm_head
         devices = [next(layer.input_layernorm.parameters()).device for layer in self._body.layers]
-        super().__init__(network, self._body.embed_tokens, shape, devices)
+        self._embedding = network.get_submodule(shape.names.embedding)
+        super().__init__(network, self._embedding, shape, devices)
         self._head_device = next(self._head.parameters(), self._body.norm.weight).device
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
         ids = np.fromiter(chain.from_iterable(feed.tokens for feed in feeds), dtype=np.int64)
-        hidden = self._body.embed_tokens(upload(ids, self.device))[None]  # [1, tokens, width]
+        hidden = self._embedding(upload(ids, self.device))[None]  # [1, tokens, width]
         with patched(self._body.config, _attn_implementation_internal=_ATTENTION):
             for index, (layer, device) in enumerate(zip(self._body.layers, self._devices, strict=True)):
                 if index == 0 or device != hidden.device:

@@ -38,7 +38,11 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        return digest_files([*self.files, self.source.folder / "config.json"])
+        return digest_files([*self.files, self.source.folder / "config.json", *self._code])
+
+    @property
+    def _code(self) -> list[Path]:
+        return self.source.python_files() if self.family.runs_own_class else []
 
     @cached_property
     def chat_openings(self) -> tuple[str, ...]:
@@ -56,7 +60,9 @@ class Checkpoint:
     @property
     def reading(self) -> str | None:
         """How the weights are used, where their own files leave that open."""
-        return f"{self.family.name}, shift {self.family.shift}" if self.family.converted_from else None
+        family = self.family
+        is_open = family.converted_from or family.runs_own_class
+        return f"{family.name}, shift {family.shift}, blocks from {family.block_causal}" if is_open else None
 
     def special(self, *roles: str | None) -> Tokens:
         """The ids of those roles that the tokenizer has a token for."""
@@ -88,7 +94,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
     notes: list[str] = []
     warnings: list[str] = []
-    family = choose_family(options.model_type, config, list(places.values()), notes, warnings)
+    family = choose_family(options, config, list(places.values()), notes, warnings)
     try:
         architecture = family.read_architecture(config) if family.read_architecture else None
     except KeyError as missing:
@@ -96,7 +102,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
 
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
     template_origin, template = _choose_template(options, places, family)
-    tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template)
+    tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template, options.mask_token)
     warnings += [*_compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
     return Checkpoint(
         source=source,
@@ -105,7 +111,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
         family=family,
         architecture=architecture,
         tokenizer=tokenizer,
-        max_length=_choose_max_length(options.max_length, config, architecture, warnings),
+        max_length=_choose_max_length(options.max_length, config, family, architecture, warnings),
         origins={"tokenizer": tokenizer_origin, "chat_template": template_origin},
         warnings=warnings,
         notes=notes,
@@ -172,13 +178,16 @@ def _choose_template(options: Options, places: dict[str, Source], family: Family
 
 
 def _choose_max_length(
-    wanted: int | None, config: dict[str, Any], shape: Architecture | None, warnings: list[str]
+    wanted: int | None, config: dict[str, Any], family: Family, shape: Architecture | None, warnings: list[str]
 ) -> int:
-    offset = 2 if any(name in config["model_type"] for name in _OFFSET_POSITIONS) else 0
-    longest = shape.max_length if shape else config.get("max_position_embeddings", 512) - offset
+    offset = 2 if any(name in config.get("model_type", "") for name in _OFFSET_POSITIONS) else 0
+    usual = 4096 if family.runs_own_class else 512
+    longest = (
+        shape.max_length if shape else config.get("text_config", config).get("max_position_embeddings", usual) - offset
+    )
     if wanted and wanted > longest:
         excess = f"max_length is {wanted}, and the model was made for {longest} tokens."
-        if not shape:  # A table of positions ends, where rotary positions go on.
+        if not (shape or family.runs_own_class):  # A table of positions ends, where rotary positions go on.
             raise UserError(f"{excess} Lower it, or leave it out.")
         warnings.append(f"{excess} It may do poorly beyond that.")
     return wanted or longest

@@ -62,7 +62,9 @@ class LayeredDenoiser(Denoiser):
 
     @property
     def working_bytes_per_token(self) -> int:
-        return 4 * (8 * self._shape.width + 3 * self._shape.mlp_width)
+        shape = self._shape
+        routed = shape.routing.chosen * (3 * shape.routing.width + 4 * shape.width) if shape.routing else 0
+        return 4 * (8 * shape.width + max(3 * shape.mlp_width, routed))
 
     def new_cache(self, positions: int, device: str | None = None) -> Cache:
         size = (2, positions, self._shape.kv_heads, self._shape.head_width)

@@ -43,7 +43,9 @@ class LiveModel:
         for name in names_with(Trait.WEIGHTS):
             if name in options.given():
                 raise UserError(f"A live model is evaluated as it is, so {name} does not apply. Leave it out.")
-        checkpoint = open_checkpoint(replace(options, model=str(self.folder)))
+        checkpoint = open_checkpoint(
+            replace(options, model=str(self.folder), trust_remote_code=True)
+        )  # It is running already.
         checkpoint.source = replace(checkpoint.source, name=self.name)
         checkpoint.digest = f"{LIVE_DIGEST}{uuid.uuid4().hex}"  # Its weights move, so no saved answer is ever its own.
         return checkpoint
@@ -51,6 +53,8 @@ class LiveModel:
     @torch.no_grad()
     def make_denoiser(self, checkpoint: Checkpoint) -> Denoiser:
         """We call its layers ourselves, so first see that this gives what its own forward pass gives."""
+        if checkpoint.family.runs_own_class or checkpoint.family.transformers_class:  # Those are called whole.
+            return make_denoiser(self.network, checkpoint)
         ids = tuple(range(10, 26))
         try:
             denoiser = make_denoiser(self.network, checkpoint)
@@ -80,7 +84,7 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
         model.eval()
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
-            config = network.config.to_dict()
+            config = network.config.to_dict() if hasattr(getattr(network, "config", None), "to_dict") else {}
             config.pop("quantization_config", None)  # Its own layers see to that.
             (Path(folder) / "config.json").write_text(json.dumps(config, default=str))
             yield LiveModel(network, Path(folder))
@@ -92,7 +96,7 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
 def _unwrap(model: Any) -> Any:
     """From under DDP, torch.compile and PEFT. LoRA stays applied, since PEFT puts it inside the layers."""
     if not isinstance(model, nn.Module):
-        raise UserError(f"model must be a folder, a Hub id or a transformers model, not {type(model).__name__}.")
+        raise UserError(f"model must be a folder, a Hub id or a torch module, not {type(model).__name__}.")
     sharded = any(type(layer).__name__.startswith(("FullySharded", "FSDP")) for layer in model.modules())
     if sharded or any(weight.is_meta or hasattr(weight, "ds_id") for weight in model.parameters()):
         raise UserError(f"The live model's weights are sharded or offloaded. {_SAVE_IT}")
@@ -105,6 +109,4 @@ def _unwrap(model: Any) -> Any:
         if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
             raise UserError("The live model's adaptor acts outside its layers, which is not supported. Use plain LoRA.")
         network = network.get_base_model()
-    if not hasattr(network, "config"):
-        raise UserError(f"The live {type(network).__name__} has no config. Pass the transformers model itself.")
     return network

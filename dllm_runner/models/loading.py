@@ -13,8 +13,11 @@ from dllm_runner.errors import UserError
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
+from dllm_runner.models.encoder_decoder import EncoderDecoder
+from dllm_runner.models.experts import stack_experts
 from dllm_runner.models.kernels import fuse_elementwise_steps, pack_linear_layers
 from dllm_runner.models.masked_lm import MaskedLM
+from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
 from dllm_runner.models.transformer import Transformer, build_network
 from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
@@ -34,10 +37,10 @@ def check_weights(checkpoint: Checkpoint) -> None:
                 "Use the config.json and the weights of one whole model, with any adaptor merged in."
             )
         embedding, head = map(skeleton.get_submodule, (architecture.names.embedding, architecture.names.head))
-    elif checkpoint.adaptor:
-        from dllm_runner.models.bert_weights import build_bert_skeleton  # Imports transformers, which is slow.
+    elif checkpoint.adaptor and not checkpoint.family.runs_own_class:
+        from dllm_runner.models.pretrained import build_pretrained_skeleton  # Imports transformers, which is slow.
 
-        skeleton = build_bert_skeleton(checkpoint)
+        skeleton = build_pretrained_skeleton(checkpoint)
         embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     else:
         return
@@ -66,6 +69,7 @@ class Loader:
             if checkpoint.adaptor:
                 # In 16 bits or 4, merging would round small updates away.
                 checkpoint.adaptor.apply(network, merge=placement.dtype == torch.float32 and not placement.load_in_4bit)
+                stack_experts(network)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The weights of {checkpoint.source.name} do not fit on {placement}. "
@@ -75,7 +79,8 @@ class Loader:
             # On some CPUs bitsandbytes would repack the weights for a bfloat16 kernel, which fails on some widths.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-        pack_linear_layers(network)
+        if not checkpoint.family.runs_own_class:  # That may do anything with its layers.
+            pack_linear_layers(network)
         return make_denoiser(network, checkpoint)
 
     def _base(self, checkpoint: Checkpoint, placement: Placement) -> nn.Module:
@@ -97,6 +102,14 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
     elif checkpoint.architecture:
         denoiser = Transformer(network, checkpoint.architecture)
         fuse_elementwise_steps(denoiser)
+    elif checkpoint.family.runs_own_class:
+        denoiser = OwnClass(
+            network,
+            (*checkpoint.special("pad"), checkpoint.tokenizer.mask_id)[0],
+            is_bidirectional=not checkpoint.family.block_causal,
+        )
+    elif checkpoint.family.transformers_class:
+        denoiser = EncoderDecoder(network)
     else:
         denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
     _check_tokenizer(checkpoint, denoiser.vocabulary)
@@ -105,7 +118,7 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
 
 def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if not checkpoint.architecture:
-        from dllm_runner.models.bert_weights import load_network
+        from dllm_runner.models.pretrained import load_network
 
         return load_network(checkpoint, placement)
     architecture = _as_saved(checkpoint.architecture, read_shapes(checkpoint.files))
@@ -131,13 +144,23 @@ def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor
         path, _, attribute = name.rpartition(".")
         layer = network.get_submodule(path)
         in_block = path.startswith(architecture.names.blocks)
-        if placement.load_in_4bit and in_block and isinstance(layer, nn.Linear) and attribute == "weight":
+        is_exact = getattr(layer, "keeps_float32", False)
+        if (
+            placement.load_in_4bit
+            and in_block
+            and isinstance(layer, nn.Linear)
+            and attribute == "weight"
+            and not is_exact
+        ):
             network.set_submodule(path, _quantised(layer, tensor.to(placement.dtype), device))
             continue
         # Swapping in place keeps a tied head tied. The copy lets go of the file, which a trainer may overwrite.
-        weight = nn.Parameter(tensor.to(device, placement.dtype, copy=True), requires_grad=False)
+        weight = nn.Parameter(
+            tensor.to(device, torch.float32 if is_exact else placement.dtype, copy=True), requires_grad=False
+        )
         torch.utils.swap_tensors(network.get_parameter(name), weight)
     network.is_loaded_in_4bit = placement.load_in_4bit  # type: ignore[assignment]  # PEFT looks for this.
+    stack_experts(network)
     return network
 
 

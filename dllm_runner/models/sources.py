@@ -56,6 +56,12 @@ class Source:
         except (OSError, TypeError, ValueError) as error:
             raise UserError(f"Cannot read {path} ({explain(error)}). Save or download it again.") from error
 
+    def python_files(self) -> list[Path]:
+        """Its own code, which is fetched only once it is trusted."""
+        if self.revision:
+            _download(self.name, self.revision, ["*.py"])
+        return sorted(self.folder.rglob("*.py"))
+
     def has_weights(self, candidates: Iterable[str]) -> bool:
         return any(self.has(name) or self.has(f"{name}.index.json") for name in candidates)
 

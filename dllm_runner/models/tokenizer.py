@@ -32,7 +32,9 @@ class Tokenizer:
         backend.no_padding()
         self.backend, self.specials, self.chat_template = backend, specials, chat_template
         if mask_id is None and (mask_id := self.special_id("mask")) is None:
-            raise UserError("The model has no mask token. Set mask_token_id in its config.json.")
+            raise UserError(
+                "The model has no mask token. Name it with --mask-token, or as mask_token_id in its config.json."
+            )
         self.mask_id: int = mask_id
         self._interned: dict[int, int] = {}
 
@@ -129,12 +131,14 @@ def read_chat_template(source: Source) -> str | None:
     return template
 
 
-def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_template: str | None) -> Tokenizer:
+def load_tokenizer(
+    source: Source, family: Family, config: dict[str, Any], chat_template: str | None, mask: str | None = None
+) -> Tokenizer:
     if not has_tokenizer(source):
         raise source.missing("has no tokenizer. Copy the tokenizer's files there from the base model.")
     try:
         specials = _by_role(source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json"))
-        if family.read_architecture or (source.has("tokenizer.json") and "mask" in specials):
+        if family.read_architecture or family.runs_own_class or (source.has("tokenizer.json") and "mask" in specials):
             backend = _load_directly(source)
         else:
             backend, specials = _load_through_transformers(source, config)
@@ -146,7 +150,12 @@ def load_tokenizer(source: Source, family: Family, config: dict[str, Any], chat_
         token_id = config.get(f"{role}_token_id")
         if role not in specials and isinstance(token_id, int) and (text := backend.id_to_token(token_id)):
             specials[role] = text
-    mask_id = config.get("mask_token_id") if family.read_architecture else None
+    mask_id = config.get("mask_token_id") if family.read_architecture or family.runs_own_class else None
+    if mask:
+        mask_id = int(mask) if mask.isdecimal() else backend.token_to_id(mask)
+        if mask_id is None:
+            raise UserError(f"The tokenizer of {source.name} has no token {mask!r}. Check mask_token, or give its id.")
+        specials["mask"] = backend.id_to_token(mask_id) or mask
     if "mask" not in specials and family.mask:
         if family.adds_mask and backend.token_to_id(family.mask) is None:
             backend.add_special_tokens([family.mask])

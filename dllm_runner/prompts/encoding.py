@@ -55,6 +55,11 @@ class Encoder:
             )
         if kind == "generate_until":
             return self._generation(arguments[0], arguments[1], origin, chat)
+        if self._family.schedule == "uniform":
+            raise UserError(
+                f"It scores likelihoods, and {self._family.name} models have none. Use a task with written answers, "
+                "such as mmlu_letter, hellaswag_letter or arc_challenge_letter."
+            )
         if kind == "loglikelihood_rolling":
             return Encoded(self._likelihood(self._windows(arguments[0]), origin, arguments[0], False), False)
         span, truncated = self._span(arguments[0], arguments[1], chat and bool(arguments[0]))

@@ -14,7 +14,8 @@ from dllm_runner.errors import UserError
 from dllm_runner.journal import Label
 from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.options import MAX_DRAWS, Options
+from dllm_runner.option_types import Trait
+from dllm_runner.options import MAX_DRAWS, Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, request_warnings
@@ -125,7 +126,9 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})
         sampling = resolve_sampling(options, arguments, checkpoint.family)
         sampling = replace(sampling, sampler_digest=prepared.sampler.digest) if prepared.sampler else sampling
-        prepared.settings |= asdict(sampling) | {"until": list(options.stops_for(arguments))}
+        foreign = set(names_with(Trait.FAMILY)) - checkpoint.family.defaults.keys()
+        used = {name: value for name, value in asdict(sampling).items() if name not in foreign}
+        prepared.settings |= used | {"until": list(options.stops_for(arguments))}
         prepared.settings["think_end_token"] = options.think_end_token
         if ignored := ignored_arguments(arguments):
             warnings.append(f"its generation arguments {', '.join(ignored)} do not apply to a diffusion model.")

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from dllm_runner.answers import Answer, Cost, describe_speed
 from dllm_runner.distributed.coordinator import open_runner
 from dllm_runner.distributed.worker import count_replicas, own_placements
-from dllm_runner.engine.engine import Engine, Group, Runner
+from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Request
+from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader, check_weights
@@ -120,7 +121,7 @@ class Responder:
         return self._engine
 
     @cached_property
-    def _engine(self) -> Engine:
+    def _engine(self) -> Runner:
         if len(self.placements) > 1 and "," in (self.options.device or ""):
             raise UserError("This runs one replica. Name one device, or use `dllm-eval run` for a replica on each.")
         denoiser = Loader().load(self.checkpoint, self.placements[0])

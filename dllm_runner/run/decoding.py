@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from dllm_runner.answers import Answer
-from dllm_runner.engine.engine import Group, Runner
+from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import Stopped
 from dllm_runner.journal import Journal, Label
 from dllm_runner.scoring.documents import Document

@@ -10,7 +10,8 @@ from typing import Any
 
 from dllm_runner import events
 from dllm_runner.distributed.coordinator import coordinated, open_runner
-from dllm_runner.engine.engine import Engine, Runner
+from dllm_runner.engine.engine import Engine
+from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, Journal, read_journal
 from dllm_runner.lm_eval_internals import lm_eval_seeds

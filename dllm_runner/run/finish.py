@@ -9,7 +9,7 @@ from typing import Any
 
 from dllm_runner import events
 from dllm_runner.analysis.scores import metrics_of
-from dllm_runner.engine.engine import Runner
+from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import Stopped, TaskError, explain, redact
 from dllm_runner.journal import FORMAT_VERSION
 from dllm_runner.lm_eval_internals import quiet_lm_eval

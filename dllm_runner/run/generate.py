@@ -10,6 +10,7 @@ from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Tokens
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
+from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
@@ -112,7 +113,7 @@ def _from_document(applied: AppliedRecipe, checkpoint: Checkpoint, document: int
     yield next(request for request in task.documents[document].requests.values() if isinstance(request, Generation))
 
 
-def _run(engine: Engine, checkpoint: Checkpoint, requests: list[Generation], watch: Watcher | None) -> list[Generated]:
+def _run(engine: Runner, checkpoint: Checkpoint, requests: list[Generation], watch: Watcher | None) -> list[Generated]:
     answers: dict[str, Answer] = {}
     tokenizer = checkpoint.tokenizer
     groups = ({str(at): replace(request, watched=watch is not None)} for at, request in enumerate(requests))

@@ -15,7 +15,7 @@ from typing import Any
 
 from dllm_runner import events
 from dllm_runner.answers import Answer
-from dllm_runner.engine.engine import Runner
+from dllm_runner.engine.runner import Runner
 from dllm_runner.journal import Journal
 from dllm_runner.log import RunLog
 from dllm_runner.run.decoding import Decoder

@@ -9,6 +9,7 @@ from dllm_runner.analysis.scores import some_of
 from dllm_runner.families.family import Family
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.prompts.settings import unused_by
 from dllm_runner.scoring.documents import PreparedTask
 
 Reasons = Iterator[tuple[str, str]]  # Each is an option's name, and the circumstance in which it does nothing.
@@ -54,7 +55,9 @@ def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Fam
 
 
 def _may_be_random(settings: dict[str, Any]) -> bool:
-    return bool(settings["temperature"] or settings["remasking"] == "random" or settings.get("sampler"))
+    return bool(
+        settings["temperature"] or settings["remasking"] == "random" or settings.get("sampler") or settings.get("t_max")
+    )
 
 
 def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
@@ -65,18 +68,15 @@ def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
         yield "fewshot_as_multiturn", "without apply_chat_template"
     if "enable_thinking" not in settings:
         yield "enable_thinking", "without apply_chat_template"
-    if "steps" in settings and family.schedule != "sub_blocks":
-        yield "sub_block_length", f"on {family.name} models"
+    if "steps" in settings:
+        yield from ((name, f"on {family.name} models") for name in sorted(unused_by(family)))
     if settings.get("cache") == "none" and family.block_causal:
         yield "cache", f"on {family.name} models, which always keep their finished blocks"
     if settings.get("sampler"):  # It has its own uses for the other options.
         yield from ((name, "with a sampler") for name in ("threshold", "factor"))
-    elif "steps" in settings and family.schedule == "sub_blocks":
+    elif "steps" in settings and "temperature" not in family.unused:
         yield from _overruled_in_drawing(settings, family)
-        yield "steps", f"on {family.name} models, where only threshold decides"
-    elif "steps" in settings:
-        yield from _overruled_in_drawing(settings, family)
-        yield from _overruled_in_scheduling(settings, family)
+        yield from () if "steps" in family.unused else _overruled_in_scheduling(settings, family)
 
 
 def _overruled_in_drawing(settings: dict[str, Any], family: Family) -> Reasons:

@@ -1,4 +1,4 @@
-"""Building and loading a masked language model through transformers."""
+"""Loading a whole model through transformers: a masked language model, DiffusionGemma, or its own class."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,22 +9,30 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.models.placement import Placement
+from dllm_runner.models.detection import own_class_name
+from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.models.weights import read_tensors
 
 
-def build_bert_skeleton(checkpoint: Checkpoint) -> nn.Module:
+def build_pretrained_skeleton(checkpoint: Checkpoint) -> nn.Module:
     with torch.device("meta"):
-        return transformers.AutoModelForMaskedLM.from_config(_config(checkpoint), trust_remote_code=False)
+        return _model_class(checkpoint)(_config(checkpoint))
 
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
-    if len(placement.devices) > 1:
-        raise UserError("model_parallel is not for BERT-style models. Leave it out, and each device runs a replica.")
-    (device,), dtype = placement.devices, placement.dtype
+    if len(placement.devices) > 1 and not checkpoint.family.transformers_class:
+        raise UserError(
+            f"model_parallel is not for {checkpoint.family.name} models. Leave it out, and each device runs a replica."
+        )
+    (device, *others), dtype = placement.devices, placement.dtype
+    device_map: Any = (
+        "auto" if others else None if device.type == "cpu" and not placement.load_in_4bit else {"": device}
+    )
+    room = {each.index if each.type == "cuda" else "cpu": free_bytes(each) * 3 // 4 for each in placement.devices}
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if placement.load_in_4bit else None
     saved = dict(read_tensors(checkpoint.files))
@@ -32,14 +40,14 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
         # transformers would apply an adaptor that it found in the same folder, unasked and unchecked.
         for path in [*checkpoint.files, *checkpoint.source.folder.glob("*.index.json")]:
             (Path(folder) / path.name).symlink_to(path)
-        network, report = transformers.AutoModelForMaskedLM.from_pretrained(
+        network, report = _model_class(checkpoint).from_pretrained(
             folder,
             config=_config(checkpoint),
             dtype=dtype,
-            device_map=None if device.type == "cpu" and not quantisation else {"": device},
+            device_map=device_map,
+            max_memory=room if others else None,
             # Under transformers 4, ModernBERT would choose flash-attn wherever it is installed, even in float32.
             attn_implementation="sdpa" if checkpoint.config["model_type"] == "modernbert" else None,
-            trust_remote_code=False,
             weights_only=True,
             ignore_mismatched_sizes=True,  # Reported below, with the remedy.
             output_loading_info=True,
@@ -51,14 +59,25 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if unusable:
         raise UserError(
             f"{checkpoint.source.name} has no usable {sorted(unusable)[0]} ({len(unusable)} weights in all), so its "
-            "scores would be random. Save the whole masked language model, with any adaptor merged in, and its config."
+            "scores would be random. Save the whole model, with any adaptor merged in, and its config."
         )
-    _untie_trained_head(network, saved)
+    if not checkpoint.family.runs_own_class:
+        _untie_trained_head(network, saved)
     return network.eval().requires_grad_(False)
 
 
+def _model_class(checkpoint: Checkpoint) -> Any:
+    if checkpoint.family.runs_own_class:
+        checkpoint.source.python_files()
+        return get_class_from_dynamic_module(own_class_name(checkpoint.config), checkpoint.source.folder)
+    if checkpoint.family.transformers_class:
+        return getattr(transformers, checkpoint.family.transformers_class)
+    return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(_config(checkpoint))]
+
+
 def _config(checkpoint: Checkpoint) -> Any:
-    config = transformers.AutoConfig.from_pretrained(checkpoint.source.folder, trust_remote_code=False)
+    trusted = checkpoint.family.runs_own_class
+    config = transformers.AutoConfig.from_pretrained(checkpoint.source.folder, trust_remote_code=trusted)
     if hasattr(config, "reference_compile"):
         config.reference_compile = False  # Under transformers 4, ModernBERT would compile again for every length.
     # transformers 4 does not read ModernBERT's rotary bases where transformers 5 saves them.

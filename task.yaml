@@ -30,6 +30,11 @@ parameters:
     - mdlm
     - bd3lm
     - fast_dllm_v2
+    - llada_moe
+    - llada2.0
+    - llada2.1
+    - diffusion_gemma
+    - custom
     default: auto
   tasks:
     title: Tasks, separated by commas
@@ -112,6 +117,7 @@ parameters:
     type: enum
     options:
     - none
+    - diffusiongemma-26b
     - dream-7b-base
     - dream-7b-instruct
     - fast-dllm-v2-1.5b
@@ -123,6 +129,13 @@ parameters:
     - llada-8b-base-cfg
     - llada-8b-instruct
     - llada-8b-instruct-blocks
+    - llada-moe-7b-instruct
+    - llada2.0-flash
+    - llada2.0-mini
+    - llada2.1-flash-q
+    - llada2.1-flash-s
+    - llada2.1-mini-q
+    - llada2.1-mini-s
     - modernbert-base-chat
     - modernbert-large-chat
     - qwen2.5-coder-0.5b-bd3lm

@@ -26,6 +26,10 @@ class OtherRunError(UserError):
     """The run folder holds answers from another model, or from other settings."""
 
 
+class AutoregressiveError(UserError):
+    """The checkpoint is not a diffusion model, as far as anything says."""
+
+
 class TaskError(RuntimeError):
     """A task failed. It ends the run only under `fail_on_error`."""
 

@@ -30,6 +30,7 @@ class Trait(Flag):
     PER_TASK = auto()  # It may differ between the tasks of one run, so a recipe may set it for each.
     PATH = auto()  # It may name a file or a folder, which in a recipe is relative to the recipe.
     MODEL = auto()  # It concerns the model and not the run, so DiffusionLM and the integrations take it.
+    ANY_BACKEND = auto()  # Every backend honours it. One refuses any other MODEL option that it has no use for.
     CHECKPOINT = auto()  # It says which weights are meant.
     WEIGHTS = auto()  # It says how weights load, so it does not apply to a live model.
     REPLICA = auto()  # Every replica needs it to load the model.

@@ -30,6 +30,7 @@ def _option(
 
 # Each section, with the traits that all its options have.
 _model = partial(_option, "Model", Trait.RECIPE | Trait.MODEL | Trait.REPLICA)
+_backend = partial(_option, "Model", Trait.NONE)  # It can run code and send prompts away, so no recipe sets it.
 _tasks = partial(_option, "Tasks", Trait.NONE)
 _prompts = partial(_option, "Prompts", Trait.NONE)
 _decoding = partial(_option, "Decoding", Trait.PER_TASK | Trait.MODEL | Trait.SWEEP)
@@ -45,8 +46,8 @@ class Options:
 
     # fmt: off
     model: str | None = _model(
-        "text", "A model folder or Hub id. An adaptor's folder alone finds its base.",
-        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH,
+        "text", "A model folder, a Hub id or a server's address. An adaptor's folder alone finds its base.",
+        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH | Trait.ANY_BACKEND,
     )
     adaptor: str | None = _model(
         "text", "A PEFT LoRA adaptor: a folder or Hub id.",
@@ -80,6 +81,14 @@ class Options:
     attention: str | None = _model(
         "choice", "For a model's own class: whether a token sees everything, or only its block and the earlier ones.",
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="full", choices=("full", "block_causal"),
+    )
+    backend: str | None = _backend(
+        "text", "One of lm-eval's model classes, such as hf or vllm, to answer in place of our engine.",
+        unset="hf for an autoregressive model",
+    )
+    backend_args: Mapping[str, Any] | None = _backend(
+        "pairs", "The arguments of that class or of a server, as name=value pairs or JSON.",
+        unset="its defaults", title="Backend's arguments",
     )
 
     tasks: tuple[str, ...] = _tasks(
@@ -129,7 +138,7 @@ class Options:
     )
     apply_chat_template: bool | None = _prompts(
         "switch", "Present each prompt as a chat message. Chat and instruct models need it.",
-        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off",
+        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.ANY_BACKEND, unset="off",
     )
     fewshot_as_multiturn: bool | None = _prompts(
         "switch", "Under the chat template, give each example its own turns.", Trait.PER_TASK | Trait.SWEEP, unset="on"
@@ -148,7 +157,7 @@ class Options:
 
     max_new_tokens: int | None = _decoding(
         "integer", "The longest reply, in tokens. The model starts from this many blanks, and fills them in.",
-        Trait.COMMON, unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON | Trait.ANY_BACKEND, unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
     )
     steps: int | None = _decoding(
         "integer", "How many passes fill in the reply. Fewer is faster, and usually less accurate.",
@@ -164,19 +173,19 @@ class Options:
     )
     until: tuple[str, ...] | None = _decoding(
         "strings", r'Stop strings: one string, in which \n is a newline, or a JSON list such as ["\n\n", "Q:"].',
-        unset="the task's own",
+        Trait.ANY_BACKEND, unset="the task's own",
     )
     temperature: float | None = _decoding(
         "number", "How random replies are. 0 always picks the likeliest token, and higher values vary more.",
-        Trait.COMMON | Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0, maximum=100,
+        Trait.COMMON | Trait.SWITCHES_OFF | Trait.ANY_BACKEND, unset="the task's, else 0", minimum=0, maximum=100,
     )
     top_p: float | None = _decoding(
         "number", "Pick only among the likeliest tokens that together have this probability.",
-        unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
+        Trait.ANY_BACKEND, unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
     )
     top_k: int | None = _decoding(
         "integer", "Keep this many of the likeliest tokens; 0 keeps all.",
-        Trait.SWITCHES_OFF, unset="the task's, else 0", minimum=0,
+        Trait.SWITCHES_OFF | Trait.ANY_BACKEND, unset="the task's, else 0", minimum=0,
     )
     cfg_scale: float | None = _decoding(
         "number", "Extra weight on the prompt (classifier-free guidance). Above 0, a run takes twice as long.",
@@ -257,7 +266,8 @@ class Options:
     )
     think_end_token: str | None = _scoring(
         "text", "The text that ends a reply's thinking. Scoring and stop strings apply only to what follows.",
-        Trait.PER_TASK | Trait.MODEL | Trait.RESCORING, unset="</think>, with stop strings anywhere",
+        Trait.PER_TASK | Trait.MODEL | Trait.RESCORING | Trait.ANY_BACKEND,
+        unset="</think>, with stop strings anywhere",
     )
     allow_code_execution: bool = _scoring(
         "switch", "Let tasks run code that the model wrote.",
@@ -307,14 +317,14 @@ class Options:
     )
     seed: int | None = _run(
         "integer", "Drives sampling, likelihood draws and max_samples, but never prompts.",
-        Trait.RECIPE | Trait.MODEL | Trait.SWEEP, unset="0", minimum=0, maximum=2**32 - 1,
+        Trait.RECIPE | Trait.MODEL | Trait.SWEEP | Trait.ANY_BACKEND, unset="0", minimum=0, maximum=2**32 - 1,
     )
     fail_on_error: bool = _run(
         "switch", "Stop at the first task that fails.", Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False
     )
     show_progress: bool = _run(
         "switch", "Print each document's result, and a final table.",
-        Trait.MODEL | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=True,
+        Trait.MODEL | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL | Trait.ANY_BACKEND, default=True,
     )
 
     history_csv: str | None = _tracking("text", "A CSV file that gets a row of scores for each run.", unset="none")

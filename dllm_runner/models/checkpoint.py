@@ -88,7 +88,7 @@ class Checkpoint:
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
-    source, adaptor = _locate_both(options)
+    source, adaptor = locate_both(options)
     source.require("config.json", "a model")
     config = source.read_json("config.json")
     places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
@@ -103,7 +103,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
     template_origin, template = _choose_template(options, places, family)
     tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template, options.mask_token)
-    warnings += [*_compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
+    warnings += [*compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
     return Checkpoint(
         source=source,
         adaptor=adaptor,
@@ -118,7 +118,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     )
 
 
-def _locate_both(options: Options) -> tuple[Source, Adaptor | None]:
+def locate_both(options: Options) -> tuple[Source, Adaptor | None]:
     adaptor = Adaptor(locate(options.adaptor, "adaptor")) if options.adaptor else None
     if options.model:
         source = locate(options.model, "model", options.revision)
@@ -154,7 +154,7 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
         raise UserError(f"The adaptor's base, {adaptor.base}, was not found. {remedy}") from error
 
 
-def _compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
+def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
     """Refuse an adaptor of another Hub model. Folders get moved and renamed, so for them only warn."""
     names = (source.folder.name.lower(), Path(source.name).name.lower())
     if not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):

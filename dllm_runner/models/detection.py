@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from dllm_runner.errors import UserError, explain
+from dllm_runner.errors import AutoregressiveError, UserError, explain
 from dllm_runner.families import FAMILIES
 from dllm_runner.families.a2d import trained_as
 from dllm_runner.families.custom import CUSTOM
@@ -142,7 +142,7 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
 
 
 def _autoregressive(name: str, model_type: str, advice: str = "") -> UserError:
-    return UserError(
+    return AutoregressiveError(
         f"{name} is an autoregressive model ({model_type}), not a diffusion model.{advice} "
-        "To score it as it is, use lm-eval itself: lm_eval --model hf."
+        "To score it as it is, use dllm-eval run --backend hf."
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -54,13 +55,13 @@ def record_evaluation(
 
 def _evaluation(runs: Sequence[Run], job_id: str) -> dict[str, Any]:
     results = runs[0].results
-    # The view lists these under one name, where an adaptor's score would pass for the base's.
-    summary = {
-        label(run, score, named=False) + (f" with {Path(adaptor).name}" if adaptor else ""): score.value
-        for run, (_, adaptor) in zip(runs, map(weights_of, runs), strict=True)
-        for score in headlines(run.results)
-        if score.value is not None
-    }
+    # A view lists these under one name, where an adaptor's score could pass for the base's, or the reverse.
+    summary = {}
+    for run in runs:
+        adaptor = weights_of(run)[1]
+        suffix = f" with {Path(adaptor).name}" if adaptor else " of the base" if run.name else ""
+        scores = (score for score in headlines(run.results) if score.value is not None)
+        summary |= {label(replace(run, name=""), score) + suffix: score.value for score in scores}
     started = datetime.fromisoformat(results["started"])
     return {
         "job_id": job_id,

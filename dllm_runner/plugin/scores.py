@@ -64,9 +64,9 @@ def other_metrics(results: Results) -> list[Score]:
     return [read_score(results, task, key) for task in headline_tasks(results) for key in metrics_of(results, task)[1:]]
 
 
-def label(run: Run, score: Score, *, named: bool = True) -> str:
+def label(run: Run, score: Score) -> str:
     """The app shows nothing but a label and a number, so the label carries every caveat."""
-    return f"{score.task}/{metric_label(score.metric)}{_setting(run) if named else ''}{_caveats(run, score)}"
+    return f"{score.task}/{metric_label(score.metric)}{_setting(run)}{_caveats(run, score)}"
 
 
 def _setting(run: Run) -> str:

@@ -34,11 +34,10 @@ class JobInput:
         return math.prod(text.count(",") + 1 for text in self.vary) + self.with_base
 
     @property
-    def settings(self) -> str:
+    def settings(self) -> dict[str, Any]:
         """What the form sets that can change a score, besides the weights and the tasks."""
         left_out = {*names_with(Trait.NEUTRAL), "model", "adaptor", "tasks"}
-        values = {name: value for name, value in self.options.explicit().items() if name not in left_out}
-        return redact(as_pairs(values))
+        return {name: value for name, value in self.options.explicit().items() if name not in left_out}
 
 
 def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:

@@ -2,7 +2,6 @@
 
 import signal
 import tempfile
-import textwrap
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,14 +17,12 @@ from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.row import Pair, chips, summary_line, whose_runs
+from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.wording import field_name, name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.csv_tables import write_csv
-
-_LONGEST_SETTINGS = 200  # On the row. The log has them all.
 
 
 def run_job(job: LabJob) -> int:
@@ -143,7 +140,7 @@ def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
     if given.with_base and len(runs) == 1:
         yield "There is no adaptor to compare with the base."
     if given.settings:
-        yield f"Settings: {textwrap.shorten(given.settings, _LONGEST_SETTINGS, placeholder=' …')}."
+        yield f"Settings: {settings_line(given.settings, runs)}."
     if count := len({warning for run in runs for warning in run.results["warnings"]} - {*job.warnings()}):
         yield f"The log has {count} warning{'s' * (count > 1)}."
 

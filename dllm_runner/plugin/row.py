@@ -1,22 +1,26 @@
 """What a job's row says: a line of scores and verdicts, and the classic app's chips."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from dllm_runner.analysis.runs import Run
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import Score, metric_label, metrics_of
+from dllm_runner.errors import redact
 from dllm_runner.plugin.jobs import MOST_BARS
+from dllm_runner.plugin.saved_form import as_pairs
 from dllm_runner.plugin.scores import headlines, other_metrics
 from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
 
-# In characters, measured in Transformer Lab 0.30 in a window of 1440 pixels. It cuts a chip off together with its
-# number, and draws the same labels side by side under its chart.
-CHIP_WIDTH = 28
-CHART_WIDTH = 92
+# In ems, in Transformer Lab 0.30 in a window of 1440 pixels. It cuts a chip off together with its number, and draws
+# the same labels side by side under its chart.
+CHIP_WIDTH = 215 / 14
+CHART_WIDTH = 510 / 11
 _MOST_BARS_WITH_OTHER_METRICS = 6
 _MOST_IN_SUMMARY = 8
+_LONGEST_SETTINGS = 200  # The log has them all.
 
 Pair = dict[str, Any]  # One of a comparison's `comparisons`.
 
@@ -29,6 +33,17 @@ def whose_runs(runs: Sequence[Run]) -> str:
     """Only the model, where the runs have different adaptors."""
     weights = list(dict.fromkeys(map(weights_of, runs)))
     return whose(*weights[0]) if len(weights) == 1 else PurePath(weights[0][0]).name
+
+
+def settings_line(given: Mapping[str, Any], runs: Sequence[Run]) -> str:
+    """The options that the form set. Where every task resolved one alike, such as `steps`, it is the value that ran."""
+    resolved = [settings for run in runs for settings in run.results["settings"].values()]
+    values = dict(given)
+    for name in given:
+        ran = [settings[name] for settings in resolved if name in settings]
+        if ran and type(ran[0]) is type(given[name]) and ran.count(ran[0]) == len(ran):
+            values[name] = ran[0]
+    return textwrap.shorten(redact(as_pairs(values)), _LONGEST_SETTINGS, placeholder=" …")
 
 
 def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
@@ -54,16 +69,16 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
     shown = [(run, score) for run, score in _shown(runs, _MOST_BARS_WITH_OTHER_METRICS) if score.value is not None]
     bar_width = CHART_WIDTH // len(shown) if 0 < len(shown) <= MOST_BARS else CHART_WIDTH
     several_adaptors = len(set(map(weights_of, runs))) > 1
-    names_task = not runs[0].name or len({score.task for _, score in shown}) > 1
+    needs_task = len(runs) == 1 or len({score.task for _, score in shown}) > 1
 
     def label(number: int, run: Run, score: Score, prefix: str) -> str:
         """What tells this score from the others. The first also names the weights, for the chart's sake."""
         model, adaptor = weights_of(run)
         words = [PurePath(adaptor or ("base" if several_adaptors else model)).name] * (several_adaptors or number == 1)
-        words += [score.task] * names_task + [_short_setting(run), _short_metric(run, score)]
+        setting, metric = _short_setting(run), _short_metric(run, score)
         marks = "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in score.marks)
-        width = min(CHIP_WIDTH - len(f": {score.value:.5f}"), bar_width) - len(prefix + marks)
-        return prefix + _fit(list(filter(None, words)), width) + marks
+        room = min(CHIP_WIDTH - text_width(f": {score.value:.5f}"), bar_width) - text_width(prefix + marks)
+        return prefix + _fit([*words, score.task if needs_task else "", setting, metric], room) + marks
 
     labels = [label(number, *item, "") for number, item in enumerate(shown, start=1)]
     if len(set(labels)) < len(labels):  # The chart would draw one bar for both.
@@ -109,12 +124,23 @@ def _short_metric(run: Run, score: Score) -> str:
     return filter_name.partition("-")[0] if headline.startswith(f"{name},") else name
 
 
-def _fit(words: list[str], width: int) -> str:
+def text_width(text: str) -> float:
+    """In ems of DejaVu Sans, which is wider than the other fonts that browsers pick."""
+    from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
+    from matplotlib.textpath import text_to_path
+
+    return text_to_path.get_text_width_height_descent(text, FontProperties("DejaVu Sans", size=1), ismath=False)[0]
+
+
+def _fit(words: list[str], room: float) -> str:
     """Shortens the longest words in the middle, since names tend to differ at their ends."""
     sizes = [len(word) for word in words]
-    while sum(sizes) + len(sizes) - 1 > width and max(sizes) > 1:
+    while True:
+        text = " ".join(
+            word if size == len(word) else f"{word[: size // 2]}…{word[len(word) - (size - 1) // 2 :]}"
+            for word, size in zip(words, sizes, strict=True)
+            if word
+        )
+        if text_width(text) <= room or max(sizes) <= 1:
+            return text
         sizes[sizes.index(max(sizes))] -= 1
-    return " ".join(
-        word if size == len(word) else f"{word[: size // 2]}…{word[len(word) - (size - 1) // 2 :]}"
-        for word, size in zip(words, sizes, strict=True)
-    )

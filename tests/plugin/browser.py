@@ -70,7 +70,7 @@ def classic(page, home, source, name):
     click(saved, "button", "Queue")
 
     row = finished_row(page, name)
-    chips = row.locator(".MuiChip-colorSuccess .MuiChip-label")
+    chips = row.locator(".MuiChip-label").filter(has_text=":")
     expect(chips).to_have_text([re.compile("swap.*: 0.00000"), re.compile("base.*: 1.00000")])
     assert chips.evaluate_all("all => all.every(chip => chip.scrollWidth <= chip.clientWidth)"), "a number is cut off"
     job = row.locator("td").nth(1).inner_text()

@@ -13,7 +13,7 @@ import yaml
 from dllm_runner import evaluate
 from dllm_runner.analysis.runs import read_run
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.row import CHART_WIDTH, CHIP_WIDTH, chips, summary_line
+from dllm_runner.plugin.row import CHART_WIDTH, CHIP_WIDTH, chips, summary_line, text_width
 from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
 from tests import tiny
 
@@ -90,7 +90,7 @@ def test_a_metric_that_is_not_the_mean_of_its_documents_gets_one_row(run):
     assert rows == [("toy_colour", "toy_colour/acc", 0.123)]
 
 
-GSM8K = ["exact_match,strict-match", "exact_match,flexible-extract", "math_verify,none"]
+GSM8K = ["exact_match,strict-match", "exact_match,flexible-extract", "exact_match,tolerant"]
 
 
 def scored(run, tasks, metrics=("acc,none",), name="", adaptor="/adaptors/my-maths-tutor-v2"):
@@ -110,10 +110,10 @@ def test_chips_say_whose_they_are_and_what_differs(run):
     compared = [scored(run, ["piqa"], adaptor="mine"), scored(run, ["piqa"], name="adaptor=none", adaptor=None)]
 
     assert chips([scored(run, ["gsm8k"], GSM8K, adaptor="mine")]) == {
-        "mine gsm8k*~": 0.3333, "gsm8k flexible*~": 0.3333, "gsm8k math_verify*~": 0.3333,
+        "mine gsm8k*~": 0.3333, "gsm8k flexible*~": 0.3333, "gsm8k tolerant*~": 0.3333,
     }  # fmt: skip
-    assert [(label[:4], label[-9:]) for label in chips(sweep)] == [("LLaD", "steps=4*~"), ("step", "steps=8*~")]
-    assert list(chips(compared)) == ["mine piqa*~", "base piqa*~"]
+    assert [(label[:3], label[-4:]) for label in chips(sweep)] == [("LLa", "=4*~"), ("ste", "=8*~")]
+    assert list(chips(compared)) == ["mine*~", "base*~"]
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 10])
@@ -125,8 +125,8 @@ def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
     labels = list(chips(runs))
 
     assert len(labels) == count * len(runs)
-    assert all(label.endswith("*~") and len(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
-    assert count == 10 or max(map(len, labels)) * len(labels) <= CHART_WIDTH
+    assert all(label.endswith("*~") and text_width(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
+    assert count == 10 or max(map(text_width, labels)) * len(labels) <= CHART_WIDTH
 
 
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):

@@ -96,13 +96,21 @@ def test_an_empty_data_set_is_refused(current, workspace, tmp_path):
 
 def test_the_jobs_data_set_is_a_task(current):
     folder = write_record(current.workspace / "datasets" / "sums", location="local")
-    (folder / "sums.csv").write_text("Question,Answer\nWhat is 2 + 3?,The answer is 5.\nWhat is 1 + 1?,Three\n")
+    (folder / "sums.csv").write_text("Question,Answer\nWhat is 2 + 3?,5\nWhat is 1 + 1?,Three\n")
 
     job = current.run_here(
-        model=current.add_model("llada"), dataset_name="sums", apply_chat_template="on", max_new_tokens=32
+        model=current.add_model("llada"),
+        dataset_name="sums",
+        apply_chat_template="on",
+        max_new_tokens=32,
+        block_length=4,
+        steps=30,
     )
 
-    assert next(iter(job.scores.items())) == ("sums/exact_match", 0.5), job.log
+    row = job.data["completion_details"]
+    assert "sums exact_match 0.0%; sums exact_match, tolerant 50.0%" in row, job.log
+    assert "steps=32" in row, "each of the 8 blocks gets 4 steps"
+    assert job.results["settings"]["sums"]["steps"] == 32
 
 
 def test_a_hub_data_sets_test_split_is_a_task(current, shared):

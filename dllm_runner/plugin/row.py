@@ -50,6 +50,8 @@ def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
     """Each score in words, with its verdict against each baseline. Unlike a chip, this line wraps."""
     parts = []
     shown = _shown(runs, _MOST_IN_SUMMARY)
+    common = {score.marks for _, score in shown}
+    marks = common.pop() if len(common) == 1 and len(shown) > 1 else ()  # Said once, where every score has them.
     for run, score in shown:
         words = [score.task]
         if any(other.task == score.task and other.metric != score.metric for _, other in shown):
@@ -57,11 +59,12 @@ def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
         if setting := _setting(run):
             words += ["at", *(f"{name}={value}" for name, value in setting.items())]
         words.append(score.scale.score(score.value))
-        if score.marks:
+        if score.marks and not marks:
             words.append(f"({', '.join(score.marks)})")
         parts.append(" ".join(words) + "".join(_verdict(pair, score) for pair in pairs))
-    rest = len(parts) - _MOST_IN_SUMMARY
-    return f"{whose_runs(runs)}: {'; '.join(parts[:_MOST_IN_SUMMARY])}{f'; and {rest} more' if rest > 0 else ''}."
+    if (rest := len(parts) - _MOST_IN_SUMMARY) > 0:
+        parts[_MOST_IN_SUMMARY:] = [f"and {rest} more"]
+    return f"{whose_runs(runs)}: {'; '.join(parts)}." + (f" All: {', '.join(marks)}." if marks else "")
 
 
 def chips(runs: Sequence[Run]) -> dict[str, float]:
@@ -75,7 +78,7 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
         """What tells this score from the others. The first also names the weights, for the chart's sake."""
         model, adaptor = weights_of(run)
         words = [PurePath(adaptor or ("base" if several_adaptors else model)).name] * (several_adaptors or number == 1)
-        setting, metric = _short_setting(run), _short_metric(run, score)
+        setting, metric = _short_setting(run, with_name=not words), _short_metric(run, score)
         marks = "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in score.marks)
         room = min(CHIP_WIDTH - text_width(f": {score.value:.5f}"), bar_width) - text_width(prefix + marks)
         return prefix + _fit([*words, score.task if needs_task else "", setting, metric], room) + marks
@@ -110,9 +113,9 @@ def _setting(run: Run) -> dict[str, str]:
     return values | {"adaptor": PurePath(weights_of(run)[1] or "none").name} if "adaptor" in values else values
 
 
-def _short_setting(run: Run) -> str:
+def _short_setting(run: Run, *, with_name: bool) -> str:
     values = {name: value for name, value in _setting(run).items() if name != "adaptor"}
-    return ",".join(value if len(values) > 1 else f"{name}={value}" for name, value in values.items())
+    return ",".join(f"{name}={value}" if with_name and len(values) == 1 else value for name, value in values.items())
 
 
 def _short_metric(run: Run, score: Score) -> str:
@@ -129,7 +132,8 @@ def text_width(text: str) -> float:
     from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
     from matplotlib.textpath import text_to_path
 
-    return text_to_path.get_text_width_height_descent(text, FontProperties("DejaVu Sans", size=1), ismath=False)[0]
+    font = FontProperties(family="DejaVu Sans", size=1)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
 def _fit(words: list[str], room: float) -> str:

@@ -106,7 +106,7 @@ def current(page, home, _, name):
 
     click(finished_row(page, name), "button", "Artifacts")
     with page.expect_download() as download:
-        page.get_by_role("listitem").filter(has_text=COMPARISON).get_by_role("button").last.click()
+        page.get_by_role("listitem").filter(has_text=COMPARISON).get_by_title("Download").click()
     return Path(download.value.path()).read_text()
 
 

@@ -112,7 +112,7 @@ def test_chips_say_whose_they_are_and_what_differs(run):
     assert chips([scored(run, ["gsm8k"], GSM8K, adaptor="mine")]) == {
         "mine gsm8k*~": 0.3333, "gsm8k flexible*~": 0.3333, "gsm8k tolerant*~": 0.3333,
     }  # fmt: skip
-    assert [(label[:3], label[-4:]) for label in chips(sweep)] == [("LLa", "=4*~"), ("ste", "=8*~")]
+    assert [(label[:3], label[-4:]) for label in chips(sweep)] == [("LLa", " 4*~"), ("ste", "=8*~")]
     assert list(chips(compared)) == ["mine*~", "base*~"]
 
 

@@ -17,13 +17,13 @@ from urllib.parse import quote
 from lab import Experiment, lab
 
 from dllm_runner.errors import UserError
+from dllm_runner.plugin.label_widths import fit_under_chart
 from dllm_runner.plugin.saved_form import read_more_options
 from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
 
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 APP_ADDRESS = "http://localhost:8338"  # The classic app's pages expect its server on this port.
 _LONGEST_CAUSE = 400  # On the row. The log has it whole.
-MOST_BARS = 8  # The classic chart has no room for more labels.
 
 Scores = dict[str, float]
 
@@ -158,7 +158,7 @@ class ClassicJob(LabJob):
         chart.write_text(row, encoding="utf-8")
         if legend := [f"{symbol} {mark}" for mark, symbol in MARK_SYMBOLS.items() if symbol in "".join(chips)]:
             message += f" Marks: {', '.join(legend)}."
-        lab.finish(message, score=row, plot_data_path=str(chart) if len(chips) <= MOST_BARS else None)
+        lab.finish(message, score=row, plot_data_path=str(chart) if fit_under_chart(chips) else None)
 
     def _show_cause(self, message: str) -> None:
         self._set("plugin", f"Failed: {message}")  # The row's second line. The app has no further use for it.

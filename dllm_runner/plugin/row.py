@@ -9,16 +9,13 @@ from dllm_runner.analysis.runs import Run
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import Score, metric_label, metrics_of
 from dllm_runner.errors import redact
-from dllm_runner.plugin.jobs import MOST_BARS
+from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, fit_under_chart, shorten, text_width
 from dllm_runner.plugin.saved_form import as_pairs
 from dllm_runner.plugin.scores import headlines, other_metrics
 from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
 
-# In ems, in Transformer Lab 0.30 in a window of 1440 pixels. It cuts a chip off together with its number, and draws
-# the same labels side by side under its chart.
-CHIP_WIDTH = 215 / 14
-CHART_WIDTH = 510 / 11
-_MOST_BARS_WITH_OTHER_METRICS = 6
+_MOST_CHIPS_WITH_OTHER_METRICS = 4
+_SHORTEST_WORD = 7  # Labels are not cut further for the sake of the chart.
 _MOST_IN_SUMMARY = 8
 _LONGEST_SETTINGS = 200  # The log has them all.
 
@@ -54,8 +51,9 @@ def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
     marks = common.pop() if len(common) == 1 and len(shown) > 1 else ()  # Said once, where every score has them.
     for run, score in shown:
         words = [score.task]
-        if any(other.task == score.task and other.metric != score.metric for _, other in shown):
-            words.append(metric_label(score.metric))
+        if len(siblings := {other.metric for _, other in shown if other.task == score.task}) > 1:
+            one_name = len({metric.partition(",")[0] for metric in siblings}) == 1
+            words.append(metric_label(score.metric).rpartition(", ")[2] if one_name else metric_label(score.metric))
         if setting := _setting(run):
             words += ["at", *(f"{name}={value}" for name, value in setting.items())]
         words.append(score.scale.score(score.value))
@@ -68,24 +66,31 @@ def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
 
 
 def chips(runs: Sequence[Run]) -> dict[str, float]:
-    """Rounded scores, under labels that fit on a chip and, for up to MOST_BARS, under the chart."""
-    shown = [(run, score) for run, score in _shown(runs, _MOST_BARS_WITH_OTHER_METRICS) if score.value is not None]
-    bar_width = CHART_WIDTH // len(shown) if 0 < len(shown) <= MOST_BARS else CHART_WIDTH
+    """Rounded scores, under labels that fit on a chip and, if they stay legible, under the chart."""
+    shown = [(run, score) for run, score in _shown(runs, _MOST_CHIPS_WITH_OTHER_METRICS) if score.value is not None]
     several_adaptors = len(set(map(weights_of, runs))) > 1
     needs_task = len(runs) == 1 or len({score.task for _, score in shown}) > 1
 
-    def label(number: int, run: Run, score: Score, prefix: str) -> str:
+    def label(number: int, run: Run, score: Score, *, charted: bool, numbered: bool) -> str:
         """What tells this score from the others. The first also names the weights, for the chart's sake."""
         model, adaptor = weights_of(run)
-        words = [PurePath(adaptor or ("base" if several_adaptors else model)).name] * (several_adaptors or number == 1)
-        setting, metric = _short_setting(run, with_name=not words), _short_metric(run, score)
-        marks = "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in score.marks)
-        room = min(CHIP_WIDTH - text_width(f": {score.value:.5f}"), bar_width) - text_width(prefix + marks)
-        return prefix + _fit([*words, score.task if needs_task else "", setting, metric], room) + marks
+        weights = PurePath(adaptor or ("base" if several_adaptors else model)).name
+        words = [weights] if several_adaptors or number == 1 else []
+        words += [score.task if needs_task else "", _short_setting(run, with_name=not words), _short_metric(run, score)]
+        room = CHIP_WIDTH - text_width(f": {score.value:.5f}")
+        return shorten(
+            words,
+            min(room, CHART_WIDTH / len(shown)) if charted else room,
+            shortest=_SHORTEST_WORD if charted and CHART_WIDTH / len(shown) < room else 1,
+            prefix=f"{number} " if numbered else "",
+            suffix="".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in score.marks),
+        )
 
-    labels = [label(number, *item, "") for number, item in enumerate(shown, start=1)]
-    if len(set(labels)) < len(labels):  # The chart would draw one bar for both.
-        labels = [label(number, *item, f"{number} ") for number, item in enumerate(shown, start=1)]
+    # The chart would draw one bar for two scores of one label, so those get numbers.
+    for charted, numbered in ((True, False), (True, True), (False, False), (False, True)):
+        labels = [label(number, *item, charted=charted, numbered=numbered) for number, item in enumerate(shown, 1)]
+        if len(set(labels)) == len(labels) and (not charted or fit_under_chart(labels)):
+            break
     return {text: round(score.value or 0.0, 4) for text, (_, score) in zip(labels, shown, strict=True)}
 
 
@@ -125,26 +130,3 @@ def _short_metric(run: Run, score: Score) -> str:
     if score.metric == headline:
         return ""
     return filter_name.partition("-")[0] if headline.startswith(f"{name},") else name
-
-
-def text_width(text: str) -> float:
-    """In ems of DejaVu Sans, which is wider than the other fonts that browsers pick."""
-    from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
-    from matplotlib.textpath import text_to_path
-
-    font = FontProperties(family="DejaVu Sans", size=1)
-    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
-
-
-def _fit(words: list[str], room: float) -> str:
-    """Shortens the longest words in the middle, since names tend to differ at their ends."""
-    sizes = [len(word) for word in words]
-    while True:
-        text = " ".join(
-            word if size == len(word) else f"{word[: size // 2]}…{word[len(word) - (size - 1) // 2 :]}"
-            for word, size in zip(words, sizes, strict=True)
-            if word
-        )
-        if text_width(text) <= room or max(sizes) <= 1:
-            return text
-        sizes[sizes.index(max(sizes))] -= 1

@@ -12,8 +12,9 @@ import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.runs import read_run
+from dllm_runner.plugin.label_widths import CHIP_WIDTH, fit_under_chart, text_width
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.row import CHART_WIDTH, CHIP_WIDTH, chips, summary_line, text_width
+from dllm_runner.plugin.row import chips, summary_line
 from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
 from tests import tiny
 
@@ -126,7 +127,7 @@ def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
 
     assert len(labels) == count * len(runs)
     assert all(label.endswith("*~") and text_width(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
-    assert count == 10 or max(map(text_width, labels)) * len(labels) <= CHART_WIDTH
+    assert fit_under_chart(labels) == (len(labels) <= 4)
 
 
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):

@@ -1,18 +1,15 @@
 """How much of a label the classic app has room for, in ems, in a window of 1440 pixels."""
 
 from collections.abc import Collection
+from functools import cache
+from unicodedata import east_asian_width
 
 CHIP_WIDTH = 215 / 14  # The app cuts a longer chip off, and its number with it.
 CHART_WIDTH = 510 / 11  # The chart draws the chips' labels side by side.
 
 
 def text_width(text: str) -> float:
-    """In DejaVu Sans, which is wider than the other fonts that browsers pick."""
-    from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
-    from matplotlib.textpath import text_to_path
-
-    font = FontProperties(family="DejaVu Sans", size=1)
-    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
+    return sum(map(_character_width, text))
 
 
 def fit_under_chart(labels: Collection[str]) -> bool:
@@ -31,3 +28,16 @@ def shorten(words: list[str], room: float, *, shortest: int = 1, prefix: str = "
         if text_width(text) <= room or max(sizes) <= shortest:
             return text
         sizes[sizes.index(max(sizes))] -= 1
+
+
+@cache
+def _character_width(character: str) -> float:
+    """In DejaVu Sans, which is wider than the other fonts that browsers pick."""
+    if east_asian_width(character) in ("W", "F"):  # That font lacks these.
+        return 1.0
+    from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
+    from matplotlib.textpath import text_to_path
+
+    font = FontProperties(family="DejaVu Sans", size=1)
+    between, empty = (text_to_path.get_text_width_height_descent(f"|{c}|", font, False)[0] for c in (character, ""))
+    return between - empty

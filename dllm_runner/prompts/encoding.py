@@ -74,7 +74,8 @@ class Encoder:
         if suffix and self._family.block_causal:
             raise UserError(f"A {self._family.name} model cannot see text after its reply, so it cannot fill a gap.")
         room = self._checkpoint.max_length - sampling.max_new_tokens - len(suffix)
-        prompt = self._open(self._encode_context(text), chat)
+        is_bare = task_arguments.get("add_bos_token") is False and self._family.opening == "bos"  # [CLS] stays.
+        prompt = self._open(self._encode_context(text), chat or is_bare)
         if room < min(len(prompt), 2):
             raise UserError(
                 f"A canvas of {sampling.max_new_tokens} tokens leaves no room for the prompt in the model's "

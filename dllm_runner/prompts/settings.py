@@ -73,4 +73,4 @@ def thinking_switch(options: Options, family: Family) -> dict[str, bool]:
 
 def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
     """Generation arguments of a task that have no meaning for a diffusion model."""
-    return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix"})
+    return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix", "add_bos_token"})

@@ -93,7 +93,8 @@ def recipes_for(model: str) -> list[str]:
     """The shipped recipes of a checkpoint, given as a Hub id, or as a folder that is named after it."""
     # A folder of the Hub's cache ends in models--ORG--NAME/snapshots/COMMIT.
     stem = model.lower().partition("/snapshots/")[0].rstrip("/")
-    return [name for name in recipe_names() if stem.endswith(load_recipe(name).options["model"].lower().split("/")[-1])]
+    own = (name for name in recipe_names() if name.partition("-")[0] in stem.rpartition("/")[2])  # Not later papers'.
+    return [name for name in own if stem.endswith(load_recipe(name).options["model"].lower().split("/")[-1])]
 
 
 def _load(path: Path, including: tuple[Path, ...]) -> Recipe:

@@ -98,7 +98,9 @@ def _items(items: Any, *names: str) -> list[dict[str, Any]]:
 def _check_complete(path: Path, config: dict[str, Any]) -> None:
     needed: list[tuple[str, ...]] = [("task",)]
     if "group" not in config:
-        needed += [("dataset_path", "custom_dataset"), ("test_split", "validation_split")]
+        has_pinned_data = isinstance(config.get("metadata"), dict) and "paper_protocol" in config["metadata"]
+        needed += [] if has_pinned_data else [("dataset_path", "custom_dataset")]
+        needed += [("test_split", "validation_split")]
         needed += [("doc_to_text", "use_prompt"), ("doc_to_target", "use_prompt")]
         needed += [("doc_to_choice", "use_prompt")] if config.get("output_type") == "multiple_choice" else []
     for names in needed:

@@ -27,9 +27,13 @@ from dllm_runner.prompts.settings import (
     thinking_switch,
 )
 from dllm_runner.scoring.documents import Document, PreparedTask
+from dllm_runner.scoring.protocol import scorer_of
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import naming_the_key
 from dllm_runner.tasks.loading import load_task
+
+_NO_REAL_LIMIT = 8192  # A task that allows this many tokens means "until the model stops".
+_LONG_CANVAS = 1024  # The longest in LLaDA's and Dream's own evaluations.
 
 
 def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoint) -> PreparedTask:
@@ -37,7 +41,8 @@ def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoin
     prepared.scorer.check_scoring()
     prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
     prepared.warnings += prepared.scorer.scoring_warnings()
-    encoder, greedy = Encoder(checkpoint, options), _reads_is_greedy(prepared.task)
+    _fit_canvas(prepared, checkpoint)
+    encoder, greedy = Encoder(checkpoint, prepared.options), _reads_is_greedy(prepared.task)
     for document in prepared.documents:
         for instance in document.instances:
             if not 1 <= instance.repeats <= MAX_DRAWS:
@@ -63,7 +68,8 @@ def build_documents(selected: SelectedTask, options: Options, render_chat: Calla
     with lm_eval_seeds(), naming_the_key(selected):
         task = load_task(selected, options, warnings.append)
         total = len(getattr(task, "task_docs", None) or task.eval_docs)
-        chosen = _choose_documents(selected.task_name, total, options)
+        rows = scorer_of(task).scored_rows or range(total)
+        chosen = [rows[place] for place in _choose_documents(selected.task_name, len(rows), options)]
         chat = bool(options.apply_chat_template)
         of_examples = build_requests(
             task,
@@ -79,7 +85,7 @@ def build_documents(selected: SelectedTask, options: Options, render_chat: Calla
         instances[instance.doc_id].append(instance)
     documents = [Document(selected.task_name, doc_id, instances[doc_id]) for doc_id in chosen]
     warnings = [*dict.fromkeys(warnings), *(f"{selected.task_name}: {warning}" for warning in of_examples)]
-    return PreparedTask(selected.task_name, task, options, documents, total, warnings=warnings)
+    return PreparedTask(selected.task_name, task, options, documents, len(rows), warnings=warnings)
 
 
 def _choose_documents(task_name: str, total: int, options: Options) -> list[int]:
@@ -92,6 +98,21 @@ def _choose_documents(task_name: str, total: int, options: Options) -> list[int]
     order = list(range(total))
     random.Random(f"{options.seed or 0} {task_name}").shuffle(order)  # A larger sample contains a smaller one.
     return sorted(order[: min(count, options.max_samples)])
+
+
+def _fit_canvas(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
+    """A task's limit, such as AIME's 32,768 tokens, costs other models nothing. Here every pass would hold it all."""
+    if prepared.options.max_new_tokens or not prepared.generates:
+        return
+    arguments = prepared.task.config.generation_kwargs or {}
+    asked = resolve_sampling(prepared.options, arguments, checkpoint.family).max_new_tokens
+    if asked >= min(checkpoint.max_length, _NO_REAL_LIMIT):
+        canvas = min(checkpoint.max_length // 2, _LONG_CANVAS)
+        prepared.options = replace(prepared.options, max_new_tokens=canvas)
+        prepared.warnings.append(
+            f"{prepared.name}: its canvas of {asked:,} tokens is more than the model can hold, so it gets {canvas:,}. "
+            "Pass --max-new-tokens for another length."
+        )
 
 
 def _has_blank_answer(document: Document, checkpoint: Checkpoint) -> bool:

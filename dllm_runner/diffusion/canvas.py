@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,7 +36,6 @@ class Commit(NamedTuple):
     step: int
     confidence: float | None  # None for a token that no pass was asked about.
     runners_up: Sequence[tuple[int, float]] = ()
-    fixed: bool = False
 
 
 class TakenBack(NamedTuple):
@@ -69,6 +69,7 @@ class Canvas:
         self.step = -1  # The number of the latest pass, from 0.
         self.commits: dict[int, Commit] = {}
         self.taken_back: list[TakenBack] = []
+        self.fixed: list[int] = []
         self.is_over = False
         self.keeps_runners_up = keeps_runners_up
         self.latest_logits: dict[
@@ -105,7 +106,8 @@ class Canvas:
     @property
     def unbroken(self) -> int:
         """The length of the run of committed tokens at the start, as far as a reply may go."""
-        length = self._tokens.index(self.mask_id) if len(self.commits) < len(self) else len(self)
+        tokens = self._tokens
+        length = tokens.index(self.mask_id, self._settled) if len(self.commits) < len(tokens) else len(tokens)
         return min(length, self.options.max_new_tokens)
 
     def blocks(self) -> list[range]:
@@ -114,7 +116,7 @@ class Canvas:
         return [range(max(start, 0), min(start + size, len(self))) for start in range(first, len(self), size)]
 
     def masks(self, among: Iterable[int] | None = None) -> list[int]:
-        return [position for position in (range(len(self)) if among is None else among) if position not in self.commits]
+        return list(filterfalse(self.commits.__contains__, range(len(self)) if among is None else among))
 
     def ask_logits(
         self, positions: Iterable[int], block: range | None = None, tokens: Iterable[int] | None = None
@@ -149,7 +151,9 @@ class Canvas:
 
     def commit(self, position: int, token: int, confidence: float | None = None) -> None:
         """Sets one position. The mask's id takes its token back."""
-        (position,), token = self._checked_positions([position], self._tokens), self._checked_token(token)
+        position, token = int(position), self._checked_token(token)
+        if not 0 <= position < len(self._tokens):
+            raise self._outside([position], len(self._tokens))
         if token == self._tokens[position]:
             return
         self._check_unsettled(position)
@@ -162,7 +166,8 @@ class Canvas:
     def fix(self, position: int, token: int) -> None:
         """Commits a token that is given and not predicted. Guidance masks it along with the prompt."""
         self.commit(position, token)
-        self.commits[position] = Commit(-1, None, fixed=True)
+        self.commits[position] = Commit(-1, None)
+        self.fixed.append(position)
 
     def insert_masks(self, position: int, count: int) -> None:
         """Grows the canvas, which `truncate` has made shorter than `max_new_tokens`."""
@@ -177,6 +182,7 @@ class Canvas:
         self.taken_back = [
             item._replace(position=item.position + count * (item.position >= position)) for item in self.taken_back
         ]
+        self.fixed = [at + count * (at >= position) for at in self.fixed]
         self.latest_logits = {at + count * (at >= position): row for at, row in self.latest_logits.items()}
 
     def truncate(self, length: int) -> None:
@@ -214,11 +220,14 @@ class Canvas:
     def _checked_positions(self, positions: Iterable[int], tokens: Sequence[int]) -> list[int]:
         positions = list(map(int, positions))
         if not positions or min(positions) < 0 or max(positions) >= len(tokens) or len(tokens) > self.longest:
-            raise UserError(
-                f"It names the positions {positions} in a canvas of {len(tokens)}. Name at least one, inside a canvas "
-                f"of at most {self.longest}."
-            )
+            raise self._outside(positions, len(tokens))
         return positions
+
+    def _outside(self, positions: list[int], length: int) -> UserError:
+        return UserError(
+            f"It names the positions {positions} in a canvas of {length}. Name at least one, inside a canvas "
+            f"of at most {self.longest}."
+        )
 
     def _checked_token(self, token: int) -> int:
         conventions, token = self.conventions, int(token)

@@ -15,8 +15,8 @@ _IDLE_PASSES = 64  # With 4 more for each position of a block. ReMDM revises for
 class Decoding:
     def __init__(self, canvas: Canvas, passes: Passes) -> None:
         self.canvas, self._passes = canvas, passes
-        self._cached: Tokens = ()  # The sequence whose keys and values the cache holds.
-        self._cached_block: range | None = None
+        # What the cache holds: the sequence's length, the canvas, and the block that was being filled.
+        self._cached: tuple[int, Tokens, range | None] = (0, (), None)
 
     def progress(self, answered: float) -> float:
         return len(self.canvas.commits) / self.canvas.longest
@@ -34,7 +34,7 @@ class Decoding:
                     "Commit at least one token a pass, or raise --steps if it needs that many."
                 )
             asks = asked if isinstance(asked, list) else [asked]
-            if not asks or not all(isinstance(ask, Ask) for ask in asks):
+            if set(map(type, asks)) != {Ask}:
                 raise UserError("It must yield what `ask_logits` or `ask_proposals` returns, or a list of those.")
             canvas.latest_logits = {}
             readings = yield self._queries(asks)
@@ -51,55 +51,47 @@ class Decoding:
             )
 
     def _queries(self, asks: list[Ask]) -> list[Query]:
-        canvas, queries = self.canvas, []
-        offset = len(canvas.prompt)
-        guided = canvas.commits.items() if canvas.options.cfg_scale else ()
-        fixed = tuple(sorted(offset + position for position, commit in guided if commit.fixed))
-        for (shown, block), alike in groupby(asks, lambda ask: (ask.tokens, ask.block)):  # These share a pass.
-            tokens = (*canvas.prompt, *shown, *canvas.suffix)
-            wanted = [(ask, [canvas.conventions.row_of(offset + at) for at in ask.positions]) for ask in alike]
-            every_row = [row for _, rows in wanted for row in rows]
-            tokens = tokens[: canvas.grid.stop_of(max(every_row))] if canvas.grid else tokens  # The rest is invisible.
-            window = self._window(tokens, block, every_row)
-            for ask, rows in wanted:
-                readout, operands = (
-                    (canvas.logits_readout, None) if canvas.keeps_runners_up else (ask.readout, ask.uniforms)
-                )
-                queries.append(
-                    Query(
-                        tokens,
-                        rows,
-                        readout,
-                        operands,
-                        offset,
-                        window,
-                        tuple(at for at in fixed if at < len(tokens)),
-                        canvas.grid,
-                    )
-                )
-        return queries
+        if len(asks) == 1:
+            return self._sharing_a_pass(asks)
+        groups = groupby(asks, lambda ask: (ask.tokens, ask.block))
+        return [query for _, alike in groups for query in self._sharing_a_pass(list(alike))]
 
-    def _window(self, tokens: Tokens, block: range | None, rows: list[int]) -> range | None:
+    def _sharing_a_pass(self, asks: list[Ask]) -> list[Query]:
+        canvas, shown, block = self.canvas, asks[0].tokens, asks[0].block
+        offset, grid = len(canvas.prompt), canvas.grid
+        rows = [canvas.conventions.rows_of(offset, ask.positions) for ask in asks]
+        wanted = range(min(map(min, rows)), max(map(max, rows)) + 1)
+        if grid:  # Later blocks are invisible.
+            tokens = (canvas.prompt + shown[: max(grid.stop_of(wanted[-1]) - offset, 0)])[: grid.stop_of(wanted[-1])]
+        else:
+            tokens = canvas.prompt + shown + canvas.suffix
+        window = None if canvas.options.cache == "none" else self._window(len(tokens), shown, block, wanted)
+        fixed = tuple(offset + at for at in canvas.fixed if offset + at < len(tokens)) if canvas.fixed else ()
+        if canvas.keeps_runners_up:
+            asks = [ask._replace(readout=canvas.logits_readout, uniforms=None) for ask in asks]
+        return [
+            Query(tokens, own, ask.readout, ask.uniforms, offset, window, fixed, grid)
+            for ask, own in zip(asks, rows, strict=True)
+        ]
+
+    def _window(self, length: int, shown: Tokens, block: range | None, wanted: range) -> range:
         """A block opens with a full pass, which fills the cache. Later passes feed only what is not frozen."""
-        cache, offset = self.canvas.options.cache, len(self.canvas.prompt)
-        if cache == "none":
-            return None
-        before, block_before, self._cached, self._cached_block = self._cached, self._cached_block, tokens, block
-        if block is None or len(tokens) != len(before):
-            return range(len(tokens))
-        if grid := self.canvas.grid:  # Fast-dLLM v2 feeds a sub-block alone when all that it needs lies within.
-            part = range(offset + block.start, offset + block.stop)
-            is_frozen = tokens[: part.start] == before[: part.start] and tokens[part.stop :] == before[part.stop :]
-            is_inside = grid.start_of(len(tokens) - 1) <= part.start and part.stop <= len(tokens)
-            return part if is_frozen and is_inside and all(row in part for row in rows) else range(len(tokens))
+        canvas, (length_before, before, block_before) = self.canvas, self._cached
+        self._cached, offset = (length, shown, block), len(canvas.prompt)
+        if block is None or length != length_before or len(shown) != len(before):
+            return range(length)
+        first, last = max(block.start, 0), block.stop
+        changed = []
+        if shown[:first] != before[:first] or shown[last:] != before[last:]:
+            changed = [offset + at for at, (now, then) in enumerate(zip(shown, before, strict=True)) if now != then]
+        start, stop = offset + block.start, offset + block.stop
+        if canvas.grid:  # Fast-dLLM v2 feeds a sub-block alone when all that it needs lies within.
+            is_inside = canvas.grid.start_of(length - 1) <= start <= wanted.start and wanted.stop <= stop <= length
+            return range(start, stop) if is_inside and not changed else range(length)
         if block != block_before:
-            return range(len(tokens))
-        stop = min(offset + block.stop, len(tokens)) if cache == "dual" else len(tokens)
-        start, stop = min(offset + block.start, *rows), max(stop - 1, *rows) + 1
-        if tokens[:start] != before[:start] or tokens[stop:] != before[stop:]:  # What has changed is not frozen.
-            changed = [at for at, (now, then) in enumerate(zip(tokens, before, strict=True)) if now != then]
-            start, stop = min(start, changed[0]), max(stop, changed[-1] + 1)
-        return range(start, stop)
+            return range(length)
+        stop = min(stop, length) if canvas.options.cache == "dual" else length
+        return range(min(start, wanted.start, *changed), max(stop - 1, wanted[-1], *changed) + 1)
 
     def _answer(self, ask: Ask, reading: Reading | Tensor) -> Any:
         if not isinstance(reading, Tensor):

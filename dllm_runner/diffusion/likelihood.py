@@ -105,7 +105,7 @@ class Estimator:
             answer[position] = self._conventions.mask_id
         return Query(
             tokens=(*span.prompt, *answer, *span.suffix),
-            rows=[self._conventions.row_of(len(span.prompt) + position) for position in positions],
+            rows=self._conventions.rows_of(len(span.prompt), positions),
             readout=self._readout,
             operands=np.array([span.answer[position] for position in positions], dtype=np.int64),
             prompt_length=part.prompt_length,

@@ -4,7 +4,7 @@ A stepper names the rows it needs and how to read them, so that the engine can r
 on the device, and fetch three numbers a row. Only a sampler that asks for them is handed logits.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -43,9 +43,11 @@ class Conventions:
     schedule: Schedule = "even"
     confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
 
-    def row_of(self, position: int) -> int:
-        """The output row that predicts a position."""
-        return max(position - self.shift, 0)
+    def rows_of(self, offset: int, positions: Iterable[int]) -> list[int]:
+        """The output rows that predict some positions, which count from `offset`."""
+        if (first := offset - self.shift) < 0:
+            return [max(first + position, 0) for position in positions]
+        return [first + position for position in positions]
 
     def grid(self, prompt_length: int, block_length: int | None) -> BlockGrid | None:
         if not self.block_causal:
@@ -88,8 +90,7 @@ class Logits:
 Readout = Propose | Lookup | Logits
 
 
-@dataclass(frozen=True, eq=False)
-class Query:
+class Query(NamedTuple):
     tokens: Tokens
     rows: list[int]
     readout: Readout

@@ -1,7 +1,9 @@
 """One pass: inputs through the body, wanted rows through the head, and a single transfer of readings back."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,8 @@ from dllm_runner.models.placement import dtype_name
 class _Wanted(NamedTuple):
     job: Job
     query_index: int
-    states: np.ndarray  # [sequences, rows]: where the query's rows are among the pass's hidden states.
+    states: Sequence[int]  # Where the query's rows are among the pass's hidden states.
+    twin_offset: int  # Under guidance, how much later those of the second sequence are.
 
     @property
     def query(self) -> Query:
@@ -37,15 +40,15 @@ def run_pass(
     by_readout: dict[Readout, list[_Wanted]] = defaultdict(list)
     first_state = 0
     for entry in batch:
-        rows = sorted({row for job, index in entry.waiting for row in job.queries[index].rows})
+        rows = sorted(set().union(*(job.queries[index].rows for job, index in entry.waiting)))
         for twin in range(entry.sequences):
             tokens = _unconditional(entry.query, mask_id) if twin else entry.query.tokens
             wishes.append(Wish([(job, twin) for job, _ in entry.waiting], entry.query, tokens, rows))
-        firsts = first_state + len(rows) * np.arange(entry.sequences)[:, None]
-        first_state += len(rows) * entry.sequences
         for job, index in entry.waiting:
-            query = job.queries[index]
-            by_readout[query.readout].append(_Wanted(job, index, firsts + np.searchsorted(rows, query.rows)))
+            query, states = job.queries[index], range(first_state, first_state + len(rows))
+            own = states if query.rows == rows else [states[bisect_left(rows, row)] for row in query.rows]
+            by_readout[query.readout].append(_Wanted(job, index, own, len(rows)))
+        first_state += len(rows) * entry.sequences
 
     hidden = encode(wishes)
     readings: list[tuple[Job, int, Reading | Tensor]] = []
@@ -70,11 +73,11 @@ def run_pass(
             + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
         )
 
-    columns = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
+    proposed, probabilities, scores = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
     start = 0
-    for job, index, states in read:
-        stop = start + states.shape[1]
-        readings.append((job, index, Reading(*(column[start:stop] for column in columns))))
+    for job, index, own, _ in read:
+        stop = start + len(own)
+        readings.append((job, index, Reading(proposed[start:stop], probabilities[start:stop], scores[start:stop])))
         start = stop
     return readings
 
@@ -123,15 +126,18 @@ def _guided_logits(
     denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wanted], most_rows: int
 ) -> Iterator[Tensor]:
     """[rows, vocabulary] for the queries of one readout, a chunk at a time."""
-    states = np.concatenate([item.states for item in wanted], axis=1)
+    states = np.fromiter(chain.from_iterable(item.states for item in wanted), dtype=np.int64)[None]  # [sequences, rows]
+    if kind.cfg_scale:
+        offsets = np.repeat([item.twin_offset for item in wanted], [len(item.states) for item in wanted])
+        states = np.concatenate([states, states + offsets])
     chunks = -(-states.size // most_rows)
     size = -(-states.shape[1] // chunks)  # Even chunks: a short last one would read the whole head for a few rows.
     for start in range(0, states.shape[1], size):
         chunk = states[:, start : start + size].ravel()
-        distinct, repeats = np.unique(chunk, return_inverse=True)
-        if len(distinct) == len(chunk):
+        if (chunk[1:] > chunk[:-1]).all() or len(set(chunk.tolist())) == len(chunk):
             logits = denoiser.logits(hidden[upload(chunk, hidden.device)]).float()
         else:  # The choices of a question share their rows.
+            distinct, repeats = np.unique(chunk, return_inverse=True)
             logits = denoiser.logits(hidden[upload(distinct, hidden.device)])[upload(repeats, hidden.device)].float()
         if kind.cfg_scale:
             conditional, unconditional = logits.chunk(2)

@@ -37,10 +37,12 @@ class Job:
 
     def accept(self, index: int, reading: Reading | torch.Tensor) -> bool:
         """Take the reading for one query. When it was the last, step on to the next queries and return True."""
-        self._readings[index] = reading
-        if len(self._readings) < len(self.queries):
-            return False
-        readings, self._readings = [self._readings[index] for index in range(len(self.queries))], {}
+        readings = [reading]
+        if len(self.queries) > 1:
+            self._readings[index] = reading
+            if len(self._readings) < len(self.queries):
+                return False
+            readings, self._readings = [self._readings[index] for index in range(len(self.queries))], {}
         try:
             self.queries = self._steps.send(readings)
         except StopIteration:
@@ -115,7 +117,7 @@ class JobFactory:
         pieces = self._tokenizer.pieces([tokens[position] for position in positions])
         runners_up: list[list[list[Any]] | None] = [None] * length
         for position, piece in zip(positions, pieces, strict=True):
-            step, confidence, others, _ = canvas.commits[position]
+            step, confidence, others = canvas.commits[position]
             trace.tokens[position], trace.pieces[position] = tokens[position], piece
             trace.steps[position], trace.confidences[position] = step, confidence and round(confidence, 4)
             runners_up[position] = [[piece_of(token), round(probability, 4)] for token, probability in others]

@@ -74,9 +74,7 @@ def test_a_samplers_logits_are_those_of_a_pass_with_no_cache(family, monkeypatch
     assert len(seen) >= 20
     for prompt, canvas, block, logits in seen:
         whole = tiny.logits(denoiser, (*prompt, *canvas), conventions.grid(len(prompt), 4))
-        torch.testing.assert_close(
-            logits, whole[[conventions.row_of(len(prompt) + at) for at in block], :500], atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(logits, whole[conventions.rows_of(len(prompt), block), :500], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("cfg_scale", [0, 1])
@@ -89,7 +87,7 @@ def test_the_likelihood_is_the_mean_over_each_blocks_orders(family, cfg_scale):
 
     def log_probability(shown, position):
         tokens = [token if at in shown else mask for at, token in enumerate([*prompt, *answer, mask, mask])]
-        tokens, row = tokens[: grid.stop_of(position)], conventions.row_of(position)
+        tokens, row = tokens[: grid.stop_of(position)], position - conventions.shift
         given, alone = (tiny.logits(denoiser, start + tokens[5:], grid)[row] for start in (prompt, [mask] * 5))
         return float((alone + (cfg_scale + 1) * (given - alone)).log_softmax(-1)[answer[position - 5]])
 

@@ -261,6 +261,11 @@ class Options:
         "switch", "Approximate: score a choice by its first token alone, with the rest in view, as Fast-dLLM v2 does.",
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.APPROXIMATE, unset="off",
     )
+    repeats: int | None = _scoring(
+        "integer", "Replies to each document, for pass@k and a majority vote. Set a temperature too.",
+        Trait.PER_TASK | Trait.FIXED_ON_LOADING | Trait.RESCORING, unset="the task's, else 1", minimum=1,
+        maximum=MAX_DRAWS,
+    )
     primary_metric: str | None = _scoring(
         "text", "The headline metric, such as acc_norm.", Trait.PER_TASK | Trait.RESCORING, unset="the task's first"
     )

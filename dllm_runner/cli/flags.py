@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         lines = [f"{self.description}\n\n  {self._example}\n"]
         for action in self._actions[1:]:  # The first is --help.
             if action.dest not in SPECS or Trait.COMMON in SPECS[action.dest].traits:
-                flag = f"  {action.option_strings[0]} {action.metavar or ''}".ljust(_HELP_COLUMN)
+                flag = f"  {' '.join([*action.option_strings[:1], str(action.metavar or '')])}".ljust(_HELP_COLUMN)
                 first_sentence = str(action.help).replace("%%", "%").split(". ")[0].removesuffix(".")
                 lines.append(textwrap.fill(f"{flag}{first_sentence}.", 100, subsequent_indent=" " * _HELP_COLUMN))
         return "\n".join(lines)

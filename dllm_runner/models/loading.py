@@ -95,13 +95,8 @@ class Loader:
 
 def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
     denoiser: Denoiser
-    if checkpoint.architecture and checkpoint.architecture.transformers_config:
-        from dllm_runner.models.borrowed_layers import BorrowedLayers
-
-        denoiser = BorrowedLayers(network, checkpoint.architecture)
-    elif checkpoint.architecture:
-        denoiser = Transformer(network, checkpoint.architecture)
-        fuse_elementwise_steps(denoiser)
+    if checkpoint.architecture:
+        denoiser = layered_denoiser(network, checkpoint.architecture)
     elif checkpoint.family.runs_own_class:
         denoiser = OwnClass(
             network,
@@ -114,6 +109,16 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
         denoiser = MaskedLM(network, pad_id=checkpoint.special("pad", "mask")[0])
     _check_tokenizer(checkpoint, denoiser.vocabulary)
     return denoiser
+
+
+def layered_denoiser(network: nn.Module, architecture: Architecture) -> Denoiser:
+    if architecture.transformers_config:
+        from dllm_runner.models.borrowed_layers import BorrowedLayers
+
+        return BorrowedLayers(network, architecture)
+    transformer = Transformer(network, architecture)
+    fuse_elementwise_steps(transformer)
+    return transformer
 
 
 def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:

@@ -78,7 +78,7 @@ class Encoder:
         prompt = self._open(self._encode_context(text), chat or is_bare)
         if room < min(len(prompt), 2):
             raise UserError(
-                f"A canvas of {sampling.max_new_tokens} tokens leaves no room for the prompt in the model's "
+                f"A reply of {sampling.max_new_tokens} tokens leaves no room for the prompt in the model's "
                 f"{self._checkpoint.max_length}. Lower --max-new-tokens."
             )
         request = Generation(

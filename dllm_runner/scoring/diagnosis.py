@@ -16,7 +16,7 @@ _ADVICE = {
         "are empty. The model ends at once: try --confidence-eos-eot-inf or a smaller --block-length, and check "
         "--apply-chat-template and --until."
     ),
-    "cut_off": "filled the canvas and may be cut off. Try a larger --max-new-tokens.",
+    "cut_off": "reached the longest reply, and may be cut off. Try a larger --max-new-tokens.",
     "unextractable": (
         "hold no answer in the form that the task looks for. Read some in samples.jsonl; --num-fewshot shows the "
         "model the form."

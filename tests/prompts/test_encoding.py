@@ -66,7 +66,7 @@ def test_a_long_prompt_is_cut_from_the_left_after_its_opening_token(family, open
 
 def test_what_cannot_fit_is_refused():
     encode, _ = encoder_for(tiny.model("bert"), max_length=20)
-    with pytest.raises(UserError, match="canvas of 256"):
+    with pytest.raises(UserError, match="reply of 256"):
         encode("generate_until", "Q", {})
     with pytest.raises(UserError, match="answer of 30 tokens"):
         encode("loglikelihood", "Q", "0123456789" * 3)

@@ -117,9 +117,30 @@ parameters:
     type: enum
     options:
     - none
+    - d1
+    - d1-128
+    - d1-256
+    - d1-512
     - diffusiongemma-26b
     - dream-7b-base
     - dream-7b-instruct
+    - dream-7b-planning
+    - fast-dllm-dream
+    - fast-dllm-dream-512
+    - fast-dllm-dream-512-cache
+    - fast-dllm-dream-512-parallel
+    - fast-dllm-dream-512-plain
+    - fast-dllm-dream-cache
+    - fast-dllm-dream-parallel
+    - fast-dllm-dream-plain
+    - fast-dllm-llada
+    - fast-dllm-llada-512
+    - fast-dllm-llada-512-cache
+    - fast-dllm-llada-512-parallel
+    - fast-dllm-llada-512-plain
+    - fast-dllm-llada-cache
+    - fast-dllm-llada-parallel
+    - fast-dllm-llada-plain
     - fast-dllm-v2-1.5b
     - fast-dllm-v2-7b
     - llada-1.5

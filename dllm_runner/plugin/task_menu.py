@@ -6,6 +6,7 @@ gpqa_main_zeroshot gpqa_main_n_shot gpqa_diamond_zeroshot gpqa_diamond_generativ
 mmlu mmlu_generative mmlu_pro cmmlu ceval-valid bbh leaderboard_bbh
 gsm8k gsm8k_cot minerva_math hendrycks_math ifeval lambada_openai race wikitext
 humaneval humaneval_instruct humaneval_plus mbpp mbpp_instruct mbpp_plus
+math500 minerva_math500 aime24 aime25 d1_gsm8k d1_math500 d1_countdown d1_sudoku dream_countdown dream_sudoku
 """
 
 _MMLU_SUBJECTS = """

@@ -234,7 +234,11 @@ def test_a_task_gets_its_authors_settings(name, task, expected):
 
 
 def test_a_known_checkpoint_suggests_its_recipes(tmp_path):
-    assert recipes_for("/hub/models--Dream-org--Dream-v0-Base-7B/snapshots/1a2b") == ["dream-7b-base"]
+    assert recipes_for("/hub/models--Dream-org--Dream-v0-Base-7B/snapshots/1a2b") == [
+        "dream-7b-base",
+        "dream-7b-planning",
+    ]
+    assert recipes_for("GSAI-ML/LLaDA-8B-Instruct") == ["llada-8b-instruct", "llada-8b-instruct-blocks"]
     assert recipes_for("me/LLaDA-1.5-tuned") == []
     (tmp_path / "LLaDA-1.5").symlink_to(tiny.model("llada"))
     heard = []

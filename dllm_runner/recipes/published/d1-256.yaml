@@ -1,0 +1,2 @@
+description: Another name for d1
+include: d1

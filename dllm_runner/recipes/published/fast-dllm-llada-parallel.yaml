@@ -1,0 +1,9 @@
+description: Fast-dLLM's LLaDA-8B-Instruct with 256 tokens, and a threshold of 0.9
+include: fast-dllm-llada-plain
+options:
+  threshold: 0.9
+tasks:
+  gsm8k: {num_fewshot: 5, primary_metric: "exact_match,flexible-extract", published: 79.2}
+  minerva_math: {num_fewshot: 4, primary_metric: math_verify, published: 33.4, task_version: 2}
+  humaneval: {primary_metric: "pass@1,sanitized", published: 43.9, measured_with: the authors' own code sanitiser}
+  mbpp: {num_fewshot: 3, primary_metric: "pass_at_1,none", published: 28.4}

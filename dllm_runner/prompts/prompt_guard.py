@@ -17,7 +17,7 @@ from dllm_runner.tasks.catalog.selection import SelectedTask
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
 _CHAT_NAME = re.compile(r"instruct|chat|(?<![a-z])(?:sft|it)(?![a-z])|llada-1\.5", re.IGNORECASE)
 _BASE_NAME = re.compile(r"(?<![a-z])base(?![a-z])", re.IGNORECASE)
-_FOR_CHAT = re.compile(r"_instruct$|_chat$|^reversal_(?:for|back)ward$|^ifeval$")
+_FOR_CHAT = re.compile(r"_instruct$|_chat$|^reversal_(?:for|back)ward$|^ifeval$|^d1_|^math500$")
 _INSTRUCT_VARIANTS = {
     "humaneval": "humaneval_instruct",
     "humaneval_plus": "humaneval_instruct",
@@ -55,7 +55,7 @@ def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint
     model, kind = (checkpoint.adaptor or checkpoint).source.name, _kind_of(checkpoint)
     instruct = _INSTRUCT_VARIANTS.get(name)
     if options.apply_chat_template:
-        if instruct:
+        if instruct and not (options.recipe and options.primary_metric):  # Fast-dLLM's recipes mean it.
             yield f"{name}: it is made to be continued, and scores near 0 under the chat template. Use {instruct}."
         if _INFILLING.match(name):
             yield f"{name}: the chat template comes between the code and its gap. Pass --no-apply-chat-template."

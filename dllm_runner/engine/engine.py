@@ -183,8 +183,9 @@ class _Loop:
                 budget.grow_back()
                 return readings
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
-            gc.collect()
-            torch.cuda.empty_cache()
+            if self._denoiser.device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
             if is_smallest:
                 self._restart([job for job in self._in_flight.values() if job.slot])  # Their caches are gone.
                 budget.restore()

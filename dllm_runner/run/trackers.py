@@ -51,6 +51,11 @@ class Trackers(ExitStack):
             if self._wandb_run:
                 self._send_to_wandb(event.results)
 
+    def hold_wandb_run(self) -> None:
+        """Until this closes, all runs send to one run of W&B's, and so draw one line."""
+        if self._options.wandb_project:
+            self._open_wandb(self._options.wandb_project)
+
     def _open_tensorboard(self, folder: str) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 

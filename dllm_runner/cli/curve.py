@@ -1,0 +1,38 @@
+"""Score the base and each checkpoint of a training, and draw score against step."""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from dllm_runner.cli.flags import Parser, add_options, given_options
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.report import add_plots
+from dllm_runner.options import Options
+from dllm_runner.report.plain_text import printable
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s FOLDER --tasks T1,T2 [--model BASE] [--output DIR] [--OPTION VALUE ...]"
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="A trainer's output folder, with its checkpoint-N.")
+    add_plots(parser)
+    add_options(parser)
+    parser.shorten_help("dllm-eval curve outputs/sft --tasks gsm8k --limit 200 --output runs/sft")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = Options.parse(given_options(arguments))
+    # The same command has to find the same folder, to do only what is new.
+    output = options.output or str(Path("runs") / f"{arguments.folder.expanduser().resolve().name}-curve")
+    from dllm_runner.report.curve_views import curve_blocks
+    from dllm_runner.report.layout import print_blocks
+    from dllm_runner.run.curve import PAGE, curve
+
+    summary = curve(arguments.folder, replace(options, output=output), plots=arguments.plots)
+    if not summary:  # Under a launcher, only rank 0 has one.
+        return EXIT_STATUS["complete"]
+    print_blocks(curve_blocks(summary))
+    print(printable(f"Plots: {Path(output) / PAGE}"))
+    for name, cause in summary["failures"].items():
+        print(printable(f"dllm-eval: {name} is left out. {cause}"), file=sys.stderr)
+    return EXIT_STATUS[summary["status"]]

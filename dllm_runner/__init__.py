@@ -9,17 +9,30 @@ __version__ = "1.0.0"
 _EXPORTS = {
     "evaluate": "run.evaluate",
     "generate": "run.generate",
+    "load_samples": "report.frames",
+    "load_scores": "report.frames",
     "DiffusionLM": "prompts.lm",
     "ReplicaError": "errors",
     "Stopped": "errors",
     "TaskError": "errors",
     "UserError": "errors",
 }
-__all__ = ["DiffusionLM", "ReplicaError", "Stopped", "TaskError", "UserError", "evaluate", "generate"]
+__all__ = [
+    "DiffusionLM",
+    "ReplicaError",
+    "Stopped",
+    "TaskError",
+    "UserError",
+    "evaluate",
+    "generate",
+    "load_samples",
+    "load_scores",
+]
 
 if TYPE_CHECKING:
     from dllm_runner.errors import ReplicaError, Stopped, TaskError, UserError
     from dllm_runner.prompts.lm import DiffusionLM
+    from dllm_runner.report.frames import load_samples, load_scores
     from dllm_runner.run.evaluate import evaluate
     from dllm_runner.run.generate import generate
 

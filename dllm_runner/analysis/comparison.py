@@ -6,8 +6,9 @@ from typing import Any
 
 from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.pairing import Shared, Side, difference, load_side, shared_documents
+from dllm_runner.analysis.run_sets import distinct_names
 from dllm_runner.analysis.runs import Results, Run, read_run
-from dllm_runner.analysis.samples import answer_of, is_right, question_of
+from dllm_runner.analysis.samples import answer_of, is_right, question_of, reply_of, target_of
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import headline_tasks, higher_is_better, metrics_of, read_score, some_of
 from dllm_runner.errors import UserError
@@ -20,7 +21,7 @@ def compare(paths: Sequence[str | os.PathLike[str]], names: Sequence[str] = ()) 
     if len(paths) < 2:
         raise UserError("Name at least two runs: the baseline, then those to compare with it.")
     runs = [read_run(path) for path in paths]
-    names = names or _distinct_names(runs)
+    names = names or distinct_names(runs)
     baseline = load_side(runs[0])
     return {
         "format_version": FORMAT_VERSION,
@@ -30,13 +31,6 @@ def compare(paths: Sequence[str | os.PathLike[str]], names: Sequence[str] = ()) 
             for run, name in zip(runs[1:], names[1:], strict=True)
         ],
     }
-
-
-def _distinct_names(runs: list[Run]) -> list[str]:
-    for names in ([run.name for run in runs], [f"{run.folder.parent.name}/{run.name}" for run in runs]):
-        if len(set(names)) == len(names):
-            return names
-    return [f"{run.name} ({number})" for number, run in enumerate(runs, start=1)]
 
 
 def _describe(run: Run, name: str) -> dict[str, Any]:
@@ -112,9 +106,11 @@ def _flips(baseline: Side, other: Side, shared: Shared, task: str, metric: str) 
                 "doc_id": doc_id,
                 "metric": metric,
                 "change": "gained" if is_right(after, metric) else "lost",
-                "question": question_of(before),
+                "question": question_of(before, whole=True),
                 "baseline": answer_of(before, metric),
                 "other": answer_of(after, metric),
+                "target": target_of(before),
+                "replies": {"baseline": reply_of(before, metric), "other": reply_of(after, metric)},
             }
 
 
@@ -159,6 +155,15 @@ def _warnings(baseline: Side, other: Side, shared: Shared, names: tuple[str, str
             yield f"Only {name} has {some_of(alone)}."
     if baseline.results.get("bounds", {}).keys() != other.results.get("bounds", {}).keys():
         yield "A diffusion model's perplexity is an upper bound, so it may be better than it looks beside an exact one."
+    settings = [side.results.get("settings", {}) for side in (baseline, other)]
+    both = [task for task in settings[0] if task in settings[1]]
+    for estimated, exact in ((0, 1), (1, 0)):
+        bounded = (task for task in both if "mc_num" in settings[estimated][task])
+        if tasks := [task for task in bounded if settings[exact][task].get("exact_likelihood")]:
+            yield (
+                f"In {some_of(tasks)}, the likelihoods of {names[exact]} are exact and those of {names[estimated]} "
+                "are lower bounds, so a difference may come from the method."
+            )
 
     uneven, replaced, reworded = {}, {}, {}
     for task, ids in shared.items():

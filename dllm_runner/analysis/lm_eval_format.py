@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = "*_????-??-??T*.json"  # results_DATE.json, or NAME_DATE.json when the output path was NAME.json.
+# Other names may be a diffusion model's, whose likelihoods are bounds.
+_AUTOREGRESSIVE = ("hf", "hf-auto", "huggingface", "vllm", "sglang", "local-completions", "openai-completions")
 
 
 def sample_files(results_file: Path, results: dict[str, Any]) -> dict[str, Path]:
@@ -52,6 +54,8 @@ def _settings(task_config: dict[str, Any], logged: dict[str, Any]) -> dict[str, 
     }
     if settings["apply_chat_template"]:
         settings["fewshot_as_multiturn"] = bool(logged.get("fewshot_as_multiturn"))
+    if logged.get("config", {}).get("model") in _AUTOREGRESSIVE and settings["output_type"] != "generate_until":
+        settings["exact_likelihood"] = True
     generation = task_config.get("generation_kwargs") or {}
     for theirs, ours in {"max_gen_toks": "max_new_tokens", "until": "until", "temperature": "temperature"}.items():
         if theirs in generation:

@@ -50,7 +50,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     return run
 
 
-def read_sweep(folder: Path) -> dict[str, Any] | None:
+def saved_sweep(folder: Path) -> dict[str, Any] | None:
     """sweep.json, if the folder is a sweep's."""
     if not (file := folder / "sweep.json").is_file():
         return None

@@ -1,6 +1,7 @@
 """What to say about one sample in a list: its question, its answer, and whether it was right."""
 
 import json
+import re
 from typing import Any
 
 from dllm_runner.analysis.runs import Sample
@@ -8,12 +9,13 @@ from dllm_runner.analysis.runs import Sample
 LINE = 200
 
 
-def question_of(sample: Sample) -> str:
+def question_of(sample: Sample, *, whole: bool = False) -> str:
     """The document's own part of the prompt, without the examples and markup around it."""
     prompt, doc = as_text(sample["prompt"]), sample.get("doc")
     fields = [text.strip() for text in doc.values() if isinstance(text, str)] if isinstance(doc, dict) else []
     asked = max((text for text in fields if text in prompt), key=len, default="")
-    return _line(asked) if len(asked) > 12 else _line(prompt[-LINE:])
+    question = asked if len(asked) > 12 else prompt[-LINE:]
+    return question if whole else one_line(question)
 
 
 def answer_of(sample: Sample, metric: str) -> str:
@@ -22,9 +24,50 @@ def answer_of(sample: Sample, metric: str) -> str:
     if options and len(options) == 1:
         return f"log-likelihood {sample['replies'][0]}"
     if options:
-        return _line(options[_chosen(sample, metric)][-LINE:])
+        return one_line(options[_chosen(sample, metric)][-LINE:])
     extracted = sample.get("extracted", {}).get(metric.partition(",")[2], sample["replies"])
-    return _line(as_text(extracted))
+    return one_line(as_text(extracted))
+
+
+def reply_of(sample: Sample, metric: str) -> str:
+    """All that the model wrote, or the whole of the choice that it took."""
+    if len(sample.get("choices", ())) > 1:
+        return _choice_text(sample, _chosen(sample, metric))
+    replies = list(map(as_text, sample["replies"]))
+    if "choices" in sample or len(replies) == 1:
+        return answer_of(sample, metric) if "choices" in sample else replies[0]
+    return "\n\n".join(f"[Reply {number}]\n{reply}" for number, reply in enumerate(replies, start=1))
+
+
+def target_of(sample: Sample) -> str:
+    """The right choice's text, where the target is only its number."""
+    return " | ".join(_choice_text(sample, index) for index in right_choices(sample)) or as_text(sample["target"])
+
+
+def right_choices(sample: Sample) -> list[int]:
+    """Which of several choices are right. Empty where the sample does not tell."""
+    choices, target = [choice.strip() for choice in sample.get("choices", ())], sample["target"]
+    if len(choices) < 2:
+        return []
+    # lm-eval's own logs, whose samples have no keys, hold numbers as text.
+    if isinstance(target, str) and "keys" not in sample and re.fullmatch(r"\d+|\[\d+(, \d+)*\]", target):
+        target = json.loads(target)
+    targets = [
+        own.strip() if isinstance(own, str) else own for own in (target if isinstance(target, list) else [target])
+    ]
+    named = [index for index, choice in enumerate(choices) if index in targets or choice in targets]
+    scores = [value for key, value in sample["metrics"].items() if key.startswith("acc,")]
+    taken = next(iter(sample.get("extracted", {}).values()), None)
+    if not scores or not isinstance(taken, int):
+        return named if len(named) < len(choices) else []
+    if 0 < len(named) < len(choices) and scores[0] == (taken in named):
+        return named
+    # As in WinoGrande, where the contexts differ and the target is their common ending: the verdict tells.
+    return [taken] if scores[0] == 1 else [1 - taken] if scores[0] == 0 and len(choices) == 2 else []
+
+
+def _choice_text(sample: Sample, index: int) -> str:
+    return ((sample["contexts"][index][-LINE:] if "contexts" in sample else "") + sample["choices"][index]).strip()
 
 
 def _chosen(sample: Sample, metric: str) -> int:
@@ -47,6 +90,6 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _line(text: str) -> str:
+def one_line(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= LINE else line[: LINE - 1] + "…"

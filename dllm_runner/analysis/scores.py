@@ -29,7 +29,12 @@ class Score:
             return None
         right = self.value * self.documents
         share = self.scale is Scale.SHARE
-        if share and self.aggregation not in ("f1", "median") and math.isclose(right, round(right), abs_tol=1e-6):
+        is_count = self.aggregation not in ("f1", "median") and math.isclose(right, round(right), abs_tol=1e-6)
+        # Partial credit can add up to a whole number too, but it varies less than right-or-wrong values do.
+        is_graded = (
+            self.aggregation == "mean" and 0 < self.stderr**2 < 0.999 * self.value * (1 - self.value) / self.documents
+        )
+        if share and is_count and not is_graded:
             return share_interval(round(right), self.documents)
         interval = stderr_interval(self.value, self.stderr, self.documents)
         return Interval(max(interval.low, 0), min(interval.high, 1)) if share and interval else interval
@@ -111,6 +116,15 @@ def add_metrics(results: Results, samples: Iterable[Any], aggregations: ByMetric
         name: {key: {"scale": scale(name, key).value, "aggregation": aggregation(name, key)} for key in keys}
         for name in results["results"]
         if (keys := metrics_of(results, name))
+    }
+
+
+def add_intervals(results: Results) -> None:
+    """Adds `intervals`: by task and metric, the ends of the 95% interval, or None."""
+    results["intervals"] = {
+        task: {score.metric: score.interval and list(score.interval) for score in scores}
+        for task in results["results"]
+        if (scores := scores_of(results, task))
     }
 
 

@@ -10,7 +10,7 @@ from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.curves import Place, Values, conditions, decodes_plainly, label, places, varies_decoding
 from dllm_runner.analysis.pairing import Side, load_metrics
 from dllm_runner.analysis.ranking import AS_GOOD, Standing, has_finished, headline_metrics, rank
-from dllm_runner.analysis.runs import Run, read_run
+from dllm_runner.analysis.runs import Run, read_run, saved_sweep
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.option_types import Trait
 from dllm_runner.options import names_with
@@ -22,6 +22,18 @@ class Setting(NamedTuple):
 
 
 _COSTS = ("passes_per_request", "tokens_per_forward", "seconds")
+
+
+def read_sweep(folder: Path) -> dict[str, Any] | None:
+    """The summary, worked out again from its runs, since an earlier release wrote less. None if it is no sweep."""
+    if not (saved := saved_sweep(folder)):
+        return None
+    values = {point["setting"]: point["values"] for found in saved["tasks"].values() for point in found["points"]}
+    settings = [
+        Setting(values[run["setting"]], folder / run["folder"]) for run in saved["runs"] if run["setting"] in values
+    ]
+    y_maxes = {found["y_max"] for found in saved["tasks"].values()} - {None}  # All alike if the user set it.
+    return saved | {"tasks": tradeoffs(settings, y_maxes.pop() if len(y_maxes) == 1 else None)}
 
 
 def tradeoffs(settings: list[Setting], y_max: float | None) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""dllm-eval compare"""
+"""Say whether runs differ by more than noise, and on which documents."""
 
 import argparse
 import json
 from pathlib import Path
 
 from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.report import add_plots
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,16 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="Print JSON, with every subtask and flipped document.")
     form.add_argument("--markdown", action="store_true", help="Print Markdown.")
     parser.add_argument("--html", type=Path, metavar="FILE", help="Also write a page.")
+    add_plots(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from dllm_runner.analysis.comparison import compare
-    from dllm_runner.report.comparison_views import comparison_blocks, write_comparison_page
+    from dllm_runner.report.comparison_views import comparison_blocks, comparison_plots, write_comparison_page
     from dllm_runner.report.layout import print_blocks, to_markdown
+    from dllm_runner.report.plots import save_plots
 
     comparison = compare(arguments.runs)
     if arguments.html:
         write_comparison_page(comparison, arguments.html.expanduser())
+    if arguments.plots:
+        beside = arguments.html.expanduser().parent if arguments.html else Path()
+        save_plots(comparison_plots(comparison), beside, arguments.plots)
     if arguments.json:
         print(json.dumps(comparison, indent=2))
     elif arguments.markdown:

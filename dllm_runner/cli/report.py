@@ -23,7 +23,7 @@ def add_plots(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.analysis.runs import read_sweep
+    from dllm_runner.analysis.tradeoff import read_sweep
     from dllm_runner.report.run_page import write_report
     from dllm_runner.report.sweep_views import write_sweep_page
 

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.samples import as_text
+from dllm_runner.analysis.samples import as_text, one_line
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import grouped, metric_label, some_of
 from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
+from dllm_runner.report.layout import Block, Heading, Paragraph, Plot, Table, Texts, to_lines
 from dllm_runner.report.pages import write_page
 
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.
 
+_FLIP_CELLS = ("question", "target", "baseline", "other")
 _COSTS = {
     "passes_per_request": ("passes per request", ",.1f"),
     "tokens_per_forward": ("TPF", ".2f"),
@@ -32,30 +33,45 @@ def verdict_lines(comparison: dict[str, Any]) -> list[str]:
 
 
 def write_comparison_page(comparison: dict[str, Any], path: Path) -> None:
-    title = " vs ".join(run["name"] for run in comparison["runs"])
+    first, *rest = (run["name"] for run in comparison["runs"])
+    title = " vs ".join([first, *rest]) if len(rest) <= 2 else f"{len(rest)} runs against {first}"
     write_page(path, "page.html", title=title, blocks=comparison_blocks(comparison, plot=True))
 
 
 def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
     runs = [[run["name"], run["model"] or "", run["adaptor"] or ""] for run in comparison["runs"]]
     yield Table(("Run", "Model", "Adaptor"), runs)
+    if plot:
+        yield from comparison_plots(comparison)
     for pair in comparison["comparisons"]:
         yield Heading(f"{pair['other']} against {pair['baseline']}")
         yield from _conclusions(pair)
         headlines = [score for score in pair["scores"] if score["headline"]]
-        shares = [score for score in headlines if score["interval"] and score["scale"] == Scale.SHARE]
-        if plot and shares:
-            bars = [
-                plots.Bar(f"{score['task']} · {metric_label(score['metric'])}", score["difference"], score["interval"])
-                for score in shares
-            ]
-            name = f"{pair['other']}-against-{pair['baseline']}"
-            yield plots.intervals(bars, name, "Difference in points, with its 95% interval", around_zero=True)
         yield _score_table(pair, headlines)
         if parts := [score for score in pair["scores"] if not score["headline"]]:
             yield _score_table(pair, parts, title="Each subtask; expect 1 in 20 to differ by chance", folded=True)
         yield _settings_block(pair)
-        yield from _flip_tables(pair)
+        yield from _flips(pair)
+
+
+def comparison_plots(comparison: dict[str, Any]) -> Iterator[Plot]:
+    """For two runs, a plot of every score. For more, one for each task, with a row for each run."""
+    pairs = comparison["comparisons"]
+    bars = []
+    for pair in pairs:
+        for score in pair["scores"]:
+            if score["headline"] and score["interval"] and score["scale"] == Scale.SHARE:
+                name, figures = (
+                    f"{score['task']} · {metric_label(score['metric'])}",
+                    (score["difference"], score["interval"]),
+                )
+                if len(pairs) == 1:
+                    bars.append((pair["other"], plots.Bar(name, *figures)))
+                elif score["primary"]:
+                    bars.append((name, plots.Bar(pair["other"], *figures)))
+    for subject, own in grouped(bars).items():
+        name = f"{subject} against {pairs[0]['baseline']}"
+        yield plots.intervals(own, name, "Difference in points, with its 95% interval", around_zero=True)
 
 
 def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
@@ -112,17 +128,31 @@ def _value(value: Any) -> str:
     return "none" if value is None else as_text(value)
 
 
-def _flip_tables(pair: dict[str, Any]) -> Iterator[Table]:
-    rows = [
-        (f"{flip['task']} {flip['doc_id']}", flip["change"], flip["question"], flip["baseline"], flip["other"])
-        for flip in pair["flips"]
-    ]
-    if not rows:
+def _flips(pair: dict[str, Any]) -> Iterator[Block]:
+    if not (flips := pair["flips"][:MOST_FLIPS]):
         return
     gained = sum(flip["change"] == "gained" for flip in pair["flips"])
-    title = f"Documents that flipped: {gained:,} gained, {len(rows) - gained:,} lost"
-    columns = ("Document", "Change", "Question", pair["baseline"], pair["other"])
-    rest = rows[FIRST_FLIPS:MOST_FLIPS]
+    title = f"Documents that flipped: {gained:,} gained, {len(pair['flips']) - gained:,} lost"
+    columns = ("Document", "Change", "Question", "Target", pair["baseline"], pair["other"])
+    rows = [
+        (f"{flip['task']} {flip['doc_id']}", flip["change"], *(one_line(flip[key]) for key in _FLIP_CELLS))
+        for flip in flips
+    ]
+    rest = rows[FIRST_FLIPS:]
     yield Table(columns, rows[:FIRST_FLIPS], f"{title}; the first {FIRST_FLIPS}" if rest else title)
+    whole = [_whole_flip(pair, flip) for flip in flips]
+    first = [texts for texts in whole[:FIRST_FLIPS] if texts]
+    yield from first
     if rest:
-        yield Table(columns, rest, f"The next {len(rest):,}", folded=True)
+        yield Table(
+            columns, rest, f"The next {len(rest):,}", folded=True, texts=list(filter(None, whole[FIRST_FLIPS:]))
+        )
+
+
+def _whole_flip(pair: dict[str, Any], flip: dict[str, Any]) -> Texts | None:
+    """None where its row in the table leaves nothing out."""
+    texts = [("Question", flip["question"]), ("Target", flip["target"])]
+    texts += [(pair[side], flip["replies"][side]) for side in ("baseline", "other")]
+    if [text.strip() for _, text in texts] == [one_line(flip[key]) for key in _FLIP_CELLS]:
+        return None
+    return Texts(f"{flip['task']} {flip['doc_id']}, {flip['change']}: the whole replies", texts)

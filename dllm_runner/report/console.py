@@ -81,8 +81,8 @@ def _blocks(event: events.Event) -> Iterator[Block]:
 
 def _opening_lines(event: events.Started) -> Iterator[str]:
     model = event.model
-    quantised = ", 4-bit" if model.get("load_in_4bit") else ""
-    yield f"Model: {model['name']} ({model['family']}, {model['dtype']}{quantised})"
+    facts = model["family"], model["dtype"], model.get("load_in_4bit") and "4-bit"
+    yield f"Model: {model['name']} ({', '.join(filter(None, facts))})"
     if event.adaptor:
         yield f"Adaptor: {event.adaptor['name']}"
     for line, tasks in grouped((_settings_line(settings), task) for task, settings in event.settings.items()).items():

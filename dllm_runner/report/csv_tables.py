@@ -1,4 +1,4 @@
-"""Scores and samples for spreadsheets."""
+"""Scores and samples for spreadsheets. The data frames are made of the same rows."""
 
 import csv
 import json
@@ -6,19 +6,30 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.scores import metrics_of
 from dllm_runner.atomic import replacing
-from dllm_runner.report.score_rows import score_rows
+from dllm_runner.report.score_rows import ScoreRow, score_rows
 
+SCORE_COLUMNS = ("task", "metric", "score", "stderr", "documents", "notes", "scale", "aggregation", "low", "high")
 SAMPLE_COLUMNS = ("task", "doc_id", "metric", "score", "target", "extracted", "reply", "prompt")
 _LONGEST_CELL = 32_000  # Excel's limit is 32,767. samples.jsonl has the whole text.
 
 
 def write_scores_csv(path: Path, results: dict[str, Any]) -> None:
-    rows = (
-        (row.task, row.metric, row.score, row.stderr, row.documents, ", ".join(row.notes), row.scale, row.aggregation)
-        for row in score_rows(results)
+    write_csv(path, SCORE_COLUMNS, map(score_record, score_rows(results)))
+
+
+def score_record(row: ScoreRow) -> tuple[Any, ...]:
+    figures = row.score, row.stderr, row.documents
+    return (
+        row.task,
+        row.metric,
+        *figures,
+        ", ".join(row.notes),
+        row.scale,
+        row.aggregation,
+        *(row.interval or (None, None)),
     )
-    write_csv(path, ("task", "metric", "score", "stderr", "documents", "notes", "scale", "aggregation"), rows)
 
 
 def write_samples_csv(path: Path, results: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
@@ -26,7 +37,7 @@ def write_samples_csv(path: Path, results: dict[str, Any], samples: Iterable[dic
 
 
 def sample_row(results: dict[str, Any], sample: dict[str, Any]) -> tuple[Any, ...]:
-    metric = results["primary_metrics"].get(sample["task"], "")
+    metric = next(iter(metrics_of(results, sample["task"])), "")
     replies = sample["replies"]
     return (
         *(sample["task"], sample["doc_id"], metric, sample["metrics"].get(metric), sample["target"]),

@@ -33,6 +33,8 @@ def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block
     for run in curve["runs"]:
         if run["status"] != "complete":
             yield Paragraph(f"The run of {_named(run['step'])}: {run['status']}.", warning=True)
+    if any(len(found["points"]) > 1 for found in curve["tasks"].values()):
+        yield Paragraph(_FLATTERED)
     for task, found in curve["tasks"].items():
         metric, write, points = metric_label(found["metric"]), Scale(found["scale"]), found["points"]
         yield Heading(f"{task} ({metric})")
@@ -51,8 +53,6 @@ def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block
         ]
         lines = [f"{step}: {score} ({verdict})" for step, score, _, verdict in rows]
         yield Table(("Step", "Score", "95% interval", "Against the best"), rows, numeric=(1, 2), log_lines=lines)
-    if any(len(found["points"]) > 1 for found in curve["tasks"].values()):
-        yield Paragraph(_FLATTERED)
 
 
 def _conclusion(found: dict[str, Any], write: Scale) -> str:

@@ -36,6 +36,7 @@ class Table:
     numeric: Sequence[int] = ()  # Columns to align to the right.
     folded: bool = False  # Long or secondary: closed in a page, and left out elsewhere.
     log_lines: Sequence[str] = ()  # What stands for the table in a log.
+    texts: Sequence["Texts"] = ()  # What a folded table holds below its rows.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,15 @@ class Plot:
     data: Sequence[dict[str, Any]]  # What it draws, on the scale of results.json.
 
 
-Block = Heading | Paragraph | Table | Plot
+@dataclass(frozen=True)
+class Texts:
+    """Whole texts with their line breaks, each under a label. A page has them side by side, and closed."""
+
+    title: str
+    texts: Sequence[tuple[str, str]]
+
+
+Block = Heading | Paragraph | Table | Plot | Texts
 
 
 def print_blocks(blocks: Iterable[Block], console: Console | None = None) -> None:
@@ -68,6 +77,12 @@ def print_blocks(blocks: Iterable[Block], console: Console | None = None) -> Non
             for row in block.rows:
                 grid.add_row(*map(_plain, row))
             console.print(grid)
+        elif isinstance(block, Texts):
+            console.print(_plain(block.title, "italic"), soft_wrap=True)
+            for label, text in block.texts:
+                console.print(_plain(f"  {label}:", "bold"), soft_wrap=True)
+                for line in text.split("\n"):
+                    console.print(_plain(f"    {line}"), soft_wrap=True)
 
 
 def to_lines(blocks: Iterable[Block]) -> Iterator[str]:
@@ -83,15 +98,20 @@ def to_markdown(blocks: Iterable[Block]) -> str:
     parts = []
     for block in blocks:
         if isinstance(block, Heading):
-            parts.append(f"## {_escaped(block.text)}")
+            parts.append(f"## {markdown_escaped(block.text)}")
         elif isinstance(block, Paragraph):
-            parts.append(("> **Warning:** " if block.warning else "") + _escaped(block.text))
+            parts.append(("> **Warning:** " if block.warning else "") + markdown_escaped(block.text))
         elif isinstance(block, Table) and not block.folded:
             rule = ["--:" if index in block.numeric else "---" for index in range(len(block.columns))]
-            lines = [map(_escaped, block.columns), rule, *(map(_escaped, row) for row in block.rows)]
+            lines = [map(markdown_escaped, block.columns), rule, *(map(markdown_escaped, row) for row in block.rows)]
             if block.title:
-                parts.append(f"### {_escaped(block.title)}")
+                parts.append(f"### {markdown_escaped(block.title)}")
             parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        elif isinstance(block, Texts):
+            parts.append(f"#### {markdown_escaped(block.title)}")
+            for label, text in block.texts:
+                indented = "\n".join(f"    {printable(line)}" for line in text.split("\n"))
+                parts += [f"**{markdown_escaped(label)}**", indented]
     return "\n\n".join(parts) + "\n"
 
 
@@ -99,6 +119,6 @@ def _plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _escaped(text: str) -> str:
+def markdown_escaped(text: str) -> str:
     # An underscore inside a word, as in arc_easy, is no markup.
     return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", printable(text))

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -70,8 +71,8 @@ class Checkpoint(NamedTuple):
     standing: str  # "best", "within noise" or "".
 
 
-def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> list[Path]:
-    """Writes each plot, and a CSV file of its data, into a folder in `beside`."""
+def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> None:
+    """Writes each plot, and a CSV file of its data, into a folder in `beside`, and says where."""
     import matplotlib
 
     paths: list[Path] = []
@@ -88,18 +89,22 @@ def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> list[Pa
             raise UserError(f"Cannot write {path}: {error.strerror}. Make room or grant access.") from error
         write_csv(path.with_suffix(".csv"), list(plot.data[0]), (list(row.values()) for row in plot.data))
         paths.append(path)
-    return paths
+    if paths:
+        print(f"Plots and their data: {paths[0].parent}", file=sys.stderr)
+    else:
+        print("There is no plot to save: the page has none.", file=sys.stderr)
 
 
 def intervals(bars: Sequence[Bar], name: str, caption: str, *, around_zero: bool = False) -> Plot:
     """Shares, one to a row, in percent."""
-    with _axes(0.7 + 0.27 * len(bars)) as axes:
+    with _axes(0.7 + 0.2 * around_zero + 0.27 * len(bars)) as axes:
         for row, bar in enumerate(bars):
             axes.errorbar(100 * bar.value, row, xerr=_reach(bar, 100), fmt="o", color=_BLUE, capsize=3, clip_on=False)
             if bar.published is not None:
                 axes.plot(100 * bar.published, row, "D", color=_ORANGE, markerfacecolor="none")
         if around_zero:
             axes.axvline(0, color=_INK, linewidth=0.8)
+            axes.set_title(_fitted(name, 70), loc="right", size=9)
         else:
             axes.set_xlim(0, 100)
         axes.set_yticks(range(len(bars)), [_fitted(bar.label) for bar in bars])
@@ -133,7 +138,6 @@ def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: st
         axes.figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
         _scale_x(axes, [dot.x for dots in lines.values() for dot in dots])
         axes.set(xlabel=x.title)
-        axes.margins(0.08)
         _annotate(axes, labels)
         data = [
             {"curve": name, "label": dot.label, x.key: dot.x, **_figures(dot)} for name in lines for dot in lines[name]
@@ -188,22 +192,29 @@ def _annotate(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], Any
             note = axes.annotate(text, point, (4 * x, rise * y), textcoords="offset points", c=colour, size=8, **align)
             box = note.get_window_extent()
             if not box.count_overlaps(taken) and axes.bbox.count_contains(box.corners()) == 4:
-                taken.append(box)
+                taken.append(box.padded(radius))
                 break
             note.remove()
 
 
 def _scale_x(axes: "Axes", xs: Sequence[float]) -> None:
-    """Logarithmic over a wide range. Matplotlib's own labels for that are formulas, which `_STYLE` leaves unparsed."""
+    """Logarithmic over a wide range, and otherwise from zero, so that a slight difference in cost looks slight."""
+    from matplotlib.ticker import LogLocator
+
+    axes.margins(0.08)
     if max(xs) > 8 * min(xs) > 0:
-        axes.set_xscale("log", base=2)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(xs) < 1000 * min(xs) else (1,)))
+        # Matplotlib's own labels are formulas, which `_STYLE` leaves unparsed.
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}" if x >= 1 else f"{x:.2g}")
         axes.minorticks_off()
+    else:
+        axes.set_xlim(0, 1.08 * max(xs) or 1)
 
 
-def _fitted(label: str) -> str:
+def _fitted(label: str, most: int = 44) -> str:
     """A longer label would squeeze the plot away."""
-    return printable(label if len(label) <= 44 else f"{label[:21]}…{label[-22:]}")
+    return printable(label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}")
 
 
 def _reach(mark: Bar | Dot | Checkpoint, unit: int) -> list[list[float]] | None:

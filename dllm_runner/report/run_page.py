@@ -9,7 +9,6 @@ from dllm_runner.analysis.runs import Results, read_run
 from dllm_runner.analysis.samples import as_text
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import grouped, headline_tasks, metric_label, scores_of, some_of
-from dllm_runner.errors import UserError
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 from dllm_runner.report.pages import write_page
@@ -48,8 +47,8 @@ def write_report(folder: str | os.PathLike[str], path: Path | None = None, plot_
         sample_data=packed_samples(run),
         appendix=[*_cost(run.results), *_setup(run.results)],
     )
-    if plot_format and not plots.save_plots(scores, path.parent, plot_format):
-        raise UserError(f"{path} has no plot to save: it draws from 1 to {MOST_TO_PLOT} scores that are shares.")
+    if plot_format:
+        plots.save_plots(scores, path.parent, plot_format)
     return path
 
 
@@ -110,6 +109,8 @@ def _cost(results: Results) -> Iterator[Block]:
     yield Heading("Cost")
     total = {key: sum(cost[key] for cost in costs.values()) for key in ("forward_passes", "tokens_fed", "seconds")}
     sentence = "{forward_passes:,} forward passes over {tokens_fed:,} tokens, in {seconds:,.1f} s.".format(**total)
+    if not total["forward_passes"]:
+        sentence = f"{total['seconds']:,.1f} s. The forward passes are unknown."
     if (replicas := results.get("environment", {}).get("replicas", 1)) > 1:
         sentence += f" Seconds are summed over the {replicas} replicas, so tokens per second are those of one."
     yield Paragraph(sentence)

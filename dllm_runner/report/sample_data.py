@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis.runs import Run, Sample
-from dllm_runner.analysis.samples import as_text, is_right, question_of
+from dllm_runner.analysis.samples import as_text, is_right, question_of, right_choices, target_of
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import Score, metric_label, scores_of
 from dllm_runner.journal import JOURNAL
@@ -101,12 +101,13 @@ def _tags(sample: Sample, headline: Score | None) -> list[str]:
 
 def _shown(sample: Sample) -> dict[str, Any]:
     shown: dict[str, Any] = {"question": question_of(sample), "prompt": as_text(sample["prompt"])}
-    sections = [("Target", as_text(sample["target"]))]
+    sections = [("Target", target_of(sample))]
     if choices := sample.get("choices"):
         if contexts := sample.get("contexts"):
             choices = [f"…{context[-80:]}{choice}" for context, choice in zip(contexts, choices, strict=True)]
         likelihoods = (value if value is not None and math.isfinite(value) else None for value in sample["replies"])
         shown["choices"] = list(zip(choices, likelihoods, strict=False))
+        shown["right"] = right_choices(sample)
     else:
         shown["replies"] = [as_text(reply) for reply in sample["replies"]]
         shown["endings"] = [ENDINGS.get(reason) for reason in sample.get("finish_reasons", ())]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dllm_runner.analysis.scores import scores_of
+from dllm_runner.analysis.statistics import Interval
 
 
 class ScoreRow(NamedTuple):
@@ -16,11 +17,12 @@ class ScoreRow(NamedTuple):
     depth: int  # How many groups lie above it.
     scale: str
     aggregation: str | None
+    interval: Interval | None
 
 
 def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
     """Each group before its members, and each task's headline metric before its others."""
-    children = results["group_subtasks"]
+    children = results.get("group_subtasks", {})
     members = {member for names in children.values() for member in names}
     seen = set()
 
@@ -28,9 +30,10 @@ def score_rows(results: dict[str, Any]) -> Iterator[ScoreRow]:
         if name not in seen:
             seen.add(name)
             for score in scores_of(results, name):
-                documents = results["results"][name].get("sample_len")
+                documents = results["results"][name].get("sample_len", score.documents or None)
                 figures = score.value, score.stderr, documents
-                yield ScoreRow(name, score.metric, *figures, list(score.marks), depth, score.scale, score.aggregation)
+                kind = score.scale.value, score.aggregation
+                yield ScoreRow(name, score.metric, *figures, list(score.marks), depth, *kind, score.interval)
             for child in children.get(name, ()):
                 yield from visit(child, depth + (name in results["results"]))
 

@@ -8,7 +8,7 @@ from lm_eval.api.registry import aggregation_registry
 from lm_eval.api.task import Task
 
 from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import add_metrics, grouped
+from dllm_runner.analysis.scores import add_intervals, add_metrics, grouped
 from dllm_runner.errors import UserError
 from dllm_runner.scoring.scorer import as_json
 from dllm_runner.scoring.tally import Tally, choose_primary
@@ -65,6 +65,7 @@ def summarise(
         }
     )
     add_metrics(summary, (scored.sample for name in scores for scored in tallies[name].scored), aggregations, scales)
+    add_intervals(summary)
     return summary
 
 

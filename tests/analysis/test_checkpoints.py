@@ -20,7 +20,7 @@ def test_the_earliest_best_checkpoint_is_named_with_those_within_its_noise(curve
     lines = curve_lines(curve)
     assert "Warning: The run of step 2000: stopped." in lines
     assert "The best is step 200, with 60.0%. Within its noise: step 50, step 1000." in lines
-    assert "test set flatters" in lines[-1]
+    assert "test set flatters" in lines[1]
 
 
 def test_the_lowest_is_best_where_the_task_says_so(make_run):

@@ -199,3 +199,19 @@ def test_each_difference_has_its_cost_and_its_sampler_beside_it(make_run):
     for row in ("passes per request | 32.0 | 8.0 | 0.25x", "TPF | 0.50 | 2.00 | 4.00x", "request | 2 | 1 | 0.50x"):
         assert row in table
     assert "approximate; sampler klass in fast; passes per request 8.0 against 32.0" in verdict_lines(comparison)[0]
+
+
+def test_a_flip_shows_the_target_and_both_whole_replies(make_run):
+    def run(name, value, reply):
+        return make_run(name, {"t": [value]}, sample=lambda _: {"replies": [reply]})
+
+    text = to_markdown(comparison_blocks(compare([run("a", 0, "Hm. " * 90 + "\nSo no."), run("b", 1, "So yes.")])))
+    assert "| Question 0 of t? | yes | no | yes |" in text
+    assert f"**a**\n\n    {'Hm. ' * 90}\n    So no.\n\n**b**\n\n    So yes." in text
+
+
+def test_a_likelihood_that_is_a_bound_beside_an_exact_one_is_warned_of(make_run):
+    exact = make_run("exact", {"t": [1]}, settings={"t": {"exact_likelihood": True}})
+    ours = make_run("ours", {"t": [1]}, settings={"t": {"mc_num": 128}})
+    (warning,) = only_pair(exact, ours)["warnings"]
+    assert "those of ours are lower bounds" in warning

@@ -1,11 +1,13 @@
 import base64
+import json
 import re
 
 import pytest
 
 from dllm_runner.analysis.aup import aup
-from dllm_runner.analysis.curves import places
+from dllm_runner.analysis.curves import label, places
 from dllm_runner.analysis.tradeoff import Setting, tradeoffs
+from dllm_runner.cli.main import main
 from dllm_runner.report.layout import Plot, to_markdown
 from dllm_runner.report.sweep_views import sweep_blocks
 
@@ -50,7 +52,7 @@ def test_samplers_are_drawn_beside_the_references_and_their_aup_starts_from_plai
     }
     figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
     texts = set(re.findall(r">([^<>]+)</text>", base64.b64decode(figure.url.partition(",")[2]).decode()))
-    assert texts >= {"Forward passes per request", "plain", "threshold", "klass by conf_threshold", "0.6", "8"}
+    assert texts >= {"Forward passes per request", "plain", "threshold", "klass by conf_threshold", "0.6", "5"}
     assert [text for text in texts if "$" in text] == ["_mine.py:$rash$"]
 
 
@@ -101,3 +103,15 @@ def test_settings_are_ranked_by_their_mean_over_seeds_and_not_by_a_lucky_one(set
     assert [point["verdict"] for point in tasks["quiz"]["over_seeds"]] == ["best", "within noise", "worse"]
     figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
     assert [figure.data[0][key] for key in ("low", "value", "high")] == pytest.approx([0.6, 0.61, 0.62])
+
+
+def test_report_draws_a_stored_sweep_again_for_print(setting, tmp_path):
+    settings = [setting({"threshold": "0.9"}, 56, 3), setting({"threshold": "0.5"}, 30, 12)]
+    runs = [{"setting": label(own.values), "folder": own.folder.name, "status": "complete"} for own in settings]
+    points = [{"setting": label(own.values), "values": own.values} for own in settings]
+    stored = {"format_version": 1, "runs": runs, "tasks": {"quiz": {"points": points, "y_max": 80}}}
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    assert main(["report", str(tmp_path), "--plots", "pdf"]) == 0
+    assert "y_max 80" in (tmp_path / "sweep.html").read_text()
+    assert len(list(tmp_path.glob("plots/*.pdf"))) == 3
+    assert "by threshold,0.5,12.0,0.3," in (tmp_path / "plots/quiz-tokens_per_forward.csv").read_text()

@@ -99,6 +99,19 @@ def test_text_from_a_model_or_a_data_set_is_shown_as_text(make_run, visit, tmp_p
     assert page.locator(".plot").evaluate("image => image.naturalWidth") > 0
 
 
+def test_a_flipped_document_opens_to_its_target_and_both_whole_replies(make_run, visit, tmp_path):
+    replies = {"a": "First.\n" + "Think. " * 100 + "So no.", "b": f"Second.\n{MARKUP[:-2]}"}
+    runs = [
+        make_run(name, {"quiz": [name == "b"] * 12}, sample=lambda _, reply=reply: {"replies": [reply]})
+        for name, reply in replies.items()
+    ]
+    write_comparison_page(compare(runs), tmp_path / "comparison.html")
+    page = visit(tmp_path / "comparison.html")
+    page.click(".folded > summary")
+    page.locator(".texts > summary").last.click()
+    assert page.locator(".texts pre:visible").all_text_contents() == ["Question 11 of quiz?", "yes", *replies.values()]
+
+
 def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp_path):
     tasks = [tiny.task("toy_add"), tiny.task("toy_colour")]
     evaluate(tiny.model("llada"), tasks, tmp_path, limit=2, factor=0.001, show_progress=False)
@@ -123,6 +136,8 @@ def test_a_real_runs_page_replays_the_denoising_and_lists_each_choice(visit, tmp
 
     page.locator(".sample summary").nth(2).click()
     expect(page.locator(".sample td:last-child")).to_have_text([f"{value:.3f}" for value in choice["replies"]])
+    marked = page.locator(".sample tr:has(.tag[data-tag=right]) td:first-child")
+    expect(marked).to_have_text([str(choice["target"])])
 
 
 def test_the_replay_shows_runners_up_and_tokens_that_were_taken_back(visit, tmp_path):

@@ -1,10 +1,18 @@
 const PAGE_SIZE = 20;
 
+function tag(name) {
+  const made = element("span", { className: "tag" }, name);
+  made.dataset.tag = name;
+  return made;
+}
+
 function choiceTable(sample) {
   const best = Math.max(...sample.choices.map(([, likelihood]) => likelihood ?? -Infinity));
   const rows = sample.choices.map(([text, likelihood], index) => {
     const style = { className: likelihood === best ? "likeliest" : "" };
-    return [String(index), element("span", style, text), element("span", style, likelihood?.toFixed(3) ?? "n/a")];
+    const choice = element("span", {}, element("span", style, text));
+    if (sample.right.includes(index)) choice.append(" ", tag("right"));
+    return [String(index), choice, element("span", style, likelihood?.toFixed(3) ?? "n/a")];
   });
   return table(["", "Choice", "Log-likelihood"], rows);
 }
@@ -28,24 +36,19 @@ async function sampleBody(row, sample) {
     "div",
     {},
     section("Prompt", prompt),
-    ...(sample.choices ? [section("Choices", choiceTable(sample))] : replyViewer(sample, traces)),
+    ...(sample.choices ? [section("Choices, the likeliest in bold", choiceTable(sample))] : replyViewer(sample, traces)),
     ...sample.sections.map(([title, text]) => textSection(title, text)),
   );
 }
 
 async function sampleEntry(row) {
   const sample = (await unpack(`samples-${row.part}`))[row.place];
-  const tags = row.tags.map((name) => {
-    const tag = element("span", { className: "tag" }, name);
-    tag.dataset.tag = name;
-    return tag;
-  });
   const summary = element(
     "summary",
     {},
     element("span", { className: "note" }, `${row.task} ${row.docId}`),
     element("span", { className: "question" }, sample.question),
-    ...tags,
+    ...row.tags.map(tag),
   );
   const entry = element("details", { className: "sample" }, summary);
   entry.addEventListener("toggle", async () => entry.append(await sampleBody(row, sample)), { once: true });

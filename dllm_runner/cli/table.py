@@ -1,0 +1,67 @@
+"""Print a paper's table: runs as rows, and tasks as columns."""
+
+import argparse
+
+from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.option_types import OFF
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [RUN ...] [--format text|markdown|latex|csv] [OPTIONS]"
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="Run folders, ours or lm-eval's, or folders of runs.")
+    parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text", help="Default: text.")
+    parser.add_argument(
+        "--names",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="One for each row, or for each run. Runs of one name share a row. Default: the folders' names.",
+    )
+    parser.add_argument(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="TASK[:METRIC][=TITLE]",
+        help="The columns. Default: every task's headline metric.",
+    )
+    parser.add_argument("--mean", action="store_true", help="Add the mean of the percentages.")
+    parser.add_argument("--cost", action="store_true", help="Add forward passes, TPF and seconds.")
+    parser.add_argument("--no-intervals", action="store_true", help="Leave the 95%% intervals out.")
+    parser.add_argument(
+        "--recipe",
+        action="append",
+        help="A recipe whose published scores make a row, or `off`. Default: those that the runs used.",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from dllm_runner.recipes.reading import load_recipe
+    from dllm_runner.report.score_table import build_table
+    from dllm_runner.report.table_axes import PublishedScore, recipe_titles
+    from dllm_runner.report.table_formats import FORMATS
+
+    published = arguments.recipe and {
+        title: [
+            PublishedScore(task, entry.metric, entry.published, True, _caveat(entry.origin.measured_with))
+            for task, entry in load_recipe(name).entries.items()
+            if entry.published is not None
+        ]
+        for name, title in recipe_titles(arguments.recipe).items()
+        if name != OFF
+    }
+    table = build_table(
+        arguments.runs,
+        names=arguments.names,
+        tasks=arguments.tasks,
+        mean=arguments.mean,
+        cost=arguments.cost,
+        published=published,
+    )
+    print(FORMATS[arguments.format](table, intervals=not arguments.no_intervals), end="")
+    return EXIT_STATUS["complete"]
+
+
+def _caveat(measured_with: str | None) -> str | None:
+    return measured_with and f"measured with {measured_with}"

@@ -44,7 +44,7 @@ def escaped(text: str) -> str:
 def _character(char: str) -> str:
     if char in _COMMANDS or char.isascii() or char in _IN_EVERY_ENGINE:
         return _COMMANDS.get(char, char)
-    letter, *accents = unicodedata.normalize("NFD", char)
+    letter, *accents = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
     # pdfLaTeX stops at a character that it has no font for, so only the Unicode engines get it.

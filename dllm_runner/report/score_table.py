@@ -77,6 +77,8 @@ def build_table(
             rows.append(Row(f"Published ({recipe})", cells))
         elif published:
             raise UserError(f"The recipe {recipe} has no published score for these tasks and metrics. Name another.")
+    if published is None:
+        _note_deviations(rows)
     table = ScoreTable(list(columns), rows, [_metrics_sentence(columns)])
     if mean:
         _add_mean(table, columns, sides)
@@ -152,6 +154,15 @@ def _published_cells(
                 ours = read_score(results, column.task, column.metric)
                 value = ours.from_published(score.figure) if score.as_in_recipe else score.figure
                 yield column, Cell([value], notes=[f"The published score was {score.caveat}."] if score.caveat else [])
+
+
+def _note_deviations(rows: list[Row]) -> None:
+    """Says why a score may not compare with the published one beneath it."""
+    for row in rows:
+        for column, runs in row.runs.items():
+            entries = ((run.results.get("recipe") or {}).get("scores", {}).get(column.task, {}) for run in runs)
+            if deviations := dict.fromkeys(text for entry in entries for text in entry.get("deviations", ())):
+                row.cells[column].notes.append(f"Unlike its recipe: {' '.join(deviations)}")
 
 
 def _metrics_sentence(columns: list[Column]) -> str:

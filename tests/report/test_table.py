@@ -104,6 +104,12 @@ def test_the_published_row_is_shown_and_not_ranked(make_run, table, tmp_path):
     assert "| Published (mine) | 32.4 |" in table(*runs, "--recipe", tmp_path / "mine.yaml")
 
 
+def test_a_run_that_departs_from_its_recipe_says_so(make_run, table):
+    entry = {"metric": "acc,none", "published": 0.9, "deviations": ["steps is 8, not 128."]}
+    run = make_run("a", {"t": right(60)}, recipe={"name": "theirs", "scores": {"t": entry}})
+    assert "<sup>a</sup> Unlike its recipe: steps is 8, not 128." in table(run)
+
+
 def test_costs_are_per_request_and_unknown_passes_are_left_empty(make_run, table):
     def run(name, passes):
         cost = {"forward_passes": passes, "shared_passes": 0, "reply_tokens": 64, "seconds": 3, "tokens_per_forward": 1}

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -77,3 +78,32 @@ def fuse_elementwise_steps(transformer: Transformer) -> None:
         logging.getLogger(__name__).warning("Running slower, without Triton's kernels. %s", explain(error))
     else:
         transformer.rotate, transformer.gated = triton_kernels.rotate, triton_kernels.gated
+
+
+class LowRankUpdate(nn.Module):
+    """A layer and its LoRA in two more products. PEFT's takes six operations, since it computes in float32."""
+
+    def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self._down, self._up = (factor.T.to(torch.bfloat16).contiguous() for factor in (down, up))
+
+    @property
+    def weight(self) -> Any:
+        return self.base_layer.weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim != 2:
+            return self.forward(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+        return self.base_layer(inputs).addmm_(inputs @ self._down, self._up)
+
+
+def lighten_lora(network: nn.Module) -> None:
+    """For a network in bfloat16. Merging would be faster still, but rounds a small update away."""
+    layers: dict[str, Any] = dict(network.named_modules())
+    for name, layer in layers.items():
+        if "default" in getattr(layer, "lora_A", ()) and not layer.use_dora["default"]:
+            down, up = layer.lora_A["default"], layer.lora_B["default"]
+            if up.bias is None and layer.base_layer.weight.dtype == torch.bfloat16:
+                update = LowRankUpdate(layer.base_layer, down.weight, up.weight * layer.scaling["default"])
+                network.set_submodule(name, update)

@@ -15,7 +15,7 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
 from dllm_runner.models.encoder_decoder import EncoderDecoder
 from dllm_runner.models.experts import stack_experts
-from dllm_runner.models.kernels import fuse_elementwise_steps, pack_linear_layers
+from dllm_runner.models.kernels import fuse_elementwise_steps, lighten_lora, pack_linear_layers
 from dllm_runner.models.masked_lm import MaskedLM
 from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
@@ -70,6 +70,7 @@ class Loader:
                 # In 16 bits or 4, merging would round small updates away.
                 checkpoint.adaptor.apply(network, merge=placement.dtype == torch.float32 and not placement.load_in_4bit)
                 stack_experts(network)
+                lighten_lora(network)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The weights of {checkpoint.source.name} do not fit on {placement}. "

@@ -152,14 +152,16 @@ def test_pissa_on_a_tied_head_is_refused(tmp_path):
         tiny.load(tiny.model("bert"), str(tmp_path))
 
 
-def test_small_updates_survive_sixteen_bits(tmp_path):
+def test_small_updates_survive_sixteen_bits_as_well_as_in_peft(tmp_path):
     model = trained(reference("bert", torch.bfloat16), size=1e-3)
     model.save_pretrained(tmp_path)
-    unmerged = reference_logits(model, "bert")
-
-    _, denoiser = tiny.load.__wrapped__(tiny.model("bert"), str(tmp_path), dtype="bfloat16")
-    assert torch.equal(tiny.logits(denoiser, IDS), unmerged)
-    assert not torch.equal(reference_logits(model.merge_and_unload(), "bert"), unmerged)
+    pefts = reference_logits(model, "bert")
+    exact, ours, base = (
+        tiny.logits(tiny.load.__wrapped__(tiny.model("bert"), adaptor, dtype=dtype)[1], IDS)
+        for adaptor, dtype in ((str(tmp_path), "float32"), (str(tmp_path), "bfloat16"), (None, "bfloat16"))
+    )
+    assert (ours - exact).norm() <= 1.5 * (pefts - exact).norm()
+    assert not ours.equal(base) and not ours.equal(reference_logits(model.merge_and_unload(), "bert"))
 
 
 def test_ff_out_names_both_the_head_and_the_down_projections(tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.report import add_plots
 from dllm_runner.options import Options
 
 
@@ -31,6 +32,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="PERCENT",
         help="For AUP, the best accuracy of any method compared. Default: the best in the sweep.",
     )
+    add_plots(parser)
     add_options(parser)
     parser.shorten_help("dllm-eval sweep --model MODEL --tasks gsm8k --vary threshold=off,0.9,0.5 --output runs/sweep")
 
@@ -38,12 +40,15 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
     from dllm_runner.report.layout import print_blocks
-    from dllm_runner.report.sweep_views import sweep_blocks
+    from dllm_runner.report.sweep_views import sweep_blocks, write_sweep_page
     from dllm_runner.run.sweep import sweep
 
     summary = sweep(options, arguments.vary, curves=arguments.curve, y_max=arguments.y_max)
     if not summary:  # Under a launcher, only rank 0 has one.
         return EXIT_STATUS["complete"]
     print_blocks(sweep_blocks(summary))
-    print(f"Plots: {Path(str(options.output)) / 'sweep.html'}")
+    page = Path(str(options.output)) / "sweep.html"
+    print(f"Plots: {page}")
+    if arguments.plots:
+        write_sweep_page(summary, page.expanduser(), arguments.plots)
     return EXIT_STATUS[summary["status"]]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from dllm_runner.analysis.scores import read_score, stderr_key
+from dllm_runner.analysis.scores import add_intervals, read_score, stderr_key
 
 SUMMARY_METRIC = "acc,none"
 
@@ -43,6 +43,7 @@ def add_summaries(results: dict[str, Any], names: Iterable[str]) -> None:
                 described = {"scale": "share", "aggregation": "mean of scores"}
                 results.setdefault("metrics", {})[name] = {SUMMARY_METRIC: described}
                 results.setdefault("summaries", {})[name] = [list(part) for part in parts]
+        add_intervals(results)
 
 
 def _average(results: dict[str, Any], parts: tuple[tuple[str, str], ...]) -> dict[str, Any]:

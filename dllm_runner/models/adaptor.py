@@ -67,6 +67,10 @@ class Adaptor:
     def base(self) -> str | None:
         return self.config.get("base_model_name_or_path")
 
+    def describe(self) -> dict[str, Any]:
+        """As results.json has it."""
+        return {"name": self.source.name, "path": str(self.source.folder), "base": self.base, "digest": self.digest}
+
     @cached_property
     def files(self) -> list[Path]:
         return self.source.weight_files(ADAPTOR_WEIGHTS)

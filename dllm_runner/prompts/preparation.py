@@ -3,13 +3,15 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
 import xxhash
+from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask, Task
 
-from dllm_runner.engine.requests import Likelihood
+from dllm_runner.engine.requests import Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.journal import Label
 from dllm_runner.lm_eval_internals import lm_eval_seeds
@@ -18,7 +20,7 @@ from dllm_runner.option_types import Trait
 from dllm_runner.options import MAX_DRAWS, Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
-from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, request_warnings
+from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, kind_of, request_warnings
 from dllm_runner.prompts.settings import (
     DEFAULT_MC_NUM,
     ignored_arguments,
@@ -39,27 +41,36 @@ _LONG_CANVAS = 1024  # The longest in LLaDA's and Dream's own evaluations.
 def prepare_task(selected: SelectedTask, options: Options, checkpoint: Checkpoint) -> PreparedTask:
     prepared = build_documents(selected, options, guarded_renderer(checkpoint, options))
     prepared.scorer.check_scoring()
-    prepared.warnings += fit_warnings(prepared.name, prepared.task, options, checkpoint)
+    model = (checkpoint.adaptor or checkpoint).source.name
+    prepared.warnings += fit_warnings(prepared.name, prepared.task, options, model, kind_of(checkpoint))
     prepared.warnings += prepared.scorer.scoring_warnings()
     _fit_canvas(prepared, checkpoint)
     encoder, greedy = Encoder(checkpoint, prepared.options), _reads_is_greedy(prepared.task)
-    for document in prepared.documents:
-        for instance in document.instances:
-            if not 1 <= instance.repeats <= MAX_DRAWS:
-                raise UserError(f"The task's repeats must be from 1 to {MAX_DRAWS:,}, not {instance.repeats}.")
-            for repeat in range(instance.repeats):
-                origin = Origin(prepared.name, document.doc_id, repeat)
-                request, truncated = encoder.encode(
-                    instance.request_type, instance.args, origin, chat=bool(options.apply_chat_template), greedy=greedy
-                )
-                key = request_key(request, origin, instance.idx)
-                document.requests[Label(key, prepared.name, document.doc_id, instance.idx, repeat)] = request
-                document.truncated |= truncated
+
+    def encode(instance: Instance, origin: Origin) -> tuple[str, Request, bool]:
+        request, truncated = encoder.encode(
+            instance.request_type, instance.args, origin, chat=bool(options.apply_chat_template), greedy=greedy
+        )
+        return request_key(request, origin, instance.idx), request, truncated
+
+    add_requests(prepared, encode)
     requests = [request for document in prepared.documents for request in document.requests.values()]
     prepared.warnings += request_warnings(prepared.name, requests, bool(options.apply_chat_template), checkpoint)
     prepared.sampler = encoder.sampler if prepared.generates else None
     settle(prepared, checkpoint)
     return prepared
+
+
+def add_requests(prepared: PreparedTask, encode: Callable[[Instance, Origin], tuple[str, Any, bool]]) -> None:
+    """`encode` gives a key, the request as the runner takes it, and whether its prompt was cut."""
+    for document in prepared.documents:
+        for instance in document.instances:
+            if not 1 <= instance.repeats <= MAX_DRAWS:
+                raise UserError(f"The task's repeats must be from 1 to {MAX_DRAWS:,}, not {instance.repeats}.")
+            for repeat in range(instance.repeats):
+                key, request, truncated = encode(instance, Origin(prepared.name, document.doc_id, repeat))
+                document.requests[Label(key, prepared.name, document.doc_id, instance.idx, repeat)] = request
+                document.truncated |= truncated
 
 
 def build_documents(selected: SelectedTask, options: Options, render_chat: Callable[..., str] | None) -> PreparedTask:
@@ -131,18 +142,9 @@ def _reads_is_greedy(task: Task) -> bool:
 def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
     """Record the settings, and warn of those that will not do what they seem to."""
     task, options, first = prepared.task, prepared.options, prepared.documents[0].instances[0]
-    chat, template = bool(options.apply_chat_template), checkpoint.tokenizer.chat_template or ""
-    prepared.settings = {
-        "num_fewshot": task.config.num_fewshot,
-        "apply_chat_template": chat,
-        "chat_template_digest": xxhash.xxh3_64_hexdigest(template.encode()) if chat else None,
-        "fewshot_as_multiturn": chat and options.fewshot_as_multiturn is not False,
-        "system_instruction": options.system_instruction,
-        "max_length": checkpoint.max_length,
-        "seed": options.seed or 0,
-        **(thinking_switch(options, checkpoint.family) if chat else {}),
-    }
-    warnings = []
+    prepared.settings = prompt_settings(prepared, checkpoint.tokenizer.chat_template or "", checkpoint.max_length)
+    prepared.settings |= thinking_switch(options, checkpoint.family) if options.apply_chat_template else {}
+    warnings, varies = [], False
     if prepared.generates:
         arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})
         sampling = resolve_sampling(options, arguments, checkpoint.family)
@@ -153,20 +155,40 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         prepared.settings["think_end_token"] = options.think_end_token
         if ignored := ignored_arguments(arguments):
             warnings.append(f"its generation arguments {', '.join(ignored)} do not apply to a diffusion model.")
-        if first.repeats > 1 and not sampling.varies:
-            warnings.append(f"its {first.repeats} samples are all the same at temperature 0. Raise --temperature.")
+        varies = sampling.varies
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
         prepared.settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": options.cfg_scale or 0.0}
         prepared.settings |= {"first_token_score": True} if options.first_token_score else {}
         if block_length := likelihood_block_length(options, checkpoint.family):
             prepared.settings["block_length"] = block_length
-    if options.num_fewshot not in (None, task.config.num_fewshot):
-        warnings.append(f"it is fixed at 0 shots, so num_fewshot {options.num_fewshot} does not apply.")
     if blank := sum(_has_blank_answer(document, checkpoint) for document in prepared.documents):
         warnings.append(f"{blank} documents have a blank answer or choice, which is scored as the end token.")
+    prepared.warnings += [f"{prepared.name}: {text}" for text in (*warnings, *task_warnings(prepared, varies=varies))]
+
+
+def prompt_settings(prepared: PreparedTask, template: str | None, max_length: int | None) -> dict[str, Any]:
+    """Those that any model has. `template` and `max_length` are None where only a server knows them."""
+    options, chat = prepared.options, bool(prepared.options.apply_chat_template)
+    return {
+        "num_fewshot": prepared.task.config.num_fewshot,
+        "apply_chat_template": chat,
+        "chat_template_digest": xxhash.xxh3_64_hexdigest(template.encode()) if chat and template is not None else None,
+        "fewshot_as_multiturn": chat and options.fewshot_as_multiturn is not False,
+        "system_instruction": options.system_instruction,
+        "max_length": max_length,
+        "seed": options.seed or 0,
+    }
+
+
+def task_warnings(prepared: PreparedTask, *, varies: bool) -> Iterator[str]:
+    """Those that hold for any model. `varies` says that two replies to one prompt can differ."""
+    options, repeats = prepared.options, prepared.documents[0].instances[0].repeats
+    if prepared.generates and repeats > 1 and not varies:
+        yield f"its {repeats} samples are all the same at temperature 0. Raise --temperature."
+    if options.num_fewshot not in (None, prepared.task.config.num_fewshot):
+        yield f"it is fixed at 0 shots, so num_fewshot {options.num_fewshot} does not apply."
     if truncated := sum(document.truncated for document in prepared.documents):
-        warnings.append(
-            f"{truncated} of {len(prepared.documents)} prompts were cut from the left to fit {checkpoint.max_length} "
-            "tokens. Fewer shots or a shorter canvas would spare them."
+        yield (
+            f"{truncated} of {len(prepared.documents)} prompts were cut from the left to fit "
+            f"{prepared.settings['max_length']} tokens. Fewer shots or a shorter canvas would spare them."
         )
-    prepared.warnings += [f"{prepared.name}: {warning}" for warning in warnings]

@@ -50,9 +50,8 @@ def guarded_renderer(checkpoint: Checkpoint, options: Options) -> Callable[..., 
     return render_once
 
 
-def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint) -> Iterator[str]:
+def fit_warnings(name: str, task: Task, options: Options, model: str, kind: str | None) -> Iterator[str]:
     """Warnings of a poor fit. Those about the model name no task, so that a run shows them once."""
-    model, kind = (checkpoint.adaptor or checkpoint).source.name, _kind_of(checkpoint)
     instruct = _INSTRUCT_VARIANTS.get(name)
     if options.apply_chat_template:
         if instruct and not (options.recipe and options.primary_metric):  # Fast-dLLM's recipes mean it.
@@ -73,7 +72,7 @@ def fit_warnings(name: str, task: Task, options: Options, checkpoint: Checkpoint
 
 def request_warnings(name: str, requests: Sequence[Request], chat: bool, checkpoint: Checkpoint) -> Iterator[str]:
     """Warnings of where a task's requests depart from how the model was trained and measured."""
-    family, kind = checkpoint.family, _kind_of(checkpoint)
+    family, kind = checkpoint.family, kind_of(checkpoint)
     generations = [request for request in requests if isinstance(request, Generation)]
     is_chat = kind == "chat" or (chat and kind != "base")
     if is_chat and family.chat_temperature and any(not request.sampling.temperature for request in generations):
@@ -110,7 +109,13 @@ def system_instruction_warnings(instruction: str | None, tasks: Iterable[Selecte
         )
 
 
-def _kind_of(checkpoint: Checkpoint) -> str | None:
+def kind_by_name(model: str) -> str | None:
+    """Like `kind_of`, for a model of which only the name is known."""
+    name = Path(model).name
+    return "chat" if _CHAT_NAME.search(name) else "base" if _BASE_NAME.search(name) else None
+
+
+def kind_of(checkpoint: Checkpoint) -> str | None:
     """`chat`, `base`, or None when nothing tells. Base models ship chat templates too, so having one does not."""
     source, adaptor, template = checkpoint.source, checkpoint.adaptor, checkpoint.origins["chat_template"]
     names = [Path(place.source.name).name for place in (checkpoint, adaptor) if place]

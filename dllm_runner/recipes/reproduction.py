@@ -1,23 +1,23 @@
 """How close a run came to its recipe's published scores, and every way in which it departed from the recipe."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from dllm_runner.analysis.runs import Results
 from dllm_runner.analysis.scores import is_finished, metrics_of, read_score, subtasks_of
-from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
-from dllm_runner.prompts.preparation import settle
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import Entry
 from dllm_runner.scoring.documents import PreparedTask
 
+Resolve = Callable[[PreparedTask], dict[str, Any]]  # A task's options, to its settings on the run's model.
+
 
 def against_recipe(
-    applied: AppliedRecipe, tasks: list[PreparedTask], checkpoint: Checkpoint, results: Results
+    applied: AppliedRecipe, tasks: list[PreparedTask], resolve: Resolve, results: Results
 ) -> dict[str, Any] | None:
     """The `recipe` entry of results.json."""
     if not applied.given.recipe:
@@ -42,7 +42,7 @@ def against_recipe(
             "within_noise": None if other_version else within_noise,  # An interval knows only of sampling.
             "other_version": other_version,
             "source": entry.origin.source,
-            "deviations": list(dict.fromkeys(_deviations(applied, own_tasks, checkpoint, results, name))),
+            "deviations": list(dict.fromkeys(_deviations(applied, own_tasks, resolve, results, name))),
         }
     return {"name": applied.given.recipe, "scores": scores}
 
@@ -62,13 +62,15 @@ def _other_version(entry: Entry, ours: set[float]) -> str | None:
 
 
 def _deviations(
-    applied: AppliedRecipe, tasks: list[PreparedTask], checkpoint: Checkpoint, results: Results, name: str
+    applied: AppliedRecipe, tasks: list[PreparedTask], resolve: Resolve, results: Results, name: str
 ) -> Iterator[str]:
     entry = applied.entries[name]
     yield from _other_checkpoint(results, entry)
+    if "url" in results["model"]:
+        yield "A server answered, with its own way of decoding."
     for task in tasks:
         reference = Options(**entry.origin.options | applied.entry_options(task.name))
-        yield from _other_settings(checkpoint, task, reference)
+        yield from _other_settings(resolve, task, reference)
 
     sizes = [results["n-samples"][task.name] for task in tasks]
     scored, total = (sum(size[key] for size in sizes) for key in ("effective", "original"))
@@ -102,18 +104,14 @@ def _other_checkpoint(results: Results, entry: Entry) -> Iterator[str]:
         else:
             yield f"Another checkpoint: the {part} is {ours.get('name', 'none')}, not {theirs or 'none'}."
     dtype = results["model"]["dtype"]
-    if measured_on.get("dtype", dtype) != dtype:
+    if dtype and measured_on.get("dtype", dtype) != dtype:
         yield f"dtype is {dtype}, not {measured_on['dtype']}."
 
 
-def _other_settings(checkpoint: Checkpoint, task: PreparedTask, reference: Options) -> Iterator[str]:
+def _other_settings(resolve: Resolve, task: PreparedTask, reference: Options) -> Iterator[str]:
     """Settings are compared as resolved, so spelling out a default is no deviation."""
-    # The recipe may have a cache that this model lacks, and that the user has turned off.
-    checkpoint = replace(checkpoint, family=replace(checkpoint.family, can_cache=True))
-    as_published = replace(task, options=reference, warnings=[])
-    settle(as_published, checkpoint)
     ours = {name: value for name, value in task.settings.items() if name in SPECS}
-    theirs = as_published.settings
+    theirs = resolve(replace(task, options=reference))
     for name in names_with(Trait.FIXED_ON_LOADING):
         chosen, published = getattr(task.options, name), getattr(reference, name)
         is_set = chosen is not None or name in task.options.turned_off

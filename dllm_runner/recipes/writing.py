@@ -1,5 +1,7 @@
 """recipe.yaml: the recipe that repeats a run."""
 
+import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import yaml
 from dllm_runner.analysis.runs import Results
 from dllm_runner.analysis.scores import headline_tasks, is_finished, read_score, subtasks_of
 from dllm_runner.atomic import replacing
+from dllm_runner.options import Options
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
 from dllm_runner.recipes.reproduction import task_versions
@@ -57,8 +60,20 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
         "tasks": entries,
     }
     with replacing(folder / RECIPE) as file:
-        file.write(f"# dllm-eval run --recipe {RECIPE} --output ANOTHER_FOLDER\n")
+        file.write(
+            f"# dllm-eval run --recipe {RECIPE}{_backend_flags(applied.options, model)} --output ANOTHER_FOLDER\n"
+        )
         yaml.safe_dump(recipe, file, sort_keys=False, allow_unicode=True)
+
+
+def _backend_flags(options: Options, model: dict[str, Any]) -> str:
+    """What no recipe may set."""
+    flags = {
+        "--model": model.get("url"),
+        "--backend": options.backend,
+        "--backend-args": options.backend_args and json.dumps(options.backend_args),
+    }
+    return "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value)
 
 
 def _sampler_to_repeat(folder: Path, value: str | None, settings: dict[str, Any]) -> dict[str, str]:

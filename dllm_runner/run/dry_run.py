@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Callable, Iterator
 
+from dllm_runner.backends.calls import Call
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
-from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
+from dllm_runner.run.diffusion_model import DiffusionModel
+from dllm_runner.run.model import Model
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask
 
@@ -25,7 +27,7 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
         benchmark = (*plan.selection.tasks[task.name].reached_through, task.name)[0]
         if benchmark not in shown:
             shown.add(benchmark)
-            for line in _first_input(task, plan.checkpoint.tokenizer):
+            for line in _first_input(task, plan.model):
                 write("\t".join(map(printable, line.split("\t"))))
     write("")
     for task in plan.tasks:
@@ -35,9 +37,14 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     return not log.failures
 
 
-def _first_input(task: PreparedTask, tokenizer: Tokenizer) -> Iterator[str]:
+def _first_input(task: PreparedTask, model: Model) -> Iterator[str]:
     """Decoded from the request's tokens, so that it shows special tokens and any cut."""
     request = next(iter(task.documents[0].requests.values()))
+    if isinstance(request, Call):
+        yield from ("", f"--- {task.name}, document {task.documents[0].doc_id} ---", *str(request).split("\n"), "---")
+        return
+    assert isinstance(model, DiffusionModel)
+    tokenizer = model.checkpoint.tokenizer
     if isinstance(request, Generation):
         before, after, gap = request.prompt, request.suffix, f"{request.sampling.max_new_tokens} masks"
     elif request.spans:
@@ -55,11 +62,13 @@ def _first_input(task: PreparedTask, tokenizer: Tokenizer) -> Iterator[str]:
 def _cost(tasks: list[PreparedTask]) -> str:
     documents = [document for task in tasks for document in task.documents]
     requests: list[Request] = [request for document in documents for request in document.requests.values()]
+    counts = (
+        f"{len(documents):,} document{'s' * (len(documents) != 1)}, "
+        f"{len(requests):,} request{'s' * (len(requests) != 1)}"
+    )
+    if isinstance(requests[0], Call):
+        return f"{counts}, in an unknown number of forward passes"
     passes = sum(request.most_passes for request in requests)
     bound = "at one token a pass," if any(task.sampler for task in tasks) else "at most"
     tokens = sum(request.most_passes * request.length for request in requests)
-    return (
-        f"{len(documents):,} document{'s' * (len(documents) != 1)}, "
-        f"{len(requests):,} request{'s' * (len(requests) != 1)}, "
-        f"{bound} {passes:,} forward passes and {tokens:,} tokens fed"
-    )
+    return f"{counts}, {bound} {passes:,} forward passes and {tokens:,} tokens fed"

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.distributed.coordinator import coordinated, open_runner
-from dllm_runner.engine.engine import Engine
-from dllm_runner.engine.runner import Runner
+from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, Journal, read_journal
 from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.log import RunLog
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
-from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
@@ -54,7 +52,7 @@ def evaluate(
             raise UserError("tokenizer goes with a live model. A saved model brings its own, so leave it out.")
         return run_evaluation(Options.parse(options | {"model": model}), listeners=listeners, cancel=cancel)
     with lm_eval_seeds(), borrow(model, tokenizer) as live:  # The first puts the trainer's random state back.
-        return _run(Options.parse(options | {"model": live.name}), listeners, cancel, (), live)
+        return _run(Options.parse(options | {"model": live.name}), listeners, cancel, (), Loader(), live)
 
 
 @coordinated
@@ -75,16 +73,15 @@ def _run(
     listeners: Iterable[events.Listener],
     cancel: threading.Event | None,
     checks: Iterable[Check],
-    supplier: Loader | LiveModel,
+    loader: Loader,
+    live: LiveModel | None = None,
 ) -> dict[str, Any]:
-    cancel, live = cancel or threading.Event(), supplier if isinstance(supplier, LiveModel) else None
+    cancel = cancel or threading.Event()
     with ExitStack() as stack:
         trackers = stack.enter_context(Trackers(options))
         log = stack.enter_context(open_log(options, [*listeners, trackers]))
         plan = make_plan(options, log, cancel, live)
-        if not live:
-            log.note(f"Checking the weights of {plan.checkpoint.source.name}")
-            check_weights(plan.checkpoint)
+        plan.model.check_weights(log)
 
         folder = journal = None
         if options.output:
@@ -92,8 +89,7 @@ def _run(
             overwrite = options.overwrite or (live is not None and _holds_live_run(folder))
             stack.enter_context(claim_folder(folder, overwrite=overwrite))
             settings = {task.name: task.settings for task in plan.tasks}
-            fingerprint = record.fingerprint(plan.checkpoint, plan.placements[0])
-            journal = Journal(folder / JOURNAL, fingerprint, settings, record.algorithm_versions(plan.checkpoint))
+            journal = Journal(folder / JOURNAL, plan.model.fingerprint(), settings, plan.model.algorithm_versions())
             stack.callback(journal.close)
             keep_samplers(folder, (task.sampler for task in plan.tasks if task.sampler))
         started = _announce(plan, journal, log)
@@ -105,16 +101,16 @@ def _run(
         about = {
             "model": started.model,
             "adaptor": started.adaptor,
-            "environment": record.describe_environment(plan.placements, alone=live is not None),
+            "environment": record.describe_environment(plan.model.placements, alone=live is not None),
         }
-        return run_and_finish(session, about, folder, partial(_open_runner, plan, supplier, log), cancel)
+        return run_and_finish(session, about, folder, partial(plan.model.open_runner, loader, log), cancel)
 
 
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:
     documents = [document for task in plan.tasks for document in task.documents]
     started = events.Started(
-        model=record.describe_model(plan.checkpoint, plan.placements[0]),
-        adaptor=record.describe_adaptor(plan.checkpoint),
+        model=plan.model.describe(),
+        adaptor=plan.model.describe_adaptor(),
         settings={task.name: task.reported_settings for task in plan.tasks},
         documents=len(documents),
     )
@@ -127,9 +123,7 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
     if journal and (outdated := sum(label.key in journal.outdated for label, _ in requests)):
         log.warn(f"{outdated:,} saved answers come from another version of their algorithm, and are computed again.")
     if missing:
-        passes = sum(request.most_passes for request in missing)
-        bound = ", if the sampler commits one token a pass" if any(task.sampler for task in plan.tasks) else " or fewer"
-        log.note(f"To do: {len(missing):,} requests, in {passes:,} forward passes{bound}")
+        log.note(f"To do: {plan.model.describe_work(missing, plan.tasks)}")
     return started
 
 
@@ -137,10 +131,3 @@ def _holds_live_run(folder: Path) -> bool:
     """An earlier round's answers can never be resumed, so the next round takes their place."""
     header = next(read_journal(folder / JOURNAL), {}) if (folder / JOURNAL).is_file() else {}
     return str(header.get("fingerprint", {}).get("model")).startswith(LIVE_DIGEST)
-
-
-def _open_runner(plan: Plan, supplier: Loader | LiveModel, log: RunLog) -> Runner:
-    if isinstance(supplier, LiveModel):
-        return Engine.for_checkpoint(supplier.make_denoiser(plan.checkpoint), plan.checkpoint, plan.options.batch_size)
-    log.note(f"Loading the weights on {', '.join(map(str, plan.placements))}")
-    return open_runner(plan.checkpoint, plan.options, plan.placements, supplier)

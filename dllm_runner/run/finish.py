@@ -82,7 +82,7 @@ def _finish(
     add_summaries(results, work.applied.names)
     results["recipe"] = None
     if isinstance(work, Plan):
-        results["recipe"] = against_recipe(work.applied, work.tasks, work.checkpoint, results)
+        results["recipe"] = against_recipe(work.applied, work.tasks, work.model.settings_of, results)
     if folder:
         write_recipe(folder, work.applied, work.selection, results)
         write_results(folder, results, session.samples())

@@ -6,17 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dllm_runner.distributed.worker import own_placements
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
 from dllm_runner.log import RunLog
-from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.live import LiveModel
-from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import prepare_task
 from dllm_runner.prompts.prompt_guard import system_instruction_warnings
-from dllm_runner.prompts.settings import resolve_sampling
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.run.model import Model, choose_model
 from dllm_runner.run.unused_options import unused_option_warnings
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import Selection, select
@@ -40,15 +36,13 @@ class Work:
 class Plan(Work):
     """The work, with the model that is to answer it."""
 
-    checkpoint: Checkpoint
-    placements: list[Placement]  # One for each replica that this process starts. All have one dtype.
+    model: Model
 
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
     """The quickest checks come first. Reads no weights."""
     applied = apply_recipe(options)
     options = applied.options
-    placements = [live.placement] if live else own_placements(options)
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
     selection = select(options.tasks, options.include_path)
@@ -56,14 +50,13 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
     for name, selected in selection.tasks.items():
         with failing_alone(name, log):
             check_task(selected, task_options[name])
-    checkpoint = live.open_checkpoint(options) if live else open_checkpoint(options)
-    resolve_sampling(options, {}, checkpoint.family)
-    _check_output(options, checkpoint)
-    for note in checkpoint.notes:
+    model = choose_model(applied, live)
+    _check_output(options, model)
+    for note in model.notes:
         log.note(note)
     usable = {name: selected for name, selected in selection.tasks.items() if name not in log.failures}
     instruction = applied.general_options.system_instruction
-    for warning in (*checkpoint.warnings, *system_instruction_warnings(instruction, usable.values())):
+    for warning in (*model.warnings, *system_instruction_warnings(instruction, usable.values())):
         log.warn(warning)
 
     names = ", ".join(options.tasks)
@@ -73,12 +66,12 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
         if cancel.is_set():
             raise Stopped
         with failing_alone(name, log):
-            tasks.append(prepare_task(selected, task_options[name], checkpoint))
+            tasks.append(model.prepare(selected, task_options[name]))
     review_tasks(tasks, options.primary_metric, log)
-    applied.check(tasks, checkpoint.source.name, log)
-    for warning in unused_option_warnings(applied.given, tasks, checkpoint.family):
+    applied.check(tasks, model.name, log)
+    for warning in unused_option_warnings(applied.given, tasks, model.family):
         log.warn(warning)
-    return Plan(applied, selection, tasks, checkpoint, placements)
+    return Plan(applied, selection, tasks, model)
 
 
 @contextmanager
@@ -95,8 +88,8 @@ def failing_alone(task_name: str, log: RunLog) -> Iterator[None]:
             log.fail(task_name, error)
 
 
-def _check_output(options: Options, checkpoint: Checkpoint) -> None:
-    inputs = [checkpoint.source.folder, checkpoint.adaptor and checkpoint.adaptor.source.folder, options.data_dir]
+def _check_output(options: Options, model: Model) -> None:
+    inputs = [*model.folders, options.data_dir]
     if options.output and Path(options.output).expanduser().resolve() in [
         Path(folder).expanduser().resolve() for folder in inputs if folder
     ]:

@@ -28,17 +28,6 @@ def describe_model(checkpoint: Checkpoint, placement: Placement) -> dict[str, An
     }
 
 
-def describe_adaptor(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    if not (adaptor := checkpoint.adaptor):
-        return None
-    return {
-        "name": adaptor.source.name,
-        "path": str(adaptor.source.folder),
-        "base": adaptor.base,
-        "digest": adaptor.digest,
-    }
-
-
 def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     """What every saved answer is tied to."""
     return {

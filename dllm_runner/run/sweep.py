@@ -15,7 +15,7 @@ from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.sweep_views import sweep_blocks
@@ -86,7 +86,7 @@ def _check_all(settings: list[Setting], runs: list[Options], cancel: threading.E
                 plan = make_plan(replace(run, limit=1, max_samples=None), log, cancel)
             if plan.options.adaptor not in checked:
                 checked.add(plan.options.adaptor)
-                check_weights(plan.checkpoint)
+                plan.model.check_weights(log)
         except UserError as error:
             raise UserError(f"With {label(setting.values)}: {error}") from error
         failures.append(log.failures)

@@ -16,7 +16,7 @@ Reasons = Iterator[tuple[str, str]]  # Each is an option's name, and the circums
 _SAME_AS_UNSET = (None, 0, "none")
 
 
-def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Family) -> Iterator[str]:
+def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Family | None) -> Iterator[str]:
     """`given` is what the user set. A recipe's general options need not suit every task, so only its clashes count."""
     names_of: dict[str, list[str]] = defaultdict(list)
     for name, reason in _unused_by_every_task(given, tasks, family):
@@ -32,7 +32,7 @@ def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Fa
     yield from (f"{some_of(names)}: setting {name} has no effect {why}." for (name, why), names in tasks_of.items())
 
 
-def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Family) -> Reasons:
+def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Family | None) -> Reasons:
     settings = [task.reported_settings for task in tasks]
     generating = [task.settings for task in tasks if task.generates]
     if not generating:
@@ -46,7 +46,7 @@ def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Fam
         yield from ((name, "without a judged task") for name in ("judge_url", "judge_model"))
     if (
         generating
-        and not family.block_causal
+        and not (family and family.block_causal)
         and all(used["max_new_tokens"] < (given.block_length or 0) for used in generating)
     ):
         yield "block_length", "beyond max_new_tokens: the canvas is one block"
@@ -55,12 +55,10 @@ def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Fam
 
 
 def _may_be_random(settings: dict[str, Any]) -> bool:
-    return bool(
-        settings["temperature"] or settings["remasking"] == "random" or settings.get("sampler") or settings.get("t_max")
-    )
+    return any(map(settings.get, ("temperature", "sampler", "t_max"))) or settings.get("remasking") == "random"
 
 
-def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
+def _overruled(settings: dict[str, Any], family: Family | None) -> Reasons:
     """Of two reasons for one option, the later is the plainer."""
     if not settings["num_fewshot"]:
         yield "fewshot_as_multiturn", "without examples"
@@ -68,6 +66,10 @@ def _overruled(settings: dict[str, Any], family: Family) -> Reasons:
         yield "fewshot_as_multiturn", "without apply_chat_template"
     if "enable_thinking" not in settings:
         yield "enable_thinking", "without apply_chat_template"
+    if not family:  # A backend.
+        if settings.get("temperature") == 0:
+            yield from ((name, "at temperature 0") for name in ("top_p", "top_k"))
+        return
     if "steps" in settings:
         yield from ((name, f"on {family.name} models") for name in sorted(unused_by(family)))
     if settings.get("cache") == "none" and family.block_causal:

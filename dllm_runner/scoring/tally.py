@@ -44,6 +44,8 @@ class Tally:
     @property
     def bounds(self) -> dict[str, str]:
         """A diffusion model's likelihood is a lower bound, so what is derived from it is an upper one."""
+        if self.prepared.settings.get("exact_likelihood"):
+            return {}
         return {name: "upper bound" for name, how in self.prepared.task.aggregation().items() if how in _PERPLEXITIES}
 
     @property

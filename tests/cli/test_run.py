@@ -75,7 +75,7 @@ def test_tasks(capsys):
         (["--model-type", "dream"], "is a llada model"),
         (["--adaptor", tiny.adaptor("dream")], "does not fit"),
         (["--adaptor", tiny.model("llada")], "not an adaptor"),
-        (["--model", "distilbert/distilgpt2"], "autoregressive"),
+        (["--model", "distilbert/distilgpt2", "--steps", "4"], "cannot apply to the backend hf"),
         (["--model", tiny.model("bert"), "--cache", "dual"], "--cache none"),
         (["--max-new-tokens", "5000"], "leaves no room"),
         (["--primary-metric", "exact_mach"], "Did you mean 'exact_match'"),

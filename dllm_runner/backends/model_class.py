@@ -1,0 +1,126 @@
+"""Any of lm-eval's model classes, as a backend."""
+
+import inspect
+import itertools
+import math
+import threading
+import time
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.registry import get_model
+from lm_eval.models import MODEL_MAPPING
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+from dllm_runner.answers import Answer, Cost
+from dllm_runner.backends.backend import Backend
+from dllm_runner.backends.calls import Call
+from dllm_runner.engine.runner import Runner, Update
+from dllm_runner.errors import Stopped, UserError, did_you_mean, explain
+from dllm_runner.log import RunLog
+from dllm_runner.models.loading import Loader
+from dllm_runner.options import SPECS, Options
+
+# The options that a class may take too, each with its name in lm-eval.
+_ARGUMENT_OF = {
+    "batch_size": "batch_size",
+    "device": "device",
+    "dtype": "dtype",
+    "max_length": "max_length",
+    "model_parallel": "parallelize",
+    "trust_remote_code": "trust_remote_code",
+}
+_DOCUMENTS_FOR_AUTO = 256  # A class that sizes its own batches, as vLLM's does, needs many requests at once.
+
+
+def find_class(name: str) -> type[LM]:
+    try:
+        return get_model(name)
+    except ImportError as error:
+        raise UserError(
+            f"The backend {name} needs a package that is missing ({explain(error)}). Install it."
+        ) from error
+    except (KeyError, ValueError):
+        raise UserError(
+            f"lm-eval has no model class {name!r}.{did_you_mean(name, MODEL_MAPPING)} "
+            "The usual ones are hf, vllm, sglang and local-completions."
+        ) from None
+
+
+def parameters_of(model_class: type[LM]) -> set[str]:
+    """With those that it passes on to its parents."""
+    return {name for parent in model_class.__mro__ for name in inspect.signature(parent.__init__).parameters}  # type: ignore[misc]
+
+
+class ModelClass(Backend):
+    def __init__(self, backend: str, options: Options) -> None:
+        self._class, arguments = find_class(backend), dict(options.backend_args or {})
+        self._parameters = parameters_of(self._class)
+        taken = {option: name for option, name in _ARGUMENT_OF.items() if name in self._parameters}
+        for option, name in (taken | {"model": "model"}).items():
+            value = getattr(options, option)
+            if value != SPECS[option].default and arguments.setdefault(name, value) != value:
+                raise UserError(f"{option} is {value}, and backend_args has {name}={arguments[name]}. Keep one.")
+        super().__init__(str(arguments.get("model") or arguments.get("pretrained") or backend), backend, arguments)
+        self.honoured |= taken.keys()
+
+    def open_runner(self, loader: Loader, log: RunLog) -> Runner:
+        log.note(f"Starting {self.title}")
+        arguments = self._arguments_to_load()
+        try:
+            self._model = self._class.create_from_arg_obj(arguments)
+        except Exception as error:  # Each class has its own.
+            raise UserError(f"Cannot start {self.title} ({explain(error)}). Check --backend-args.") from error
+        size = str(arguments.get("batch_size") or getattr(self._model, "batch_size", 1))
+        self._documents = (int(size) if size.isdigit() else _DOCUMENTS_FOR_AUTO) * arguments.get("num_concurrent", 1)
+        return self
+
+    def run(self, groups: Iterable[Any], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
+        """A batch of documents at a time, since a class answers a whole list or nothing."""
+        remaining = iter(groups)
+        while batch := list(itertools.islice(remaining, self._documents)):
+            calls: dict[str, Call] = {key: call for group in batch for key, call in group.items()}
+            for kind in dict.fromkeys(call.kind for call in calls.values()):
+                if cancel and cancel.is_set():
+                    raise Stopped
+                yield Update(self._answer(kind, {key: call for key, call in calls.items() if call.kind == kind}), {})
+
+    def _arguments_to_load(self) -> dict[str, Any]:
+        return self.arguments
+
+    def _answer(self, kind: str, calls: dict[str, Call]) -> dict[str, Answer]:
+        if sampled := next((call for call in calls.values() if call.is_sampled), None):
+            torch.manual_seed(sampled.seed)
+        began = time.monotonic()
+        try:
+            responses = getattr(self._model, kind)(list(map(self._instance, calls.values())), disable_tqdm=True)
+        except Exception as error:
+            raise UserError(
+                f"In {next(iter(calls.values())).origin.task}, {self.title} failed ({explain(error)}). "
+                "Once that is mended, the same command resumes."
+            ) from error
+        seconds = (time.monotonic() - began) / len(calls)
+        pairs = zip(calls.items(), responses, strict=True)
+        return {key: self._read(call, response, seconds) for (key, call), response in pairs}
+
+    def _instance(self, call: Call) -> Instance:
+        prompt, *rest = call.arguments
+        if call.chat:
+            prompt = self._model.apply_chat_template(call.chat, call.chat[-1]["role"] != "assistant")
+        if call.is_sampled and isinstance(self._model, LocalCompletionsAPI):
+            rest = [rest[0] | {"seed": call.seed}]  # It would send one seed always, and every sample would be the same.
+        return Instance(call.kind, {}, (prompt, *rest), 0)
+
+    def _read(self, call: Call, response: Any, seconds: float) -> Answer:
+        if call.kind == "generate_until":
+            return self._reply(call, response, seconds)
+        value, is_greedy = response if call.kind == "loglikelihood" else (response, False)
+        if math.isnan(value):
+            raise UserError(f"In {call.origin.task}, {self.title} gave a likelihood that is NaN. Try another --dtype.")
+        return Answer("exact", Cost(seconds=seconds), loglikelihood=float(value), is_greedy=bool(is_greedy))
+
+    def _reply(self, call: Call, text: str, seconds: float) -> Answer:
+        return Answer("given", Cost(seconds=seconds), text=text)

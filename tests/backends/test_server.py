@@ -1,0 +1,203 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import requests
+from urllib3 import Retry
+
+import dllm_runner
+from dllm_runner.errors import OtherRunError, UserError
+from tests import tiny
+
+ADD, KEY = tiny.task("toy_add"), "sk-0123456789abcdef"
+
+
+def evaluate(model, tasks=ADD, output=None, **options):
+    return dllm_runner.evaluate(model, tasks, output, **{"limit": 4, "show_progress": False} | options)
+
+
+def samples(folder, field="replies"):
+    return [sample[field] for sample in tiny.read_lines(folder / "samples.jsonl")]
+
+
+def reply(text, reason="stop", **message):
+    choice = {"text": text, "message": {"content": text, **message}, "finish_reason": reason}
+    return 200, {"choices": [choice], "usage": {"completion_tokens": 3}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.asked.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+        if response := self.server.respond(body):  # Otherwise the connection drops.
+            self.send(*response)
+
+    def send(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A stand-in, for the faults that a real server does not show on demand."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("MODEL_API_KEY", KEY)
+    monkeypatch.setattr(Retry, "sleep", lambda *_: None)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        host, port = server.server_address
+        assert host == "127.0.0.1"
+        server.url, server.models, server.asked = f"http://{host}:{port}/v1", ["served"], []
+        server.respond = lambda body: reply(" The answer is 7")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_requests_are_concurrent_and_each_reply_finds_its_document(server, tmp_path):
+    together = threading.Barrier(4, timeout=30)
+    server.respond = lambda body: (together.wait(), reply(body["prompt"] + "\n\nQ: more", "length"))[1]
+
+    results = evaluate(server.url, output=tmp_path)
+
+    assert samples(tmp_path) == [[prompt] for prompt in samples(tmp_path, "prompt")]
+    assert samples(tmp_path, "finish_reasons") == [["stop"]] * 4
+    assert (results["model"]["name"], results["cost"]["toy_add"]["reply_tokens"]) == ("served", 12)
+    assert {body["key"] for body in server.asked} == {f"Bearer {KEY}"}
+
+
+def test_a_chat_goes_as_messages_with_a_seed_for_each_sample(server, tmp_path):
+    task = tiny.changed_task(tmp_path, "toy_add", repeats=2, gen_prefix="So")
+    server.respond = lambda body: reply("So the answer is 7", reasoning_content="The answer is 1")
+    options = {"temperature": 0.5, "top_k": 5, "enable_thinking": True, "system_instruction": "Be\nbrief."}
+
+    evaluate(server.url, task, tmp_path / "run", apply_chat_template=True, **options)
+
+    body = server.asked[0]
+    assert [message["role"] for message in body["messages"]] == ["system", "user", "assistant"]
+    assert (body["path"], body["temperature"], body["top_k"]) == ("/v1/chat/completions", 0.5, 5)
+    assert body["continue_final_message"] and body["chat_template_kwargs"] == {"enable_thinking": True}
+    assert len({body["seed"] for body in server.asked}) == 8
+    assert samples(tmp_path / "run")[0] == ["<think>The answer is 1</think> the answer is 7"] * 2
+    assert samples(tmp_path / "run", "extracted")[0] == {"number": "7"}
+
+
+def test_passing_trouble_is_retried(server):
+    trouble = [(429, {}), None, (503, {})]
+    server.respond = lambda body: trouble.pop() if trouble else reply("7")
+
+    assert evaluate(server.url, backend_args="num_concurrent=1")["status"] == "complete"
+    assert len(server.asked) == 4 + 3
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (None, "does not answer"),
+        ((500, {"error": "CUDA"}), "HTTP 500 for document 2 of toy_add.*CUDA"),
+        ((401, {"error": f"Bad key {KEY}"}), "MODEL_API_KEY"),
+        ((200, {"error": "overloaded"}), "sent no reply.*overloaded"),
+        (reply("The ans", "abort"), "gave up"),
+    ],
+)
+def test_a_failing_server_fails_the_run_which_resumes(server, tmp_path, failure, message):
+    healthy, first_two = server.respond, iter(range(2))
+    server.respond = lambda body: failure if next(first_two, None) is None else healthy(body)
+    with pytest.raises(UserError, match=message) as error:
+        evaluate(server.url, output=tmp_path, backend_args="num_concurrent=1,max_retries=1")
+    assert json.loads((tmp_path / "results.json").read_text())["status"] == "failed"
+    assert not any(KEY in text for text in (str(error.value), *(path.read_text() for path in tmp_path.iterdir())))
+
+    server.respond = lambda body: reply("later")
+    assert evaluate(server.url, output=tmp_path)["status"] == "complete"
+    assert samples(tmp_path) == [[" The answer is 7"]] * 2 + [["later"]] * 2
+
+
+def test_another_served_model_does_not_resume_and_no_recipe_chooses_a_server(server, tmp_path):
+    evaluate(server.url, output=tmp_path)
+    server.models = ["another"]
+    with pytest.raises(OtherRunError, match="model was 'served'"):
+        evaluate(server.url, output=tmp_path)
+    with pytest.raises(UserError, match=f"pass --model {server.url}"):
+        evaluate(None, recipe=str(tmp_path / "recipe.yaml"))
+
+
+def test_a_stop_does_not_wait_for_the_server(server):
+    cancel, release = threading.Event(), threading.Event()
+    server.respond = lambda body: (cancel.set(), release.wait(), reply("late"))[2]
+    try:
+        assert evaluate(server.url, cancel=cancel)["status"] == "stopped"
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 8, "threshold": 0.9, "dtype": "bf16"}, "steps, threshold, dtype cannot apply to the server"),
+        ({"tasks": tiny.task("toy_colour")}, "needs likelihoods"),
+        ({"backend_args": "concurrent=2"}, "Did you mean 'num_concurrent'"),
+        ({"backend_args": "num_concurrent=0"}, "must be from 1"),
+        ({"backend_args": f"api_key={KEY}"}, "must hold no key"),
+        ({"backend": "hf"}, "Leave --backend out"),
+    ],
+)
+def test_what_a_server_cannot_do_is_refused(server, options, message):
+    with pytest.raises(UserError, match=message):
+        evaluate(server.url, **options)
+    assert not server.asked
+
+
+def test_an_address_holds_no_password_and_one_of_several_models_is_named(server):
+    with pytest.raises(UserError, match="must hold no key"):
+        evaluate(server.url.replace("//", "//me:password@"))
+    server.models = ["a", "b"]
+    with pytest.raises(UserError, match=r"lists a, b.*model=NAME"):
+        evaluate(server.url)
+    assert evaluate(server.url, backend_args="model=b")["model"]["name"] == server.asked[0]["model"] == "b"
+
+
+@pytest.mark.slow
+def test_a_real_server_gives_the_replies_of_hf(autoregressive, tmp_path, port, monkeypatch):
+    for module in ("transformers.cli.serving", "fastapi", "uvicorn", "openai"):
+        pytest.importorskip(module)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", autoregressive, "--device", "cpu"]
+    command += ["--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
+    url, named = f"http://127.0.0.1:{port}/v1", {"model": autoregressive, "max_retries": 0}
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
+        try:
+            while not is_up(f"http://127.0.0.1:{port}/health"):
+                assert process.poll() is None
+                time.sleep(0.2)
+            for chat in (False, True):
+                options = {"apply_chat_template": chat, "max_new_tokens": 5}
+                evaluate(url, output=tmp_path / f"served-{chat}", backend_args=named, **options)
+                evaluate(autoregressive, output=tmp_path / f"hf-{chat}", device="cpu", **options)
+                served, local = (
+                    [text for (text,) in samples(tmp_path / f"{side}-{chat}")] for side in ("served", "hf")
+                )
+                assert served == [text.strip() if chat else text for text in local]  # It strips a chat's replies.
+                assert any(served)
+        finally:
+            process.kill()
+    with pytest.raises(UserError, match="does not answer"):
+        evaluate(url, backend_args=named)
+
+
+def is_up(url):
+    try:
+        return requests.get(url, timeout=5).ok
+    except requests.RequestException:
+        return False

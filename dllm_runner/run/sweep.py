@@ -17,8 +17,7 @@ from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
-from dllm_runner.report.pages import write_page
-from dllm_runner.report.sweep_views import sweep_blocks
+from dllm_runner.report.sweep_views import write_sweep_page
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
 from dllm_runner.run.plan import make_plan
@@ -111,8 +110,5 @@ def _finish(folder: Path, settings: list[Setting], statuses: list[str], y_max: f
     }
     with replacing(folder / "sweep.json") as file:
         file.write(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-    title = "Sweep of " + " and ".join(
-        dict.fromkeys(name.partition("_args.")[0] for setting in settings for name in setting.values)
-    )
-    write_page(folder / "sweep.html", "page.html", title=title, blocks=sweep_blocks(summary, plot=True))
+    write_sweep_page(summary, folder / "sweep.html")
     return summary

@@ -37,7 +37,7 @@ def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Fam
     generating = [task.settings for task in tasks if task.generates]
     if not generating:
         decoding = (name for name, spec in SPECS.items() if spec.section == "Decoding" and name not in settings[0])
-        yield from ((name, "on tasks that only score likelihoods") for name in decoding)
+        yield from ((name, "on tasks that only score likelihoods") for name in (*decoding, "repeats"))
     if not any("mc_num" in used for used in settings):
         yield from ((name, "on tasks that only generate") for name in ("mc_num", "first_token_score"))
     if not any(used["apply_chat_template"] for used in settings):

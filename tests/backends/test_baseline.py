@@ -68,7 +68,9 @@ def test_a_chat_scores_as_under_lm_eval_and_its_run_serves_every_command(autoreg
 
     evaluate(tiny.model("llada"), COLOUR, tmp_path / "diffusion", mc_num=2)
     assert main(["compare", str(tmp_path / "run"), str(tmp_path / "diffusion")]) == 0
+    assert "are exact" in " ".join(capsys.readouterr().out.split())
     assert main(["report", str(tmp_path / "run")]) == 0
+    assert "forward passes are unknown" in (tmp_path / "run/report.html").read_text()
     assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 0
     again = json.loads((tmp_path / "again/results.json").read_text())
     assert again["results"]["toy_colour"] == results["results"]["toy_colour"]

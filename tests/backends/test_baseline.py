@@ -62,6 +62,7 @@ def test_a_real_model_scores_as_under_lm_eval(tmp_path):
     assert any(text.strip() for (text,) in replies(tmp_path / "run")[:3])
 
 
+@pytest.mark.slow
 def test_a_chat_scores_as_under_lm_eval_and_its_run_serves_every_command(autoregressive, tmp_path, capsys):
     results = assert_equals_lm_eval(autoregressive, tmp_path, apply_chat_template=True, system_instruction="Be brief.")
     assert not results.get("bounds")

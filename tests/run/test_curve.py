@@ -72,6 +72,13 @@ def test_whole_checkpoints_get_a_base_when_it_is_named(tmp_path):
     assert scores(with_base, "toy_add") == {0: alone, 5: alone}
 
 
+def test_a_base_without_a_chat_template_borrows_the_adaptors(tmp_path):
+    folder = shutil.copytree(tiny.adaptor("bert"), tmp_path / "sft/checkpoint-1")
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    summary = curve(tmp_path / "sft", options(tmp_path, model=tiny.model("bert"), apply_chat_template=True, limit=1))
+    assert (summary["status"], [*scores(summary)]) == ("complete", [0, 1])
+
+
 def test_a_broken_or_diverged_checkpoint_fails_alone(tmp_path):
     (save_adaptor(tmp_path / "sft", 1) / "adapter_model.safetensors").unlink()
     save_adaptor(tmp_path / "sft", 2, strength=float("nan"))

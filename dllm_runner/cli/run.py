@@ -15,9 +15,7 @@ from dllm_runner.report.plain_text import printable
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
-    parser.add_argument(
-        "--dry-run", action="store_true", help="Print the first prompt and the cost, and load no weights."
-    )
+    parser.add_argument("--dry-run", action="store_true", help="Print the first prompt, and estimate time and memory.")
     add_options(parser)
     parser.shorten_help(
         "dllm-eval run --model GSAI-ML/LLaDA-8B-Base --tasks gsm8k,piqa --limit 100 --output runs/first"

@@ -12,6 +12,7 @@ from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.diffusion_model import DiffusionModel
 from dllm_runner.run.model import Model
+from dllm_runner.run.estimate_lines import estimate_lines
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask
 
@@ -21,12 +22,12 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     log = RunLog([PlainLog(write)], fail_on_error=options.fail_on_error)
     with quiet_lm_eval(log.warn):
         plan = make_plan(options, log, threading.Event())
-    shown = set()
+    benchmarks: dict[str, list[PreparedTask]] = {}
     for task in plan.tasks:
         # The subjects of a group look alike, so the first stands for them all.
         benchmark = (*plan.selection.tasks[task.name].reached_through, task.name)[0]
-        if benchmark not in shown:
-            shown.add(benchmark)
+        benchmarks.setdefault(benchmark, []).append(task)
+        if len(benchmarks[benchmark]) == 1:
             for line in _first_input(task, plan.model):
                 write("\t".join(map(printable, line.split("\t"))))
     write("")
@@ -34,6 +35,13 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
         write(printable(f"{task.name}: {_cost([task])}"))
     if len(plan.tasks) > 1:
         write(f"In all: {_cost(plan.tasks)}")
+    write("")
+    if isinstance(plan.model, DiffusionModel):
+        with quiet_lm_eval(log.warn):
+            for line in estimate_lines(plan.model.checkpoint, plan.model.placements, benchmarks):
+                write(printable(line))
+    else:
+        write("Time and memory cannot be estimated for a backend or a server. Time a run with --limit.")
     return not log.failures
 
 

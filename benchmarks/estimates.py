@@ -96,7 +96,7 @@ def check(name: str, folder: Path) -> bool:
     task = write_task(folder, documents, prompt, choice, is_english=shape == BERT)
     options = Options.parse({"model": model, "tasks": task, "device": "cpu", **settings})
     plan = make_plan(options, RunLog([], fail_on_error=True), threading.Event())
-    checkpoint, placement = plan.checkpoint, plan.placements[0]
+    checkpoint, placement = plan.model.checkpoint, plan.model.placements[0]
     shortened = Shortened(checkpoint, placement)
     program, began = psutil.Process().memory_info().rss, time.process_time()
     estimate = Estimator(checkpoint, shortened, None, time.process_time).estimate(plan.tasks)

@@ -17,6 +17,7 @@ from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
 from dllm_runner.scoring.code.builtin import builtin_code_defused
+from dllm_runner.scoring.repeats import add_repeats
 from dllm_runner.tasks.building import build_task
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_file
@@ -67,6 +68,7 @@ def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], No
         task = _build_from_its_splits(selected, config, options)
     check_loaded(selected, task)
     mend_targets(task)
+    add_repeats(task, options, warn)
     task.set_config("num_fewshot", _shots(task.get_config("num_fewshot"), options))
     task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
     return task

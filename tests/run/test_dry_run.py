@@ -38,12 +38,12 @@ def test_a_sample_stands_for_the_tokens_that_the_whole_run_feeds(monkeypatch, fa
     monkeypatch.setattr(estimate.Estimator, "_seconds_of_pass", lambda _self, feeds, _query: estimate._tokens(feeds))
     options |= {"model": tiny.model(family), "tasks": tiny.task(task), "limit": 10, "max_new_tokens": 4}
     plan = make_plan(Options(**options), RunLog([], fail_on_error=True), threading.Event())
-    shortened = Shortened(plan.checkpoint, plan.placements[0])
-    found = estimate.Estimator(plan.checkpoint, shortened, None, clock=lambda: 0).estimate(plan.tasks)
+    shortened = Shortened(plan.model.checkpoint, plan.model.placements[0])
+    found = estimate.Estimator(plan.model.checkpoint, shortened, None, clock=lambda: 0).estimate(plan.tasks)
     fed = evaluate(**options, show_progress=False)["cost"][task]["tokens_fed"]
     assert found.seconds == pytest.approx(fed, rel=0.2)
     whole = tiny.load(tiny.model(family))[1].network
-    assert shortened.weight_bytes(plan.placements[0].dtype, False) == sum(p.nbytes for p in whole.parameters())
+    assert shortened.weight_bytes(plan.model.placements[0].dtype, False) == sum(p.nbytes for p in whole.parameters())
 
 
 @pytest.mark.parametrize(

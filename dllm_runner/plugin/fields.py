@@ -97,6 +97,9 @@ _OWN = {
         traits=Trait.NEUTRAL, section="Run", kind="names", help="The ids of earlier jobs to compare with.", default=()
     ),
     "vary": Spec(section="Run", kind="text", help="Makes the job a sweep: threshold=0.5,0.9; cache=none,dual"),
+    "checkpoints": Spec(
+        section="Run", kind="switch", help="Scores the base and each checkpoint of the adaptor.", default=False
+    ),
     "y_max": Spec(
         traits=Trait.NEUTRAL,
         section="Run",

@@ -28,6 +28,12 @@ class JobInput:
     baselines: dict[str, Path]  # By job id, the run folders to compare with.
     vary: list[str]  # For a sweep, each like "threshold=0.5,0.9".
     y_max: float | None
+    is_curve: bool  # Whether to score each of the adaptor's checkpoints.
+
+    @property
+    def is_series(self) -> bool:
+        """Whether it has several runs that stand alike, each in a folder of its own."""
+        return bool(self.vary) or self.is_curve
 
     @property
     def run_count(self) -> int:
@@ -69,6 +75,12 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
     job_ids = [job_id.removeprefix("#") for job_id in form.pop("compare_with", ())]
     vary, y_max = _read_vary(form.pop("vary", ""), workspace, model), form.pop("y_max", None)
     with_base = form.pop("compare_with_base", False)
+    if is_curve := form.pop("checkpoints", False):
+        if vary or job_ids:
+            raise UserError("With checkpoints=on, the steps are compared with each other. Empty vary and compare_with.")
+        if weights["adaptor"] in (None, OFF):
+            raise UserError("checkpoints=on scores an adaptor's checkpoints. Pick the adaptor.")
+        with_base = False  # It is the curve's first point.
     if vary and job_ids:
         raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")
     if vary and with_base:
@@ -84,6 +96,7 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
         baselines={job_id: workspace.job_results(job_id, experiment) for job_id in job_ids},
         vary=vary,
         y_max=y_max,
+        is_curve=is_curve,
     )
 
 

@@ -64,11 +64,11 @@ def _run(job: LabJob) -> None:
         raise TaskError(
             f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
         )
-    if not given.vary and not workspace.is_remote:
+    if not given.is_series and not workspace.is_remote:
         for line in record_evaluation(runs, job.id, given.model, workspace, adaptor_view=job.has_foundation_tab):
             job.log(line)
     workspace.discard_run(given.folder)
-    own_runs = runs if given.vary else runs[:1]
+    own_runs = runs if given.is_series else runs[:1]
     job.name_weights(whose_runs(own_runs))
     message = " ".join([summary_line(own_runs, pairs), *_remarks(given, runs, job)])
     job.log("\n".join([message, *job.page_links(pages)]))
@@ -80,6 +80,7 @@ def _evaluate(given: JobInput, options: Options, job: LabJob, workspace: Workspa
     monitor.runs = given.run_count
     monitor(Note("Starting the evaluator"))
     # These take seconds to import, and a mistake in the form should not wait for them.
+    from dllm_runner.plugin.curve_job import run_curve
     from dllm_runner.report.sweep_views import sweep_lines
     from dllm_runner.run.evaluate import Check, run_evaluation
     from dllm_runner.run.sweep import sweep
@@ -87,6 +88,8 @@ def _evaluate(given: JobInput, options: Options, job: LabJob, workspace: Workspa
     checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, options)]
 
     def start(options: Options) -> str:
+        if given.is_curve:
+            return run_curve(options, workspace, monitor, checks)
         if not given.vary:
             return run_evaluation(options, listeners=[monitor], cancel=monitor.cancel, checks=checks)["status"]
         summary = sweep(
@@ -147,6 +150,8 @@ def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
 
 def _run_name(folder: Path, given: JobInput) -> str:
     """A sweep's runs go by their folders' names, and the base as in a sweep. The job's own run needs no name."""
+    if given.is_curve:
+        return f"step={0 if folder.name == BASE_FOLDER else int(folder.name.removeprefix('checkpoint-'))}"
     return folder.name if given.vary else "adaptor=none" if folder.name == BASE_FOLDER else ""
 
 

@@ -24,7 +24,7 @@ def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Trai
     """The latest training that shaped the weights: the adaptor's if there is one, else the model's."""
     if adaptor:
         # The trainer leaves no record beside an adaptor, and overwrites one of the same name.
-        return next((form for form in _finished_forms(workspace) if _saved_adaptor_in(form, Path(adaptor))), None)
+        return _job_that_trained(workspace, Path(adaptor)).get("config")
     form = read_record(Path(model, PROVENANCE)).get("parameters")
     return form if _is_the_trainers(form) else None
 
@@ -62,12 +62,21 @@ def training_mismatches(training: Training, started: Started, chat_template: str
         yield f"{trained} with the {method} method, and is scored as a {family} model. {effect}"
 
 
-def _finished_forms(workspace: Workspace) -> Iterator[Training]:
+def checkpoint_folder(workspace: Workspace, adaptor: Path) -> Path:
+    """The trainer saves checkpoints beside its TensorBoard logs, and only the last weights as the adaptor."""
+    return Path(_job_that_trained(workspace, adaptor).get("tensorboard_output_dir") or adaptor)
+
+
+def _job_that_trained(workspace: Workspace, adaptor: Path) -> dict[str, Any]:
+    return next((job for job in _finished_jobs(workspace) if _saved_adaptor_in(job["config"], adaptor)), {})
+
+
+def _finished_jobs(workspace: Workspace) -> Iterator[dict[str, Any]]:
     """Newest first. A stopped training saves its adaptor too, and deleting a job leaves its record."""
     for record in workspace.job_records():
         form = record.get("job_data", {}).get("config")
         if record.get("status") in ("COMPLETE", "STOPPED", "DELETED") and _is_the_trainers(form):
-            yield form
+            yield record["job_data"]
 
 
 def _is_the_trainers(form: Any) -> bool:

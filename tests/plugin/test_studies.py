@@ -1,5 +1,7 @@
 """Recipes, comparisons and sweeps, started from a form."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -89,6 +91,29 @@ def test_a_sweep_puts_each_settings_headline_on_the_row(current):
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])
 
 
+def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current, tmp_path):
+    for step in (5, 10):
+        shutil.copytree(tiny.adaptor("llada"), tmp_path / f"sft/checkpoint-{step}")
+    form = {"model": current.add_model("llada"), "adaptor": "swap", "limit": 0.2}
+    current.add_adaptor("llada", "tiny-llada", "swap")
+    trained = {
+        "plugin_name": "dllm_trainer_multi_gpu",
+        "lora": True,
+        "model_name": "tiny-llada",
+        "adaptor_name": "swap",
+    }
+    record = {"status": "COMPLETE", "job_data": {"config": trained, "tensorboard_output_dir": str(tmp_path / "sft")}}
+    (current.workspace / "jobs/1").mkdir(parents=True)
+    (current.workspace / "jobs/1/index.json").write_text(json.dumps(record))
+
+    job = current.run_here(**form, tasks=tiny.task("toy_colour"), more_options="checkpoints=on")
+
+    assert job.status == "COMPLETE", job.log
+    assert "at step=0 100.0%; toy_colour at step=5 0.0%" in job.data["completion_details"]
+    assert artifacts(job) >= {"curve.html", "table.md", "table.tex", "base", "checkpoint-10"}
+    assert "checkpoint-10" in next(Path(path) for path in job.data["artifacts"] if "table.md" in path).read_text()
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -97,6 +122,7 @@ def test_a_sweep_puts_each_settings_headline_on_the_row(current):
         ({"compare_with_base": True, "more_options": "vary=steps=1,2"}, 'Turn off "Compare with the base"'),
         ({"vary": "treshold=0.5"}, "Did you mean 'threshold'"),
         ({"vary": "adaptor=none,lost"}, "'lost' is not in"),
+        ({"more_options": "checkpoints=on"}, "Pick the adaptor"),
         ({"tasks": ""}, "nothing to score"),
         ({"model": ""}, "no model"),
     ],

@@ -294,6 +294,11 @@ class Options:
         "text", "cpu, cuda or cuda:N. Several, separated by commas, run a replica each.",
         Trait.WEIGHTS | Trait.NEUTRAL, unset="every GPU, else the CPU",
     )
+    ray: str | None = _option(
+        "Hardware", Trait.NONE,
+        "text", "Run a replica on each GPU of a Ray cluster: its HOST:PORT, or auto for this machine's.",
+        Trait.WEIGHTS | Trait.NEUTRAL | Trait.THIS_CALL, unset="no cluster",
+    )
     dtype: str = _hardware(
         "choice", "The type of the weights. auto is bfloat16 on a GPU, float16 on an old one, float32 on the CPU.",
         Trait.RECIPE | Trait.WEIGHTS, default="auto", choices=("auto", "float32", "bfloat16", "float16"),

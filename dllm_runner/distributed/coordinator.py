@@ -1,26 +1,24 @@
 """Rank 0's side of the store: start or meet the other replicas, post the groups, and gather the answers."""
 
 import itertools
-import logging
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import torch
 from torch import multiprocessing
 
 from dllm_runner.answers import Answer
 from dllm_runner.distributed import store, worker
-from dllm_runner.distributed.launched_worker import LaunchedWorker
-from dllm_runner.distributed.rendezvous import rendezvous_of
-from dllm_runner.distributed.store import LOOPBACK, Channel, Launch
+from dllm_runner.distributed.cluster.placement import ClusterPlacement
+from dllm_runner.distributed.store import Channel, Heartbeats, Launch
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_to_dict
 from dllm_runner.engine.runner import Group, Runner, Update
@@ -33,7 +31,8 @@ from dllm_runner.options import Options, names_with
 from dllm_runner.patching import patched
 from dllm_runner.samplers.loading import pack_function
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from dllm_runner.distributed.cluster.actors import Actors
 
 _GROUPS_AHEAD = 256  # For each replica. Posting a whole task at once would hold it in memory twice.
 
@@ -52,7 +51,7 @@ def coordinated(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments
         launch = store.current_launch()
         prefix = f"dllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         if launch and launch.rank:
-            LaunchedWorker(launch, prefix).serve()
+            worker.serve_launched(launch, prefix)
             return {}
         with _Coordinator(launch, prefix) as coordinator:
             coordinator.callback(_coordinator.reset, _coordinator.set(coordinator))
@@ -64,13 +63,22 @@ def coordinated(verb: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments
 def open_runner(checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader) -> Runner:
     """An engine, or a coordinator of them. Call it within a verb that is `coordinated`."""
     coordinator = _coordinator.get()
+    if isinstance(placements[0], ClusterPlacement):
+        return coordinator.start_on_cluster(_job(checkpoint, options, placements[0], loader), placements[0])
     if len(placements) == 1 and not coordinator.launch:
         return Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
     return coordinator.start_job(checkpoint, options, placements, loader)
 
 
+def _job(checkpoint: Checkpoint, options: Options, placement: Placement, loader: Loader) -> dict[str, Any]:
+    """What another process needs to load the same model."""
+    shared = {name: value for name, value in options.given().items() if name in names_with(Trait.REPLICA)}
+    shared["dtype"] = placement.dtype_name
+    return {"identity": worker.identity(checkpoint), "keep_base": loader.keep_base, "options": shared}
+
+
 class _Coordinator(ExitStack):
-    """Owns the store and the spawned replicas, for one call of a verb."""
+    """Owns the store, the spawned replicas and the actors, for one call of a verb."""
 
     def __init__(self, launch: Launch | None, prefix: str) -> None:
         super().__init__()
@@ -79,44 +87,54 @@ class _Coordinator(ExitStack):
         self._channel: Channel | None = None
         self._processes: list[Any] = []
         self._threads = 0
+        self._heartbeats: Heartbeats | None = None
+        self._actors: Actors | None = None
 
     def __enter__(self) -> "_Coordinator":
         if self.launch:  # At once, so that the others hear of a run that is refused.
-            rendezvous = rendezvous_of(self.launch)
-            channel = self._open(rendezvous.host, self.launch.port)
-            self.push(lambda _, error, __: rendezvous.closed(channel, failed=not isinstance(error, UserError | None)))
+            channel, others = Channel(store.launchers_store(self.launch), self._prefix), range(1, self.launch.size)
+            channel.await_heartbeats(others)
+            self._channel, self._heartbeats = channel, Heartbeats(channel, others)
+            self.push(partial(_dismiss, channel, self._heartbeats, len(others)))
         return self
+
+    def start_on_cluster(self, job: dict[str, Any], placement: ClusterPlacement) -> Runner:
+        from dllm_runner.distributed.cluster.actors import Actors  # Ray is an extra.
+        from dllm_runner.distributed.cluster.dispatch import ClusterRunner
+
+        self._actors = self._actors or self.enter_context(closing(Actors(placement)))
+        return ClusterRunner(self._actors, job)
 
     def start_job(
         self, checkpoint: Checkpoint, options: Options, placements: list[Placement], loader: Loader
     ) -> Runner:
         channel = self._channel or self._spawn(placements, pack_function(options.sampler))
         number = next(self._jobs)
-        shared = {name: value for name, value in options.given().items() if name in names_with(Trait.REPLICA)}
-        job = {"identity": worker.identity(checkpoint), "keep_base": loader.keep_base, "threads": self._threads}
-        channel.put(f"job/{number}", job | {"options": shared | {"dtype": placements[0].dtype_name}})
+        channel.put(f"job/{number}", _job(checkpoint, options, placements[0], loader) | {"threads": self._threads})
         engine = Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
         size = self.launch.size if self.launch else 1 + len(self._processes)
-        return _WorkQueue(channel, number, engine, size, self._processes)
+        return _WorkQueue(channel, number, engine, size, self._check_alive)
 
-    def _open(self, host: str, port: int) -> Channel:
-        channel = self._channel = Channel(host, port, self._prefix)
-        self.enter_context(channel.beating(0))
-        self.callback(channel.count, "closed", 1)
-        return channel
+    def _check_alive(self) -> None:
+        for rank, process in enumerate(self._processes, start=1):
+            if process.exitcode is not None:
+                raise _died(rank, f"exit status {process.exitcode}")
+        if self._heartbeats and (silent := self._heartbeats.silent_rank()):
+            raise _died(silent, f"silent for {store.SILENCE_SECONDS} seconds")
 
     def _spawn(self, placements: list[Placement], sampler: bytes) -> Channel:
-        self._server = store.host_store(LOOPBACK, 0)
+        self._server = store.private_store()
         self.callback(delattr, self, "_server")
-        channel = self._open(LOOPBACK, self._server.port)
+        channel = self._channel = Channel(torch.distributed.TCPStore(store.LOOPBACK, self._server.port), self._prefix)
         if on_cpu := sum(placement.devices[0].type == "cpu" for placement in placements):
             self.callback(torch.set_num_threads, torch.get_num_threads())
             self._threads = max(torch.get_num_threads() // on_cpu, 1)
             torch.set_num_threads(self._threads)
+        arguments = (self._server.port, self._prefix, sampler)
         # A spawned process would first run the caller's script again, which may be a host's, or have no main guard.
         with patched(sys.modules, __main__=ModuleType("__main__")):
             context = multiprocessing.start_processes(
-                worker.serve_spawned, (channel.address, sampler), nprocs=len(placements) - 1, join=False, daemon=True
+                worker.serve_spawned, arguments, nprocs=len(placements) - 1, join=False, daemon=True
             )
         self._processes = context.processes
         for process in self._processes:
@@ -128,10 +146,8 @@ class _Coordinator(ExitStack):
 class _WorkQueue:
     """One run over all the replicas. Rank 0's own works like any other, from a thread."""
 
-    def __init__(self, channel: Channel, number: int, engine: Runner, size: int, processes: list[Any]) -> None:
-        self._channel, self._number, self._engine, self._size = channel, number, engine, size
-        self._silences = {rank: store.Silence() for rank in range(1, size)}
-        self._processes, self._checked = processes, 0.0
+    def __init__(self, channel: Channel, number: int, engine: Runner, size: int, check: Callable[[], None]) -> None:
+        self._channel, self._number, self._engine, self._size, self._check_alive = channel, number, engine, size, check
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         channel, number, halt = self._channel, self._number, threading.Event()
@@ -154,14 +170,12 @@ class _WorkQueue:
                     time.sleep(store.POLL_SECONDS)
                     continue
                 read += 1
-                if "error" in message:
-                    kind = UserError if message["is_user_error"] else ReplicaError
-                    raise kind(f"Rank {message['rank']}: {message['error']}")
+                if "failure" in message:
+                    raise worker.failure_of(f"Rank {message['rank']}", *message["failure"])
                 in_flight[message["rank"]] = message["in_flight"]
                 missing -= len(message["finished"])
                 finished = {key: Answer.from_dict(values) for key, values in message["finished"].items()}
                 yield Update(finished, {key: part for parts in in_flight.values() for key, part in parts.items()})
-            self._warn_of_absent_ranks()
         finally:
             halt.set()
             own.join()
@@ -171,26 +185,14 @@ class _WorkQueue:
         with worker.reporting_errors(self._channel, self._number, 0):
             worker.work(self._channel, self._number, 0, self._engine, halt)
 
-    def _warn_of_absent_ranks(self) -> None:
-        """A launcher's rank that died before its first heartbeat looks like a late one. Our own have an exit status."""
-        absent = [str(rank) for rank in range(1, self._size) if not self._channel.beats(rank)]
-        if absent and not self._processes:
-            logger.warning(
-                "Only %d of %d ranks had started when the work was done. No answer is missing. See the log of rank %s.",
-                self._size - len(absent),
-                self._size,
-                ", ".join(absent),
-            )
 
-    def _check_alive(self) -> None:
-        for rank, process in enumerate(self._processes, start=1):
-            if process.exitcode is not None:
-                raise _died(rank, f"exit status {process.exitcode}")
-        if time.monotonic() - self._checked > store.BEAT_SECONDS:  # Each look is a call to the store.
-            self._checked = time.monotonic()
-            for rank, silence in self._silences.items():
-                if silence.means_death(self._channel.beats(rank)):
-                    raise _died(rank, f"silent for {store.SILENCE_SECONDS} seconds")
+def _dismiss(
+    channel: Channel, heartbeats: Heartbeats, others: int, _: Any, error: BaseException | None, __: Any
+) -> None:
+    """The store may end with this process, which the others would take for a crash. After a crash, let them."""
+    channel.count("closed", 1)
+    while isinstance(error, UserError | None) and channel.count("left") < others and not heartbeats.silent_rank():
+        time.sleep(store.POLL_SECONDS)
 
 
 def _died(rank: int, cause: str) -> ReplicaError:

@@ -1,6 +1,6 @@
 """The key-value store of torch.distributed, through which replicas share out the work.
 
-There is no process group and no collective, so no rank ever waits for another, however slow it is.
+There is no process group and no collective, so once they have met, no rank waits for another, however slow it is.
 """
 
 import json
@@ -10,17 +10,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import distributed
 
-from dllm_runner.errors import UserError
+from dllm_runner.errors import ReplicaError, UserError, explain
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.01
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 40  # A rank whose heartbeat stops for this long is dead.
-_LONGEST_GAP_SECONDS = 30
+JOIN_TIMEOUT = timedelta(minutes=10)  # How far apart the ranks may start.
 _PART_BYTES = 4 * 2**20  # The store drops the connection on a value above 8 MiB.
 # Rank, local rank and size. Innermost launcher first, since srun often starts the others.
 _TORCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -52,24 +54,30 @@ def current_launch() -> Launch | None:
     return None
 
 
-def host_store(host: str, port: int) -> distributed.TCPStore:
-    """Port 0 takes a free one. Given a loopback address it listens there alone, where torch would listen on all."""
-    descriptor = None
-    if host in (LOOPBACK, "localhost"):
-        listener = socket.create_server((LOOPBACK, port))
-        port, descriptor = listener.getsockname()[1], listener.detach()
-    # A process group that the caller starts on this port later becomes a second tenant.
-    return distributed.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
-    )
+@cache  # It lasts as long as the process, for a script's next run.
+def launchers_store(launch: Launch) -> distributed.Store:
+    """torchrun's own store, or else one that rank 0 hosts."""
+    try:
+        return next(distributed.rendezvous("env://", launch.rank, launch.size, timeout=JOIN_TIMEOUT))[0]
+    except distributed.DistError as error:
+        raise ReplicaError(
+            f"The ranks did not meet at {launch.host}:{launch.port} ({explain(error).splitlines()[0]}). "
+            "See the others' logs, and check that MASTER_ADDR is rank 0's and that MASTER_PORT is free and open."
+        ) from error
+
+
+def private_store() -> distributed.TCPStore:
+    """On a free port of loopback alone, where torch would listen on every interface."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
 
 
 class Channel:
     """JSON values and counters under a prefix. Nothing is unpickled, so whoever can reach the port cannot run code."""
 
-    def __init__(self, host: str, port: int, prefix: str) -> None:
-        self.address = (host, port, prefix)
-        self._store = distributed.PrefixStore(prefix, distributed.TCPStore(host, port))
+    def __init__(self, store: distributed.Store, prefix: str) -> None:
+        self._store = distributed.PrefixStore(prefix, store)
 
     def put(self, key: str, value: Any) -> None:
         """The value goes in parts. `key` itself is set last, to their number."""
@@ -100,8 +108,12 @@ class Channel:
     def count(self, key: str, step: int = 0) -> int:
         return self._store.add(key, step)
 
-    def beats(self, rank: int) -> int:
-        return self.count(f"beat/{rank}")
+    def await_heartbeats(self, ranks: range) -> None:
+        try:
+            self._store.wait([f"beat/{rank}" for rank in ranks], JOIN_TIMEOUT)
+        except distributed.DistError as error:
+            absent = ", ".join(str(rank) for rank in ranks if not self._store.check([f"beat/{rank}"]))
+            raise ReplicaError(f"Rank {absent} did not start within {JOIN_TIMEOUT}. See its log.") from error
 
     @contextmanager
     def beating(self, rank: int) -> Iterator[None]:
@@ -123,17 +135,17 @@ class Channel:
             thread.join()
 
 
-class Silence:
-    """Tells from a rank's count of heartbeats whether it has died, by this machine's clock."""
+class Heartbeats:
+    """The store does not tell of a client that is gone, and not every launcher ends the job for it."""
 
-    def __init__(self) -> None:
-        self._looked, self._count, self._seconds = time.monotonic(), 0, 0.0
+    def __init__(self, channel: Channel, ranks: range) -> None:
+        self._channel, self._looked = channel, 0.0
+        self._beats, self._misses = dict.fromkeys(ranks, 0), dict.fromkeys(ranks, 0)
 
-    def means_death(self, count: int) -> bool:
-        """A rank that has not begun to count is only slow."""
-        # A long gap is likely a suspension of the whole job, this process included, so the others get time to wake.
-        self._seconds += min(time.monotonic() - self._looked, _LONGEST_GAP_SECONDS)
-        self._looked = time.monotonic()
-        if count != self._count or not count:
-            self._count, self._seconds = count, 0.0
-        return self._seconds > SILENCE_SECONDS
+    def silent_rank(self) -> int | None:
+        if time.monotonic() - self._looked > BEAT_SECONDS:  # Each look is a call to the store.
+            self._looked = time.monotonic()
+            for rank, before in self._beats.items():
+                self._beats[rank] = self._channel.count(f"beat/{rank}")
+                self._misses[rank] = self._misses[rank] + 1 if self._beats[rank] == before else 0
+        return next((rank for rank, misses in self._misses.items() if misses * BEAT_SECONDS > SILENCE_SECONDS), None)

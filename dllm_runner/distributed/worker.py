@@ -11,15 +11,17 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from dllm_runner.distributed.store import POLL_SECONDS, Channel, current_launch
+from dllm_runner.distributed.cluster.placement import ClusterPlacement
+from dllm_runner.distributed.store import LOOPBACK, POLL_SECONDS, Channel, Launch, current_launch, launchers_store
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_from_dict
 from dllm_runner.engine.runner import Group, Runner
-from dllm_runner.errors import Stopped, UserError
+from dllm_runner.errors import ReplicaError, Stopped, UserError, explain
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement, choose_placements
@@ -31,12 +33,22 @@ _REPORT_SECONDS = 0.5
 
 def own_placements(options: Options) -> list[Placement]:
     """Under a launcher, each process runs only the replica of its local rank."""
+    if options.ray:
+        if current_launch():
+            raise UserError("Ray starts the replicas itself. Run one process with --ray, or leave --ray out.")
+        if not find_spec("ray"):
+            raise UserError("--ray needs Ray. Install the version that the cluster runs: pip install ray==VERSION")
+        from dllm_runner.distributed.cluster.connection import survey
+
+        return [survey(options)]
     placements = choose_placements(options)
     return [placements[launch.local_rank % len(placements)]] if (launch := current_launch()) else placements
 
 
 def count_replicas(placements: list[Placement]) -> int:
     """In the whole run, given this process's own placements."""
+    if isinstance(placements[0], ClusterPlacement):
+        return placements[0].replicas
     return launch.size if (launch := current_launch()) else len(placements)
 
 
@@ -49,13 +61,23 @@ def identity(checkpoint: Checkpoint) -> list[str | None]:
     ]
 
 
-def serve_spawned(index: int, address: tuple[str, int, str], sampler: bytes) -> None:
+def serve_launched(launch: Launch, prefix: str) -> None:
+    """The body of a launcher's rank, other than the first."""
+    try:
+        serve(Channel(launchers_store(launch), prefix), launch.rank, launch.local_rank)
+    except torch.distributed.DistError as error:
+        raise ReplicaError(
+            f"Rank {launch.rank} has lost rank 0 ({explain(error).splitlines()[0]}). The same command resumes the run."
+        ) from error
+
+
+def serve_spawned(index: int, port: int, prefix: str, sampler: bytes) -> None:
     """The body of a process that rank 0 started."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and rank 0 answers for it.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     unpack_function(sampler)
     with suppress(torch.distributed.DistError):  # Rank 0 is gone, and with it anyone to tell.
-        serve(Channel(*address), rank=index + 1, local_rank=index + 1)
+        serve(Channel(torch.distributed.TCPStore(LOOPBACK, port), prefix), rank=index + 1, local_rank=index + 1)
 
 
 def _exit_with_parent() -> None:
@@ -65,18 +87,18 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def serve(channel: Channel, rank: int, local_rank: int, halt: threading.Event | None = None) -> None:
+def serve(channel: Channel, rank: int, local_rank: int) -> None:
     """Work on rank 0's runs, until it closes."""
     loader, number = Loader(), 0
     with channel.beating(rank):
-        while not (halt and halt.is_set()) and not channel.count("closed"):
+        while not channel.count("closed"):
             if (job := channel.peek(f"job/{number}")) is None:
                 time.sleep(POLL_SECONDS)
                 continue
             if not channel.count(f"{number}/over"):
                 loader.keep_base = job["keep_base"]
                 with reporting_errors(channel, number, rank):
-                    work(channel, number, rank, _load(job, local_rank, loader), halt)
+                    work(channel, number, rank, load_engine(job, local_rank, loader))
             number += 1
     channel.count("left", 1)
 
@@ -122,16 +144,24 @@ def reporting_errors(channel: Channel, number: int, rank: int) -> Iterator[None]
     except Stopped:
         pass
     except Exception as error:
-        detail = str(error) if isinstance(error, UserError) else "".join(traceback.format_exception(error))
-        _post(channel, number, {"rank": rank, "error": detail, "is_user_error": isinstance(error, UserError)})
+        _post(channel, number, {"rank": rank, "failure": describe_failure(error)})
 
 
-def _load(job: dict[str, Any], local_rank: int, loader: Loader) -> Runner:
+def describe_failure(error: Exception) -> tuple[str, bool]:
+    """Its text, and whether the user can fix it."""
+    return (str(error), True) if isinstance(error, UserError) else ("".join(traceback.format_exception(error)), False)
+
+
+def failure_of(replica: str, text: str, is_user_error: bool) -> Exception:
+    return (UserError if is_user_error else ReplicaError)(f"{replica}: {text}")
+
+
+def load_engine(job: dict[str, Any], local_rank: int, loader: Loader) -> Runner:
     options = Options(**job["options"])
     checkpoint = open_checkpoint(options)
     if identity(checkpoint) != job["identity"]:
         raise UserError(
-            f"{checkpoint.source.name} is not the same here as on rank 0. Give every machine the same files."
+            f"{checkpoint.source.name} is not the same here as where the run began. Give every machine the same files."
         )
     if job["threads"]:
         torch.set_num_threads(job["threads"])

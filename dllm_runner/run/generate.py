@@ -61,6 +61,8 @@ def answer_prompts(
     options: Options, prompts: Sequence[str], document: int | None = None, watch: Watcher | None = None
 ) -> list[Generated]:
     """For some prompts, or else for one document of the task in `options`, as a run would answer it."""
+    if options.ray:
+        raise UserError("generate runs on this machine. Leave --ray out.")
     applied = apply_recipe(options)
     checkpoint, placement = open_checkpoint(applied.options), choose_placements(applied.options)[0]
     for warning in (*checkpoint.notes, *checkpoint.warnings):

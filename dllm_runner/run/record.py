@@ -53,7 +53,8 @@ def describe_environment(placements: list[Placement], *, alone: bool = False) ->
         "devices": [
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
             for device in devices
-        ],
+        ]
+        or list(map(str, placements)),  # A cluster's are on other machines.
         "replicas": len(placements) if alone else count_replicas(placements),
         "cuda": torch.version.cuda,
         "platform": platform.platform(),

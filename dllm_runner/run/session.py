@@ -17,6 +17,7 @@ from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.engine.runner import Runner
 from dllm_runner.journal import Journal
+from dllm_runner.lm_eval_internals import compiling_templates_once
 from dllm_runner.log import RunLog
 from dllm_runner.run.decoding import Decoder
 from dllm_runner.run.plan import Work
@@ -44,7 +45,7 @@ class Session:
 
     def run(self, open_runner: Callable[[], Runner] | None, cancel: threading.Event) -> None:
         """The runner is opened only if some answer is missing."""
-        with ExitStack() as stack:
+        with compiling_templates_once(), ExitStack() as stack:
             stack.callback(self._close_pools)
             for document in filter(self._resumed.__contains__, self._documents):
                 self._queue(document)

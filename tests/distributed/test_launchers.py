@@ -1,17 +1,17 @@
-"""Ranks that a launcher started: who they are, and what happens when one is late, gone or frozen."""
+"""Ranks that a launcher started: who they are, and what happens when one is late, absent or gone."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 
 from dllm_runner import ReplicaError, UserError
-from dllm_runner.distributed import launched_worker, rendezvous, store
+from dllm_runner.distributed import coordinator, store, worker
 
 # As Slurm 22.05 and Open MPI 4.1 set them.
 SRUN = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}
@@ -52,8 +52,17 @@ def start_rank(port):
         process.wait()
 
 
-def second_of_two(port):
-    return store.Launch(1, 1, 2, store.LOOPBACK, port)
+@pytest.fixture
+def be_rank(monkeypatch, port):
+    def be(rank):
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": store.LOOPBACK, "MASTER_PORT": str(port)}
+        for name, value in place.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(coordinator, "_launches", iter(range(9)))  # As in a new process.
+        return store.current_launch()
+
+    yield be
+    store.launchers_store.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -78,56 +87,63 @@ def test_a_missing_or_impossible_address_is_refused(monkeypatch, address):
         store.current_launch()
 
 
-def test_a_port_in_use_is_refused():
-    with socket.create_server((store.LOOPBACK, 0)) as other, pytest.raises(UserError, match="Set MASTER_PORT"):
-        rendezvous.Rendezvous(store.Launch(0, 0, 2, *other.getsockname()))
+def test_a_port_in_use_is_refused(be_rank, port):
+    with socket.create_server((store.LOOPBACK, port)), pytest.raises(ReplicaError, match="MASTER_PORT is free"):
+        store.launchers_store(be_rank(0))
 
 
-def test_a_rank_that_starts_after_the_runs_are_over_ends_well(start_rank):
+def test_a_rank_that_never_starts_ends_the_wait(be_rank, monkeypatch):
+    monkeypatch.setattr(store, "JOIN_TIMEOUT", timedelta(seconds=1))
+    with pytest.raises(ReplicaError, match="did not meet"):
+        store.launchers_store(be_rank(0))
+
+    channel = store.Channel(store.private_store(), "test")  # As torchrun's, which is there before any rank.
+    with channel.beating(1), pytest.raises(ReplicaError, match="Rank 2, 3 did not start"):
+        channel.await_heartbeats(range(1, 4))
+
+
+def test_the_first_rank_waits_for_a_late_one_which_then_serves_every_run(start_rank, be_rank):
+    be_rank(0)
+    second, verb = start_rank(1), coordinator.coordinated(lambda: {"led": True})
+
+    assert [verb(), verb()] == [{"led": True}] * 2
+    store.launchers_store.cache_clear()  # The store ends, as with its process.
+    assert (second.stdout.read(), second.wait(120)) == ("done\n", 0)
+
+
+def test_a_rank_gives_up_on_a_first_rank_that_dies(start_rank, be_rank):
     first = start_rank(0)
-    first.stdin.close()
-    assert [first.stdout.readline() for _ in range(3)] == ["begun\n", "begun\n", "done\n"]
-
-    assert (start_rank(1).wait(120), first.wait(120)) == (0, 0)
-
-
-@pytest.mark.parametrize(("fate", "cause"), [(signal.SIGKILL, ""), (signal.SIGSTOP, "silent")])
-def test_a_rank_gives_up_on_a_first_rank_that_dies_or_stops_answering(start_rank, port, monkeypatch, fate, cause):
-    """A stopped process keeps its connections open and never answers, as a machine that lost power does."""
-    first = start_rank(0)
-    assert first.stdout.readline() == "begun\n"
-    monkeypatch.setattr(store, "SILENCE_SECONDS", 3)
-    monkeypatch.setattr(launched_worker, "_HALT_SECONDS", 0.1)
-    channel = store.Channel(store.LOOPBACK, port, "dllm/0/0")
 
     def strike():
-        while not channel.beats(1):
-            time.sleep(store.POLL_SECONDS)
-        first.send_signal(fate)
+        first.stdout.readline()
+        first.kill()
 
     threading.Thread(target=strike, daemon=True).start()
-    with pytest.raises(ReplicaError, match=rf"Rank 1 has lost rank 0 \({cause}"):
-        launched_worker.LaunchedWorker(second_of_two(port), "dllm/0/0").serve()
+    with pytest.raises(ReplicaError, match="Rank 1 has lost rank 0"):
+        worker.serve_launched(be_rank(1), "dllm/0/0")
 
 
-def test_a_rank_says_whom_it_waits_for_and_then_what_to_check(monkeypatch, caplog):
-    monkeypatch.setattr(rendezvous, "_QUIET_SECONDS", 0.1)
-    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 2)
-    with socket.socket() as unheard:
-        unheard.bind((store.LOOPBACK, 0))
-        port = unheard.getsockname()[1]
-        with pytest.raises(ReplicaError, match="check MASTER_ADDR"):
-            rendezvous.await_store(second_of_two(port))
-    assert caplog.text.count(f"Rank 1 is waiting for rank 0 at 127.0.0.1:{port}") == 1
+def test_a_silent_rank_ends_the_run_and_is_not_waited_for(start_rank, be_rank, monkeypatch):
+    be_rank(0)
+    second = start_rank(1)
+    monkeypatch.setattr(store, "SILENCE_SECONDS", 1)
+
+    @coordinator.coordinated
+    def verb():
+        second.kill()
+        for _ in range(600):
+            coordinator._coordinator.get()._check_alive()
+            time.sleep(0.1)
+
+    with pytest.raises(ReplicaError, match=r"Rank 1 has died \(silent"):
+        verb()
 
 
-def test_a_job_that_was_suspended_as_a_whole_is_not_dead(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    silence = store.Silence()
-
-    def means_death_after(seconds):
-        now[0] += seconds
-        return silence.means_death(7)
-
-    assert [means_death_after(seconds) for seconds in (1, 3600, 5, 10)] == [False, False, False, True]
+def test_only_a_rank_without_heartbeats_is_silent(monkeypatch):
+    monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": iter(range(1, 999)).__next__}))
+    channel = store.Channel(store.private_store(), "test")
+    heartbeats, found = store.Heartbeats(channel, range(1, 3)), []
+    for _ in range(81):
+        channel.count("beat/1", 1)
+        found.append(heartbeats.silent_rank())
+    assert found == [None] * 80 + [2]

@@ -5,11 +5,11 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 from dllm_runner import ReplicaError, UserError, evaluate, events
 from dllm_runner.distributed import coordinator, store, worker
@@ -69,8 +69,8 @@ def test_a_dead_replica_ends_the_run_which_then_resumes(alone, tmp_path, idle_fi
 
 
 def test_a_message_above_the_stores_limit_arrives_whole_and_is_freed():
-    server = store.host_store(store.LOOPBACK, 0)
-    channel = store.Channel(store.LOOPBACK, server.port, "test")
+    server = store.private_store()
+    channel = store.Channel(torch.distributed.TCPStore(store.LOOPBACK, server.port), "test")
     message, keys = {"text": "é" * 2**21, "ids": list(range(10**5))}, server.num_keys()
 
     channel.put("0/message/1", message)
@@ -79,8 +79,9 @@ def test_a_message_above_the_stores_limit_arrives_whole_and_is_freed():
 
 
 def test_a_group_above_the_stores_limit_is_answered():
-    server = store.host_store(store.LOOPBACK, 0)
-    queue = coordinator._WorkQueue(store.Channel(store.LOOPBACK, server.port, "test"), 0, tiny.engine("llada"), 1, [])
+    queue = coordinator._WorkQueue(
+        store.Channel(store.private_store(), "test"), 0, tiny.engine("llada"), 1, lambda: None
+    )
     case = tiny.cases("generation", "llada", False)[0]
 
     (answer,) = tiny.answers(queue, [replace(tiny.generation(case), stops=("x" * 9 * 2**20,))])
@@ -91,42 +92,7 @@ def test_a_rank_with_other_weights_than_the_first_is_refused():
     first, _ = tiny.load(tiny.model("llada"), tiny.adaptor("llada"))
     job = {"identity": worker.identity(first), "options": {"model": tiny.model("llada")}, "threads": 0}
     with pytest.raises(UserError, match="not the same here"):
-        worker._load(job, 1, Loader())
-
-
-def test_a_silent_rank_is_dead_but_a_slow_or_late_one_is_not(monkeypatch):
-    server = store.host_store(store.LOOPBACK, 0)
-    channel, now = store.Channel(store.LOOPBACK, server.port, "test"), [time.monotonic()]
-    monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(coordinator, "time", store.time)
-    queue = coordinator._WorkQueue(channel, 0, None, 2, [])
-
-    def check_after(seconds):
-        now[0] += seconds
-        queue._check_alive()
-
-    check_after(3600)
-    for _ in range(3):
-        channel.count("beat/1", 1)
-        check_after(3600)
-    check_after(30)
-    with pytest.raises(ReplicaError, match=r"Rank 1 has died \(silent"):
-        check_after(20)
-
-
-@pytest.mark.parametrize(("started", "warnings"), [((1, 2), []), ((1,), ["Only 2 of 3 ranks", "log of rank 2."])])
-def test_a_launchers_rank_that_never_started_is_named(caplog, started, warnings):
-    server = store.host_store(store.LOOPBACK, 0)
-    channel = store.Channel(store.LOOPBACK, server.port, "test")
-    for rank in started:
-        channel.count(f"beat/{rank}", 1)
-    case = tiny.cases("generation", "llada", False)[0]
-
-    (answer,) = tiny.answers(coordinator._WorkQueue(channel, 0, tiny.engine("llada"), 3, []), [tiny.generation(case)])
-
-    assert answer.text == case["reply"]
-    assert len(caplog.records) == bool(warnings)
-    assert all(words in caplog.text for words in warnings)
+        worker.load_engine(job, 1, Loader())
 
 
 # Neither rank finishes a pass until the other has begun one, so both surely take part.

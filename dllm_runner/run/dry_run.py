@@ -11,8 +11,8 @@ from dllm_runner.options import Options
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.diffusion_model import DiffusionModel
-from dllm_runner.run.model import Model
 from dllm_runner.run.estimate_lines import estimate_lines
+from dllm_runner.run.model import Model
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask
 

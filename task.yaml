@@ -67,7 +67,7 @@ parameters:
     min: 0
     max: 2048
   max_new_tokens:
-    title: Longest reply, in tokens
+    title: Max new tokens (longest reply)
     description: 'The longest reply, in tokens. The model starts from this many blanks, and fills them in. Empty: the task''s, else 256.'
     type: int
     min: 0
@@ -172,7 +172,7 @@ parameters:
     - trado-8b-instruct-dynamic
     default: none
   speed:
-    title: Speed
+    title: Speed (faster is approximate)
     description: For written replies. faster fills in at once every token that the model is 90% sure of. fastest also reuses earlier work, and is not for BERT models. Both can change answers, so scores
       are marked approximate.
     type: enum

@@ -28,7 +28,8 @@ _CLASSIC_HELP = {
 # The current app's dialog shows no help, so these titles carry it.
 _CURRENT_TITLES = {
     "tasks": "Tasks, separated by commas",
-    "max_new_tokens": "Longest reply, in tokens",
+    "max_new_tokens": "Max new tokens (longest reply)",
+    "speed": "Speed (faster is approximate)",
     "apply_chat_template": "Apply chat template (auto is off, unless a recipe sets it)",
     "more_options": "More options (name=value)",
 }

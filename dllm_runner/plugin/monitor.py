@@ -7,7 +7,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from dllm_runner.errors import explain
-from dllm_runner.events import Event, Finished, Note, Progress, Scored, TaskFailed, Warned
+from dllm_runner.events import Event, Finished, Progress, Scored, TaskFailed, Warned
 from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.plugin.wording import name_fields
 from dllm_runner.report.console import PlainLog
@@ -43,7 +43,7 @@ class Monitor:
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))
             event = Finished(event.results, None)  # The files are about to move to the job.
-        elif isinstance(event, Warned | Note):
+        elif isinstance(event, Warned):
             event = replace(event, text=name_fields(event.text))
         elif isinstance(event, TaskFailed):
             event = replace(event, message=name_fields(event.message))

@@ -18,6 +18,9 @@ _QUOTED = r"""[ \t]*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)(?=[\s,;]|\Z)"""
 _BARE = rf"([^\n]*?)(?={_SEPARATOR}(?:{_NAME}|\Z)|\n|\Z)"
 _SYNTAX = 'Write pairs such as seed=1 system_instruction="Be brief.", with quotes around a value that has spaces.'
 
+# Released forms saved these for everyone. As a choice, one would also move the job to another run folder.
+_FORMER_DEFAULTS = {"sandbox": "bubblewrap"}
+
 
 def read_form(saved: dict[str, Any]) -> dict[str, Any]:
     """The typed value of every option that the form sets. The apps' other keys are left out."""
@@ -106,7 +109,9 @@ def _read_flag(name: str, text: str) -> Any:
 def _read_fields(saved: dict[str, Any], skip: tuple[str, ...]) -> dict[str, Any]:
     """A form saves defaults too, which must not override a recipe."""
     values = {name: _read_field(name, saved.get(name)) for name in FIELDS if name not in skip}
-    return {name: value for name, value in values.items() if value != FIELDS[name].default}
+    return {
+        name: value for name, value in values.items() if value not in (FIELDS[name].default, _FORMER_DEFAULTS.get(name))
+    }
 
 
 def _read_field(name: str, value: Any) -> Any:

@@ -10,8 +10,9 @@ MARK_SYMBOLS = {"partial": "*", "approximate": "~", "upper bound": "≤", "lower
 
 _FLAG = re.compile(r"(?P<verb>\b[Pp]ass )?(?<![\w-])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?P<word> [\w-]+)?")
 _COMMANDS = {
-    r"`dllm-eval tasks[^`]*` lists [\w ]+": 'The list under "Tasks" has the usual ones',
+    r"`dllm-eval tasks[^`]*` lists [\w ]+": "Give the name of an lm-eval task, or the path of a task file",
     r"`dllm-eval recipes` lists them": 'The list under "Recipe" has them',
+    r"one that `dllm-eval samplers` lists": "a shipped one",
     r"Choose another --output, or pass": "Pass",
     r"run the same command": "queue the task again",
     r"The same command": "Queuing the task again",

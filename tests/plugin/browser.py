@@ -33,7 +33,9 @@ def prepare(page, home):
     shutil.copytree(tiny.adaptor("llada"), workspace / "adaptors" / "tiny-llada" / "swap", dirs_exist_ok=True)
     details = {"architecture": "LLaDAModelLM", "source": "transformerlab", "model_filename": ""}
     (model / "index.json").write_text(json.dumps({"model_id": model.name, "name": model.name, "json_data": details}))
-    page.add_locator_handler(page.get_by_role("button", name="Got it"), lambda button: button.click())
+    page.route(re.compile("/announcements"), lambda route: route.abort())  # One would open over the form.
+    greeting = page.get_by_role("dialog").filter(has_text="Welcome to Transformer Lab")
+    page.add_locator_handler(greeting.last, lambda dialog: dialog.press("Escape"), no_wait_after=True)
     return model, shutil.copytree(tiny.TINY / "tasks", home / "toys", dirs_exist_ok=True) / "toy_colour.yaml"
 
 

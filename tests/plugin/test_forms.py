@@ -113,7 +113,7 @@ def test_a_mistake_in_more_options_is_named(text, message):
 
 
 def test_values_without_a_field_apply_until_they_are_overridden():
-    saved = untouched(MANIFEST) | {"threshold": "0.5", "seed": 3, "top_k": 5, "dtype": "auto", "overwrite": "false"}
+    saved = untouched(MANIFEST) | {"threshold": "0.5", "seed": 3, "top_k": 5, "dtype": "auto", "sandbox": "bubblewrap"}
 
     assert read_form(saved) == hidden_values(saved) == {"threshold": 0.5, "seed": 3, "top_k": 5}
     edited = saved | {"speed": "fastest", "steps": 8, "more_options": "seed= cache=prefix steps=4"}
@@ -188,7 +188,10 @@ def test_a_builtin_template_saved_again_warns_that_zero_shots_means_none():
             "Pass --cache none, or --overwrite.",
             "Set cache=none in More options, or overwrite=on in More options.",
         ),
-        ("`dllm-eval tasks PATTERN` lists the known ones.", 'The list under "Tasks" has the usual ones.'),
+        (
+            "`dllm-eval tasks PATTERN` lists the known ones.",
+            "Give the name of an lm-eval task, or the path of a task file.",
+        ),
     ],
 )
 def test_messages_name_fields_in_place_of_flags_and_commands(message, reworded):

@@ -203,9 +203,9 @@ class Options:
         "switch", "Commit end-of-text and end-of-turn tokens last.", unset="off", title="Delay EOS"
     )
     threshold: float | None = _decoding(
-        "number", "Approximate: each step commits every token at least this probable, such as 0.9.",
+        "number", "Approximate: each step commits every token at least this probable, such as 0.9. LLaDA2 has its own.",
         Trait.COMMON | Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF,
-        unset="off; 0.95 for LLaDA2", minimum=0, maximum=1,
+        unset="off", minimum=0, maximum=1,
     )
     factor: float | None = _decoding(
         "number", "Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor.",

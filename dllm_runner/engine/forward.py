@@ -75,8 +75,8 @@ def run_pass(
 
     proposed, probabilities, scores = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
     start = 0
-    for job, index, own, _ in read:
-        stop = start + len(own)
+    for job, index, its_states, _ in read:
+        stop = start + len(its_states)
         readings.append((job, index, Reading(proposed[start:stop], probabilities[start:stop], scores[start:stop])))
         start = stop
     return readings

@@ -38,7 +38,8 @@ def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> Non
         versions |= record.get("algorithms", {})
     # An adaptor may bring a tokenizer of its own. The run checks the base's when it opens the journal.
     weights = {name: value for name, value in header["fingerprint"].items() if name != "tokenizer"} | {"adaptor": None}
-    fingerprint, answers = None, {}
+    fingerprint = None
+    answers: dict[str, Any] = {}
     for file in journals:
         try:
             theirs = next(read_journal(file), {}).get("fingerprint", {})

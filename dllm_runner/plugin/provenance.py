@@ -56,7 +56,7 @@ def record_evaluation(
 def _evaluation(runs: Sequence[Run], job_id: str) -> dict[str, Any]:
     results = runs[0].results
     # A view lists these under one name, where an adaptor's score could pass for the base's, or the reverse.
-    summary = {}
+    summary: dict[str, Any] = {}
     for run in runs:
         adaptor = weights_of(run)[1]
         suffix = f" with {Path(adaptor).name}" if adaptor else " of the base" if run.name else ""

@@ -121,7 +121,7 @@ def _fit_canvas(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         canvas = min(checkpoint.max_length // 2, _LONG_CANVAS)
         prepared.options = replace(prepared.options, max_new_tokens=canvas)
         prepared.warnings.append(
-            f"{prepared.name}: its canvas of {asked:,} tokens is more than the model can hold, so it gets {canvas:,}. "
+            f"{prepared.name}: its reply length of {asked:,} tokens is more than the model can hold, so it gets {canvas:,}. "
             "Pass --max-new-tokens for another length."
         )
 
@@ -190,5 +190,5 @@ def task_warnings(prepared: PreparedTask, *, varies: bool) -> Iterator[str]:
     if truncated := sum(document.truncated for document in prepared.documents):
         yield (
             f"{truncated} of {len(prepared.documents)} prompts were cut from the left to fit "
-            f"{prepared.settings['max_length']} tokens. Fewer shots or a shorter canvas would spare them."
+            f"{prepared.settings['max_length']} tokens. Fewer shots or a lower --max-new-tokens would spare them."
         )

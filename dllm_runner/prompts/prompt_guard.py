@@ -89,7 +89,7 @@ def request_warnings(name: str, requests: Sequence[Request], chat: bool, checkpo
     trained = family.trained_length
     if trained and (longest := max((request.length for request in requests), default=0)) > trained:
         canvas = max((request.sampling.max_new_tokens for request in generations), default=0)
-        what = f"a prompt and its canvas of {canvas:,} masks" if canvas else "a prompt and its answer"
+        what = f"a prompt and a reply of {canvas:,} tokens" if canvas else "a prompt and its answer"
         remedy = "Lower --max-new-tokens" if canvas > trained / 2 else f"Use fewer shots, or --max-length {trained}"
         yield (
             f"{name}: {what} take up to {longest:,} tokens, past the length of {trained:,} that {family.name} models "

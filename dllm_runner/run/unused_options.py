@@ -49,7 +49,7 @@ def _unused_by_every_task(given: Options, tasks: list[PreparedTask], family: Fam
         and not (family and family.block_causal)
         and all(used["max_new_tokens"] < (given.block_length or 0) for used in generating)
     ):
-        yield "block_length", "beyond max_new_tokens: the canvas is one block"
+        yield "block_length", "beyond max_new_tokens: the reply is one block"
     if not any(used["max_samples"] or "mc_num" in used or _may_be_random(used) for used in settings):
         yield "seed", "at temperature 0, where nothing is drawn at random"
 

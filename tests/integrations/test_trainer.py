@@ -72,9 +72,9 @@ def test_a_failure_stops_training_only_when_asked(tmp_path, caplog):
     trainer = make_trainer(tmp_path, EvaluationCallback(**COLOUR, cache="dual"), **best)
     assert trainer.train().global_step == 4
     assert math.isnan(trainer.evaluate()["eval_toy_colour"])
-    assert "The evaluation at step 2 failed: cache is for LLaDA and Dream" in caplog.text
+    assert "The evaluation at step 2 failed: bert models have no cache" in caplog.text
 
-    with pytest.raises(TaskError, match="step 0 failed: cache is for"):
+    with pytest.raises(TaskError, match="step 0 failed: bert models have no cache"):
         make_trainer(tmp_path, EvaluationCallback(**COLOUR, cache="dual", fail_on_error=True)).train()
 
 

@@ -53,7 +53,7 @@ def authors_loop(network: Any, prompt: Tokens, length: int) -> list[int]:
         mask = torch.where(blocks <= blocks[start:, None], 0, -torch.inf).to(weight.dtype)[None, None]
         logits = network(ids[None], mask, past_key_values=cache, use_cache=True, logits_to_keep=rows).logits[0]
         if not store:
-            cache.crop(start)
+            cache.crop(-len(ids))
         return logits
 
     run(torch.tensor(prompt, device=weight.device), store=True, rows=1)

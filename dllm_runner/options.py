@@ -203,7 +203,7 @@ class Options:
         "switch", "Commit end-of-text and end-of-turn tokens last.", unset="off", title="Delay EOS"
     )
     threshold: float | None = _decoding(
-        "number", "Approximate: each step commits every token at least this probable, such as 0.9. LLaDA2 has its own.",
+        "number", "Approximate: each step commits all tokens at least this probable. Try 0.9; LLaDA2 has its own.",
         Trait.COMMON | Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF,
         unset="off", minimum=0, maximum=1,
     )

@@ -18,7 +18,7 @@ def add_plots(parser: argparse.ArgumentParser) -> None:
         "--plots",
         choices=("pdf", "png"),
         metavar="pdf|png",
-        help="Also save each plot for print, with its data as CSV, in plots/ beside the page.",
+        help="Also save each plot for print in plots/, with its data as CSV.",
     )
 
 

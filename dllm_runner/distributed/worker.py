@@ -47,7 +47,7 @@ def own_placements(options: Options) -> list[Placement]:
 
 def count_replicas(placements: list[Placement]) -> int:
     """In the whole run, given this process's own placements."""
-    if isinstance(placements[0], ClusterPlacement):
+    if placements and isinstance(placements[0], ClusterPlacement):
         return placements[0].replicas
     return launch.size if (launch := current_launch()) else len(placements)
 

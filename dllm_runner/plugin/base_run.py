@@ -39,7 +39,7 @@ def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> Non
     # An adaptor may bring a tokenizer of its own. The run checks the base's when it opens the journal.
     weights = {name: value for name, value in header["fingerprint"].items() if name != "tokenizer"} | {"adaptor": None}
     fingerprint = None
-    answers: dict[str, Any] = {}
+    answers: dict[Label, Answer] = {}
     for file in journals:
         try:
             theirs = next(read_journal(file), {}).get("fingerprint", {})

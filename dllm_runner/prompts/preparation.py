@@ -121,7 +121,7 @@ def _fit_canvas(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
         canvas = min(checkpoint.max_length // 2, _LONG_CANVAS)
         prepared.options = replace(prepared.options, max_new_tokens=canvas)
         prepared.warnings.append(
-            f"{prepared.name}: its reply length of {asked:,} tokens is more than the model can hold, so it gets {canvas:,}. "
+            f"{prepared.name}: a reply of {asked:,} tokens is more than the model can hold, so it gets {canvas:,}. "
             "Pass --max-new-tokens for another length."
         )
 

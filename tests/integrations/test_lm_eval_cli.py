@@ -68,6 +68,7 @@ def test_passes_and_rates_are_reported_as_by_a_run(tmp_path, capsys, decoding):
     assert f"tokens per second, {'approximate' if decoding else 'exact'}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_ranks_give_them_too(tmp_path, check_against_run, port):
     launch = {
         "WORLD_SIZE": "2",

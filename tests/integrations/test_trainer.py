@@ -87,6 +87,7 @@ def test_a_slip_is_refused_before_training(options, message):
         EvaluationCallback(**options)
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_with_callback.py"))["main"](tiny.model("bert"))

@@ -150,14 +150,14 @@ def test_a_published_model_spreads_in_proportion_to_free_memory(shared, name, fr
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llada", {"num_experts": 64}, "num_experts to 64"),
+        ("llada", {"num_experts": 64}, "lacks 'num_experts_per_tok'"),
         ("llada", {"alibi": True}, "alibi"),
         ("llada", {"rope": False}, "rope to False"),
         ("llada", {"n_layers": 2}, "blocks.2.attn_norm"),
         ("dream", {"rope_scaling": {"type": "yarn"}}, "rope_scaling to 'yarn'"),
         ("dream", {"intermediate_size": 64}, "calls for"),
         ("dream", {"model_type": "qwen2"}, "autoregressive"),
-        ("dream", {"model_type": "llada2_moe"}, "not supported"),
+        ("dream", {"model_type": "llada2_moe"}, "--model-type llada2.0 or llada2.1"),
         ("bert", {"intermediate_size": 64}, "no usable"),
     ],
 )

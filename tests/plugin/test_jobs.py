@@ -30,6 +30,7 @@ def write_task(folder, name, rows, **changes):
     return str(folder / f"{name}.yaml")
 
 
+@pytest.mark.slow
 def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     model = app.add_model("llada")
     earlier = {"model_name": "tiny-llada", "dataset": "kept", "evaluations": [{"job_id": "0"}]}
@@ -126,6 +127,7 @@ def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path)
     assert evaluation["parameters"]["adaptor"].endswith("tiny-llada/swap")
 
 
+@pytest.mark.slow
 def test_a_builtin_template_keeps_its_meaning(tmp_path):
     app = Classic(tmp_path / "app")
     rows = [{"question": f"What is {number} + 3?", "answer": str(number + 3)} for number in range(3)]

@@ -33,6 +33,7 @@ def finish(output, reference):
     assert runs.contents(output).keys() == runs.contents(reference).keys()
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path, reference):
     chance, lines = random.Random(0), runs.journal_bytes(reference).count(b"\n")
     assert len({reply for sample in runs.samples(reference) for reply in sample["replies"]}) > 40

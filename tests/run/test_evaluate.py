@@ -21,8 +21,9 @@ def scores(family, tasks, **options):
     return {task: round(results["results"][task][key], 3) for task, key in results["primary_metrics"].items()}
 
 
-@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 16])
+@pytest.mark.parametrize("batch_size", [1, 16])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_toy_scores(family, batch_size):
     *plain, chat = TOY_SCORES[family]
     found = scores(family, plain, batch_size=batch_size)

@@ -20,10 +20,12 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **arguments)
         self.passes_words_on = False  # To another program, as `words`.
         self._example = ""
+        self._rare: set[str] = set()
 
-    def shorten_help(self, example: str) -> None:
+    def shorten_help(self, example: str, rare: Iterable[str] = ()) -> None:
         """--help shows this command line and the common options, and --help-all has everything."""
         self._example = example
+        self._rare = {*rare, *(name for name, spec in SPECS.items() if Trait.COMMON not in spec.traits)}
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every option, with its default.")
 
     def print_help(self, file: Any = None) -> None:
@@ -32,7 +34,7 @@ class Parser(argparse.ArgumentParser):
     def _short_help(self) -> str:
         lines = [f"{self.description}\n\n  {self._example}\n"]
         for action in self._actions[1:]:  # The first is --help.
-            if action.dest not in SPECS or Trait.COMMON in SPECS[action.dest].traits:
+            if action.dest not in self._rare:
                 flag = f"  {' '.join([*action.option_strings[:1], str(action.metavar or '')])}".ljust(_HELP_COLUMN)
                 first_sentence = str(action.help).replace("%%", "%").split(". ")[0].removesuffix(".")
                 lines.append(textwrap.fill(f"{flag}{first_sentence}.", 100, subsequent_indent=" " * _HELP_COLUMN))

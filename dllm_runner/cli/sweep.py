@@ -34,7 +34,8 @@ def add_arguments(parser: Parser) -> None:
     )
     add_plots(parser)
     add_options(parser)
-    parser.shorten_help("dllm-eval sweep --model MODEL --tasks gsm8k --vary threshold=off,0.9,0.5 --output runs/sweep")
+    example = "dllm-eval sweep --model MODEL --tasks gsm8k --vary threshold=off,0.9,0.5 --output runs/sweep"
+    parser.shorten_help(example, rare=["y_max"])
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,9 @@
 """The tiny models and their expected outputs."""
 
+import atexit
 import json
+import shutil
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -8,10 +11,36 @@ import yaml
 
 TINY = Path(__file__).parent / "tiny-models"
 FAMILIES = ("llada", "dream", "bert")
+UNCASED = "distilbert/distilbert-base-uncased"
 
 
 def model(family):
     return str(TINY / f"tiny-{family}")
+
+
+@cache
+def roberta():
+    """A random one, for its habits: positions that count from the padding's id, and a mask that takes a space."""
+    import tokenizers
+    import transformers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train([str(TINY.parents[1] / "LICENSE")], 600, 1, False, ["<s>", "<pad>", "</s>", "<unk>"])
+    backend.add_special_tokens([tokenizers.AddedToken("<mask>", lstrip=True)])
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+    roles = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, model_max_length=512, **roles)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=514, **sizes)
+    folder = tempfile.mkdtemp(prefix="tiny-roberta-")
+    atexit.register(shutil.rmtree, folder)
+    for part in (tokenizer, transformers.RobertaForMaskedLM(config)):
+        part.save_pretrained(folder)
+    return folder
+
+
+def named(name):
+    return roberta() if name == "roberta" else name
 
 
 def told(family):

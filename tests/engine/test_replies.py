@@ -37,7 +37,7 @@ def test_a_marker_that_is_spelled_out_ends_the_reply():
     reader, tokenizer = reader_for(tiny.model("llada"))
     assert reader.read([*tokenizer.encode("a<|eot"), *tokenizer.encode("_id|>b")]) == ("a", "end")
 
-    reader, tokenizer = reader_for("bert-base-uncased")
+    reader, tokenizer = reader_for(tiny.UNCASED)
     assert reader.read(list(tokenizer.encode("Paris\n[/Answer]\n\nmore"))) == ("paris", "end")
 
 

@@ -52,9 +52,9 @@ def test_berts_built_in_template():
     )
 
 
-@pytest.mark.parametrize("model", [*map(tiny.model, tiny.FAMILIES), "bert-base-uncased", "roberta-base"])
+@pytest.mark.parametrize("model", [*map(tiny.model, tiny.FAMILIES), tiny.UNCASED, "roberta"])
 def test_text_that_spells_the_mask_stays_text(model):
-    tokenizer = tokenizer_of(model)
+    tokenizer = tokenizer_of(tiny.named(model))
     mask, other = tokenizer.backend.id_to_token(tokenizer.mask_id), tokenizer.specials["pad"]
 
     ids = tokenizer.encode(f"a {mask} b{other}")
@@ -73,9 +73,7 @@ def test_a_trainers_saved_truncation_is_dropped(tmp_path):
     assert tokenizer_of(tmp_path).encode("0123456789") == tokenizer_of(tiny.model("llada")).encode("0123456789")
 
 
-@pytest.mark.parametrize(
-    ("model", "text"), [(tiny.model("llada"), "The 床前 cat 😀."), ("bert-base-uncased", "unmask it")]
-)
+@pytest.mark.parametrize(("model", "text"), [(tiny.model("llada"), "The 床前 cat 😀."), (tiny.UNCASED, "unmask it")])
 def test_pieces_join_into_the_text(model, text):
     tokenizer = tokenizer_of(model)
     ids = tokenizer.encode(text)

@@ -34,10 +34,10 @@ def test_the_authors_tokens(family):
         assert list(map(list, request.spans[0])) == [case["prompt_ids"], case["target_ids"], case["suffix_ids"]]
 
 
-@pytest.mark.parametrize("model", ["answerdotai/ModernBERT-base", "bert-base-uncased", "roberta-base"])
+@pytest.mark.parametrize("model", ["answerdotai/ModernBERT-base", tiny.UNCASED, "roberta"])
 @pytest.mark.parametrize("context", ["Answer:", "Some long question. " * 30 + "Answer: ", "Answer:\nopt"])
 def test_choices_keep_their_own_tokens(model, context):
-    encode, tokenizer = encoder_for(model)
+    encode, tokenizer = encoder_for(tiny.named(model))
     choices = ["ion", "ics"] if context.endswith("opt") else ["A", "B"] if context.endswith(" ") else [" A", " B"]
 
     spans = [encode("loglikelihood", context, choice).request.spans[0] for choice in choices]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -130,10 +131,17 @@ def _asking_the_hub(name: str) -> Iterator[None]:
 
 def digest_files(paths: list[Path]) -> str:
     """A digest of the files' contents, so that a copy is the same model and an overwritten file is not."""
-
-    def digest_one(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).digest()
-
     with ThreadPoolExecutor() as pool:
-        return xxhash.xxh3_128_hexdigest(b"".join(pool.map(digest_one, paths)))
+        return xxhash.xxh3_128_hexdigest(b"".join(pool.map(_digest_file, paths, map(_version, paths))))
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    """Any write changes this, even one that puts the time of modification back."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@cache  # A sweep opens the same weights for each of its settings.
+def _digest_file(path: Path, _: tuple[int, ...]) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()

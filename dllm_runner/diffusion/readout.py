@@ -11,7 +11,7 @@ from dllm_runner.diffusion.queries import Lookup, Propose, Tokens
 
 DRAW_LEVELS = 4
 _DRAW_FANOUT = 32
-_USUAL_NUCLEUS = 512
+_DIGIT_BITS, _DIGITS = 10, 3  # A float32 from 0 to 1 has 30 bits that vary.
 
 
 def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
@@ -68,24 +68,31 @@ def propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple[
 def _filter(logits: Tensor, top_p: float, top_k: int) -> Tensor:
     """Top-p, then top-k."""
     if top_p < 1:
-        logits = logits.masked_fill(logits < _nucleus_floor(logits, top_p, _USUAL_NUCLEUS), -math.inf)
+        logits = logits.masked_fill(_outside_nucleus(logits.softmax(-1), top_p), -math.inf)
     if 0 < top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
     return logits
 
 
-def _nucleus_floor(logits: Tensor, top_p: float, candidates: int) -> Tensor:
-    """[rows, 1]: the logit of the token that takes the running probability past top_p.
+def _outside_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """The tokens that are less likely than the one that takes the running probability past top_p.
 
-    Sorting a whole vocabulary is slow, so only the rows whose nucleus outgrows the candidates pay for it.
+    Sorting a whole vocabulary is slow, and sorting only the rows that need it would wait for the device. But floats
+    are ordered as their bits are, so histograms find that token's probability, a few bits at a time.
     """
-    vocabulary = logits.shape[-1]
-    top = logits.topk(min(candidates, vocabulary)).values
-    inside = ((top - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) <= top_p).sum(-1)
-    floor = _pick(top, inside.clamp(max=top.shape[-1] - 1))[:, None]
-    if candidates < vocabulary and len(flat := (inside == candidates).nonzero()[:, 0]):
-        floor[flat] = _nucleus_floor(logits[flat], top_p, vocabulary)
-    return floor
+    bits, weights = probabilities.view(torch.int32), probabilities.double()
+    rows, last = len(bits), 2**_DIGIT_BITS - 1
+    floor, room = bits.new_zeros(rows, 1), weights.new_full((rows, 1), top_p)
+    for shift in range((_DIGITS - 1) * _DIGIT_BITS, -1, -_DIGIT_BITS):
+        ranks = (last - (bits >> shift & last)).long()  # The likeliest first.
+        sums = weights.new_zeros(rows, last + 1).scatter_add_(-1, ranks, weights)
+        totals = sums.cumsum(-1)
+        rank = (totals <= room).sum(-1, keepdim=True).clamp(max=last)
+        floor |= (last - rank).int() << shift
+        if shift:
+            room = (room - (totals - sums).gather(-1, rank)).clamp(min=0)
+            weights.masked_fill_(ranks != rank, 0)
+    return bits < floor
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -10,19 +11,40 @@ from torch import Tensor
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 
-_MOST_PADDING = 0.03
+# What a call costs before its first token, in tokens. A CPU reads the weights and runs Python, which weighs the more
+# the narrower the model. A GPU waits for its kernels to be launched.
+_CALL_TOKENS = {"cpu": 24, "cuda": 2048}
+_CALL_TOKENS_TIMES_WIDTH = 2**14
+
+
+def cheapest_batches(lengths: Sequence[int], call_tokens: float) -> list[range]:
+    """Of lengths in falling order, the runs with the fewest tokens in all, counting the padding and each call."""
+    starts = np.flatnonzero(np.diff(lengths, prepend=-1))  # Equal lengths never gain by parting.
+    bounds, longest = np.append(starts, len(lengths)), np.asarray(lengths)[starts]
+    costs, previous = np.zeros(len(bounds)), [0] * len(bounds)
+    for stop in range(1, len(bounds)):
+        choices = costs[:stop] + longest[:stop] * (bounds[stop] - bounds[:stop]) + call_tokens
+        previous[stop] = int(choices.argmin())
+        costs[stop] = choices[previous[stop]]
+    batches, stop = [], len(starts)
+    while stop:
+        batches.append(range(bounds[previous[stop]], bounds[stop]))
+        stop = previous[stop]
+    return batches[::-1]
 
 
 class PaddedDenoiser(Denoiser):
     _pad_id: int
-    _most_padding = 0.0
+    call_tokens = 0.0  # At 0, only equal lengths share a call.
 
     @abstractmethod
     def _call(self, ids: Tensor, real: Tensor, grid: BlockGrid | None) -> Tensor:
         """[sequences, longest] in, and [sequences, longest, width] out. `real` is 0 at the padding."""
 
     def _allow_padding_if_hidden(self) -> None:
-        self._most_padding = _MOST_PADDING if self._hides_padding() else 0.0
+        if self._hides_padding():
+            width = next(self.network.parameters()).shape[-1]
+            self.call_tokens = _CALL_TOKENS[self.device.type] + _CALL_TOKENS_TIMES_WIDTH / width
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
         states: dict[int, Tensor] = {}
@@ -35,18 +57,12 @@ class PaddedDenoiser(Denoiser):
         return torch.cat([states[index] for index in range(len(feeds))])
 
     def _similar_lengths(self, feeds: Sequence[Feed]) -> Iterator[list[int]]:
-        """Batches of indices, longest first, each with only a few percent of padding."""
-        batch: list[int] = []
-        longest = tokens = 0
-        for index in sorted(range(len(feeds)), key=lambda index: (feeds[index].grid or (), -len(feeds[index].tokens))):
-            length = len(feeds[index].tokens)
-            is_wasteful = longest * (len(batch) + 1) > (tokens + length) * (1 + self._most_padding)
-            if batch and (is_wasteful or feeds[index].grid != feeds[batch[0]].grid):
-                yield batch
-                batch, longest, tokens = [], 0, 0
-            batch.append(index)
-            longest, tokens = max(longest, length), tokens + length
-        yield batch
+        """Batches of indices, longest first."""
+        order = sorted(range(len(feeds)), key=lambda index: (feeds[index].grid or (), -len(feeds[index].tokens)))
+        for _, alike in groupby(order, lambda index: feeds[index].grid):
+            members = list(alike)
+            for batch in cheapest_batches([len(feeds[index].tokens) for index in members], self.call_tokens):
+                yield members[batch.start : batch.stop]
 
     def _run_body(self, sequences: Sequence[Sequence[int]], grid: BlockGrid | None = None) -> Tensor:
         """[sequences, longest, width]. Padding goes on the right, so that positions stay as they are."""

@@ -1,9 +1,12 @@
 import json
 import shutil
+from itertools import combinations, pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from dllm_runner.engine.engine import Engine
@@ -14,6 +17,7 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.denoiser import Feed
 from dllm_runner.models.kernels import PackedLinear, pack_linear_layers
 from dllm_runner.models.loading import Loader
+from dllm_runner.models.padded import cheapest_batches
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.models.transformer import Block, build_network
 from dllm_runner.options import Options
@@ -70,19 +74,34 @@ def test_berts_head_ignores_the_attention_implementation():
     assert torch.equal(denoiser.logits(hidden), expected)
 
 
-def test_bert_batches_hold_a_few_percent_of_padding_at_most():
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=7), st.sampled_from([0, 5, 30, 1000]))
+@settings(derandomize=True, deadline=None, max_examples=100)
+def test_no_way_to_batch_costs_less_than_the_chosen_one(lengths, call_tokens):
+    lengths.sort(reverse=True)
+
+    def cost(bounds):
+        return sum(call_tokens + lengths[start] * (stop - start) for start, stop in pairwise(bounds))
+
+    chosen, inner = cheapest_batches(lengths, call_tokens), range(1, len(lengths))
+    every = ([0, *cuts, len(lengths)] for count in range(len(lengths)) for cuts in combinations(inner, count))
+    assert [index for batch in chosen for index in batch] == list(range(len(lengths)))
+    assert cost([0, *(batch.stop for batch in chosen)]) == min(map(cost, every))
+
+
+def test_prompts_of_many_lengths_take_few_calls_and_little_padding():
     _, denoiser = tiny.load(tiny.model("bert"))
     feeds = [Feed((1,) * length, [0]) for length in range(20, 220, 3)]
 
     batches = [[len(feeds[index].tokens) for index in batch] for batch in denoiser._similar_lengths(feeds)]
-    assert len(batches) < len(feeds) / 2
-    assert sum(max(batch) * len(batch) for batch in batches) <= 1.03 * sum(map(sum, batches))
+    assert len(batches) <= 7
+    assert sum(max(batch) * len(batch) for batch in batches) <= 1.15 * sum(map(sum, batches))
 
 
-@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "bert-base-uncased", "roberta-base"])
+@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "google-bert/bert-base-cased", "roberta"])
 def test_hub_models_give_the_logits_of_transformers(name):
     from transformers import AutoModelForMaskedLM, AutoTokenizer
 
+    name = tiny.named(name)
     checkpoint, denoiser = tiny.load.__wrapped__(name)
     text = "The capital of France is"
     ids = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
@@ -91,7 +110,7 @@ def test_hub_models_give_the_logits_of_transformers(name):
 
     assert [*checkpoint.special("cls"), *checkpoint.tokenizer.encode(text), *checkpoint.special("sep")] == ids
     assert checkpoint.max_length == (8192 if "Modern" in name else 512)
-    assert checkpoint.source.revision
+    assert checkpoint.source.revision or name == tiny.roberta()
     torch.testing.assert_close(tiny.logits(denoiser, ids), expected, atol=1e-3, rtol=0)
 
 

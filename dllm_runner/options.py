@@ -19,6 +19,7 @@ MAX_CANVAS = 32_768
 MAX_DRAWS = 65_536
 MAX_LENGTH = 1_048_576
 MAX_PROMPT_CHARACTERS = 8_388_608
+EIGHT_BITS = ("float8", "int8")
 
 
 def _option(
@@ -300,9 +301,9 @@ class Options:
         Trait.WEIGHTS | Trait.NEUTRAL | Trait.THIS_CALL, unset="no cluster",
     )
     dtype: str = _hardware(
-        "choice", "The type of the weights. auto is bfloat16 on a GPU, float16 on an old one, float32 on the CPU.",
-        Trait.RECIPE | Trait.WEIGHTS, default="auto", choices=("auto", "float32", "bfloat16", "float16"),
-        aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"},
+        "choice", "The weights' type. auto is 16 bits on a GPU, float32 on a CPU. float8 and int8 are approximate.",
+        Trait.RECIPE | Trait.WEIGHTS, default="auto", choices=("auto", "float32", "bfloat16", "float16", *EIGHT_BITS),
+        aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8"},
     )
     model_parallel: bool = _hardware(
         "switch", "Spread one model over the devices, instead of a replica on each. Not for BERT-style ones.",
@@ -315,6 +316,10 @@ class Options:
     batch_size: int | None = _hardware(
         "integer", "The most sequences in one pass. It changes no answer.",
         Trait.SWEEP | Trait.NEUTRAL, unset="automatic", minimum=1, aliases={"auto": ""},
+    )
+    experimental: tuple[str, ...] = _hardware(
+        "names", "Speed-ups for a GPU that have never run on one: any of graphs, compile, overlap and attention.",
+        Trait.WEIGHTS | Trait.NEUTRAL, default=(),
     )
 
     output: str | None = _run(
@@ -394,4 +399,5 @@ def names_with(trait: Trait) -> tuple[str, ...]:
 
 def is_approximate(settings: Mapping[str, Any]) -> bool:
     """Whether some options' values trade the exact result for speed."""
-    return any(settings.get(name) not in (None, "none") for name in names_with(Trait.APPROXIMATE))
+    is_set = (settings.get(name) not in (None, "none") for name in names_with(Trait.APPROXIMATE))
+    return any(is_set) or settings.get("dtype") in EIGHT_BITS

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ from dllm_runner.answers import Answer, Cost
 from dllm_runner.backends.backend import Backend
 from dllm_runner.backends.calls import Call
 from dllm_runner.engine.runner import Runner, Update
+from dllm_runner.engine.turns import model_turn
 from dllm_runner.errors import Stopped, UserError, did_you_mean, explain
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
-from dllm_runner.options import SPECS, Options
+from dllm_runner.options import EIGHT_BITS, SPECS, Options
 
 # The options that a class may take too, each with its name in lm-eval.
 _ARGUMENT_OF = {
@@ -58,6 +60,8 @@ def parameters_of(model_class: type[LM]) -> set[str]:
 class ModelClass(Backend):
     def __init__(self, backend: str, options: Options) -> None:
         self._class, arguments = find_class(backend), dict(options.backend_args or {})
+        if options.dtype in EIGHT_BITS:
+            raise UserError(f"dtype {options.dtype} is our engine's own. Quantise through --backend-args instead.")
         self._parameters = parameters_of(self._class)
         taken = {option: name for option, name in _ARGUMENT_OF.items() if name in self._parameters}
         for option, name in (taken | {"model": "model"}).items():
@@ -86,7 +90,9 @@ class ModelClass(Backend):
             for kind in dict.fromkeys(call.kind for call in calls.values()):
                 if cancel and cancel.is_set():
                     raise Stopped
-                yield Update(self._answer(kind, {key: call for key, call in calls.items() if call.kind == kind}), {})
+                with model_turn() if self.placements else nullcontext():  # Only one in this process has a placement.
+                    answers = self._answer(kind, {key: call for key, call in calls.items() if call.kind == kind})
+                yield Update(answers, {})
 
     def _arguments_to_load(self) -> dict[str, Any]:
         return self.arguments

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol
 
@@ -49,6 +50,12 @@ Passes = Generator[Ask | list[Ask], Any, None]
 _RUNNERS_UP = 3
 
 
+@lru_cache(maxsize=64)
+def _shared(propose: Propose) -> Propose:
+    """One object for all equal ones, so that the engine groups them without comparing their banned ids."""
+    return propose
+
+
 class Canvas:
     """Positions count from 0 at the start of the reply."""
 
@@ -60,7 +67,7 @@ class Canvas:
         conventions: Conventions,
         seed: int,
         codec: Codec,
-        is_settled: Callable[[list[int]], bool],
+        is_settled: Callable[[list[int], int], bool],
         keeps_runners_up: bool = False,
     ) -> None:
         self.prompt, self.suffix, self.options, self.conventions = prompt, suffix, options, conventions
@@ -72,9 +79,8 @@ class Canvas:
         self.fixed: list[int] = []
         self.is_over = False
         self.keeps_runners_up = keeps_runners_up
-        self.latest_logits: dict[
-            int, tuple[Tensor, int]
-        ] = {}  # By position: an answer of the latest pass, and its row.
+        # By position: an answer of the latest pass, and its row.
+        self.latest_logits: dict[int, tuple[Tensor, int]] = {}
         self.grid = conventions.grid(len(prompt), options.block_length)
         self.longest = options.max_new_tokens
         if self.grid and conventions.block_causal == "sequence":  # The last block is decoded whole, and cut afterwards.
@@ -85,15 +91,17 @@ class Canvas:
         eos_ids = conventions.eos_ids if options.logits_eos_inf else ()
         banned_ids = (self.mask_id, *conventions.ids_without_token, *eos_ids)
         self.logits_readout = Logits(cfg_scale=options.cfg_scale, banned_ids=banned_ids)
-        self._propose = Propose(
-            cfg_scale=options.cfg_scale,
-            banned_ids=banned_ids,
-            delayed_ids=conventions.end_ids if options.confidence_eos_eot_inf else (),
-            temperature=options.temperature,
-            top_p=options.top_p,
-            top_k=options.top_k,
-            confidence_after_filters=conventions.confidence_after_filters,
-            remasking=self._remasking,
+        self._propose = _shared(
+            Propose(
+                cfg_scale=options.cfg_scale,
+                banned_ids=banned_ids,
+                delayed_ids=conventions.end_ids if options.confidence_eos_eot_inf else (),
+                temperature=options.temperature,
+                top_p=options.top_p,
+                top_k=options.top_k,
+                confidence_after_filters=conventions.confidence_after_filters,
+                remasking=self._remasking,
+            )
         )
 
     def __len__(self) -> int:
@@ -130,7 +138,7 @@ class Canvas:
         positions = self._checked_positions(positions, self._tokens)
         if greedy:
             return Ask(positions, self.tokens, block, replace(self._propose, temperature=0))
-        return Ask(positions, self.tokens, block, self._propose, self._uniforms(len(positions)))
+        return Ask(positions, tuple(self._tokens), block, self._propose, self._uniforms(len(positions)))
 
     def propose(self, logits: Tensor, ask: Ask | None = None) -> Reading:
         """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
@@ -146,7 +154,8 @@ class Canvas:
         return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
 
     def commit_best(self, positions: Sequence[int], proposals: Reading, count: int) -> None:
-        for index in self.rank(proposals)[:count]:
+        is_simple = count == 1 and positions and self._remasking != "random"  # The usual step, which needs no sort.
+        for index in [proposals.scores.index(max(proposals.scores))] if is_simple else self.rank(proposals)[:count]:
             self.commit(positions[index], proposals.tokens[index], proposals.probabilities[index])
 
     def commit(self, position: int, token: int, confidence: float | None = None) -> None:
@@ -156,8 +165,9 @@ class Canvas:
             raise self._outside([position], len(self._tokens))
         if token == self._tokens[position]:
             return
-        self._check_unsettled(position)
-        if earlier := self.commits.pop(position, None):
+        if earlier := self.commits.get(position):  # Whatever is settled is committed.
+            self._check_unsettled(position)
+            del self.commits[position]
             self.taken_back.append(TakenBack(position, self._tokens[position], earlier.step, self.step))
         self._tokens[position] = token
         if token != self.mask_id:
@@ -193,10 +203,12 @@ class Canvas:
 
     def settle(self, stop: int | None = None) -> None:
         """Promises that the committed tokens at the start, up to `stop`, stay. If they decide the reply, it ends."""
+        if self._settled not in self.commits:  # As after most steps.
+            return
         length = self.unbroken if stop is None else min(stop, self.unbroken)
         if length > self._settled:
-            self._settled = length
-            self.is_over |= length == self.options.max_new_tokens or self._is_settled(self._tokens[:length])
+            checked, self._settled = self._settled, length
+            self.is_over |= length == self.options.max_new_tokens or self._is_settled(self._tokens[:length], checked)
 
     def finish(self) -> None:
         """Ends the request. The reply is what stands before the first mask."""
@@ -231,9 +243,7 @@ class Canvas:
 
     def _checked_token(self, token: int) -> int:
         conventions, token = self.conventions, int(token)
-        if token != self.mask_id and (
-            not 0 <= token < conventions.vocabulary or token in conventions.ids_without_token
-        ):
+        if token != self.mask_id and (not 0 <= token < conventions.vocabulary or token in conventions.unspoken):
             raise UserError(
                 f"It gave the id {token}, which is not in the vocabulary. Choose among the ids whose logits are finite."
             )

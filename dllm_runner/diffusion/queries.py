@@ -6,6 +6,7 @@ on the device, and fetch three numbers a row. Only a sampler that asks for them 
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,6 +43,10 @@ class Conventions:
     block_causal: Grid | None = None
     schedule: Schedule = "even"
     confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
+
+    @cached_property
+    def unspoken(self) -> frozenset[int]:
+        return frozenset(self.ids_without_token)
 
     def rows_of(self, offset: int, positions: Iterable[int]) -> list[int]:
         """The output rows that predict some positions, which count from `offset`."""
@@ -99,6 +104,7 @@ class Query(NamedTuple):
     window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
     fixed: tuple[int, ...] = ()  # Further positions that guidance masks.
     grid: BlockGrid | None = None  # With one, `tokens` end with the last block that is asked about.
+    start: int = 0  # The position of `tokens[0]`. A prompt that is cached is left out, since copying it takes long.
 
 
 class Reading(NamedTuple):

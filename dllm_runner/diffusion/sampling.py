@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from dllm_runner.options import is_approximate
@@ -36,7 +37,7 @@ class Sampling:
     sampler_args: dict[str, Any] | None = None
     sampler_digest: str | None = None  # Of a user's source.
 
-    @property
+    @cached_property
     def adaptive(self) -> bool:
         """Whether confidence, rather than a schedule, decides how many masks a step fills."""
         return self.threshold is not None or self.factor is not None
@@ -54,6 +55,6 @@ class Sampling:
             or (self.remasking == "random" and not self.adaptive)
         )
 
-    @property
+    @cached_property
     def steps_per_block(self) -> int:
         return math.ceil(self.steps / math.ceil(self.max_new_tokens / self.block_length))

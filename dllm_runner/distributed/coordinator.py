@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec
@@ -154,7 +154,7 @@ class _WorkQueue:
         groups = [group for group in groups if group]
         missing = sum(map(len, groups))
         channel.put(f"{number}/size", {"groups": len(groups), "share": -(-missing // self._size)})
-        own = threading.Thread(target=self._work, args=(halt,), name="dllm-replica", daemon=True)
+        own = threading.Thread(target=copy_context().run, args=(self._work, halt), name="dllm-replica", daemon=True)
         own.start()
         in_flight: dict[int, dict[str, float]] = {}
         posted = read = 0

@@ -3,7 +3,6 @@
 import gc
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
@@ -12,14 +11,14 @@ from functools import partial
 import torch
 
 from dllm_runner.answers import Answer
-from dllm_runner.diffusion.queries import Reading
-from dllm_runner.engine.forward import run_pass, whole_attention_feeds
+from dllm_runner.engine.forward import Pass, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
 from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner, Update
 from dllm_runner.engine.scheduler import Input, Scheduler
+from dllm_runner.engine.turns import model_turn
 from dllm_runner.engine.uniform import UniformEngine
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
@@ -31,6 +30,10 @@ from dllm_runner.models.encoder_decoder import EncoderDecoder
 _LIKELIHOOD_DEPTH = 6
 # A block-causal pass feeds a few tokens of each reply. More replies at once are no faster, and each ends later.
 _MOST_BLOCK_CAUSAL_REPLIES = {"cpu": 64, "cuda": 256}
+# A smaller pass would spend its time reading the weights, which two such passes do twice.
+_FEWEST_TOKENS_TO_OVERLAP = 512
+# Each pass makes and frees thousands. At Python's own 700, it would look through them all for cycles every time.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class Engine:
@@ -52,6 +55,8 @@ class Engine:
 
         loop = _Loop(self.denoiser, self._jobs, Budget.measure(self.denoiser, self._batch_size), iter(groups))
         with ExitStack() as hooks:
+            hooks.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(max(_OBJECTS_BETWEEN_COLLECTIONS, gc.get_threshold()[0]))
             # On a CPU, one pass through a large model can take a minute, so look between its layers too.
             if cancel and self.denoiser.device.type == "cpu":
                 for layer in self.denoiser.network.modules():
@@ -82,22 +87,35 @@ class _Loop:
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
+        self._on_device: deque[Pass] = deque()
+        self._counted_until = 0.0  # The time up to which passes have been charged.
 
     def step(self) -> Update | None:
-        self._admit()
-        if self._scheduler:
-            failures = []
-            for job, index, reading in self._run_next_pass():
+        with model_turn():
+            self._admit()
+            if self._scheduler:
+                self._start_pass()
+            if self._scheduler and len(self._on_device) == 1 and self._denoiser.overlaps_passes:
+                self._start_pass()
+        if self._on_device:
+            self._finish_pass(self._on_device.popleft())
+        elif self._exhausted and not (self._finished or self._scheduler or self._admitting):
+            return None
+        return self.update()
+
+    def _finish_pass(self, done: Pass) -> None:
+        values, failures = done.transfer.wait(), []
+        _charge(done.batch, done.transfer.arrival - max(done.started, self._counted_until))
+        self._counted_until = done.transfer.arrival
+        with model_turn():
+            for job, index, reading in done.readings(values):
                 try:
                     if job.accept(index, reading):
                         self._step_on(job)
                 except UserError as error:
                     failures.append(error)
-            if failures:
-                raise failures[0]
-        elif self._exhausted and not self._finished:
-            return None
-        return self.update()
+        if failures:
+            raise failures[0]
 
     def update(self) -> Update:
         finished, self._finished = self._finished, {}
@@ -148,7 +166,7 @@ class _Loop:
 
     def _encode(self, batch: list[Input], wishes: list[Wish]) -> torch.Tensor:
         if not self._prefixes:
-            feeds = list(whole_attention_feeds(batch, wishes))
+            feeds = list(whole_attention_feeds(wishes))
             return self._denoiser.encode(feeds, self._pool.cache if batch[0].slot else None)
         with self._prefixes.feeding(wishes, alone=len(self._in_flight) == 1) as feeds:
             lengths = (len(feed.tokens) for feed in feeds)
@@ -156,20 +174,31 @@ class _Loop:
                 entry.fed = sum(next(lengths) for _ in range(entry.sequences))
             return self._denoiser.encode(feeds, self._prefixes.cache)
 
-    def _run_next_pass(self) -> list[tuple[Job, int, Reading | torch.Tensor]]:
+    def _next_batch(self) -> list[Input]:
+        batch = self._scheduler.next_pass()
+        if self._denoiser.overlaps_passes and not self._on_device and len(batch) == len(self._scheduler):
+            half = batch[: len(batch) // 2]  # The rest keeps the device busy while the host steps these on.
+            if sum(entry.tokens for entry in half) >= _FEWEST_TOKENS_TO_OVERLAP:
+                return half
+        return batch
+
+    def _start_pass(self) -> None:
+        """Memory that runs out beside another pass is left to be tried again once that is done."""
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
         while True:
-            batch = self._scheduler.next_pass()
-            started = time.perf_counter()
+            batch = self._next_batch()
             try:
-                readings = run_pass(self._denoiser, batch, partial(self._encode, batch), mask_id, budget.logit_rows)
+                started = Pass(self._denoiser, batch, partial(self._encode, batch), mask_id, budget.logit_rows)
             except CacheFull:
-                self._most_in_flight = len(self._in_flight) * 7 // 8
-                self._restart(list(self._in_flight.values())[self._most_in_flight :])  # The youngest have done least.
-                return []
+                if not self._on_device:
+                    self._most_in_flight = len(self._in_flight) * 7 // 8
+                    self._restart(list(self._in_flight.values())[self._most_in_flight :])  # These have done least.
+                return
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self._on_device:
+                    return
                 is_smallest = len(batch) == 1 and budget.logit_rows == 1
                 if is_smallest and not self._pool.shrink():
                     raise UserError(
@@ -179,9 +208,9 @@ class _Loop:
                     ) from error
             else:
                 self._scheduler.remove(batch)
-                _charge(batch, time.perf_counter() - started)
+                self._on_device.append(started)
                 budget.grow_back()
-                return readings
+                return
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
             if self._denoiser.device.type == "cuda":
                 gc.collect()
@@ -189,7 +218,7 @@ class _Loop:
             if is_smallest:
                 self._restart([job for job in self._in_flight.values() if job.slot])  # Their caches are gone.
                 budget.restore()
-                return []
+                return
             budget.shrink(sum(entry.tokens for entry in batch), alone=len(batch) == 1)
 
     def _restart(self, jobs: list[Job]) -> None:
@@ -204,9 +233,11 @@ def _charge(batch: list[Input], seconds: float) -> None:
     """The first request to want an input pays for it."""
     tokens = sum(entry.fed for entry in batch)
     for entry in batch:
-        payer, *others = dict.fromkeys(job for job, _ in entry.waiting)
-        payer.cost.forward_passes += entry.sequences
-        payer.cost.tokens_fed += entry.fed
-        payer.cost.seconds += seconds * entry.fed / tokens
-        for job in others:
-            job.cost.shared_passes += entry.sequences
+        payer = entry.waiting[0][0]
+        cost = payer.cost
+        cost.forward_passes += entry.sequences
+        cost.tokens_fed += entry.fed
+        cost.seconds += seconds * entry.fed / tokens
+        if len(entry.waiting) > 1:
+            for job in {job for job, _ in entry.waiting} - {payer}:
+                job.cost.shared_passes += entry.sequences

@@ -1,5 +1,6 @@
 """One pass: inputs through the body, wanted rows through the head, and a single transfer of readings back."""
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -31,65 +32,103 @@ class _Wanted(NamedTuple):
         return self.job.queries[self.query_index]
 
 
-@torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
-def run_pass(
-    denoiser: Denoiser, batch: list[Input], encode: Callable[[list[Wish]], Tensor], mask_id: int, logit_rows: int
-) -> list[tuple[Job, int, Reading | Tensor]]:
-    """A reading for every query that waits on the batch. Changes no job, so it can be tried again."""
+class Transfer:
+    """A pass's numbers on their way to the host."""
+
+    def __init__(self, values: Tensor, *, is_queued: bool) -> None:
+        """One that `is_queued` takes its place on the device now, and so waits for no later pass."""
+        self._values, self._copied, self._is_here = values, None, values.is_cpu
+        self.arrival = time.perf_counter()
+        if is_queued and values.is_cuda:
+            self._values, self._copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._copied.record(torch.cuda.current_stream(values.device))
+
+    def wait(self) -> np.ndarray:
+        if self._copied:
+            self._copied.synchronize()
+        values = self._values.cpu().numpy()
+        self.arrival = self.arrival if self._is_here else time.perf_counter()
+        return values
+
+
+class Pass:
+    """Making one puts its work on the device. It changes no job, so it can be tried again."""
+
+    @torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        batch: list[Input],
+        encode: Callable[[list[Wish]], Tensor],
+        mask_id: int,
+        logit_rows: int,
+    ) -> None:
+        self.batch, self.started, self._dtype = batch, time.perf_counter(), denoiser.dtype
+        wishes, by_readout = _plan(batch, mask_id)
+        hidden = encode(wishes)
+        self._logits: list[tuple[Job, int, Tensor]] = []
+        self._read: list[_Wanted] = []
+        chunks: list[Tensor] = []
+        checks: list[Tensor] = []
+        for kind, wanted in by_readout.items():
+            logits = _guided_logits(denoiser, hidden, kind, wanted, logit_rows)
+            if isinstance(kind, Logits):
+                for item, rows_of_logits in zip(wanted, _regrouped(logits, wanted), strict=True):
+                    checks.append((rows_of_logits.sum() * 0).expand(1, 3))  # NaN unless all are finite.
+                    self._logits.append((item.job, item.query_index, readout.ban(rows_of_logits, kind.banned_ids)))
+            else:
+                chunks += _read(logits, kind, wanted, hidden.device)
+                self._read += wanted
+        self.transfer = Transfer(torch.cat([*chunks, *checks]), is_queued=denoiser.overlaps_passes)
+
+    def readings(self, values: np.ndarray) -> Iterator[tuple[Job, int, Reading | Tensor]]:
+        """From what was transferred, a reading for every query that waited on the batch."""
+        if np.isnan(values).any():
+            remedy = "bfloat16 or float32" if self._dtype == torch.float16 else "float32"
+            raise UserError(
+                f"The model's logits are NaN or infinite in {dtype_name(self._dtype)}. "
+                + ("" if self._dtype == torch.float32 else f"Try --dtype {remedy}. ")
+                + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
+            )
+        yield from self._logits
+        proposed, (probabilities, scores) = values[:, 0].astype(int).tolist(), values[:, 1:].T.tolist()
+        start = 0
+        for job, index, its_states, _ in self._read:
+            stop = start + len(its_states)
+            yield job, index, Reading(proposed[start:stop], probabilities[start:stop], scores[start:stop])
+            start = stop
+
+
+def _plan(batch: list[Input], mask_id: int) -> tuple[list[Wish], dict[Readout, list[_Wanted]]]:
     wishes: list[Wish] = []
     by_readout: dict[Readout, list[_Wanted]] = defaultdict(list)
-    first_state = 0
+    first_state, kind, alike = 0, None, list[_Wanted]()
     for entry in batch:
-        rows = sorted(set().union(*(job.queries[index].rows for job, index in entry.waiting)))
-        for twin in range(entry.sequences):
-            tokens = _unconditional(entry.query, mask_id) if twin else entry.query.tokens
-            wishes.append(Wish([(job, twin) for job, _ in entry.waiting], entry.query, tokens, rows))
+        rows = entry.query.rows
+        if len(entry.waiting) > 1:
+            rows = sorted({row for job, index in entry.waiting for row in job.queries[index].rows})
+        wishes.append(Wish(entry.waiting, 0, entry.query, entry.query.tokens, rows))
+        if entry.sequences > 1:
+            wishes.append(Wish(entry.waiting, 1, entry.query, _unconditional(entry.query, mask_id), rows))
+        states = range(first_state, first_state + len(rows))
         for job, index in entry.waiting:
-            query, states = job.queries[index], range(first_state, first_state + len(rows))
-            own = states if query.rows == rows else [states[bisect_left(rows, row)] for row in query.rows]
-            by_readout[query.readout].append(_Wanted(job, index, own, len(rows)))
+            query = job.queries[index]
+            own = states if query.rows is rows else [states[bisect_left(rows, row)] for row in query.rows]
+            if query.readout is not kind:
+                kind, alike = query.readout, by_readout[query.readout]
+            alike.append(_Wanted(job, index, own, len(rows)))
         first_state += len(rows) * entry.sequences
+    return wishes, by_readout
 
-    hidden = encode(wishes)
-    readings: list[tuple[Job, int, Reading | Tensor]] = []
-    read: list[_Wanted] = []
-    chunks: list[Tensor] = []
-    checks: list[Tensor] = []
-    for kind, wanted in by_readout.items():
-        logits = _guided_logits(denoiser, hidden, kind, wanted, logit_rows)
-        if isinstance(kind, Logits):
-            for item, rows_of_logits in zip(wanted, _regrouped(logits, wanted), strict=True):
-                checks.append((rows_of_logits.sum() * 0).expand(1, 3))  # NaN unless all are finite.
-                readings.append((item.job, item.query_index, readout.ban(rows_of_logits, kind.banned_ids)))
+
+def whole_attention_feeds(wishes: list[Wish]) -> Iterator[Feed]:
+    for waiting, twin, query, tokens, rows in wishes:
+        if (window := query.window) and (slot := waiting[0][0].slot):
+            start, length = window.start, query.start + len(tokens)
+            fed = tokens[start - query.start : window.stop - query.start]
+            yield Feed(fed, [row - start for row in rows], start, slot[twin * length : (twin + 1) * length], query.grid)
         else:
-            chunks += _read(logits, kind, wanted, hidden.device)
-            read += wanted
-    values = torch.cat([*chunks, *checks]).cpu().numpy()
-    if np.isnan(values).any():
-        remedy = "bfloat16 or float32" if denoiser.dtype == torch.float16 else "float32"
-        raise UserError(
-            f"The model's logits are NaN or infinite in {dtype_name(denoiser.dtype)}. "
-            + ("" if denoiser.dtype == torch.float32 else f"Try --dtype {remedy}. ")
-            + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
-        )
-
-    proposed, probabilities, scores = values[:, 0].astype(int).tolist(), values[:, 1].tolist(), values[:, 2].tolist()
-    start = 0
-    for job, index, its_states, _ in read:
-        stop = start + len(its_states)
-        readings.append((job, index, Reading(proposed[start:stop], probabilities[start:stop], scores[start:stop])))
-        start = stop
-    return readings
-
-
-def whole_attention_feeds(batch: list[Input], wishes: list[Wish]) -> Iterator[Feed]:
-    twins = ((entry.slot, twin) for entry in batch for twin in range(entry.sequences))
-    for (slot, twin), (_, query, tokens, rows) in zip(twins, wishes, strict=True):
-        window = query.window or range(len(tokens))
-        slot = slot and slot[twin * len(tokens) : (twin + 1) * len(tokens)]
-        yield Feed(
-            tokens[window.start : window.stop], [row - window.start for row in rows], window.start, slot, query.grid
-        )
+            yield Feed(tokens, rows, grid=query.grid)
 
 
 def _unconditional(query: Query, mask_id: int) -> Tokens:

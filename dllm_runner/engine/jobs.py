@@ -100,10 +100,8 @@ class JobFactory:
     def _reply(self, canvas: Canvas, reader: ReplyReader, cost: Cost) -> Answer:
         text, finish_reason = reader.read(list(canvas.tokens[: canvas.unbroken]))
         cost.reply_tokens = len(self._tokenizer.encode(text))
-        if (
-            finish_reason == "length" and canvas.masks() and canvas.unbroken < canvas.options.max_new_tokens
-        ):  # Its sampler ended it.
-            finish_reason = "stop"
+        if finish_reason == "length" and canvas.masks() and canvas.unbroken < canvas.options.max_new_tokens:
+            finish_reason = "stop"  # Its sampler ended it.
         return Answer(finish_reason, cost, text=text, trace=self._trace(canvas))
 
     def _trace(self, canvas: Canvas) -> Trace:

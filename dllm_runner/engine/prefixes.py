@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dllm_runner.diffusion.queries import Query, Tokens
+from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.memory import cache_limit, grow_cache, is_out_of_memory
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed
 
@@ -23,10 +24,16 @@ class CacheFull(Exception):
 class Wish(NamedTuple):
     """One sequence of a pass."""
 
-    holders: list[Hashable]  # Each keeps this sequence's blocks, until its next pass or its release.
+    waiting: list[tuple[Job, int]]  # Each job, with the index of its query.
+    twin: int  # 1 for the second sequence of guidance.
     query: Query
-    tokens: Tokens  # The query's, or under guidance their twin.
+    tokens: Tokens  # The query's, or their twin.
     rows: list[int]
+
+    @property
+    def holders(self) -> list[Hashable]:
+        """Each keeps this sequence's blocks, until its next pass or its release."""
+        return [(job, self.twin) for job, _ in self.waiting]
 
 
 @dataclass(eq=False)
@@ -92,7 +99,8 @@ class PrefixCache:
     ) -> Feed:
         tokens, grid, window = wish.tokens, wish.query.grid, wish.query.window
         assert grid
-        path = paths.get(wish.holders[0]) or self._held.get(wish.holders[0], self._root)
+        holders = wish.holders
+        path = paths.get(holders[0]) or self._held.get(holders[0], self._root)
         if window and len(window) < len(tokens):  # The rest of its block is as the holder's last pass left it.
             wanted = [row - window.start for row in wish.rows]
             return Feed(tokens[window.start : window.stop], wanted, window.start, path.rows, grid)
@@ -122,7 +130,7 @@ class PrefixCache:
         scratch += unfinished
 
         rows = np.concatenate([path.rows[: len(path.tokens)], np.array(more + unfinished, dtype=np.int64)])
-        paths |= dict.fromkeys(wish.holders, _Path(block, tokens[:stored], rows if window else rows[:stored]))
+        paths |= dict.fromkeys(holders, _Path(block, tokens[:stored], rows if window else rows[:stored]))
         if fed_again:
             rows = rows.copy()
             rows[start : start + len(fed_again)] = fed_again

@@ -29,14 +29,18 @@ class ReplyReader:
         respelled += [f" {text}" for text in respelled if text and text not in end_markers]
         self._endings: dict[str, FinishReason] = {stop: "stop" for stop in stops if stop}
         self._endings |= {marker: "end" for marker in (*end_markers, *respelled) if marker.strip()}
+        # The most tokens that an ending can span, and a few more, since a text's first token may decode differently.
+        self._reach = max((len(ending.encode(errors="replace")) for ending in self._endings), default=0) + 4
 
     def read(self, tokens: list[int]) -> Reply:
         text, reason = self._up_to_final_token(tokens)
         position, ending = self._earliest_ending(text)
         return Reply(text[:position], self._endings[ending] if ending else reason)
 
-    def is_settled(self, tokens: list[int]) -> bool:
-        """Whether every canvas that starts with these tokens has the same reply."""
+    def is_settled(self, tokens: list[int], checked: int = 0) -> bool:
+        """Whether every canvas that starts with these tokens has the same reply. Its first `checked` did not tell."""
+        if checked > self._reach and self.read(tokens[checked - self._reach :]).finish_reason == "length":
+            return False
         text, reason = self._up_to_final_token(tokens)
         if reason != "length":
             return True
@@ -49,9 +53,9 @@ class ReplyReader:
         )
 
     def _up_to_final_token(self, tokens: list[int]) -> Reply:
-        for position, token in enumerate(tokens):
-            if token in self._final_ids:
-                return Reply(self._tokenizer.decode(tokens[:position]), self._final_ids[token])
+        if finals := self._final_ids.keys() & tokens:
+            position = min(map(tokens.index, finals))
+            return Reply(self._tokenizer.decode(tokens[:position]), self._final_ids[tokens[position]])
         return Reply(self._tokenizer.decode(tokens), "length")
 
     def _earliest_ending(self, text: str) -> tuple[int, str | None]:

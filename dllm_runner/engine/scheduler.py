@@ -1,8 +1,8 @@
 """The inputs that wait for the model, each once however many requests want it, and the choice of the next pass."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
 from dllm_runner.diffusion.queries import Logits, Query
 from dllm_runner.engine.jobs import Job
@@ -11,21 +11,20 @@ from dllm_runner.engine.memory import Budget
 _MOST_CONSIDERED = 4096
 
 
-@dataclass(eq=False)
 class Input:
     """One masked sequence and, under guidance, its twin with the prompt masked."""
 
-    identity: Hashable
-    query: Query
-    slot: range | None
-    waiting: list[tuple[Job, int]] = field(default_factory=list)  # Each job, with the index of its query.
-    held_rows: int = 0
-    known: int = 0  # Its first tokens, which an exact cache is likely to hold by the time of its pass.
-
-    def __post_init__(self) -> None:
-        self.sequences = 2 if self.query.readout.cfg_scale else 1
-        self.length = min(len(self.query.window or self.query.tokens), len(self.query.tokens) - self.known)
+    def __init__(self, identity: Hashable, query: Query, known: int) -> None:
+        """An exact cache is likely to hold its first `known` tokens by the time of its pass."""
+        self.identity, self.query, self.held_rows = identity, query, 0
+        self.waiting: list[tuple[Job, int]] = []  # Each job, with the index of its query.
+        self.sequences = 2 if query.readout.cfg_scale else 1
+        self.length = min(len(query.window or query.tokens), len(query.tokens) - known)
         self.tokens = self.fed = self.sequences * self.length  # As expected, and as it turned out.
+
+    @property
+    def slot(self) -> range | None:
+        return self.waiting[0][0].slot if self.query.window else None
 
 
 class Scheduler:
@@ -34,8 +33,8 @@ class Scheduler:
         self._inputs: dict[Hashable, Input] = {}  # Oldest first.
         self._tokens = self._sequences = self._held_rows = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._inputs)
+    def __len__(self) -> int:
+        return len(self._inputs)
 
     @property
     def passes_waiting(self) -> float:
@@ -53,18 +52,12 @@ class Scheduler:
                 known = grid.start_of(min(*query.rows, max(job.last_length - 1, 0)))
                 job.last_length = len(query.tokens)
             if not query.window:
-                identity = (
-                    query.tokens,
-                    query.grid,
-                    (query.prompt_length, query.fixed) if query.readout.cfg_scale else None,
-                )
+                guidance = (query.prompt_length, query.fixed) if query.readout.cfg_scale else None
+                identity = frozenset([(query.tokens, query.grid, guidance)])  # Unlike a tuple, it keeps its hash.
             elif not index or (query.tokens, query.window) != (before.tokens, before.window):
-                identity = (
-                    job,
-                    index,
-                )  # What a cached pass computes depends on those before it, so no other shares it.
+                identity = job, index  # What a cached pass computes depends on those before it, so no other shares it.
             if (entry := self._inputs.get(identity)) is None:
-                entry = self._inputs[identity] = Input(identity, query, job.slot if query.window else None, known=known)
+                entry = self._inputs[identity] = Input(identity, query, known)
                 self._tokens += entry.tokens
                 self._sequences += entry.sequences
             entry.waiting.append((job, index))
@@ -80,15 +73,16 @@ class Scheduler:
         turns: dict[Hashable, Input] = {}
         for entry in considered:
             turns.setdefault(entry.waiting[0][0] if entry.query.window else entry.identity, entry)
-        alike = [entry for entry in turns.values() if (entry.slot is None) == (oldest.slot is None)]
+        is_uncached = oldest.slot is None
+        alike = [entry for entry in turns.values() if (entry.slot is None) == is_uncached]
+        if len(alike) == len(self._inputs) and self.passes_waiting <= 1:
+            return sorted(alike, key=attrgetter("length"))
         batch: list[Input] = []
         tokens = sequences = held_rows = 0
         for entry in sorted(alike, key=lambda entry: abs(entry.length - oldest.length)):
-            tokens, sequences, held_rows = (
-                tokens + entry.tokens,
-                sequences + entry.sequences,
-                held_rows + entry.held_rows,
-            )
+            tokens += entry.tokens
+            sequences += entry.sequences
+            held_rows += entry.held_rows
             if batch and self._passes_for(tokens, sequences, held_rows) > 1:
                 break
             batch.append(entry)

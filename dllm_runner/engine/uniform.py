@@ -13,6 +13,7 @@ from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Update
+from dllm_runner.engine.turns import model_turn
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.encoder_decoder import EncoderDecoder, Noisy
@@ -92,7 +93,8 @@ class UniformEngine:
                 assert isinstance(request, Generation)
                 jobs[key] = _Job(request, self.denoiser, self._checkpoint)
             try:
-                finished = self._run_pass(jobs) if jobs else {}
+                with model_turn():
+                    finished = self._run_pass(jobs) if jobs else {}
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -1,9 +1,10 @@
 """Attention over sequences laid end to end: bidirectional, or block-causal."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,23 +19,45 @@ _MOST_GATHERED_KEYS = {"cpu": 2**12, "cuda": 2**17}  # In one call. On a CPU, mo
 class Packing:
     """Where each sequence's queries and keys lie. Keys are in the cache when the feeds have slots."""
 
-    def __init__(self, feeds: Sequence[Feed], device: torch.device) -> None:
-        self._feeds, self._device = feeds, device
-        bounds = list(accumulate((len(feed.tokens) for feed in feeds), initial=0))
-        self.queries = list(map(range, bounds, bounds[1:]))
+    def __init__(
+        self,
+        feeds: Sequence[Feed],
+        device: torch.device,
+        *,
+        one_call: bool = False,
+        longest: tuple[int, int] | None = None,
+    ) -> None:
+        """`one_call` also where there is no flash attention. `longest` bounds the queries and keys of a sequence."""
+        self._feeds, self.device, self._one_call, self._longest = feeds, device, one_call, longest
+        self._lengths = [len(feed.tokens) for feed in feeds]
+        self._bounds = list(accumulate(self._lengths, initial=0))
+        self.queries = list(map(range, self._bounds, self._bounds[1:]))
+
+    def to(self, device: torch.device) -> Self:
+        return self if device == self.device else type(self)(self._feeds, device, one_call=self._one_call)
+
+    def tensors(self) -> list[Tensor]:
+        """All that a cached pass in one call reads of it."""
+        return [self.ids, self.positions, self.wanted_rows, self.cache_rows, *self._starts_and_lengths]
 
     @cached_property
     def keys(self) -> list[Any]:
         slots = zip((feed.slot for feed in self._feeds), self.queries, strict=True)
         return [queries if slot is None else slot for slot, queries in slots]
 
+    @cached_property
+    def ids(self) -> Tensor:
+        return upload(_joined(feed.tokens for feed in self._feeds), self.device)
+
+    @cached_property
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its own sequence."""
         return self._spread([feed.start for feed in self._feeds])
 
+    @cached_property
     def wanted_rows(self) -> Tensor:
-        rows = [span.start + row for feed, span in zip(self._feeds, self.queries, strict=True) for row in feed.rows]
-        return upload(rows, self._device)
+        offsets = np.repeat(self._bounds[:-1], [len(feed.rows) for feed in self._feeds])
+        return upload(_joined(feed.rows for feed in self._feeds) + offsets, self.device)
 
     @cached_property
     def cache_rows(self) -> Tensor:
@@ -51,8 +74,9 @@ class Packing:
         return self._attend(queries, keys, values)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        has_flash = _has_flash(queries.device, queries.dtype, queries.shape[-1])
-        return (self._flash if has_flash else self._portable)(queries, keys, values)
+        if _has_flash(queries.device, queries.dtype, queries.shape[-1]):
+            return self._flash(queries, keys, values)
+        return (self._efficient if self._one_call else self._portable)(queries, keys, values)
 
     def _portable(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         repeats = queries.shape[1] // keys.shape[1]
@@ -81,30 +105,38 @@ class Packing:
         return runs
 
     def _flash(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        query_starts, key_starts, key_lengths, longest_query, longest_key = self._flash_layout
+        query_starts, key_starts, key_lengths = self._starts_and_lengths
         # The operator behind torch's varlen_attn. That is missing from torch 2.9, and we need gaps between the keys.
         return torch.ops.aten._flash_attention_forward(
-            queries, keys, values, query_starts, key_starts, longest_query, longest_key, 0.0, False, False,
-            seqused_k=key_lengths,
+            queries, keys, values, query_starts, key_starts, *self._most, 0.0, False, False, seqused_k=key_lengths
+        )[0]
+
+    def _efficient(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """torch's memory-efficient kernel, which older cards have too. Query heads are stacked as in `_portable`."""
+        (query_starts, key_starts, key_lengths), (longest_query, longest_key) = self._starts_and_lengths, self._most
+        repeats = queries.shape[1] // keys.shape[1]
+        stacked = queries.unflatten(1, (-1, repeats)).transpose(1, 2).flatten(0, 1)  # [tokens * repeats, key heads, _]
+        output = torch.ops.aten._efficient_attention_forward(
+            stacked[None], keys[None], values[None], None, query_starts * repeats, key_starts,
+            longest_query * repeats, longest_key, 0.0, 0, seqlen_k=key_lengths,
         )[0]  # fmt: skip
+        return output[0].unflatten(0, (-1, repeats)).transpose(1, 2).reshape(queries.shape)
 
     @cached_property
-    def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        def as_int32(values: list[int]) -> Tensor:
-            return upload(np.array(values, dtype=np.int32), self._device)
+    def _starts_and_lengths(self) -> list[Tensor]:
+        """Where each sequence's queries start, where its keys start, and how many keys it has."""
+        key_starts = [*(span.start for span in self.keys), self.keys[-1].stop]
+        columns = self._bounds, key_starts, list(map(len, self.keys))
+        return [upload(np.array(column, dtype=np.int32), self.device) for column in columns]
 
-        return (
-            as_int32([span.start for span in self.queries] + [self.queries[-1].stop]),
-            as_int32([span.start for span in self.keys] + [self.keys[-1].stop]),
-            as_int32([len(span) for span in self.keys]),
-            max(map(len, self.queries)),
-            max(map(len, self.keys)),
-        )
+    @cached_property
+    def _most(self) -> tuple[int, int]:
+        return self._longest or (max(self._lengths), max(map(len, self.keys)))
 
     def _spread(self, firsts: list[int]) -> Tensor:
         """For each sequence, as many consecutive numbers as it has tokens."""
-        shifts = [first - span.start for first, span in zip(firsts, self.queries, strict=True)]
-        return upload(np.arange(self.queries[-1].stop) + np.repeat(shifts, list(map(len, self.queries))), self._device)
+        shifts = np.subtract(firsts, self._bounds[:-1])
+        return upload(np.arange(self._bounds[-1]) + np.repeat(shifts, self._lengths), self.device)
 
 
 class BlockCausalPacking(Packing):
@@ -115,7 +147,7 @@ class BlockCausalPacking(Packing):
         rows = [
             keys[feed.start : feed.start + len(feed.tokens)] for feed, keys in zip(self._feeds, self.keys, strict=True)
         ]
-        return upload(np.concatenate(rows), self._device)
+        return upload(np.concatenate(rows), self.device)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         repeats, output = queries.shape[1] // keys.shape[1], torch.empty_like(queries)
@@ -138,7 +170,7 @@ class BlockCausalPacking(Packing):
         for _, alike in groupby(order, lambda at: len(self.queries[at])):
             waiting = list(alike)
             while waiting:
-                count = max(_MOST_GATHERED_KEYS[self._device.type] // len(self.keys[waiting[0]]), 1)
+                count = max(_MOST_GATHERED_KEYS[self.device.type] // len(self.keys[waiting[0]]), 1)
                 batches.append(self._batch(waiting[:count]))
                 del waiting[:count]
         return batches
@@ -153,17 +185,22 @@ class BlockCausalPacking(Packing):
         limits = np.stack(ends)  # [sequences, queries]
         limits = limits[:, :1] if (limits == limits[:, :1]).all() else limits
         visible = (
-            torch.arange(key_rows.shape[1], device=self._device) < upload(limits.copy(), self._device)[:, None, :, None]
+            torch.arange(key_rows.shape[1], device=self.device) < upload(limits.copy(), self.device)[:, None, :, None]
         )
         return (
-            upload(np.array([self.queries[at] for at in members]), self._device),
-            upload(key_rows, self._device),
+            upload(np.array([self.queries[at] for at in members]), self.device),
+            upload(key_rows, self.device),
             visible,
         )
 
 
-def packing_for(feeds: Sequence[Feed], device: torch.device) -> Packing:
-    return (BlockCausalPacking if feeds[0].grid else Packing)(feeds, device)
+def packing_for(feeds: Sequence[Feed], device: torch.device, *, one_call: bool = False) -> Packing:
+    return (BlockCausalPacking if feeds[0].grid else Packing)(feeds, device, one_call=one_call)
+
+
+def _joined(parts: Iterable[Sequence[int]]) -> np.ndarray:
+    """Several times faster than numpy's own ways."""
+    return np.frombuffer(bytearray().join([struct.pack(f"{len(part)}q", *part) for part in parts]), dtype=np.int64)
 
 
 def _take(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing, packing_for
-from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser, upload
+from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser
 from dllm_runner.models.experts import Mixture
 from dllm_runner.models.llada2_layer import LLaDA2Layer
 from dllm_runner.patching import patched
@@ -72,16 +70,16 @@ class BorrowedLayers(LayeredDenoiser):
         self._head_device = next(self._head.parameters(), self._body.norm.weight).device
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
-        ids = np.fromiter(chain.from_iterable(feed.tokens for feed in feeds), dtype=np.int64)
-        hidden = self._embedding(upload(ids, self.device))[None]  # [1, tokens, width]
+        packing = packing_for(feeds, self.device, one_call=self.attends_in_one_call)
+        hidden = self._embedding(packing.ids)[None]  # [1, tokens, width]
         with patched(self._body.config, _attn_implementation_internal=_ATTENTION):
             for index, (layer, device) in enumerate(zip(self._body.layers, self._devices, strict=True)):
                 if index == 0 or device != hidden.device:
-                    hidden, packing = hidden.to(device), packing_for(feeds, device)
-                    angles = self._body.rotary_emb(hidden, packing.positions()[None])
+                    hidden, packing = hidden.to(device), packing.to(device)
+                    angles = self._body.rotary_emb(hidden, packing.positions[None])
                 kept = cache[index] if cache else None
                 hidden = layer(hidden, attention_mask=None, position_embeddings=angles, packing=packing, kept=kept)
-        wanted = hidden[0, packing.wanted_rows()].to(self._body.norm.weight.device)
+        wanted = hidden[0, packing.wanted_rows].to(self._body.norm.weight.device)
         return self._body.norm(wanted).to(self._head_device)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ class Feed(NamedTuple):
 class Denoiser(ABC):
     """The body and the head are separate calls, so that logits exist only for a few wanted rows at a time."""
 
+    overlaps_passes = False  # Whether a second pass may be put on the device before the first is read.
+
     def __init__(self, network: nn.Module, embedding: nn.Module) -> None:
         self.network = network
         table = next(embedding.parameters())
@@ -53,6 +55,8 @@ class Denoiser(ABC):
 
 class LayeredDenoiser(Denoiser):
     """A Llama-like transformer, which can keep its keys and values. `devices` has each layer's."""
+
+    attends_in_one_call = False  # Also on a card without flash attention.
 
     def __init__(
         self, network: nn.Module, embedding: nn.Module, shape: Architecture, devices: list[torch.device]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dllm_runner.errors import explain
+from dllm_runner.models.eight_bit import round_linear_layers
+from dllm_runner.models.placement import Placement
 from dllm_runner.models.transformer import Transformer
 
 # Below this many weights, the cost of a call outweighs its arithmetic.
@@ -32,6 +34,12 @@ class PackedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, "none", [], "")
+
+
+def prepare_products(network: nn.Module, placement: Placement) -> None:
+    if placement.eight_bits:
+        round_linear_layers(network, placement.eight_bits)
+    pack_linear_layers(network)
 
 
 def pack_linear_layers(network: nn.Module) -> None:

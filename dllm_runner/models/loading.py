@@ -13,9 +13,11 @@ from dllm_runner.errors import UserError
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
+from dllm_runner.models.eight_bit import check_products
 from dllm_runner.models.encoder_decoder import EncoderDecoder
+from dllm_runner.models.experiments import experiments_for, with_experiments
 from dllm_runner.models.experts import stack_experts
-from dllm_runner.models.kernels import fuse_elementwise_steps, lighten_lora, pack_linear_layers
+from dllm_runner.models.kernels import fuse_elementwise_steps, lighten_lora, prepare_products
 from dllm_runner.models.masked_lm import MaskedLM
 from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
@@ -54,6 +56,14 @@ def check_weights(checkpoint: Checkpoint) -> None:
     _check_tokenizer(checkpoint, len(embedding.weight))
 
 
+def check_placement(checkpoint: Checkpoint, placement: Placement) -> None:
+    family = checkpoint.family
+    if placement.eight_bits and (family.runs_own_class or family.transformers_class):
+        raise UserError(f"dtype {placement.eight_bits} is not for {family.name} models. Pass another --dtype.")
+    if unfit := [name for name in placement.experimental if name not in experiments_for(checkpoint)]:
+        raise UserError(f"{unfit[0]} is not for {family.name} models. Leave it out of --experimental.")
+
+
 class Loader:
     """Loads denoisers. With `keep_base`, the next one on the same base reads only its adaptor."""
 
@@ -64,11 +74,13 @@ class Loader:
     # PEFT imports bitsandbytes, which then complains of a missing CPU kernel that we would not use.
     @patched(logging.getLogger("bitsandbytes.backends.cpu.ops"), disabled=True)
     def load(self, checkpoint: Checkpoint, placement: Placement) -> Denoiser:
+        check_placement(checkpoint, placement)
+        if placement.eight_bits:
+            check_products(placement.eight_bits, placement.devices[0], placement.dtype)
         try:
             network = self._base(checkpoint, placement)
             if checkpoint.adaptor:
-                # In 16 bits or 4, merging would round small updates away.
-                checkpoint.adaptor.apply(network, merge=placement.dtype == torch.float32 and not placement.load_in_4bit)
+                checkpoint.adaptor.apply(network, merge=placement.merges_adaptors)
                 stack_experts(network)
                 lighten_lora(network)
         except torch.OutOfMemoryError as error:
@@ -81,8 +93,9 @@ class Loader:
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         if not checkpoint.family.runs_own_class:  # That may do anything with its layers.
-            pack_linear_layers(network)
-        return make_denoiser(network, checkpoint)
+            prepare_products(network, placement)
+        denoiser = make_denoiser(network, checkpoint)
+        return with_experiments(denoiser, placement.experimental)
 
     def _base(self, checkpoint: Checkpoint, placement: Placement) -> nn.Module:
         if not self.keep_base:

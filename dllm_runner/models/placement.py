@@ -8,10 +8,12 @@ import psutil
 import torch
 from torch import nn
 
-from dllm_runner.errors import UserError, explain
-from dllm_runner.options import Options
+from dllm_runner.errors import UserError, did_you_mean, explain
+from dllm_runner.options import EIGHT_BITS, Options
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere's compute capability.
+_AROUND_EIGHT_BITS = {"float8": "bfloat16", "int8": "float32"}
+EXPERIMENTS = ("graphs", "compile", "overlap", "attention")
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,17 @@ class Placement:
     devices: tuple[torch.device, ...]
     dtype: torch.dtype
     load_in_4bit: bool = False
+    eight_bits: str | None = None  # The type of the linear layers' products. All else is in `dtype`.
+    experimental: tuple[str, ...] = ()
 
     @property
     def dtype_name(self) -> str:
-        return dtype_name(self.dtype)
+        return self.eight_bits or dtype_name(self.dtype)
+
+    @property
+    def merges_adaptors(self) -> bool:
+        """In fewer bits, merging would round small updates away."""
+        return self.dtype == torch.float32 and not (self.load_in_4bit or self.eight_bits)
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.devices))
@@ -35,7 +44,7 @@ def choose_placements(options: Options) -> list[Placement]:
     devices = _choose_devices(options.device)
     capabilities = [_usable_capability(device) for device in devices if device.type == "cuda"]
     if options.dtype != "auto":
-        dtype = getattr(torch, options.dtype)
+        dtype = named_dtype(options.dtype)
     elif devices[0].type == "cuda":
         # Older cards only emulate bfloat16. Should float16 overflow, the engine refuses the logits.
         dtype = torch.bfloat16 if min(capabilities) >= _FIRST_WITH_BFLOAT16 else torch.float16
@@ -44,7 +53,33 @@ def choose_placements(options: Options) -> list[Placement]:
     if options.load_in_4bit and not find_spec("bitsandbytes"):
         raise UserError("load_in_4bit needs bitsandbytes. Install it with: pip install 'bitsandbytes>=0.48'")
     spans = [tuple(dict.fromkeys(devices))] if options.model_parallel else [(device,) for device in devices]
-    return [Placement(span, dtype, bool(options.load_in_4bit)) for span in spans]
+    _check_experiments(options.experimental, devices, spans[0])
+    return [
+        Placement(span, dtype, bool(options.load_in_4bit), eight_bits_of(options), options.experimental)
+        for span in spans
+    ]
+
+
+def named_dtype(name: str) -> torch.dtype:
+    return getattr(torch, _AROUND_EIGHT_BITS.get(name, name))
+
+
+def eight_bits_of(options: Options) -> str | None:
+    if options.dtype in EIGHT_BITS and options.load_in_4bit:
+        raise UserError(f"dtype {options.dtype} and load_in_4bit both quantise the weights. Keep one.")
+    return options.dtype if options.dtype in EIGHT_BITS else None
+
+
+def _check_experiments(names: tuple[str, ...], devices: list[torch.device], span: tuple[torch.device, ...]) -> None:
+    for name in names:
+        if name not in EXPERIMENTS:
+            raise UserError(
+                f"experimental takes {', '.join(EXPERIMENTS)}, not {name!r}.{did_you_mean(name, EXPERIMENTS)}"
+            )
+    if names and any(device.type != "cuda" for device in devices):
+        raise UserError("experimental is for GPUs, and this run uses the CPU. Leave it out.")
+    if "graphs" in names and len(span) > 1:
+        raise UserError("A CUDA graph cannot span devices. Leave out model_parallel, or graphs.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -5,17 +5,16 @@ and bitsandbytes find what they would in the authors' classes, and those classes
 """
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 from types import SimpleNamespace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing
-from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser, upload
+from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser
 
 _BLOCK_ROLES = ("attention_norm", "query", "key", "value", "attention_out", "mlp_norm", "gate", "up", "down")
 
@@ -80,30 +79,41 @@ class Transformer(LayeredDenoiser):
         self._frequencies = {device: (1 / shape.rope_theta**exponents).to(device) for device in self._devices}
         self.rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = _rotate
         self.gated: Callable[[Tensor, Tensor], Tensor] = _gated
+        self.before_attention, self.after_attention = self._project, self._mix
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
-        ids = np.fromiter(chain.from_iterable(feed.tokens for feed in feeds), dtype=np.int64)
-        hidden = self._embedding(upload(ids, self.device))  # [tokens, width]
+        return self.run(Packing(feeds, self.device, one_call=self.attends_in_one_call), cache)
+
+    def run(self, packing: Packing, cache: Cache | None) -> Tensor:
+        hidden = self._embedding(packing.ids)  # [tokens, width]
         for index, (block, device) in enumerate(zip(self._blocks, self._devices, strict=True)):
             if index == 0 or device != hidden.device:
-                hidden, packing = hidden.to(device), Packing(feeds, device)
-                angles = packing.positions()[:, None, None] * self._frequencies[device]
+                hidden, packing = hidden.to(device), packing.to(device)
+                angles = packing.positions[:, None, None] * self._frequencies[device]
                 cos, sin = angles.cos(), angles.sin()
-
-            normed = block.attention_norm(hidden)
-            heads = (len(hidden), -1, self._shape.head_width)
-            queries = self.rotate(block.query(normed).view(heads), cos, sin)
-            keys = self.rotate(block.key(normed).view(heads), cos, sin)
-            values = block.value(normed).view(heads)
-            attended = packing.attend(queries, keys, values, cache[index] if cache else None).flatten(1)
-
+            heads = self.before_attention(block, hidden, cos, sin)
+            attended = packing.attend(*heads, cache[index] if cache else None).flatten(1)
             if index == len(self._blocks) - 1:  # From here on no position looks at another.
-                rows = packing.wanted_rows()
-                hidden, attended = hidden[rows], attended[rows]
-            hidden = hidden + block.attention_out(attended)
-            normed = block.mlp_norm(hidden)
-            hidden = hidden + block.down(self.gated(block.gate(normed), block.up(normed)))
+                hidden, attended = hidden[packing.wanted_rows], attended[packing.wanted_rows]
+            hidden = self.after_attention(block, hidden, attended)
         return self._final_norm(hidden.to(self._norm_device)).to(self._head_device)
+
+    def _project(self, block: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        normed, heads = block.attention_norm(hidden), (hidden.shape[0], -1, self._shape.head_width)
+        queries = self.rotate(block.query(normed).view(heads), cos, sin)
+        keys = self.rotate(block.key(normed).view(heads), cos, sin)
+        return queries, keys, block.value(normed).view(heads)
+
+    def _mix(self, block: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + block.attention_out(attended)
+        normed = block.mlp_norm(hidden)
+        return hidden + block.down(self.gated(block.gate(normed), block.up(normed)))
+
+    def compile(self, **settings: Any) -> None:
+        """The halves of a block, which every layer and every size of pass then share. Attention stays as it is."""
+        self.rotate, self.gated = _rotate, _gated  # The compiler fuses these with their neighbours.
+        self.before_attention = torch.compile(self._project, dynamic=True, fullgraph=True, **settings)
+        self.after_attention = torch.compile(self._mix, dynamic=True, fullgraph=True, **settings)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

@@ -17,7 +17,7 @@ from dllm_runner.journal import Label
 from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.option_types import Trait
-from dllm_runner.options import MAX_DRAWS, Options, names_with
+from dllm_runner.options import EIGHT_BITS, MAX_DRAWS, Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin, blank_answer, request_key
 from dllm_runner.prompts.examples import build_requests
 from dllm_runner.prompts.prompt_guard import fit_warnings, guarded_renderer, kind_of, request_warnings
@@ -144,6 +144,7 @@ def settle(prepared: PreparedTask, checkpoint: Checkpoint) -> None:
     task, options, first = prepared.task, prepared.options, prepared.documents[0].instances[0]
     prepared.settings = prompt_settings(prepared, checkpoint.tokenizer.chat_template or "", checkpoint.max_length)
     prepared.settings |= thinking_switch(options, checkpoint.family) if options.apply_chat_template else {}
+    prepared.settings |= {"dtype": options.dtype} if options.dtype in EIGHT_BITS else {}
     warnings, varies = [], False
     if prepared.generates:
         arguments = task.config.generation_kwargs or (first.args[1] if first.request_type == "generate_until" else {})

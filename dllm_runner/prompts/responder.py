@@ -108,7 +108,7 @@ class Responder:
     def _tally(self, task: str, response: Response) -> None:
         if isinstance(response.request, Generation):
             self._reply_costs[task].add(response.answer.cost)
-            if not response.request.sampling.exact:
+            if not response.request.sampling.exact or self.placements[0].eight_bits:
                 self._approximate.add(task)
 
     def _print_speeds(self, tasks: set[str]) -> None:

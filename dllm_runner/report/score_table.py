@@ -14,6 +14,7 @@ from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import metric_label, read_score, subtasks_of
 from dllm_runner.analysis.statistics import FEWEST_CHANGES, Interval, mean_interval
 from dllm_runner.errors import UserError
+from dllm_runner.options import EIGHT_BITS
 from dllm_runner.report.frames import scores_frame
 from dllm_runner.report.table_axes import Column, PublishedScore, choose_columns, name_rows, published_in
 
@@ -112,7 +113,8 @@ def _notes(runs: list[Run], column: Column) -> Iterator[str]:
         yield f"Partial: {' or '.join(f'{count:,}' for count in counts)} of {total:,} documents."
     if "approximate" in marks:
         samplers = "".join(f", with the {mark}" for mark in marks if mark.startswith("sampler "))
-        yield f"Approximate decoding{samplers}."
+        in_8_bits = any(run.results.get("model", {}).get("dtype") in EIGHT_BITS for run in runs)
+        yield f"Approximate{', in 8 bits' if in_8_bits else ' decoding'}{samplers}."
     yield from (f"{mark.capitalize()}, not an exact value." for mark in marks if mark.endswith("bound"))
     if len(runs) > 1 and not differ_only_in_seed(runs):
         yield "A mean over runs that do not differ in the seed option alone."

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from dllm_runner.answers import Answer
 from dllm_runner.engine.runner import Group, Runner
+from dllm_runner.engine.turns import Turns, current_turns
 from dllm_runner.errors import Stopped
 from dllm_runner.journal import Journal, Label
 from dllm_runner.scoring.documents import Document
@@ -23,7 +24,7 @@ class Decoder(threading.Thread):
     ) -> None:
         """`answers` holds those that are saved already, and receives the rest."""
         super().__init__(name="dllm-decoder", daemon=True)
-        self.halt = threading.Event()
+        self.halt, self.turns = threading.Event(), Turns()
         self.error: BaseException | None = None
         self._documents, self._answers, self._journal, self._on_answered = documents, answers, journal, on_answered
         self._owners: dict[str, tuple[Label, Document]] = {}
@@ -57,6 +58,8 @@ class Decoder(threading.Thread):
         return (self._saved_work + done) / total if total else 1.0, max(in_flight.values(), default=None), seconds_left
 
     def run(self) -> None:
+        current_turns.set(self.turns)
+        self.turns.forgive()
         try:
             with closing(self._runner.run(self._groups(), self.halt)) as updates:
                 for finished, self._in_flight, _ in updates:
@@ -65,6 +68,8 @@ class Decoder(threading.Thread):
             pass
         except BaseException as error:  # The calling thread raises it again.
             self.error = error
+        finally:
+            self.turns.end()
 
     def _groups(self) -> Iterator[Group]:
         for document in self._documents:

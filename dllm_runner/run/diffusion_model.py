@@ -12,7 +12,7 @@ from dllm_runner.engine.runner import Runner
 from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.live import LiveModel
-from dllm_runner.models.loading import Loader, check_weights
+from dllm_runner.models.loading import Loader, check_placement, check_weights
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import prepare_task, settle
 from dllm_runner.prompts.settings import resolve_sampling
@@ -31,6 +31,7 @@ class DiffusionModel:
         self.folders = [place.source.folder for place in (checkpoint, checkpoint.adaptor) if place]
         self.notes, self.warnings = checkpoint.notes, checkpoint.warnings
         resolve_sampling(options, {}, self.family)
+        check_placement(checkpoint, self.placements[0])
 
     def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
         return prepare_task(selected, options, self.checkpoint)

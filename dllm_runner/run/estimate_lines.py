@@ -56,7 +56,7 @@ def estimate_lines(
         yield "  The most is for replies that fill their canvas in the most passes. Half as long takes half the time."
     if any(task.sampler for task in tasks):
         yield "  A sampler's own work is not counted, and one that takes tokens back can need more passes."
-    if checkpoint.adaptor and (placement.dtype != torch.float32 or placement.load_in_4bit):
+    if checkpoint.adaptor and not placement.merges_adaptors:
         yield "  The adaptor stays unmerged, and its layers are not counted."
 
     working = max(estimate.working_bytes for estimate in estimates)

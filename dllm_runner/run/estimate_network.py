@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
-from dllm_runner.models.kernels import pack_linear_layers
+from dllm_runner.models.eight_bit import check_products
+from dllm_runner.models.kernels import prepare_products
 from dllm_runner.models.loading import build_skeleton, fill_network, layered_denoiser, make_denoiser
 from dllm_runner.models.placement import Placement
 
@@ -46,6 +47,8 @@ class Shortened:
         return round((total - quantised) * dtype.itemsize + quantised * _NF4_BYTES)
 
     def build(self) -> tuple[Denoiser, Denoiser]:
+        if eight_bits := self._placement.eight_bits:
+            check_products(eight_bits, self._placement.devices[0], self._placement.dtype)
         with torch.random.fork_rng(devices=[]):
             return self._of_depth(self.depth), self._of_depth(self.depth + 1)
 
@@ -60,13 +63,13 @@ class Shortened:
                 network = type(self._skeleton)(config)
             network.load_state_dict(dict(_random_weights(network, device, tied=False)), strict=False, assign=True)
             network.to(device, self._placement.dtype).eval().requires_grad_(False)
-            pack_linear_layers(network)
+            prepare_products(network, self._placement)
             return make_denoiser(network, self._checkpoint)
         rows = min(shape.vocabulary, _MOST_HEAD_WEIGHTS // shape.width) if device.type == "cpu" else shape.vocabulary
         settings = shape.transformers_config and shape.transformers_config | {"num_hidden_layers": layers}
         shape = replace(shape, layers=layers, vocabulary=rows, transformers_config=settings)
         network = fill_network(shape, _random_weights(build_skeleton(shape), device), self._placement)
-        pack_linear_layers(network)
+        prepare_products(network, self._placement)
         return layered_denoiser(network, shape)
 
 

@@ -7,9 +7,11 @@ import math
 import queue
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,8 +29,22 @@ from dllm_runner.scoring.tally import Tally
 from dllm_runner.tasks.catalog.tracing import locate_error
 
 _POLL_SECONDS = 0.05
+_TURN_SECONDS = 0.2  # Then what has been scored is reported.
 _PROGRESS_SECONDS = 1.0
 _GRACE_SECONDS = 1.5  # After a stop, for scoring what is already answered. The rest is safe in the journal.
+
+
+@dataclass
+class _Effort:
+    """What one task's scoring has taken."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    @property
+    def mostly_waits(self) -> bool:
+        """As for a server. That leaves the interpreter free, so it needs no turn."""
+        return self.seconds > 4 * self.cpu_seconds + _POLL_SECONDS
 
 
 class Session:
@@ -38,6 +54,8 @@ class Session:
         self.tallies = {task.name: Tally(task) for task in work.tasks}
         self._documents = [document for task in work.tasks for document in task.documents]
         self._pending: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._awaiting_turn: deque[tuple[Document, Callable[[], ScoredDocument]]] = deque()
+        self._efforts: dict[str, _Effort] = defaultdict(_Effort)
         self._pools: dict[int, ThreadPoolExecutor] = {}
         self._in_pools = self._done = 0
         self._decoder = Decoder(self._documents, answers, journal, self._queue)
@@ -64,19 +82,50 @@ class Session:
 
     def _score_until_done(self, cancel: threading.Event) -> None:
         next_report, deadline = time.monotonic() + _PROGRESS_SECONDS, math.inf
-        while (self._decoder.is_alive() or self._in_pools or not self._pending.empty()) and time.monotonic() < deadline:
+        while self._has_work() and time.monotonic() < deadline:
             try:
-                step = self._pending.get(timeout=_POLL_SECONDS)
+                step = self._pending.get(block=not self._awaiting_turn, timeout=_POLL_SECONDS)
             except queue.Empty:
-                pass
-            else:
-                step()
+                step = self._take_turn
+            step()
             if cancel.is_set():
                 self._decoder.halt.set()
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() >= next_report:
                 self.log.emit(self._progress())
                 next_report = time.monotonic() + _PROGRESS_SECONDS
+
+    def _has_work(self) -> bool:
+        return bool(self._decoder.is_alive() or self._in_pools or not self._pending.empty() or self._awaiting_turn)
+
+    def _take_turn(self) -> None:
+        """Listeners hear of the scores afterwards, so that a slow one never holds up the model."""
+        waiting, turns, outcomes = self._awaiting_turn, self._decoder.turns, []
+        if waiting and self._efforts[waiting[0][0].task].mostly_waits:
+            outcomes.append(self._score_next())
+        elif waiting:
+            with turns.of_scorer(_POLL_SECONDS) as goes_on:
+                end = time.monotonic() + _TURN_SECONDS
+                while goes_on:
+                    outcomes.append(self._score_next())
+                    goes_on = bool(waiting) and turns.can_spare() and time.monotonic() < end
+        for document, outcome in outcomes:
+            self._record(document, outcome.result)
+
+    def _score_next(self) -> tuple[Document, Future[ScoredDocument]]:
+        document, score = self._awaiting_turn.popleft()
+        effort, outcome = self._efforts[document.task], Future[ScoredDocument]()
+        began, cpu_began = time.monotonic(), time.thread_time()
+        try:
+            if document.task in self.tallies:
+                outcome.set_result(score())
+        except Exception as error:  # `_record` reports it.
+            outcome.set_exception(error)
+        effort.seconds += time.monotonic() - began
+        effort.cpu_seconds += time.thread_time() - cpu_began
+        if document in self._resumed:  # New documents come after these, and would wait long for their share.
+            self._decoder.turns.forgive()
+        return document, outcome
 
     def _queue(self, document: Document) -> None:
         self._pending.put(partial(self._score, document))
@@ -87,7 +136,7 @@ class Session:
         task = tally.prepared
         score = partial(score_document, task, document, [self._answers[label.key] for label in document.requests])
         if not (threads := task.scorer.scoring_threads):
-            self._record(document, score)
+            self._awaiting_turn.append((document, score))
             return
 
         def collect(future: Future[ScoredDocument]) -> None:

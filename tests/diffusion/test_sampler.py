@@ -22,7 +22,7 @@ def denoise(like_dream=False, **sampling):
         mask_id=0, vocabulary=10, shift=int(like_dream), schedule="timed" if like_dream else "even"
     )
     canvas = Canvas(
-        (5, 6), (7,), Sampling(**sampling), conventions, 0, SimpleNamespace(encode=0, decode=0), lambda _: False
+        (5, 6), (7,), Sampling(**sampling), conventions, 0, SimpleNamespace(encode=0, decode=0), lambda *_: False
     )
     steps, passes = Decoding(canvas, plain(canvas)).steps(), 0
     try:

@@ -101,13 +101,13 @@ import os, pathlib, sys, time
 from dllm_runner.cli.main import main
 from dllm_runner.engine import engine
 
-def run_pass(*arguments, real=engine.run_pass):
+def start_pass(*arguments, real=engine.Pass):
     pathlib.Path(f"worked-{os.environ['RANK']}").touch()
     while not all(pathlib.Path(f"worked-{rank}").exists() for rank in (0, 1)):
         time.sleep(0.05)
     return real(*arguments)
 
-engine.run_pass = run_pass
+engine.Pass = start_pass
 sys.exit(main())
 """
 

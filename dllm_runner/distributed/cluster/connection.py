@@ -12,7 +12,7 @@ import torch
 
 from dllm_runner.distributed.cluster.placement import ClusterPlacement
 from dllm_runner.errors import UserError, explain
-from dllm_runner.models.placement import choose_placements
+from dllm_runner.models.placement import choose_placements, eight_bits_of, named_dtype
 from dllm_runner.options import Options
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,9 @@ def survey(options: Options) -> ClusterPlacement:
     on_cpu = "cpu" in devices or (devices == ["auto"] and not any("GPU" in node for node in nodes))
     placement = ClusterPlacement(
         (),
-        torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype),
+        torch.float32 if options.dtype == "auto" else named_dtype(options.dtype),
         bool(options.load_in_4bit),
+        eight_bits_of(options),
         cpu_replicas=len(devices) if on_cpu else 0,
         model_parallel=options.model_parallel,
     )

@@ -21,6 +21,7 @@ from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
 
 SHAPES = {
+    "toy": {"d_model": 16, "n_heads": 1, "n_layers": 1, "mlp_hidden_size": 16, "vocab_size": 256},
     "100M": {"d_model": 768, "n_heads": 12, "n_layers": 12, "mlp_hidden_size": 2304, "vocab_size": 8192},
     "8B": {"d_model": 4096, "n_heads": 32, "n_layers": 32, "mlp_hidden_size": 12_288, "vocab_size": 126_464},
 }
@@ -84,10 +85,25 @@ def random_engine(
     return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
 
 
-def random_requests(count: int, shortest: int, longest: int, canvas: int, cache: str = "none") -> list[Generation]:
+def random_requests(
+    count: int, shortest: int, longest: int, canvas: int, cache: str = "none", vocabulary: int = 8192
+) -> list[Generation]:
     """Prompt lengths are spread evenly over their range. Blocks are of 32, and a step commits one token."""
     rng = random.Random(0)
     lengths = [round(shortest + (longest - shortest) * (index + 0.5) / count) for index in range(count)]
     rng.shuffle(lengths)
     sampling = Sampling(max_new_tokens=canvas, steps=canvas, block_length=32, cache=cache)
-    return [Generation(prompt=tuple(rng.choices(range(2, 8192), k=length)), sampling=sampling) for length in lengths]
+    return [
+        Generation(prompt=tuple(rng.choices(range(2, vocabulary), k=length)), sampling=sampling) for length in lengths
+    ]
+
+
+def operations(request: Generation, shape: Architecture) -> float:
+    """In the products that decide a reply: the last layer's second half and the head run only on the block's masks."""
+    sampling, length = request.sampling, request.length
+    blocks, rows = sampling.max_new_tokens // sampling.block_length, (sampling.block_length + 1) / 2
+    window = {"none": length, "prefix": (blocks + 1) / 2 * sampling.block_length, "dual": sampling.block_length}
+    tokens = blocks * length + (sampling.steps - blocks) * window[sampling.cache]
+    projections, rest = 3 * shape.width**2, shape.width**2 + 3 * shape.width * shape.mlp_width
+    body = tokens * (shape.layers * (projections + 2 * length * shape.width) + (shape.layers - 1) * rest)
+    return 2 * (body + sampling.steps * rows * (rest + shape.width * shape.vocabulary))

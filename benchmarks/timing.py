@@ -1,7 +1,8 @@
-"""Timing one piece of work, and running requests to their end."""
+"""Timing work, and running requests to their end."""
 
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from dllm_runner.answers import Answer
 from dllm_runner.engine.requests import Request
 from dllm_runner.engine.runner import Runner
+from dllm_runner.models.kernels import pack_linear_layers
 
 Result = TypeVar("Result")
 
@@ -20,6 +22,26 @@ def timed(work: Callable[..., Result], *arguments: object, **keywords: object) -
     result = work(*arguments, **keywords)
     _wait_for_the_gpu()
     return time.perf_counter() - started, result
+
+
+def least_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """For each piece of work. They take turns, so that a slow spell of the machine favours none."""
+    return [min(column) for column in zip(*([timed(work)[0] for work in works] for _ in range(rounds)), strict=True)]
+
+
+class Limit:
+    """A device's sustained rate in square matrix products of random numbers, in operations a second."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> None:
+        side = 8192 if device.type == "cuda" else 2048
+        layer = torch.nn.Sequential(torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype))
+        pack_linear_layers(layer.requires_grad_(False))
+        inputs = torch.randn(side, side, device=device, dtype=dtype)
+        repeats = math.ceil(seconds / least_seconds([lambda: layer(inputs)], rounds=2)[0])
+        self.rate = 2 * side**3 * repeats / timed(lambda: all(layer(inputs) is not None for _ in range(repeats)))[0]
+
+    def share(self, operations: float, seconds: float) -> float:
+        return operations / seconds / self.rate
 
 
 def answer_all(runner: Runner, groups: Iterable[Iterable[Request]]) -> list[Answer]:

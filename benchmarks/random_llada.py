@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from dllm_runner.diffusion.sampling import Sampling
@@ -15,6 +16,8 @@ from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.eight_bit import round_linear_layers
+from dllm_runner.models.experiments import with_experiments
 from dllm_runner.models.kernels import pack_linear_layers
 from dllm_runner.models.loading import build_skeleton, fill_network, make_denoiser
 from dllm_runner.models.placement import Placement
@@ -25,6 +28,7 @@ SHAPES = {
     "100M": {"d_model": 768, "n_heads": 12, "n_layers": 12, "mlp_hidden_size": 2304, "vocab_size": 8192},
     "8B": {"d_model": 4096, "n_heads": 32, "n_layers": 32, "mlp_hidden_size": 12_288, "vocab_size": 126_464},
 }
+SHAPES["toy-wide"] = SHAPES["toy"] | {"vocab_size": 8192}
 SHAPES["100M-wide"] = SHAPES["100M"] | {"vocab_size": SHAPES["8B"]["vocab_size"]}
 _SDAR_KEYS = (
     "hidden_size",
@@ -37,6 +41,7 @@ _SDAR_KEYS = (
 for _name, _sizes in {"100M": (768, 12, 3, 13, 2304, 8192), "8B": (4096, 32, 8, 36, 12_288, 151_936)}.items():
     SHAPES[f"SDAR-{_name}"] = dict(zip(_SDAR_KEYS, _sizes, strict=True))
 MASK_ID = 1
+_CPU = torch.device("cpu")
 
 
 def write_config(folder: Path, shape: str) -> None:
@@ -54,7 +59,16 @@ def write_config(folder: Path, shape: str) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{index}": index for index in range(config["vocab_size"])}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_model(folder: Path, size: str = "100M", device: torch.device = _CPU) -> None:
+    write_config(folder, size)
+    shape = open_checkpoint(Options(model=folder)).architecture
+    assert shape
+    save_file({name: weight.cpu() for name, weight in random_weights(shape, device)}, folder / "model.safetensors")
 
 
 def random_weights(architecture: Architecture, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -72,6 +86,8 @@ def random_engine(
     dtype: torch.dtype = torch.bfloat16,
     load_in_4bit: bool = False,
     packed: bool = False,
+    eight_bits: str | None = None,
+    experimental: tuple[str, ...] = (),
 ) -> tuple[Engine, Architecture]:
     """The weights are made on the device, and never touch the disk."""
     with tempfile.TemporaryDirectory() as folder:
@@ -80,9 +96,11 @@ def random_engine(
     shape = checkpoint.architecture
     assert shape
     network = fill_network(shape, random_weights(shape, device), Placement((device,), dtype, load_in_4bit))
+    if eight_bits:
+        round_linear_layers(network, eight_bits)
     if packed:  # As a loaded model's are.
         pack_linear_layers(network)
-    return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
+    return Engine.for_checkpoint(with_experiments(make_denoiser(network, checkpoint), experimental), checkpoint), shape
 
 
 def random_requests(

@@ -71,6 +71,8 @@ def read_lines(path):
 
 
 def cases(kind, family, with_adaptor):
+    if family not in FAMILIES:
+        return read_lines(TINY / "expected" / f"{kind}-{family}.jsonl")
     lines = read_lines(TINY / "expected" / f"{kind}.jsonl")
     return [case for case in lines if case["model"] == f"tiny-{family}" and bool(case["adaptor"]) == with_adaptor]
 

@@ -68,17 +68,16 @@ def authors_loop(network: Any, prompt: Tokens, length: int) -> list[int]:
     return reply
 
 
-def against_the_authors(engine: Engine, count: int, length: int, theirs: int = 2) -> None:
+def against_the_authors(engine: Engine, count: int, length: int, theirs: int = 2) -> str:
     prompts, network = [words(256) for _ in range(count)], engine.denoiser.network
     sampling = Sampling(max_new_tokens=2 * BLOCK, steps=2 * BLOCK, block_length=BLOCK)
     (warm,) = answer_all(engine, [[Generation(prompt=prompts[0], sampling=sampling)]])
     same = warm.trace and warm.trace.tokens == authors_loop(network, prompts[0], 2 * BLOCK)
     mine = ours(engine, prompts, length)
     plain = seconds_of(engine, lambda: [authors_loop(network, prompt, length) for prompt in prompts[:theirs]]) / theirs
-    print(
+    return (
         f"{count} prompts of 256, {length} new: {mine:.2f} s a request, the authors' loop {plain:.2f} s, "
-        f"{plain / mine:.1f}x; {'the same' if same else 'OTHER'} first tokens",
-        flush=True,
+        f"{plain / mine:.1f}x; {'the same' if same else 'OTHER'} first tokens"
     )
 
 
@@ -107,18 +106,18 @@ def choices(engine: Engine) -> None:
     print(f"Four choices of 16 after 256: {mine:.2f} s, {masks} whole sequences {whole:.1f} s, {whole / mine:.0f}x")
 
 
-def on_a_gpu() -> None:
-    against_the_authors(random_engine("SDAR-8B", torch.device("cuda", 0))[0], 128, 256)
+def on_a_gpu() -> str:
+    return against_the_authors(random_engine("SDAR-8B", torch.device("cuda", 0))[0], 128, 256)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true")
     if parser.parse_args().gpu:
-        on_a_gpu()
+        print(on_a_gpu())
     else:
         torch.set_num_threads(1)
         small = random_engine("SDAR-100M", torch.device("cpu"), torch.float32, packed=True)[0]
-        against_the_authors(small, 32, 128)
+        print(against_the_authors(small, 32, 128), flush=True)
         sharing(small, 32)
         choices(small)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.peers import FastDllm
-from benchmarks.random_llada import operations, random_engine, random_requests, random_weights, write_config
+from benchmarks.random_llada import operations, random_engine, random_requests, write_model
 from benchmarks.timing import Limit, answer_all, timed
 from dllm_runner.distributed.coordinator import coordinated, open_runner
 from dllm_runner.models.checkpoint import open_checkpoint
@@ -20,13 +20,6 @@ from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import Options
 
 CPU = torch.device("cpu")
-
-
-def write_model(folder: Path) -> None:
-    write_config(folder, "100M")
-    shape = open_checkpoint(Options(model=folder)).architecture
-    assert shape
-    save_file(dict(random_weights(shape, CPU)), folder / "model.safetensors")
 
 
 @coordinated

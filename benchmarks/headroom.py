@@ -4,7 +4,7 @@ Alone, it runs the 105M shape on the CPU in bfloat16. `benchmarks.gpu` runs it o
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -21,7 +21,7 @@ _BLOCKS = 4  # More weights than a cache holds, and few enough to hold twice.
 _ROUNDS = 9
 
 
-def report_headroom(denoiser: Denoiser, shape: Architecture, length: int) -> None:
+def report_headroom(denoiser: Denoiser, shape: Architecture, length: int) -> Iterator[str]:
     """For passes over sequences of `length` tokens."""
     separate, fused = block_weights(denoiser, shape)
     for name, sequences, window in (("Dual cache", 1, 32), ("Dual cache", 32, 32), ("Exact", 8, length)):
@@ -37,7 +37,7 @@ def report_headroom(denoiser: Denoiser, shape: Architecture, length: int) -> Non
         ]
         whole, queueing, apart, together = map(median, zip(*rounds, strict=True))
         scale = shape.layers / min(_BLOCKS, shape.layers)
-        print(
+        yield (
             f"{name}, {sequences} x {window} tokens: {whole * 1000:.1f} ms a pass. "
             f"Its projections alone take {scale * apart / whole:.0%} of that, and fused {scale * together / whole:.0%}."
             # Near 100%, the GPU is waiting for the host, which is what a graph would mend.
@@ -81,4 +81,4 @@ def _pass(denoiser: Denoiser, sequences: int, window: int, length: int) -> Calla
 
 if __name__ == "__main__":
     engine, architecture = random_engine("100M", torch.device("cpu"))
-    report_headroom(engine.denoiser, architecture, length=640)
+    print(*report_headroom(engine.denoiser, architecture, length=640), sep="\n")

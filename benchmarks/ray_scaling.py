@@ -8,8 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.decoding import write_model
-from benchmarks.random_llada import random_requests
+from benchmarks.random_llada import random_requests, write_model
 from benchmarks.ray_cluster import add_node, loopback_cluster
 from benchmarks.timing import answer_all, timed
 from dllm_runner.distributed.coordinator import coordinated, open_runner

@@ -32,8 +32,8 @@ def least_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[fl
 class Limit:
     """A device's sustained rate in square matrix products of random numbers, in operations a second."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> None:
-        side = 8192 if device.type == "cuda" else 2048
+    def __init__(self, device: torch.device, dtype: torch.dtype, seconds: float = 3.0, side: int = 0) -> None:
+        side = side or (8192 if device.type == "cuda" else 2048)
         layer = torch.nn.Sequential(torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype))
         pack_linear_layers(layer.requires_grad_(False))
         inputs = torch.randn(side, side, device=device, dtype=dtype)

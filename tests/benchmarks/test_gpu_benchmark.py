@@ -1,55 +1,63 @@
 """The GPU benchmark on the CPU, at a toy size: it runs, and what it compares and counts is right. Nothing is timed."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import baseline, gpu, headroom, random_llada
-from benchmarks.timing import answer_all
+from benchmarks.timing import Limit, answer_all
+from tests import stand_in_card
 
 CPU = torch.device("cpu")
 TOY = {"d_model": 32, "n_heads": 2, "n_layers": 3, "mlp_hidden_size": 96, "vocab_size": 8192}
 
 
-@pytest.fixture(autouse=True)
-def toy_size(monkeypatch):
+@pytest.fixture
+def bench(monkeypatch):
     monkeypatch.setitem(random_llada.SHAPES, "8B", TOY)
-    for name, value in {"GPU": CPU, "PROMPTS": (10, 30), "CANVAS": 64, "PRODUCT_SIDE": 16}.items():
-        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(gpu, "Limit", partial(Limit, seconds=0.01, side=16))
+    return gpu.Bench(CPU, few=2, many=2, canvas=32, exact_canvas=32, prompts=(10, 30))
 
 
-def test_every_row_is_printed(capsys, monkeypatch):
-    monkeypatch.setattr(gpu, "CANVAS", 32)
-    gpu.compare_speeds(2)
+def test_every_row_that_can_run_on_a_cpu_is_printed(bench, capsys, monkeypatch):
+    rows = [name for name in gpu.ROWS if name not in ("memory", "block_diffusion")]
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    with stand_in_card.standing_in():
+        assert gpu.report(bench, rows) == []
 
-    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == [
-        *("Matrix products", "Exact", "Published loop, batch 1", "Published loop, batch 2"),
-        *("Cache prefix", "Cache dual"),
-        *("Dual cache, 1 x 32 tokens", "Dual cache, 32 x 32 tokens", "Exact, 8 x 52 tokens"),
-    ]  # fmt: skip
+    assert list(dict.fromkeys(line.split(":")[0] for line in capsys.readouterr().out.splitlines()))[1:] == rows
 
 
-def test_both_sides_decode_the_same_canvases():
+def test_a_row_that_fails_leaves_the_others(bench, capsys):
+    assert gpu.report(bench, ["without_flash", "peer"]) == ["without_flash"]  # The CPU has no such kernel.
+    assert "peer: " in capsys.readouterr().out
+
+
+def test_both_sides_decode_the_same_canvases(bench):
     engine, shape = random_llada.random_engine("8B", CPU, torch.float64)
-    requests = gpu.requests_of(2)
+    requests = bench.requests(2, canvas=64)
     forward, prompts = baseline.plain_llada(engine.denoiser.network, shape), [request.prompt for request in requests]
 
     published = baseline.generate(forward, prompts, (), mask_id=random_llada.MASK_ID, canvas=64, block=32, device=CPU)
     assert [answer.trace.tokens for answer in answer_all(engine, [requests])] == published
 
 
-def test_no_operation_is_claimed_that_torch_does_not_count():
+@pytest.mark.parametrize("cache", ["none", "prefix", "dual"])
+def test_no_operation_is_claimed_that_torch_does_not_count(bench, cache):
     engine, shape = random_llada.random_engine("8B", CPU, torch.float32)
-    (request,) = gpu.requests_of(1)
+    (request,) = bench.requests(1, cache, 64)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # It cannot see into a fused kernel.
         answer_all(engine, [[request]])
 
-    assert gpu.operations(request, shape) == counter.get_total_flops()
+    assert random_llada.operations(request, shape) == counter.get_total_flops()
 
 
-def test_fused_projections_are_timed_on_the_same_work():
-    engine, shape = gpu.build_engine()
+def test_fused_projections_are_timed_on_the_same_work(bench):
+    engine, shape = bench.engine(), bench.shape
     separate, fused = headroom.block_weights(engine.denoiser, shape)
 
     assert (len(separate), len(fused)) == (3 * 7, 3 * 4)

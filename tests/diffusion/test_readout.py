@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 from dllm_runner.diffusion.queries import Propose
-from dllm_runner.diffusion.readout import DRAW_LEVELS, draw, read
+from dllm_runner.diffusion.readout import DRAW_LEVELS, _outside_nucleus, draw, read
 
 PLAIN = {
     "cfg_scale": 0, "banned_ids": (), "delayed_ids": (), "temperature": 0, "top_p": 1, "top_k": 0,
@@ -42,7 +42,19 @@ def test_filters_limit_the_draw_and_change_only_dreams_confidence(limit):
         assert {round(value, 4) for value in found} == confidences
 
 
-def test_a_nucleus_of_more_than_the_usual_candidates():
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.95, 0.999])
+@pytest.mark.parametrize("spread", [0.001, 1, 10, 1000])
+def test_the_nucleus_is_that_of_a_whole_sort(top_p, spread):
+    logits = spread * torch.randn(16, 5000, generator=torch.manual_seed(0))
+    logits[:, :9] = -math.inf
+    probabilities = logits.softmax(-1)
+    ordered = probabilities.sort(descending=True).values
+    floor = ordered.gather(1, (ordered.double().cumsum(-1) <= top_p).sum(-1, keepdim=True))
+
+    assert torch.equal(_outside_nucleus(probabilities, top_p), probabilities < floor)
+
+
+def test_a_wide_nucleus_gives_dreams_confidence():
     probabilities = torch.linspace(2, 1, 2000).double()
     probabilities /= probabilities.sum()
     kept = probabilities[: int((probabilities.cumsum(0) <= 0.9).sum()) + 1]

@@ -7,9 +7,7 @@ import pytest
 
 from tests import tiny
 
-each_model = pytest.mark.parametrize(
-    ("family", "with_adaptor"), [(family, flag) for family in tiny.FAMILIES for flag in (False, True)]
-)
+MODELS = [(family, flag) for family in tiny.FAMILIES for flag in (False, True)]
 each_placement = pytest.mark.parametrize(
     ("batch_size", "device"),
     [pytest.param(1, "cpu", marks=pytest.mark.slow), (16, "cpu"), pytest.param(None, "cuda", marks=pytest.mark.cuda)],
@@ -22,7 +20,7 @@ def assert_follows_the_reference(answer, case):
     assert answer.cost.forward_passes + answer.cost.shared_passes <= case.get("reference_passes", math.inf)
 
 
-@each_model
+@pytest.mark.parametrize(("family", "with_adaptor"), MODELS)
 @each_placement
 def test_generation(family, with_adaptor, batch_size, device):
     cases = tiny.cases("generation", family, with_adaptor)
@@ -44,7 +42,7 @@ def test_dreams_caches_are_fast_dllms(batch_size, device):
         assert_follows_the_reference(answer, case)
 
 
-@each_model
+@pytest.mark.parametrize(("family", "with_adaptor"), [*MODELS, ("a2d-qwen3", False), ("llada-moe", False)])
 @each_placement
 def test_exact_likelihood(family, with_adaptor, batch_size, device):
     cases = tiny.cases("likelihood", family, with_adaptor)

@@ -59,3 +59,13 @@ def test_a_settled_start_has_the_reply_of_the_whole_canvas(parts):
 
     settled = [canvas[:end] for end in range(len(canvas) + 1) if READER.is_settled(canvas[:end])]
     assert {READER.read(start).text for start in settled} <= {READER.read(canvas).text}
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.sampled_from(["a", "b", "é", "床", "\n", "[/Ans", "wer]", "[SEP]", "x y " * 20]), max_size=8))
+def test_reading_only_the_new_tokens_settles_as_soon(parts):
+    canvas = [token for part in parts for token in TOKENIZER.encode(part)]
+    for end in range(1, len(canvas) + 1):
+        assert READER.is_settled(canvas[:end], end - 1) == (is_settled := READER.is_settled(canvas[:end]))
+        if is_settled:
+            break

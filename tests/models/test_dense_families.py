@@ -59,15 +59,6 @@ def test_generation(family, batch_size, device):
         assert answer.cost.forward_passes + answer.cost.shared_passes <= case["reference_passes"], case
 
 
-@each_placement
-def test_mdlms_likelihood(batch_size, device):
-    cases = tiny.read_lines(EXPECTED / "likelihood-a2d-qwen3.jsonl")
-    requests = [tiny.likelihood(case, mc_num=2 ** len(case["target_ids"]) - 1, check_greedy=True) for case in cases]
-    answers = tiny.answers(tiny.engine("a2d-qwen3", False, batch_size, device=device), requests)
-    assert [answer.loglikelihood for answer in answers] == pytest.approx([case["exact"] for case in cases], abs=1e-3)
-    assert [answer.is_greedy for answer in answers] == [case["is_greedy"] for case in cases]
-
-
 @pytest.mark.parametrize("family", GENERATING)
 def test_options_and_text_give_the_cases_requests(family):
     checkpoint = tiny.load(tiny.model(family), **tiny.told(family))[0]

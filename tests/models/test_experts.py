@@ -104,15 +104,6 @@ def test_generation(family, version, batch_size, device):
         assert passes <= min(case.get("reference_passes", passes), request.most_passes), case
 
 
-@each_placement
-def test_llada_moes_likelihood(batch_size, device):
-    cases = tiny.read_lines(EXPECTED / "likelihood-llada-moe.jsonl")
-    requests = [tiny.likelihood(case, mc_num=2 ** len(case["target_ids"]) - 1, check_greedy=True) for case in cases]
-    answers = tiny.answers(tiny.engine("llada-moe", False, batch_size, device=device), requests)
-    assert [answer.loglikelihood for answer in answers] == pytest.approx([case["exact"] for case in cases], abs=1e-3)
-    assert [answer.is_greedy for answer in answers] == [case["is_greedy"] for case in cases]
-
-
 def test_routed_experts_are_never_called_one_by_one():
     denoiser, called = tiny.engine("llada-moe").denoiser, []
     hooks = [

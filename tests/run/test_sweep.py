@@ -1,4 +1,7 @@
+import hashlib
 import json
+import os
+import shutil
 import threading
 from unittest import mock
 
@@ -8,6 +11,7 @@ from dllm_runner import UserError, evaluate, events
 from dllm_runner.analysis.aup import aup
 from dllm_runner.cli.main import main
 from dllm_runner.models import loading
+from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
 from dllm_runner.run.sweep import sweep
 from tests import tiny
@@ -88,3 +92,16 @@ def test_a_task_that_only_one_setting_breaks_is_refused_too(tmp_path):
     with pytest.raises(UserError, match="With num_fewshot=1000: toy_colour"):
         sweep(run, ["num_fewshot=0,1000"])
     assert not (tmp_path / "sweep").exists()
+
+
+def test_the_weights_are_hashed_once_and_again_when_they_change(tmp_path):
+    model = shutil.copytree(tiny.model("llada"), tmp_path / "model")
+    weights, before = model / "model.safetensors", (model / "model.safetensors").stat()
+    with mock.patch.object(hashlib, "file_digest", wraps=hashlib.file_digest) as hashing:
+        sweep(options(tmp_path / "sweep", model=model, limit=1), ["steps=4,8", "cache=none,dual"])
+    assert [call.args[0].name for call in hashing.call_args_list] == [str(weights)]
+
+    digest = digest_files([weights])
+    weights.write_bytes(weights.read_bytes()[::-1])
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` and rsync do.
+    assert digest_files([weights]) != digest

@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from benchmarks.peers import FastDllm
 from benchmarks.random_llada import operations, random_engine, random_requests, write_model

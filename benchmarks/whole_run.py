@@ -1,7 +1,7 @@
 """A whole run of GSM8K against the bare engine, on the CPU: python -m benchmarks.whole_run
 
-The run has a rank-16 LoRA on every projection, the dual cache, the task's scoring, a journal and its folder. The weights
-and the questions' words are random. It is timed from the end of loading. `benchmarks.gpu` runs it on the 8B shape.
+The run has a rank-16 LoRA on every projection, the dual cache, the task's scoring, a journal and its folder. The
+weights and the questions' words are random. It is timed from the end of loading. `benchmarks.gpu` has the 8B shape.
 """
 
 import json

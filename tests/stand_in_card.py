@@ -45,7 +45,7 @@ class Recorder:
         def replay():
             made = {}
             for operation, arguments, results in seen.calls:
-                positional, named = tree_map(lambda item: made.get(id(item), item), arguments)
+                positional, named = tree_map(lambda item, made=made: made.get(id(item), item), arguments)
                 again = tree_flatten(operation(*positional, **named))[0]
                 made |= {id(old): new for old, new in zip(results, again, strict=True) if torch.is_tensor(old)}
             output.copy_(made[id(output)])

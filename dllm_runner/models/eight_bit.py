@@ -76,7 +76,8 @@ class Int8Linear(ScaledLinear):
 
     def _multiply(self, rounded: Tensor, scales: Tensor) -> Tensor:
         weight = self._rounded, self._scales[0], self._zeros
-        no_more = None, 1.0, 0, self._dtype, "none", [], ""  # No bias, no rounding of the output, and no activation.
+        # No bias, no rounding of the output, and no activation.
+        no_more: tuple[object, ...] = None, 1.0, 0, self._dtype, "none", [], ""
         return torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 0, *weight, *no_more).mul_(scales)
 
 

@@ -66,6 +66,7 @@ def test_a_settled_start_has_the_reply_of_the_whole_canvas(parts):
 def test_reading_only_the_new_tokens_settles_as_soon(parts):
     canvas = [token for part in parts for token in TOKENIZER.encode(part)]
     for end in range(1, len(canvas) + 1):
-        assert READER.is_settled(canvas[:end], end - 1) == (is_settled := READER.is_settled(canvas[:end]))
+        is_settled = READER.is_settled(canvas[:end])
+        assert READER.is_settled(canvas[:end], end - 1) == is_settled
         if is_settled:
             break

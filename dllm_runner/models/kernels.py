@@ -94,7 +94,7 @@ class LowRankUpdate(nn.Module):
     def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
         super().__init__()
         self.base_layer = base_layer
-        self._down, self._up = (factor.T.to(torch.bfloat16).contiguous() for factor in (down, up))
+        self._down, self._up = (factor.to(torch.bfloat16).T for factor in (down, up))
 
     @property
     def weight(self) -> Any:

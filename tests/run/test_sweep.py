@@ -96,10 +96,12 @@ def test_a_task_that_only_one_setting_breaks_is_refused_too(tmp_path):
 
 def test_the_weights_are_hashed_once_and_again_when_they_change(tmp_path):
     model = shutil.copytree(tiny.model("llada"), tmp_path / "model")
-    weights, before = model / "model.safetensors", (model / "model.safetensors").stat()
+    shards = sorted(model.glob("*.safetensors"))
+    weights, before = shards[0], shards[0].stat()
     with mock.patch.object(hashlib, "file_digest", wraps=hashlib.file_digest) as hashing:
         sweep(options(tmp_path / "sweep", model=model, limit=1), ["steps=4,8", "cache=none,dual"])
-    assert [call.args[0].name for call in hashing.call_args_list] == [str(weights)]
+    hashed = sorted(call.args[0].name for call in hashing.call_args_list)
+    assert hashed == [str(file) for file in (model / "config.json", *shards)]
 
     digest = digest_files([weights])
     weights.write_bytes(weights.read_bytes()[::-1])

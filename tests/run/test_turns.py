@@ -75,7 +75,12 @@ def test_a_scorer_that_has_had_its_share_waits_for_the_model(history, monkeypatc
     slow_down(monkeypatch, spin)
 
     assert run()["results"] == expected
-    assert 1 <= scored_while_decoding(history) <= 4 < history.count("scoring ends") == DOCUMENTS
+    assert scored_while_decoding(history) >= 1  # The allowance.
+
+    history.clear()
+    monkeypatch.setattr(turns, "_ALLOWANCE_SECONDS", 0)
+    assert run()["results"] == expected
+    assert (scored_while_decoding(history), history.count("scoring ends")) == (0, DOCUMENTS)
 
 
 def test_scoring_is_free_while_the_model_waits_for_its_device(history, monkeypatch):

@@ -78,7 +78,9 @@ class Int8Linear(ScaledLinear):
         weight = self._rounded, self._scales[0], self._zeros
         # No bias, no rounding of the output, and no activation.
         no_more: tuple[object, ...] = None, 1.0, 0, self._dtype, "none", [], ""
-        return torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 0, *weight, *no_more).mul_(scales)
+        # Shifted by 128, because without AMX only unsigned inputs have a fast kernel.
+        unsigned = rounded.view(torch.uint8) ^ 128
+        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 128, *weight, *no_more).mul_(scales)
 
 
 _LAYERS: dict[str, type[ScaledLinear]] = {"float8": Float8Linear, "int8": Int8Linear}

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -65,6 +66,16 @@ def test_an_adaptor_keeps_its_effect_and_the_run_is_marked(dtype, device, tmp_pa
     assert not json.loads((tmp_path / "again" / "results.json").read_text())["settings"]["toy_colour"]["exact"]
     with pytest.raises(UserError, match="dtype"):
         evaluate(tiny.model("llada"), tiny.task("toy_colour"), tmp_path / "run", **options | {"dtype": "float32"})
+
+
+def test_int8_has_a_kernel_of_its_own(capfd):
+    """oneDNN's reference kernel gives the same products, hundreds of times slower."""
+    layer = eight_bit.Int8Linear(torch.nn.Linear(64, 64))
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        layer(torch.randn(8, 64))
+
+    (kernel,) = re.findall(r"exec,cpu,matmul,(\w+)", capfd.readouterr().out)
+    assert not kernel.startswith("ref")
 
 
 def test_products_that_overflow_are_refused(monkeypatch):

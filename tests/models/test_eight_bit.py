@@ -8,6 +8,7 @@ from dllm_runner import UserError, evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.models import eight_bit
 from tests import tiny
+from tests.models.test_experts import needs_gemma
 
 each_kind = pytest.mark.parametrize(
     ("dtype", "device"), [("int8", "cpu"), ("float8", "cpu"), pytest.param("float8", "cuda", marks=pytest.mark.cuda)]
@@ -88,7 +89,7 @@ def test_products_that_overflow_are_refused(monkeypatch):
     ("family", "options", "message"),
     [
         ("llada", {"load_in_4bit": True}, "Keep one"),
-        ("diffusion-gemma", {}, "not for diffusion_gemma"),
+        pytest.param("diffusion-gemma", {}, "not for diffusion_gemma", marks=needs_gemma),
         ("a2d-qwen3", {"backend": "hf"}, "our engine's own"),
     ],
 )

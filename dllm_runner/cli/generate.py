@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.doc is not None or (arguments.prompt is None and sys.stdin.isatty()):
         raise UserError("Give a prompt, pipe one in, or pass --task and --doc.")
     else:
-        prompts = [sys.stdin.read().removesuffix("\n") if arguments.prompt in (None, "-") else arguments.prompt]
+        prompts = [_piped_prompt() if arguments.prompt in (None, "-") else arguments.prompt]
     from dllm_runner.run.generate import answer_prompts
 
     with _live_canvas(options.show_progress) as watch:
@@ -49,6 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
         from dllm_runner.report.replay_page import write_replay
 
         write_replay(arguments.html.expanduser(), [found.prompt], [found.answer])
+
+
+def _piped_prompt() -> str:
+    from dllm_runner.tasks.tables.text_files import decode
+
+    if not (prompt := decode(sys.stdin.buffer.read(), "The piped prompt").rstrip("\n")):
+        raise UserError("Nothing was piped in. Give a prompt, or pass --task and --doc.")
+    return prompt
 
 
 @contextmanager

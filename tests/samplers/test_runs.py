@@ -206,9 +206,25 @@ def test_generate_gives_the_authors_replies_from_python_and_stdin(monkeypatch, c
     options = {"model": tiny.model("llada"), "block_length": case["settings"]["max_new_tokens"]} | case["settings"]
     assert generate(prompts=[case["question"]] * 2, apply_chat_template=True, **options) == [case["reply"]] * 2
 
-    monkeypatch.setattr("sys.stdin", io.StringIO(case["question"] + "\n"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{case['question']}\n".encode())))
     assert main(["generate", "--apply-chat-template", *flags({k: v for k, v in options.items() if v is not True})]) == 0
     assert capsys.readouterr().out == case["reply"] + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_prompt_piped_from_a_windows_file_is_the_typed_one(encoding, monkeypatch, tmp_path):
+    command = ["generate", "--model", str(tiny.model("llada")), "--max-new-tokens", "2", "--html"]
+    saved = io.BytesIO("Q: café?\r\nA:\r\n\r\n".encode(encoding))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(saved, newline="\n"))
+    assert main([*command, str(tmp_path / "piped.html")]) == 0
+    assert main([*command, str(tmp_path / "typed.html"), "Q: café?\nA:"]) == 0
+    assert (tmp_path / "piped.html").read_text() == (tmp_path / "typed.html").read_text()
+
+
+def test_an_empty_pipe_is_no_prompt(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    assert main(["generate", "--model", str(tiny.model("llada"))]) != 0
+    assert "Nothing was piped in" in capsys.readouterr().err
 
 
 def test_generate_fills_a_gap_and_runs_the_guides_lower_level(mine):

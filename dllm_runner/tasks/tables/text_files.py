@@ -23,22 +23,27 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
 def read_text(path: Path) -> str:
-    """The text, with every line end as `\\n`. A code fence around it, as copied from a chat, is dropped."""
+    """The file's text. A code fence around it, as copied from a chat, is dropped."""
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({explain(error)}). Check the path, and that it is whole.") from error
+    text = decode(data, str(path))
+    return fenced[1] if (fenced := _CODE_FENCE.fullmatch(text)) else text
+
+
+def decode(data: bytes, source: str) -> str:
+    """The text, with every line end as `\\n`. `source` names it in messages."""
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
     if not readings:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, so {_SAVE_AS_UTF8}")
+        raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252, so {_SAVE_AS_UTF8}")
     reading = min(readings, key=lambda reading: _RANK.get(reading.encoding, len(_RANK)))
     text = re.sub(r"\r\r\n|\r\n?", "\n", str(reading))  # Python's csv module on Windows can double the carriage return.
     if reading.encoding == "cp1252" and (sample := re.search(r".{0,20}[^\0-\x7f].{0,20}", text)):
         logging.getLogger(__name__).warning(
-            "%s was read as Windows-1252. If %r is not what it says, %s", path, sample[0], _SAVE_AS_UTF8
+            "%s was read as Windows-1252. If %r is not what it says, %s", source, sample[0], _SAVE_AS_UTF8
         )
-    text = text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # Left by joining files, with `cat` or DOS's `copy`.
-    return fenced[1] if (fenced := _CODE_FENCE.fullmatch(text)) else text
+    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # Left by joining files, with `cat` or DOS's `copy`.
 
 
 def read_json(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:

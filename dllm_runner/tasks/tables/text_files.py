@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -34,7 +35,9 @@ def read_text(path: Path) -> str:
 
 def decode(data: bytes, source: str) -> str:
     """The text, with every line end as `\\n`. `source` names it in messages."""
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
+    # The library drops a reading that is mostly symbols. Valid UTF-8 is right all the same, unless a NUL shows UTF-16.
+    as_utf8 = b"\0" not in data and from_bytes(data, cp_isolation=["utf_8"], threshold=math.inf)
+    readings = as_utf8 or from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
     if not readings:
         raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252, so {_SAVE_AS_UTF8}")
     reading = min(readings, key=lambda reading: _RANK.get(reading.encoding, len(_RANK)))

@@ -53,6 +53,7 @@ def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> Non
         with closing(Journal(target, fingerprint, {}, versions)) as journal:
             for label, answer in answers.items():
                 journal.append(label, answer)
+        emit(Note("Earlier jobs have answers of the base. Those for the same prompts and settings are reused."))
 
 
 def _answers(file: Path, tasks: dict[str, Any], wanted: dict[str, int]) -> Iterator[tuple[Label, Answer]]:

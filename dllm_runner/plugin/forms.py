@@ -36,10 +36,15 @@ _CURRENT_TITLES = {
 
 # The classic app saves the values of the form that last changed, which may be another task's. This hidden field
 # makes ours change whenever a task is opened: the app replaces `script_parameters` on saving, so the form has to
-# fill in the default again.
+# fill in the default again. The price is that the app's reset of the form, on a rename, counts as a change too.
+# A new task starts with the default, and so makes no change: there, a rename at the end would lose the whole form.
 _FRESH_FORM = (
     {"type": "object", "properties": {"opened": {"type": "boolean", "default": True}}, "default": {"opened": True}},
     {"ui:style": {"display": "none"}},
+)
+_FORM_HELP = (
+    "Set the Name before these fields: the app resets them when it changes. In a new task, change at least one field, "
+    "or the app saves the settings of the last form that you opened."
 )
 
 
@@ -70,7 +75,7 @@ def _classic_manifest() -> dict[str, Any]:
         "_dataset": True,
         "_dataset_display_message": f"Optional. {FIELDS['dataset_name'].help}",
         "parameters": {name: schema for name, (schema, _) in fields.items()},
-        "parameters_ui": {name: hints for name, (_, hints) in fields.items()},
+        "parameters_ui": {name: hints for name, (_, hints) in fields.items()} | {"ui:help": _FORM_HELP},
     }
 
 

@@ -18,7 +18,7 @@ from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
-from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, chart_rows, detail_rows, row_scores, score_rows
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.wording import field_name, name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
@@ -54,7 +54,8 @@ def _run(job: LabJob) -> None:
     finally:
         # Only what this job wrote: until then, the folder's files are an earlier job's.
         if runs := [replace(read_run(folder), name=_run_name(folder, given)) for folder in monitor.written]:
-            pages = _attach(runs, given.folder, job)
+            own_runs = runs if given.is_series else runs[:1]
+            pages = _attach(runs, whose_runs(own_runs), given.folder, job)
             workspace.keep_run(given.folder)
 
     if status == "stopped":
@@ -68,7 +69,6 @@ def _run(job: LabJob) -> None:
         for line in record_evaluation(runs, job.id, given.model, workspace, adaptor_view=job.has_foundation_tab):
             job.log(line)
     workspace.discard_run(given.folder)
-    own_runs = runs if given.is_series else runs[:1]
     job.name_weights(whose_runs(own_runs))
     message = " ".join([summary_line(own_runs, pairs), *_remarks(given, runs, job)])
     job.log("\n".join([message, *job.page_links(pages)]))
@@ -155,13 +155,17 @@ def _run_name(folder: Path, given: JobInput) -> str:
     return folder.name if given.vary else "adaptor=none" if folder.name == BASE_FOLDER else ""
 
 
-def _attach(runs: list[Run], folder: Path, job: LabJob) -> list[str]:
+def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[str]:
     """Returns where the pages went."""
     with tempfile.TemporaryDirectory() as scratch:
-        scores, details = Path(scratch, "metrics.csv"), Path(scratch, "details.csv")
+        # The file's name stands above the chart. A column for the weights would keep Compare from older jobs.
+        chart, details, scores = (
+            Path(scratch, f"{name}.csv") for name in (f"scores of {weights}", "details", "metrics")
+        )
+        write_csv(chart, SCORE_COLUMNS, chart_rows(runs))
         write_csv(scores, SCORE_COLUMNS, (row for run in runs for row in score_rows(run)))
         write_csv(details, DETAIL_COLUMNS, ((*row, whose_runs([run])) for run in runs for row in detail_rows(run)))
-        job.show_tables(scores, details)
+        job.show_tables(chart, details, scores)
     saved = [job.attach(path) for path in sorted(folder.glob("[!.]*"))]
     job.log(f"The run's files are this job's artifacts, in {saved[0].rpartition('/')[0]}")
     return [path for path in saved if path.endswith(".html")]

@@ -80,10 +80,10 @@ class LabJob(ABC):
         """Copies a file or a folder to the job's artifacts, and returns its new place."""
         return lab.save_artifact(str(path))
 
-    def show_tables(self, scores: Path, details: Path) -> None:
+    def show_tables(self, chart: Path, details: Path, scores: Path) -> None:
         """The current app opens and compares the first; the classic one shows the second as Detailed Report."""
-        lab.save_artifact(str(scores), type="evals")
-        self._set("additional_output_path", lab.save_artifact(str(details), type="evals"))
+        saved = [lab.save_artifact(str(table), type="evals") for table in (chart, details, scores)]
+        self._set("additional_output_path", saved[1])
 
     def fail(self, message: str) -> None:
         self.log(f"Error: {message}")
@@ -169,6 +169,7 @@ class CurrentJob(LabJob):
 
     def __init__(self) -> None:
         super().__init__(None)
+        self._task_name = lab.get_job_data().get("task_name", "Task")
         self._weights = ""
 
     def saved_form(self) -> dict[str, Any]:
@@ -179,6 +180,7 @@ class CurrentJob(LabJob):
 
     def name_weights(self, name: str) -> None:
         self._weights = f"{name}: "
+        self._set("task_name", f"{self._task_name}: {name}")  # All that the Evals page says of a job.
 
     def page_links(self, pages: list[str]) -> Iterator[str]:
         yield f"To open {' or '.join(Path(page).name for page in pages)}, download it under Artifacts on the job's row."

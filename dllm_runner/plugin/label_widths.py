@@ -1,19 +1,22 @@
-"""How much of a label the classic app has room for, in ems, in a window of 1440 pixels."""
+"""How much of a label the apps have room for, in ems, in a window of 1440 pixels."""
 
 from collections.abc import Collection
 from functools import cache
 from unicodedata import east_asian_width
 
-CHIP_WIDTH = 215 / 14  # The app cuts a longer chip off, and its number with it.
-CHART_WIDTH = 510 / 11  # The chart draws the chips' labels side by side.
+CHIP_WIDTH = 215 / 14  # The classic app cuts a longer chip off, and its number with it.
+CHART_WIDTH = 510 / 11  # Its chart draws the chips' labels side by side.
+WIDE_CHART_WIDTH = 940 / 11  # The current app's does so with a table's.
+SHORTEST_WORD = 7  # Labels are not cut further for the sake of a chart.
 
 
 def text_width(text: str) -> float:
     return sum(map(_character_width, text))
 
 
-def fit_under_chart(labels: Collection[str]) -> bool:
-    return all(text_width(label) <= CHART_WIDTH / len(labels) for label in labels)
+def fit_under_chart(labels: Collection[str], width: float = CHART_WIDTH) -> bool:
+    """Also whether they differ, since a chart draws one bar for two scores of one label."""
+    return len(set(labels)) == len(labels) and all(text_width(label) <= width / len(labels) for label in labels)
 
 
 def shorten(words: list[str], room: float, *, shortest: int = 1, prefix: str = "", suffix: str = "") -> str:

@@ -1,5 +1,6 @@
 """What a job's row says: a line of scores and verdicts, and the classic app's chips."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -9,13 +10,12 @@ from dllm_runner.analysis.runs import Run
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import Score, metric_label, metrics_of
 from dllm_runner.errors import redact
-from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, fit_under_chart, shorten, text_width
+from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, SHORTEST_WORD, fit_under_chart, shorten, text_width
 from dllm_runner.plugin.saved_form import as_pairs
 from dllm_runner.plugin.scores import headlines, other_metrics
-from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
+from dllm_runner.plugin.wording import symbols, whose
 
 _MOST_CHIPS_WITH_OTHER_METRICS = 4
-_SHORTEST_WORD = 7  # Labels are not cut further for the sake of the chart.
 _MOST_IN_SUMMARY = 8
 _LONGEST_SETTINGS = 200  # The log has them all.
 
@@ -81,15 +81,15 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
         return shorten(
             words,
             min(room, CHART_WIDTH / len(shown)) if charted else room,
-            shortest=_SHORTEST_WORD if charted and CHART_WIDTH / len(shown) < room else 1,
+            shortest=SHORTEST_WORD if charted and CHART_WIDTH / len(shown) < room else 1,
             prefix=f"{number} " if numbered else "",
-            suffix="".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in score.marks),
+            suffix=symbols(score.marks),
         )
 
-    # The chart would draw one bar for two scores of one label, so those get numbers.
+    # Labels that come out alike get numbers.
     for charted, numbered in ((True, False), (True, True), (False, False), (False, True)):
         labels = [label(number, *item, charted=charted, numbered=numbered) for number, item in enumerate(shown, 1)]
-        if len(set(labels)) == len(labels) and (not charted or fit_under_chart(labels)):
+        if fit_under_chart(labels, CHART_WIDTH if charted else math.inf):
             break
     return {text: round(score.value or 0.0, 4) for text, (_, score) in zip(labels, shown, strict=True)}
 

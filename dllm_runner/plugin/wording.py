@@ -1,6 +1,7 @@
 """Words for the app's users, who have fields in place of flags and commands."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from dllm_runner.plugin.fields import FIELDS, SHOWN, title
@@ -14,6 +15,7 @@ _COMMANDS = {
     r"`dllm-eval recipes` lists them": 'The list under "Recipe" has them',
     r"one that `dllm-eval samplers` lists": "a shipped one",
     r"Choose another --output, or pass": "Pass",
+    r"Read some in samples\.jsonl": "Read some in report.html",
     r"run the same command": "queue the task again",
     r"The same command": "Queuing the task again",
 }
@@ -23,6 +25,10 @@ def whose(model: str | None, adaptor: str | None) -> str:
     """A short name for the weights that a score belongs to."""
     names = " + ".join(PurePath(name).name for name in (model, adaptor) if name)
     return names if adaptor else f"{names}, no adaptor"
+
+
+def symbols(marks: Iterable[str]) -> str:
+    return "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in marks)
 
 
 def field_name(name: str) -> str:

@@ -87,7 +87,7 @@ class Job:
 
     @property
     def tables(self):
-        """The scores and the details, read as the app's viewers read them."""
+        """The chart's scores, the details and the scores, read as the app's viewers read them."""
         return [list(csv.DictReader(Path(path).read_text().splitlines())) for path in self.data["eval_results"]]
 
     def wait_for(self, condition):
@@ -199,7 +199,7 @@ class Current(App):
         """A field that is not given arrives as its declaration, as it does from the app's API."""
         declared = yaml.safe_load((ROOT / "task.yaml").read_text())["parameters"]
         values = {name: str(value) if isinstance(value, Path) else value for name, value in fields.items()}
-        folder = self.create_job(parameters=declared | values)
+        folder = self.create_job(task_name="Mink", parameters=declared | values)
         return folder, {"_TFL_JOB_ID": folder.name, "_TFL_EXPERIMENT_ID": "alpha", "TFL_WORKSPACE_DIR": self.workspace}
 
     def stop(self, job):

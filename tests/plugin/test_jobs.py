@@ -50,8 +50,10 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert job.log.count("mc_num=128") == 1
     assert "Warning" not in job.log
 
-    scores, details = job.tables
-    assert scores == [{"metric": "toy_colour/acc", "score": "1.0", "stderr": "0.0"}]
+    chart, details, scores = job.tables
+    names = [Path(path).name for path in job.data["eval_results"]]
+    assert names == ["scores of tiny-llada, no adaptor.csv", "details.csv", "metrics.csv"]
+    assert chart == scores == [{"metric": "toy_colour/acc", "score": "1.0", "stderr": "0.0"}]
     assert list(details[0].values())[:3] == ["toy_colour/0", "toy_colour/acc", "1.0"]
     assert len({row["test_case_id"] for row in details}) == documents
     assert job.data["additional_output_path"] == job.data["eval_results"][1]
@@ -62,6 +64,8 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
         assert f"/experiment/alpha/jobs/{job.id}/artifact/report.html" in job.log
         # The SDK rebuilds it in a thread that may outlive the interpreter.
         assert (app.workspace / "experiments" / "alpha" / "jobs.json").read_text() == app.JOBS_INDEX
+    else:
+        assert job.data["task_name"] == "Mink: tiny-llada, no adaptor"
     artifacts = {Path(path).name for path in job.data["artifacts"]}
     assert artifacts >= {"results.json", "samples.jsonl", "journal.jsonl", "scores.csv", "samples.csv"}
 

@@ -15,7 +15,7 @@ from dllm_runner.analysis.runs import read_run
 from dllm_runner.plugin.label_widths import CHIP_WIDTH, fit_under_chart, text_width
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import chips, summary_line
-from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import CELL_LENGTH, chart_rows, detail_rows, row_scores, score_rows
 from tests import tiny
 
 
@@ -128,6 +128,21 @@ def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
     assert len(labels) == count * len(runs)
     assert all(label.endswith("*~") and text_width(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
     assert fit_under_chart(labels) == (len(labels) <= 4)
+
+
+def test_the_wide_charts_labels_are_shortened_only_where_that_keeps_them_apart(run):
+    def whole(runs):
+        return [row for run in runs for row in score_rows(run)]
+
+    sweep = [scored(run, ["gsm8k"], GSM8K[:1], name=f"threshold={value}") for value in (0.5, 0.7, 0.9)]
+    stopped = [replace(run, results=run.results | {"status": "stopped"}) for run in sweep]
+    crowded = [scored(run, [f"mmlu_subject_{number}" for number in range(57)])]
+
+    assert [row[0] for row in chart_rows(sweep)] == [
+        f"gsm8k exact_match strict-match threshold={value}*~" for value in (0.5, 0.7, 0.9)
+    ]
+    assert [row[1:] for row in chart_rows(sweep)] == [row[1:] for row in whole(sweep)]
+    assert all(chart_rows(runs) == whole(runs) for runs in (sweep[:1], stopped, crowded))
 
 
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):

@@ -15,6 +15,7 @@ from dllm_runner.option_types import OFF
 from dllm_runner.options import SPECS, Options
 
 BASE_FOLDER = "base"  # Inside the adaptor's run folder.
+BASE_NAME = "adaptor=none"  # As a sweep would name its run.
 
 
 def base_options(options: Options, adapted: Run) -> Options:

@@ -12,13 +12,14 @@ from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserError, explain
 from dllm_runner.events import Note, Warned
 from dllm_runner.options import Options
-from dllm_runner.plugin.base_run import BASE_FOLDER, base_options, reuse_answers
+from dllm_runner.plugin.base_run import BASE_FOLDER, BASE_NAME, base_options, reuse_answers
+from dllm_runner.plugin.chart import chart_rows
 from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
-from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, chart_rows, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
 from dllm_runner.plugin.training import check_training
 from dllm_runner.plugin.wording import field_name, name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
@@ -149,10 +150,10 @@ def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
 
 
 def _run_name(folder: Path, given: JobInput) -> str:
-    """A sweep's runs go by their folders' names, and the base as in a sweep. The job's own run needs no name."""
+    """A sweep's runs go by their folders' names. The job's own run needs no name."""
     if given.is_curve:
         return f"step={0 if folder.name == BASE_FOLDER else int(folder.name.removeprefix('checkpoint-'))}"
-    return folder.name if given.vary else "adaptor=none" if folder.name == BASE_FOLDER else ""
+    return folder.name if given.vary else BASE_NAME if folder.name == BASE_FOLDER else ""
 
 
 def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[str]:

@@ -12,7 +12,7 @@ from dllm_runner.analysis.scores import Score, metric_label, metrics_of
 from dllm_runner.errors import redact
 from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, SHORTEST_WORD, fit_under_chart, shorten, text_width
 from dllm_runner.plugin.saved_form import as_pairs
-from dllm_runner.plugin.scores import headlines, other_metrics
+from dllm_runner.plugin.scores import by_task, headlines, other_metrics
 from dllm_runner.plugin.wording import symbols, whose
 
 _MOST_CHIPS_WITH_OTHER_METRICS = 4
@@ -95,11 +95,10 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
 
 
 def _shown(runs: Sequence[Run], room: int) -> list[tuple[Run, Score]]:
-    """Every headline, and the other metrics too if there is room for all. A task's scores stand together."""
+    """Every headline, and the other metrics too if there is room for all."""
     shown = [(run, score) for run in runs for score in headlines(run.results)]
     others = [(run, score) for run in runs for score in other_metrics(run.results)]
-    tasks = [score.task for _, score in shown]
-    return sorted(shown + others if len(shown + others) <= room else shown, key=lambda item: tasks.index(item[1].task))
+    return by_task(shown + others if len(shown + others) <= room else shown)
 
 
 def _verdict(pair: Pair, score: Score) -> str:

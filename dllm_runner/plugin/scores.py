@@ -1,4 +1,4 @@
-"""A run's results in the shapes that the app shows: a job's scores under their full labels, and the tables."""
+"""A run's results in the shapes that the app shows: a job's scores under their full labels, and two tables."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,6 @@ from typing import Any
 
 from dllm_runner.analysis.runs import Results, Run, Sample
 from dllm_runner.analysis.scores import Score, headline_tasks, metric_label, metrics_of, read_score
-from dllm_runner.plugin.label_widths import SHORTEST_WORD, WIDE_CHART_WIDTH, fit_under_chart, shorten
-from dllm_runner.plugin.wording import symbols
 
 SCORE_COLUMNS = ("metric", "score", "stderr")
 DETAIL_COLUMNS = ("test_case_id", "metric_name", "score", "input", "output", "expected_output", "model")
@@ -25,29 +23,9 @@ def row_scores(runs: Sequence[Run]) -> dict[str, float]:
 
 
 def score_rows(run: Run) -> Iterator[tuple[Any, ...]]:
-    return ((label(run, score), score.value, score.stderr) for score in _every_score(run))
-
-
-def chart_rows(runs: Sequence[Run]) -> list[tuple[Any, ...]]:
-    """The runs' `score_rows`, under shorter labels where that keeps them apart in the current app's chart.
-
-    Otherwise they stay whole, since the app's Compare pairs two jobs' scores by label.
-    """
-    scores = [(run, score) for run in runs for score in _every_score(run)]
-    labels = [label(run, score) for run, score in scores]
-    # No symbol stands for a stopped or failed run.
-    if all(run.results["status"] == "complete" for run in runs) and not fit_under_chart(labels, WIDE_CHART_WIDTH):
-        short = [
-            shorten(
-                [score.task, *metric_label(score.metric).split(", "), *run.name.split("+")],
-                WIDE_CHART_WIDTH / len(scores),
-                shortest=SHORTEST_WORD,
-                suffix=symbols(score.marks),
-            )
-            for run, score in scores
-        ]
-        labels = short if fit_under_chart(short, WIDE_CHART_WIDTH) else labels
-    return [(text, score.value, score.stderr) for text, (_, score) in zip(labels, scores, strict=True)]
+    for score in every_score(run.results):
+        if score.value is not None:
+            yield label(run, score), score.value, score.stderr
 
 
 def detail_rows(run: Run) -> Iterator[tuple[Any, ...]]:
@@ -83,17 +61,21 @@ def other_metrics(results: Results) -> list[Score]:
     return [read_score(results, task, key) for task in headline_tasks(results) for key in metrics_of(results, task)[1:]]
 
 
+def every_score(results: Results) -> list[Score]:
+    """The scores of the job's row, then those inside its groups."""
+    every = (read_score(results, task, metric) for task in results["results"] for metric in metrics_of(results, task))
+    return list(dict.fromkeys([*headlines(results), *other_metrics(results), *every]))
+
+
+def by_task(scores: list[tuple[Run, Score]]) -> list[tuple[Run, Score]]:
+    """In their order, but with a task's scores together."""
+    tasks = [score.task for _, score in scores]
+    return sorted(scores, key=lambda item: tasks.index(item[1].task))
+
+
 def label(run: Run, score: Score) -> str:
     """The app shows nothing but a label and a number, so the label carries every caveat."""
     return f"{score.task}/{metric_label(score.metric)}{_setting(run)}{_caveats(run, score)}"
-
-
-def _every_score(run: Run) -> list[Score]:
-    """The scores of the job's row, then those inside its groups."""
-    results = run.results
-    every = (read_score(results, task, metric) for task in results["results"] for metric in metrics_of(results, task))
-    ordered = dict.fromkeys([*headlines(results), *other_metrics(results), *every])
-    return [score for score in ordered if score.value is not None]
 
 
 def _setting(run: Run) -> str:

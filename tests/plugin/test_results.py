@@ -12,10 +12,11 @@ import yaml
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.runs import read_run
+from dllm_runner.plugin.chart import chart_rows
 from dllm_runner.plugin.label_widths import CHIP_WIDTH, fit_under_chart, text_width
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import chips, summary_line
-from dllm_runner.plugin.scores import CELL_LENGTH, chart_rows, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
 from tests import tiny
 
 
@@ -130,19 +131,27 @@ def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
     assert fit_under_chart(labels) == (len(labels) <= 4)
 
 
-def test_the_wide_charts_labels_are_shortened_only_where_that_keeps_them_apart(run):
-    def whole(runs):
-        return [row for run in runs for row in score_rows(run)]
+def chart_labels(*runs):
+    return [label for label, *_ in chart_rows(runs)]
 
+
+def test_the_wide_chart_keeps_its_labels_apart(run):
     sweep = [scored(run, ["gsm8k"], GSM8K[:1], name=f"threshold={value}") for value in (0.5, 0.7, 0.9)]
-    stopped = [replace(run, results=run.results | {"status": "stopped"}) for run in sweep]
-    crowded = [scored(run, [f"mmlu_subject_{number}" for number in range(57)])]
+    tasks, metrics = ["piqa", "sciq", "race", "swag"], ("acc,none", "acc_norm,none")
+    compared = scored(run, tasks, metrics), scored(run, tasks, metrics, name="adaptor=none", adaptor=None)
 
-    assert [row[0] for row in chart_rows(sweep)] == [
-        f"gsm8k exact_match strict-match threshold={value}*~" for value in (0.5, 0.7, 0.9)
-    ]
-    assert [row[1:] for row in chart_rows(sweep)] == [row[1:] for row in whole(sweep)]
-    assert all(chart_rows(runs) == whole(runs) for runs in (sweep[:1], stopped, crowded))
+    assert chart_labels(*sweep) == [f"gsm8k threshold={value}*~" for value in (0.5, 0.7, 0.9)]
+    assert chart_labels(*compared) == [f"{task} acc{base}*~" for task in tasks for base in ("", " base")]
+    assert chart_labels(scored(run, ["gsm8k", "mgsm"], GSM8K))[:2] == ["gsm8k strict*~", "gsm8k flexible*~"]
+    assert {score for _, score, _ in chart_rows(compared)} == {1 / 3}
+
+
+def test_the_wide_chart_has_the_whole_labels_where_they_fit_or_nothing_helps(run):
+    fitting = scored(run, ["gsm8k"], GSM8K[:2])
+    stopped = replace(run, results=scored(run, list("abcdef")).results | {"status": "stopped"})
+    crowded = scored(run, [f"mmlu_subject_{number}" for number in range(57)])
+
+    assert all(chart_rows([one]) == list(score_rows(one)) for one in (fitting, stopped, crowded))
 
 
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):

@@ -112,7 +112,8 @@ def _current_task() -> dict[str, Any]:
     return {
         "name": PLUGIN_ID.replace("_", "-"),
         "setup": "bash setup.sh",
-        "run": "python main.py",
+        # Stop signals the shell too, and the app calls a job failed whose shell died.
+        "run": "trap : TERM; python main.py",
         "parameters": {name: _current_field(name, FIELDS[name]) for name in names if name != TYPED_TASKS},
     }
 

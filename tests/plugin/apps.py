@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -179,7 +181,10 @@ class Current(App):
 
     def start(self, **fields):
         folder, variables = self._queue(fields)
-        return self._launch(folder, [str(ROOT / "main.py")], folder / "stdout.log", **variables)
+        command = yaml.safe_load((ROOT / "task.yaml").read_text())["run"]
+        shutil.copy(ROOT / "main.py", self.home)
+        variables["PATH"] = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
+        return self._launch(folder, ["-m", "lab.remote_trap", "--", command], folder / "stdout.log", **variables)
 
     def run_here(self, **fields):
         """In this process, which has torch loaded already."""
@@ -203,7 +208,10 @@ class Current(App):
         return folder, {"_TFL_JOB_ID": folder.name, "_TFL_EXPERIMENT_ID": "alpha", "TFL_WORKSPACE_DIR": self.workspace}
 
     def stop(self, job):
-        job.process.terminate()
+        wrapper = psutil.Process(job.process.pid)
+        for process in (*wrapper.children(recursive=True), wrapper):
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
 
     def read_scores(self, score):
         return {label: value for label, value in score.items() if label != "discard"}

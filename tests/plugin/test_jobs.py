@@ -167,7 +167,8 @@ def test_a_missing_adaptor_fails_the_job(app):
 def start_and_find_evaluator(app):
     job = app.start(model=app.add_model("llada"), tasks=tiny.task("toy_colour"))
     job.wait_for(lambda: "Starting the evaluator" in job.log)
-    [evaluator] = psutil.Process(job.process.pid).children()
+    processes = psutil.Process(job.process.pid).children(recursive=True)
+    [evaluator] = [process for process in processes if "dllm_runner.plugin.job_run" in process.cmdline()]
     return job, evaluator
 
 

@@ -109,6 +109,10 @@ def current(page, home, _, name):
     click(finished_row(page, name), "button", "Artifacts")
     with page.expect_download() as download:
         page.get_by_role("listitem").filter(has_text=COMPARISON).get_by_title("Download").click()
+    page.reload()
+    page.get_by_text("Evals", exact=True).click()
+    click(page.get_by_role("row").filter(has_text=f"{name}: tiny-llada + swap"), "button", "View")
+    expect(page.get_by_role("dialog")).to_contain_text("scores of tiny-llada + swap.csv")
     return Path(download.value.path()).read_text()
 
 

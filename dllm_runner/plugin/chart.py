@@ -8,9 +8,7 @@ from dllm_runner.analysis.scores import Score, metrics_of
 from dllm_runner.plugin.base_run import BASE_NAME
 from dllm_runner.plugin.label_widths import SHORTEST_WORD, WIDE_CHART_WIDTH, fit_under_chart, shorten
 from dllm_runner.plugin.scores import by_task, every_score, headlines, label
-from dllm_runner.plugin.wording import symbols
-
-Scored = list[tuple[Run, Score]]
+from dllm_runner.plugin.wording import short_metric, symbols
 
 
 def chart_rows(runs: Sequence[Run]) -> list[tuple[Any, ...]]:
@@ -20,7 +18,7 @@ def chart_rows(runs: Sequence[Run]) -> list[tuple[Any, ...]]:
     return [(text, score.value, score.stderr) for text, (_, score) in zip(labels, shown, strict=True)]
 
 
-def _tables(runs: Sequence[Run]) -> Iterator[tuple[list[str], Scored]]:
+def _tables(runs: Sequence[Run]) -> Iterator[tuple[list[str], list[tuple[Run, Score]]]]:
     """Whole labels come first, since the app's Compare pairs two jobs' scores by label."""
     for pick in (every_score, headlines):
         shown = by_task([(run, score) for run in runs for score in pick(run.results) if score.value is not None])
@@ -32,8 +30,6 @@ def _tables(runs: Sequence[Run]) -> Iterator[tuple[list[str], Scored]]:
 def _short_label(run: Run, score: Score, room: float) -> str:
     """It names one of several metrics even if that is the headline, which another job may choose otherwise."""
     metrics = metrics_of(run.results, score.task)
-    name, _, filter_name = score.metric.partition(",")
-    one_name = all(metric.startswith(f"{name},") for metric in metrics)
-    metric = "" if len(metrics) == 1 else filter_name.partition("-")[0] if one_name else name
+    metric = short_metric(score.metric, metrics) if len(metrics) > 1 else ""
     setting = ["base"] if run.name == BASE_NAME else run.name.split("+")
     return shorten([score.task, metric, *setting], room, shortest=SHORTEST_WORD, suffix=symbols(score.marks))

@@ -36,8 +36,8 @@ _CURRENT_TITLES = {
 
 # The classic app saves the values of the form that last changed, which may be another task's. This hidden field
 # makes ours change whenever a task is opened: the app replaces `script_parameters` on saving, so the form has to
-# fill in the default again. The price is that the app's reset of the form, on a rename, counts as a change too.
-# A new task starts with the default, and so makes no change: there, a rename at the end would lose the whole form.
+# fill in the default again. A rename makes the app reset the form, which then counts as a change too, and undoes the
+# user's edits. In a new task that would lose every field, so the outer default keeps a new form from changing.
 _FRESH_FORM = (
     {"type": "object", "properties": {"opened": {"type": "boolean", "default": True}}, "default": {"opened": True}},
     {"ui:style": {"display": "none"}},

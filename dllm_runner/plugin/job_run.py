@@ -159,7 +159,8 @@ def _run_name(folder: Path, given: JobInput) -> str:
 def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[str]:
     """Returns where the pages went."""
     with tempfile.TemporaryDirectory() as scratch:
-        # The file's name stands above the chart. A column for the weights would keep Compare from older jobs.
+        # The app shows the file's name above the chart. Its Compare refuses files whose columns differ, so the
+        # weights get no column.
         chart, details, scores = (
             Path(scratch, f"{name}.csv") for name in (f"scores of {weights}", "details", "metrics")
         )

@@ -38,7 +38,7 @@ def _character_width(character: str) -> float:
     """In DejaVu Sans, which is wider than the other fonts that browsers pick."""
     if east_asian_width(character) in ("W", "F"):  # That font lacks these.
         return 1.0
-    from matplotlib.font_manager import FontProperties  # Slow to import, and only a complete job needs it.
+    from matplotlib.font_manager import FontProperties  # Slow to import, and only a job with scores needs it.
     from matplotlib.textpath import text_to_path
 
     font = FontProperties(family="DejaVu Sans", size=1)

@@ -1,6 +1,5 @@
 """What a job's row says: a line of scores and verdicts, and the classic app's chips."""
 
-import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -13,7 +12,7 @@ from dllm_runner.errors import redact
 from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, SHORTEST_WORD, fit_under_chart, shorten, text_width
 from dllm_runner.plugin.saved_form import as_pairs
 from dllm_runner.plugin.scores import by_task, headlines, other_metrics
-from dllm_runner.plugin.wording import symbols, whose
+from dllm_runner.plugin.wording import short_metric, symbols, whose
 
 _MOST_CHIPS_WITH_OTHER_METRICS = 4
 _MOST_IN_SUMMARY = 8
@@ -89,7 +88,7 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
     # Labels that come out alike get numbers.
     for charted, numbered in ((True, False), (True, True), (False, False), (False, True)):
         labels = [label(number, *item, charted=charted, numbered=numbered) for number, item in enumerate(shown, 1)]
-        if fit_under_chart(labels, CHART_WIDTH if charted else math.inf):
+        if fit_under_chart(labels) if charted else len(set(labels)) == len(labels):
             break
     return {text: round(score.value or 0.0, 4) for text, (_, score) in zip(labels, shown, strict=True)}
 
@@ -123,9 +122,5 @@ def _short_setting(run: Run, *, with_name: bool) -> str:
 
 
 def _short_metric(run: Run, score: Score) -> str:
-    """Nothing for the headline, and "flexible" for exact_match,flexible-extract beside exact_match,strict-match."""
     headline = metrics_of(run.results, score.task)[0]
-    name, _, filter_name = score.metric.partition(",")
-    if score.metric == headline:
-        return ""
-    return filter_name.partition("-")[0] if headline.startswith(f"{name},") else name
+    return "" if score.metric == headline else short_metric(score.metric, [headline])

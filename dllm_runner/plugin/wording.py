@@ -31,6 +31,12 @@ def symbols(marks: Iterable[str]) -> str:
     return "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in marks)
 
 
+def short_metric(metric: str, beside: Iterable[str]) -> str:
+    """Its name, unless the others share that: then "flexible" stands for exact_match,flexible-extract."""
+    name, _, filter_name = metric.partition(",")
+    return filter_name.partition("-")[0] if all(other.startswith(f"{name},") for other in beside) else name
+
+
 def field_name(name: str) -> str:
     """Where a user of the app sets an option."""
     return f'"{title(name).partition(" (")[0]}"' if name in SHOWN else f"{name} in More options"

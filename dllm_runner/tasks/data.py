@@ -26,6 +26,7 @@ def loading_data() -> Iterator[None]:
         with patched(datasets.load, load_dataset_builder=partial(_builder, datasets.load.load_dataset_builder)):
             yield
     except RuntimeError as error:
+        # datasets has no exception class for this, so its message is matched.
         if "Dataset scripts are no longer supported" not in str(error):
             raise
         raise TaskError(

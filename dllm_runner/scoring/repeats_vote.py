@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dllm_runner.scoring.answer_finding import answer_sections, find_answer, last_box
 from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
-from dllm_runner.scoring.reading import answer_sections, find_answer, last_box
 
 _NO_ANSWER = ("", "[invalid]")  # The second is what lm-eval's filters give.
 

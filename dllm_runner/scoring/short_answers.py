@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dllm_runner.scoring.answer_finding import find_answer, sentences
 from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
-from dllm_runner.scoring.reading import find_answer, sentences
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|</?\w+>|[*`${}\"“”]")
 # "A" and "I" are also words, and a small letter is one only when it stands alone.

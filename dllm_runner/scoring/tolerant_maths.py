@@ -9,9 +9,9 @@ from lm_eval.api.task import Task
 
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.scoring.answer_finding import last_box
 from dllm_runner.scoring.filters import TOLERANT, build_filter
 from dllm_runner.scoring.maths import final_answer, is_equivalent
-from dllm_runner.scoring.reading import last_box
 from dllm_runner.scoring.sections import fill_in
 from dllm_runner.scoring.short_answers import Reading, read_answer
 

@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import datasets
 import pytest
 
+from dllm_runner.scoring.answer_finding import last_box
 from dllm_runner.scoring.maths import final_answer, is_equivalent
-from dllm_runner.scoring.reading import last_box, without_thinking
+from dllm_runner.scoring.reading import without_thinking
 from tests.tiny import read_lines
 
 

@@ -4,9 +4,9 @@ import builtins
 import re
 from collections.abc import Collection, Iterable
 
+from dllm_runner.scoring.answer_finding import answer_sections
 from dllm_runner.scoring.code.blocks import Block, find_blocks
 from dllm_runner.scoring.code.statements import Statement, error_line
-from dllm_runner.scoring.reading import answer_sections
 
 _DEMONSTRATION_NAMES = frozenset({"print", "input", "exit", "quit", "__name__"})
 _INTERPRETER_SETTING = re.compile(r"setrecursionlimit|set_int_max_str_digits")

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from fractions import Fraction
 
+from dllm_runner.scoring.answer_finding import answer_sections, last_box
 from dllm_runner.scoring.maths import final_answer, is_equivalent
-from dllm_runner.scoring.reading import answer_sections, last_box
 from dllm_runner.tasks.papers.arithmetic import exact_value
 from dllm_runner.tasks.papers.verdicts import Doc, Reply, Verdict
 

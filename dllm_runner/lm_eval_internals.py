@@ -5,12 +5,11 @@ end, so streaming, resuming and checking before the weights load all need a way 
 holds each of these against that release.
 """
 
-import io
 import logging
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -52,8 +51,15 @@ def filters_of(task: Task) -> list[FilterEnsemble]:
 def aggregate(task: Task, values: dict[tuple[str, str], list[Any]], resamples: int) -> tuple[dict[str, Any], int]:
     """A task's scores and standard errors as lm-eval computes them, and the number of documents."""
     # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), patched(os.environ, DISABLE_MULTIPROC="1"):
+    with patched(metrics, _bootstrap_internal_no_mp=_resample), patched(os.environ, DISABLE_MULTIPROC="1"):
         return _compute_task_aggregations(task, values, resamples)
+
+
+def _resample(aggregation: Callable[[list[Any]], float], values: list[Any], resamples: int) -> list[float]:
+    """The same draws as lm-eval's, which seeds a generator for each thousand, but with no message or progress bar."""
+    size = min(resamples, 1000)
+    generators = map(random.Random, range(resamples // size))
+    return [aggregation(generator.choices(values, k=len(values))) for generator in generators for _ in range(size)]
 
 
 def bootstrapping_with(own: Callable[[Callable[..., float], Any], float | None]) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from lm_eval import utils
+from lm_eval.api import metrics
 from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
@@ -159,3 +160,10 @@ def test_patched_puts_back_what_was_there_after_an_error(make):
         assert target == make(kept=1, changed=3, added=4)
         raise ZeroDivisionError
     assert target == make(kept=1, changed=2)
+
+
+def test_our_resampling_is_lm_evals_without_its_output(capsys):
+    values = [1.0, 4.0, 2.0, 9.0]
+    ours = internals._resample(metrics.median, values, 2000)
+    assert capsys.readouterr() == ("", "")
+    assert ours == metrics._bootstrap_internal_no_mp(metrics.median, values, 2000)

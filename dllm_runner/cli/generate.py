@@ -67,7 +67,7 @@ def _live_canvas(show: bool) -> Iterator["Watcher"]:
     from rich.text import Text
 
     console = Console(stderr=True, quiet=not show)
-    with Live(console=console, transient=True, redirect_stdout=False) as live:
+    with Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
 
         def watch(canvas: tuple[int, ...], tokenizer: "Tokenizer") -> None:
             text = Text()

@@ -66,7 +66,7 @@ def translate(model_name: str, arguments: dict[str, Any]) -> dict[str, Any]:
                 raise UserError(f"{name}={value} is not supported, only {name}={_ONLY[name]}. Leave it out.")
         elif option in typed_as:
             raise UserError(f"{typed_as[option]} and {name} set the same thing. Keep one of them.")
-        elif option in SPECS:
+        elif option in SPECS and name not in _CHECKED:
             options[option], typed_as[option] = _convert(name, value), name
         elif name not in _CHECKED:
             known = (*MODEL_OPTIONS, *_OTHER_NAMES, *_ONLY, *_CHECKED, *FAST_DLLM_NAMES)

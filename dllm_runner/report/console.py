@@ -30,7 +30,10 @@ def console_listener() -> Iterator[events.Listener]:
         return
     description = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(), progress.TaskProgressColumn(), description
-    with progress.Progress(*columns, console=Console(), transient=True) as bar:
+    # rich would replace the process's streams, which is unsafe while another thread prints.
+    with progress.Progress(
+        *columns, console=Console(), transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
         yield partial(_show_on_terminal, bar, bar.add_task("starting", total=None))
 
 

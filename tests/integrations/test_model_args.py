@@ -97,6 +97,13 @@ def test_arguments_mean_what_they_mean_to_their_authors(name, arguments, expecte
     assert {key: found[key] for key in expected} == expected
 
 
+def test_trust_in_data_sets_is_no_trust_in_a_checkpoint():
+    """lm-eval adds this argument itself, for its flag --trust_remote_code."""
+    with pytest.raises(UserError, match="runs the Python in"):
+        build("dllm", f"model={LLADA},model_type=custom,trust_remote_code=True")
+    assert not build("dllm", f"model={LLADA},trust_remote_code=True").options.trust_remote_code
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "flags", "message"),
     [

@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dllm_runner import lm_eval_internals
 from dllm_runner.cli.main import main
 from dllm_runner.errors import TaskError
 from dllm_runner.models.transformer import Transformer
@@ -134,6 +135,21 @@ def test_a_closed_stdout_fails_no_run(tmp_path, unbroken, monkeypatch, closed):
             patch.setattr(sys, name, pipe if closed == "pipe" else None)
         assert runs.run(tmp_path) == 0
     runs.assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_streams_of_the_process_are_never_replaced(tmp_path, monkeypatch, terminal):
+    """If they are, another thread's `print` can crash the interpreter."""
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    seen, aggregate = set(), lm_eval_internals._compute_task_aggregations
+
+    def watched(*arguments):
+        seen.add((sys.stdout, sys.stderr))
+        return aggregate(*arguments)
+
+    monkeypatch.setattr(lm_eval_internals, "_compute_task_aggregations", watched)
+    assert runs.run(tmp_path) == 0
+    assert seen == {(sys.stdout, sys.stderr)}
 
 
 def test_fail_on_error_stops_before_the_weights_load(tmp_path, capsys, no_weights):

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
 from dllm_runner.report.csv_tables import as_cell
 from dllm_runner.report.score_rows import score_rows
+from dllm_runner.user_files import SavedText, decode_as_saved
 
 _STEP = "training_step"  # In a row, it shows that a title stands above the header.
 
@@ -22,7 +22,7 @@ class _Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     delimiter: str
-    encoding: str
+    saved: SavedText
 
 
 def flat_scores(results: dict[str, Any], separator: str) -> dict[str, float]:
@@ -58,7 +58,8 @@ def append_history(path: Path, results: dict[str, Any]) -> None:
         names = [title if title in row else "_".join(title.lower().split()) for title in table.header]
         added = [name for name in row if name not in names]
         header = table.header + added
-        with replacing(file, table.encoding) as stream:
+        with replacing(file, table.saved.encoding) as stream:
+            stream.write("\ufeff" if table.saved.has_byte_order_mark else "")
             writer = csv.writer(stream, delimiter=table.delimiter)
             writer.writerow(header)
             writer.writerows(cells + [""] * (len(header) - len(cells)) for cells in table.rows)
@@ -78,10 +79,9 @@ def _locked(path: Path) -> Iterator[Path]:
 
 def _read(file: Path) -> _Table:
     """A spreadsheet may have saved it since, with its own encoding and delimiter, and those are kept."""
-    data = file.read_bytes() if file.exists() else b""
-    encoding = json.detect_encoding(data)
+    saved = decode_as_saved(file.read_bytes() if file.exists() else b"", str(file))
+    text = saved.text.lstrip("\r\n")
     try:
-        text = data.decode(encoding).lstrip("\r\n")
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
         header, *rows = list(filter(None, lines)) or [[]]
@@ -89,6 +89,6 @@ def _read(file: Path) -> _Table:
             len(row) > len(header) or _STEP in set(row) - set(header) for row in rows
         ):
             raise csv.Error("its first line is no header for its rows")
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UserError(f"{file} is not a CSV table in UTF-8: {error}. Mend it, or name another history_csv.") from None
-    return _Table(header, rows, delimiter, encoding)
+    except csv.Error as error:
+        raise UserError(f"{file} is not a CSV table: {error}. Mend it, or name another history_csv.") from None
+    return _Table(header, rows, delimiter, saved)

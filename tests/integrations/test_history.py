@@ -34,12 +34,16 @@ def test_new_scores_get_new_columns_and_older_rows_stay(tmp_path):
     assert (second["training_step"], second["evaluation_toy_colour"], second["evaluation_toy_add"]) == ("5", "", "1.0")
 
 
-@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
+@pytest.mark.parametrize(
+    ("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t"), ("cp1252", ";")]
+)
 def test_someone_elses_rows_are_kept_whole(results, tmp_path, encoding, delimiter):
     path = tmp_path / "rounds.csv"
     path.write_text('round|note\n-1|"=café,\n""b"""\n2'.replace("|", delimiter), encoding=encoding)
     (tmp_path / "link.csv").symlink_to(path)
+    start = path.read_bytes()[:8]
     append_history(tmp_path / "link.csv", results)
+    assert path.read_bytes().startswith(start)  # With its byte-order mark, if it had one.
     found = rows(path, encoding=encoding, delimiter=delimiter)
     assert [(row["round"], row["note"], row["evaluation_toy_colour"]) for row in found] == [
         ("-1", '=café,\n"b"', ""),
@@ -61,9 +65,7 @@ def test_runs_that_share_a_file_lose_no_row(results, tmp_path):
     assert len(rows(tmp_path / "history.csv")) == 8
 
 
-@pytest.mark.parametrize(
-    "content", [b"a,b\n1,2,3\n", b'a,b\n1,"2\n', b"caf\xe9,b\n", b'{"a": 1}', b"Title,\nstarted,training_step\n"]
-)
+@pytest.mark.parametrize("content", [b"a,b\n1,2,3\n", b'a,b\n1,"2\n', b'{"a": 1}', b"Title,\nstarted,training_step\n"])
 def test_a_file_that_would_be_damaged_is_refused_before_the_run(tmp_path, content):
     (tmp_path / "history.csv").write_bytes(content)
     with pytest.raises(UserError, match="not a CSV table"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from dllm_runner.errors import UserError
+from dllm_runner.user_files import MOST_DEPTH, TOO_DEEP
 
 Cell = str | list["Cell"] | dict[str, "Cell"]
 
@@ -27,14 +28,16 @@ def column_name(text: str) -> str:
 
 def tidy(text: str) -> str:
     """A cell without the differences that nobody sees: padding, and how accents are stored."""
-    return unicodedata.normalize("NFC", text.rstrip("\0").strip())
+    return unicodedata.normalize("NFC", text.strip())
 
 
-def as_cell(value: Any) -> Cell:
+def as_cell(value: Any, depth: int = 0) -> Cell:
+    if depth > MOST_DEPTH:
+        raise UserError(TOO_DEEP)
     if isinstance(value, dict):
-        return as_cells(value.items())
+        return as_cells(value.items(), depth)
     if isinstance(value, list):
-        return [as_cell(item) for item in value]
+        return [as_cell(item, depth + 1) for item in value]
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, datetime):
@@ -42,10 +45,14 @@ def as_cell(value: Any) -> Cell:
     return tidy(value if isinstance(value, str) else "" if pd.isna(value) else str(value))
 
 
-def as_cells(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Cell]:
-    cells: dict[str, Cell] = {}
+def as_cells(pairs: Iterable[tuple[Any, Any]], depth: int = 0) -> dict[str, Cell]:
+    return {name: as_cell(value, depth + 1) for name, value in by_column_name(pairs).items()}
+
+
+def by_column_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    values = {}
     for key, value in pairs:
-        if (name := column_name(str(key))) in cells:
+        if (name := column_name(str(key))) in values:
             raise UserError(f"the key {name!r} appears twice, once with {value!r:.40}. Rename or delete one.")
-        cells[name] = as_cell(value)
-    return cells
+        values[name] = value
+    return values

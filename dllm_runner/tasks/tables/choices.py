@@ -34,6 +34,10 @@ def find_choice_columns(columns: Sequence[str], where: str) -> list[str]:
     return lists or separate
 
 
+def may_hold_choices(column: str) -> bool:
+    return column in _LIST_COLUMNS or bool(_CHOICE_COLUMN.fullmatch(column))
+
+
 def read_choices(rows: Sequence[Row], columns: Sequence[str]) -> list[list[str]]:
     """Each row's choices in order. An empty one keeps its place, so that the letters after it stay right."""
     if len(columns) > 1:
@@ -70,7 +74,7 @@ def read_labels(rows: Sequence[Row], answers: Sequence[str], choices: Sequence[l
 def also_fit_as_numbers(answers: Sequence[str], choices: Sequence[list[str]]) -> bool:
     """Whether every answer is a choice's text, and could as well be a position, counted from 0 or from 1."""
     pairs = list(zip(answers, choices, strict=True))
-    if not all(answer.isdecimal() and answer in offered for answer, offered in pairs):
+    if not all(re.fullmatch(r"\d{1,4}", answer) and answer in offered for answer, offered in pairs):
         return False
     return any(all(0 <= int(answer) - first < len(offered) for answer, offered in pairs) for first in (0, 1))
 

@@ -1,23 +1,28 @@
 """The rows of a table, from any of its formats."""
 
 import csv
-import io
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from operator import eq
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pyarrow import ArrowException, DictionaryArray, parquet
 
 from dllm_runner.errors import UserError, did_you_mean, explain
-from dllm_runner.tasks.tables.cells import Row, as_cell, as_cells, column_name, tidy
+from dllm_runner.tasks.tables.cells import Row, as_cell, as_cells, by_column_name, column_name, tidy
+from dllm_runner.tasks.tables.choices import may_hold_choices
+from dllm_runner.tasks.tables.limits import MOST_BYTES, MOST_ROWS, check_size
 from dllm_runner.tasks.tables.shapes import STAND_INS, frame_records
 from dllm_runner.tasks.tables.text_files import read_json, read_text
+from dllm_runner.tasks.tables.workbooks import Sheet, open_sheets
 
 _HEADER_SEARCH_LINES = 50
-_SPARE_COLUMNS = 32  # To the right of the header, so that a row which is too long shows.
+_HEADER_SEARCH_CHARACTERS = 2**20  # Of each such line.
 
 Warn = Callable[[str], None]
 Required = Mapping[str, str]  # The columns to look for, each with the flag that renames it.
@@ -26,9 +31,16 @@ Required = Mapping[str, str]  # The columns to look for, each with the flag that
 def read_table(path: Path, required: Required, warn: Warn) -> list[Row]:
     """Every row that holds something."""
     read = _READERS.get(table_format(path), _read_json)
-    rows = [row for row in read(path, required, warn) if any(row.cells.values())]
+    try:
+        rows = [row for row in read(path, required, warn) if any(row.cells.values())]
+    except MemoryError:
+        raise UserError(
+            f"{path} does not fit in memory. Split it, or delete the columns that are not needed."
+        ) from None
     if not rows:
         raise UserError(f"{path} has no rows. Add at least one question.")
+    # A document gets every column, also those that only other rows have.
+    check_size(path, rows=len(rows), cells=len(rows) * len({name for row in rows for name in row.cells}))
     return rows
 
 
@@ -50,15 +62,18 @@ def require_columns(columns: list[str], required: Required, path: Path) -> None:
 def _read_json(path: Path, required: Required, warn: Warn) -> list[Row]:
     # pandas would turn 1.50 into 1.5.
     decoder = json.JSONDecoder(
-        object_pairs_hook=as_cells, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+        object_pairs_hook=by_column_name, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
     )
-    records = list(read_json(path, decoder))
+    records = [(place, as_cell(value)) for place, value in islice(read_json(path, decoder), MOST_ROWS + 1)]
+    check_size(path, rows=len(records))
     if len(records) == 1 and isinstance(whole := records[0][1], dict) and (items := _items(whole, required, path)):
         records = [(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
+    rows = []
     for place, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{place}: expected an object such as {{"question": "...", "answer": "..."}}.')
-    return [Row(*record) for record in records]
+        rows.append(Row(place, record))
+    return rows
 
 
 def _items(whole: dict[str, Any], required: Required, path: Path) -> list[Any] | None:
@@ -71,8 +86,11 @@ def _items(whole: dict[str, Any], required: Required, path: Path) -> list[Any] |
 
 def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
     try:
+        _check_parquet_size(path)
         frame = pd.read_parquet(path, dtype_backend="pyarrow")  # Whole numbers stay whole beside a missing one.
-    except (OSError, ValueError) as error:
+    except UserError:
+        raise
+    except (OSError, ValueError, ArrowException) as error:
         raise UserError(
             f"Cannot read {path} as Parquet ({explain(error)}). Check the path, or export it again."
         ) from error
@@ -80,57 +98,92 @@ def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
     return [Row(f"{path}, row {number}", as_cells(record.items())) for number, record in enumerate(records, start=1)]
 
 
+def _check_parquet_size(path: Path) -> None:
+    """The file states its unpacked size, but there a value that many rows repeat counts once. So it is measured too."""
+    with parquet.ParquetFile(path) as file:
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        stated = sum(group.total_byte_size for group in groups)
+        values = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
+        check_size(path, size=stated, rows=file.metadata.num_rows, cells=values)
+        size = 0
+        for batch in file.iter_batches(batch_size=max(MOST_BYTES // (stated + 1), 1)):  # No value exceeds `stated`.
+            for column in batch.columns:
+                size += (column.dictionary_decode() if isinstance(column, DictionaryArray) else column).nbytes
+            check_size(path, size=size)
+
+
 def _read_workbook(path: Path, required: Required, warn: Warn) -> list[Row]:
-    try:
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except Exception as error:  # openpyxl lets those of zipfile and of its XML parser through.
-        raise UserError(
-            f"Cannot read {path} as a workbook ({explain(error)}). Check the path, or save it again."
-        ) from error
-    grids = {
-        name: [[str(as_cell(value)) for value in row] for row in sheet.to_numpy()] for name, sheet in sheets.items()
-    }
-    headers = [(name, number) for name, grid in grids.items() for number in range(len(grid))[:_HEADER_SEARCH_LINES]]
-    if not headers:
-        return []
-    fits = {(name, number): _header_fit(grids[name][number], required) for name, number in headers}
-    name, titles = max(fits, key=fits.__getitem__)
-    _only_table(list(dict.fromkeys(name for (name, _), fit in fits.items() if fit[0] == len(required) > 0)), path)
-    return _under_header(grids[name][titles:], titles, path, required, warn)
+    with open_sheets(path) as sheets:
+        fits = {
+            (name, number): _header_fit([cell.text for cell in cells], required)
+            for name, sheet in sheets.items()
+            for number, cells in enumerate(islice(sheet.rows(), _HEADER_SEARCH_LINES))
+            if any(cell.text for cell in cells)
+        }
+        if not fits:
+            return []
+        name, titles = max(fits, key=fits.__getitem__)
+        _only_table(list(dict.fromkeys(name for (name, _), fit in fits.items() if fit[0] == len(required) > 0)), path)
+        return _under_header(_sheet_grid(sheets[name], titles, path, required), titles, path, required, warn)
+
+
+def _sheet_grid(sheet: Sheet, titles: int, path: Path, required: Required) -> Iterator[list[str]]:
+    """From the header down. A cell whose look is in doubt is refused only in a column that can affect a score."""
+    rows = islice(sheet.rows(), titles, None)
+    columns = [column_name(cell.text) for cell in next(rows)]
+    yield list(columns)
+    scored = [
+        (position, name)
+        for position, name in enumerate(columns)
+        if not required or name in required or name in STAND_INS or may_hold_choices(name)
+    ]
+    for number, cells in enumerate(rows, start=titles + 2):
+        for position, name in scored if cells else ():
+            if position < len(cells) and (doubt := cells[position].doubt):
+                raise UserError(f"{path}, row {number}: the cell under {name!r} {doubt}")
+        yield [cell.text for cell in cells]
 
 
 def _read_delimited(path: Path, required: Required, warn: Warn) -> list[Row]:
-    lines = read_text(path).split("\n")
-    csv.field_size_limit(2**31 - 1)
+    lines = (found[0] for found in re.finditer(r".*\n|.+", read_text(path)))
+    first_lines = list(islice(lines, _HEADER_SEARCH_LINES))
+    csv.field_size_limit(MOST_BYTES)
     # Line by line, since a title above the header may open a quote and never close it.
-    headers = {
-        (number, delimiter): next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        for number, line in enumerate(lines[:_HEADER_SEARCH_LINES])
-        for delimiter in ",;\t|"
-    }
-    titles, delimiter = max(headers, key=lambda reading: _header_fit(headers[reading], required))
-    body, names = "\n".join(lines[titles:]), range(len(headers[titles, delimiter]) + _SPARE_COLUMNS)
-    # The C engine takes "Hello" is what? for one cell, and drops its quotes.
-    parse = partial(pd.read_csv, engine="python", sep=delimiter, names=names, index_col=False, skipinitialspace=True)
-    try:
-        frame = parse(io.StringIO(body), dtype=object, na_filter=False, skip_blank_lines=False)
-    except pd.errors.ParserError:
-        row = titles + 1
-        with suppress(csv.Error):  # pandas does not say where.
-            for _ in csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True):
-                row += 1
-        raise UserError(
-            f"{path}, row {row}: a cell opens with a quote, but does not end with it. Put quotes around the whole "
-            'cell, and double those inside: """Hello"" is a greeting".'
-        ) from None
-    grid = [[tidy(cell) if cell else "" for cell in row] for row in frame.to_numpy().tolist()]
-    merged = [number for number, row in enumerate(grid) if any("\t" in cell and "\n" in cell for cell in row)]
-    if delimiter == "\t" and merged:
-        warn(
-            f"{path}, row {titles + merged[0] + 1}: a quoted cell holds a tab and a line break, which is how a stray "
-            f"quote merges two rows ({len(merged)} such in all). If so, quote the whole cell and double that quote."
+    fits = {
+        (number, delimiter): _header_fit(
+            next(csv.reader([line[:_HEADER_SEARCH_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)), required
         )
-    return _under_header(grid, titles, path, required, warn) if grid else []
+        for number, line in enumerate(first_lines)
+        for delimiter in ",;\t|"
+        if line.strip()
+    }
+    if not fits:
+        return []
+    titles, delimiter = max(fits, key=fits.__getitem__)
+    grid = _delimited_grid(chain(first_lines[titles:], lines), delimiter, titles, path, warn)
+    return _under_header(grid, titles, path, required, warn)
+
+
+def _delimited_grid(lines: Iterable[str], delimiter: str, titles: int, path: Path, warn: Warn) -> Iterator[list[str]]:
+    number, merged = titles, []
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+            number += 1
+            check_size(path, cells=len(cells))
+            cells = list(map(tidy, cells))
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                merged.append(number)
+            yield cells
+    except csv.Error:
+        raise UserError(
+            f"{path}, row {number + 1}: a cell opens with a quote, but does not end with it. Put quotes around the "
+            'whole cell, and double those inside: """Hello"" is a greeting".'
+        ) from None
+    if merged:
+        warn(
+            f"{path}, row {merged[0]}: a quoted cell holds a tab and a line break, which is how a stray quote "
+            f"merges two rows ({len(merged)} such in all). If so, quote the whole cell and double that quote."
+        )
 
 
 def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool, bool]:
@@ -139,35 +192,48 @@ def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool, bo
     return len(names & required.keys()), not STAND_INS.isdisjoint(names), sum(map(bool, cells)) > 1
 
 
-def _under_header(grid: list[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[Row]:
+def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[Row]:
     """`grid` starts with the header, which has `titles` lines above it."""
-    for cells in grid:
-        while cells and not cells[-1]:
-            cells.pop()
-    columns = list(map(column_name, grid[0]))
+    columns = list(map(column_name, _without_empty_end(next(grid))))
     if STAND_INS.isdisjoint(columns):
         require_columns(columns, required, path)
-    if twice := [name for name in columns if name and columns.count(name) > 1]:
+    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
         raise UserError(f"{path}, row {titles + 1}: two columns are named {twice[0]!r}. Rename or delete one.")
 
-    rows, breaks = [], 0
-    for number, cells in enumerate(grid, start=titles + 1):
+    rows, breaks, characters, cell_count = [], 0, 0, 0
+    unnamed: dict[int, list[str]] = {position: [] for position, name in enumerate(columns) if not name}
+    for number, cells in enumerate(grid, start=titles + 2):
+        text = "".join(cells)
+        characters += len(text)
+        cell_count += max(len(cells), len(columns) if text else 0)
+        check_size(path, size=characters, rows=number, cells=cell_count)
+        if not text:
+            continue
         # A spreadsheet counts rows and an editor lines. They differ after a cell with a line break.
         place = f"{path}, row {number}" + (f" (line {number + breaks})" if breaks else "")
-        breaks += sum(cell.count("\n") for cell in cells)
-        if len(cells) > len(columns):
+        breaks += text.count("\n")
+        if len(cells := _without_empty_end(cells)) > len(columns):
             raise UserError(
                 f"{place}: {len(cells)} cells under {len(columns)} column names; the last is {cells[-1][:40]!r}. "
-                "Put quotes around text that holds the separator, or name the extra column."
+                "Delete the extra cell, or name its column. In a CSV, put quotes around text that holds the separator."
             )
-        if list(map(column_name, cells)) != columns:  # The header comes again where two files were joined.
-            cells += [""] * (len(columns) - len(cells))
-            rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
-    for position in (position for position, name in enumerate(columns) if not name):
-        cells = [row[position] for row in grid[1:] if row[position:] and row[position]]
+        if len(cells) == len(columns) and all(map(eq, map(column_name, cells), columns)):
+            continue  # The header comes again where two files were joined.
+        cells += [""] * (len(columns) - len(cells))
+        rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
+        for position, left_out in unnamed.items():
+            if cells[position]:
+                left_out.append(cells[position])
+    for position, cells in unnamed.items():
         if cells and not (position == 0 and all(map(str.isdecimal, cells))):  # That is pandas' row numbers.
             warn(f"{path}: column {position + 1} has no name, and is left out. It starts with {cells[0][:40]!r}.")
     return rows
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _only_table(names: Sequence[str], path: Path) -> str | None:

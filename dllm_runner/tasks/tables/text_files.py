@@ -2,23 +2,16 @@
 
 import gzip
 import json
-import logging
-import math
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 from dllm_runner.errors import UserError, explain
+from dllm_runner.tasks.tables.limits import MOST_BYTES, check_size
+from dllm_runner.user_files import MOST_DEPTH, TOO_DEEP, decode
 
-# Unlimited, the library reads a Western file as Central European.
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-# It ranks by how much a reading looks like prose, which UTF-8 that is full of formulas does not.
-_RANK = {"utf_8": 0, "cp1252": 1}
-_SAVE_AS_UTF8 = "save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')."
 _CODE_FENCE = re.compile(r"\s*```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -26,27 +19,13 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 def read_text(path: Path) -> str:
     """The file's text. A code fence around it, as copied from a chat, is dropped."""
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({explain(error)}). Check the path, and that it is whole.") from error
+    check_size(path, size=len(data))
     text = decode(data, str(path))
     return fenced[1] if (fenced := _CODE_FENCE.fullmatch(text)) else text
-
-
-def decode(data: bytes, source: str) -> str:
-    """The text, with every line end as `\\n`. `source` names it in messages."""
-    # The library drops a reading that is mostly symbols. Valid UTF-8 is right all the same, unless a NUL shows UTF-16.
-    as_utf8 = b"\0" not in data and from_bytes(data, cp_isolation=["utf_8"], threshold=math.inf)
-    readings = as_utf8 or from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
-    if not readings:
-        raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252, so {_SAVE_AS_UTF8}")
-    reading = min(readings, key=lambda reading: _RANK.get(reading.encoding, len(_RANK)))
-    text = re.sub(r"\r\r\n|\r\n?", "\n", str(reading))  # Python's csv module on Windows can double the carriage return.
-    if reading.encoding == "cp1252" and (sample := re.search(r".{0,20}[^\0-\x7f].{0,20}", text)):
-        logging.getLogger(__name__).warning(
-            "%s was read as Windows-1252. If %r is not what it says, %s", source, sample[0], _SAVE_AS_UTF8
-        )
-    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # Left by joining files, with `cat` or DOS's `copy`.
 
 
 def read_json(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
@@ -57,14 +36,24 @@ def read_json(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
+            _check_depth(value)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}), in the value that "
                 f"starts on line {line}. Look for a missing quote or bracket, a comment, or a comma too many."
             ) from None
-        except UserError as error:  # From the decoder's hooks.
+        except RecursionError:
+            raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
+        except ValueError as error:  # From the checks and the decoder's hooks, or a number with thousands of digits.
             raise UserError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list):
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, start=1))
         else:
             yield f"{path}, line {line}", value
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > MOST_DEPTH:
+        raise UserError(TOO_DEEP)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_depth(item, depth + 1)

@@ -1,34 +1,130 @@
-"""The user's own files that a Python file depends on, found without running any."""
+"""The user's own modules that a sampler imports: finding them, and keeping them apart from other samplers' modules."""
 
 import ast
+import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
-_INSTALLED = (Path(__file__).parents[1], Path(sysconfig.get_path("purelib")))
+from dllm_runner.patching import patched
+
+OUR_PACKAGE = Path(__file__).parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_import_state = threading.RLock()  # sys.modules and sys.path belong to all threads.
 
 
-def local_sources(path: Path, root: Path) -> dict[str, bytes]:
-    """By path within `root`: the file, and the modules under `root` that it imports, directly or not."""
+def is_installed(path: Path) -> bool:
+    """Whether it is part of Python, of an installed package or of dllm-eval, and so is not the user's own."""
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_packages or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(OUR_PACKAGE)
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    return bool(_users_places(getattr(module, "__spec__", None)))
+
+
+def imported_sources(files: Iterable[Path], root: Path) -> dict[Path, bytes]:
+    """The files, and the user's modules that they import, directly or not, from `root` or else from Python's path.
+
+    Nothing is run, so an import within a function counts too.
+    """
     sources: dict[Path, bytes] = {}
-    waiting = [path]
+    waiting = list(files)
     while waiting:
         if (file := waiting.pop()) not in sources:
             sources[file] = file.read_bytes()
-            found = (module for module in _imports(file, sources[file], root) if module.is_relative_to(root))
-            waiting += [
-                module for module in found if module.is_file() and not any(map(module.is_relative_to, _INSTALLED))
-            ]
-    return {file.relative_to(root).as_posix(): source for file, source in sources.items()}
+            with suppress(SyntaxError):  # Python reports it, if the file is ever imported.
+                waiting += _imports(file, sources[file], root)
+    return sources
+
+
+def module_files(name: str, root: Path) -> list[Path]:
+    """The user's files that importing a dotted name could run. `modulefinder` fails on namespace packages."""
+    if files := _files_within(root, name):
+        return files
+    try:
+        places = _users_places(find_spec(name.partition(".")[0]))  # For a top-level name, this runs nothing.
+    except (ImportError, ValueError):  # A module such as __main__, which no import finds.
+        return []
+    return [file for place in places for file in _files_within(place.parent, name)]
 
 
 def _imports(file: Path, source: bytes, root: Path) -> Iterator[Path]:
-    """Every file that one of its imports could mean. `modulefinder` would do, but it fails on namespace packages."""
     for node in ast.walk(ast.parse(source, str(file))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
             for alias in node.names:
-                place = file.parents[level - 1] if level else root
-                for part in filter(None, f"{package}.{alias.name}".split(".")):
-                    place /= part
-                    yield from (place.with_suffix(".py"), place / "__init__.py")
+                name = f"{package}.{alias.name}".strip(".")
+                yield from _files_within(file.parents[level - 1], name) if level else module_files(name, root)
+
+
+def _files_within(place: Path, name: str) -> list[Path]:
+    files = []
+    for part in name.split("."):
+        place /= part
+        files += [place.with_suffix(".py"), place / "__init__.py"]
+    return [file for file in files if file.is_file() and not is_installed(file)]
+
+
+def _users_places(spec: object) -> list[Path]:
+    """A module's file or a package's folders; none if it is installed or built in."""
+    folders = list(getattr(spec, "submodule_search_locations", None) or ())
+    places = folders or ([getattr(spec, "origin", "")] if getattr(spec, "has_location", False) else [])
+    return [place for place in map(Path, places) if not is_installed(place)]
+
+
+class OwnModules:
+    """The user's modules that one sampler's file has imported, and its own `sys.path`.
+
+    They are in place only while that sampler runs. So two samplers can each have a `settings.py`, and so can the
+    program that runs them.
+    """
+
+    def __init__(self, folder: Path, sources: Iterable[Path]) -> None:
+        self._path = [str(folder), *sys.path]
+        self._modules: dict[str, ModuleType] = {}
+        self._asked_for: list[str] = []
+        # Top-level names that mean the sampler's module, even where the program has imported another under that name.
+        self._names = {Path(file.relative_to(folder).parts[0]).stem for file in sources if file.is_relative_to(folder)}
+        self._names |= {
+            name
+            for name, module in sys.modules.copy().items()
+            if name.isidentifier() and name != "__main__" and _files_within(folder, name) and is_users_module(module)
+        }
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with _import_state:
+            hidden = {name: sys.modules.pop(name) for name in self._namesakes()}
+            sys.modules.update(self._modules)
+            sys.meta_path.insert(0, self)
+            outer_path = sys.path
+            try:
+                # Bytecode would litter the folder, and could outlive an edit that is made within a second.
+                with patched(sys, path=self._path, dont_write_bytecode=True):
+                    yield
+            finally:
+                sys.meta_path.remove(self)
+                self._take_out_modules(outer_path)
+                sys.modules.update(hidden)
+
+    def find_spec(self, name: str, *_: object) -> None:
+        """Python asks this of each module that it is about to import. The usual finders then find it."""
+        self._asked_for.append(name)
+
+    def _namesakes(self) -> list[str]:
+        if not any(name in sys.modules for name in self._names):
+            return []
+        return [name for name in sys.modules.copy() if name.partition(".")[0] in self._names]
+
+    def _take_out_modules(self, outer_path: list[str]) -> None:
+        asked_for, self._asked_for = self._asked_for, []
+        self._names |= {name for name in asked_for if "." not in name and is_users_module(sys.modules.get(name))}
+        own = [name for name in {*self._modules, *asked_for} if name.partition(".")[0] in self._names]
+        self._modules = {name: sys.modules.pop(name) for name in own if name in sys.modules}
+        if asked_for:  # A library that extended the path as it was imported stays, and still needs that folder.
+            outer_path += [entry for entry in self._path if entry not in outer_path and is_installed(Path(entry))]

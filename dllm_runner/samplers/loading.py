@@ -1,31 +1,35 @@
-"""From the `sampler` option to a function, with the source that identifies it."""
+"""From the `sampler` option to a function, with the source and files that identify it."""
 
 import inspect
 import shlex
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import xxhash
 
 from dllm_runner.diffusion.sampling import Sampling
-from dllm_runner.errors import UserError, did_you_mean, explain
-from dllm_runner.patching import patched
-from dllm_runner.samplers.imports import local_sources
+from dllm_runner.errors import OtherRunError, UserError, did_you_mean, explain
+from dllm_runner.journal import START_AFRESH
+from dllm_runner.samplers.files_read import FilesRead
+from dllm_runner.samplers.functions import dependencies
+from dllm_runner.samplers.imports import OwnModules, imported_sources
 from dllm_runner.samplers.step import Declaration
 from dllm_runner.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
 
 COPIES = "sampler/" + "[0-9a-f]" * 16  # In a run folder, by digest.
 _SHIPPED = Path(__file__).with_name("shipped")
-_by_digest: dict[str, "Sampler"] = {}  # So that an edit in the middle of a run does not reach it.
+# By the option's value and the digest, so that an edit in the middle of a run does not reach it.
+_in_use: dict[tuple[str, str | None], "Sampler"] = {}
+_executed: dict[Path, "_ExecutedFile"] = {}
+_read_by_function: dict[str, FilesRead] = {}  # A function may keep what it read in an earlier run.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,30 @@ class Sampler:
     digest: str | None = None  # None for a shipped one, whose corrections raise the algorithm's version instead.
     sources: dict[str, bytes] = field(default_factory=dict)  # By path within its folder.
     folder: Path = Path()
+    files_read: FilesRead | None = None
+    own_modules: OwnModules | None = None  # None for a function, whose imports are its program's.
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around every call of the sampler's code."""
+        with (
+            self.own_modules.in_place() if self.own_modules else nullcontext(),
+            self.files_read.watching() if self.files_read else nullcontext(),
+        ):
+            yield
+
+    def file_digests(self) -> dict[str, str] | None:
+        """Of the files that it has read so far. Each answer keeps them, since few are known before the run."""
+        return dict(self.files_read.digests) if self.files_read and self.files_read.digests else None
+
+    def refuse_changed_files(self, saved: Iterable[Mapping[str, str] | None], folder: Path) -> None:
+        """`saved` has the `file_digests` of the answers in a run folder."""
+        for digests in {tuple(digests.items()) for digests in saved if digests}:
+            if changed := FilesRead(self.folder).changed(dict(digests)):
+                raise OtherRunError(
+                    f"{folder} holds answers for which the sampler {self.name} read {changed[0]}, and that file has "
+                    f"changed or is gone. {START_AFRESH}"
+                )
 
     @property
     def declared(self) -> Declaration:
@@ -68,7 +96,8 @@ class Sampler:
             ) from None
         bound.apply_defaults()
         if self.declared.check:
-            self.declared.check(sampling, **dict(list(bound.arguments.items())[1:]))
+            with self.running():
+                self.declared.check(sampling, **dict(list(bound.arguments.items())[1:]))
 
 
 def shipped_names() -> list[str]:
@@ -101,23 +130,30 @@ def load_sampler(value: str) -> Sampler:
             f"There is no sampler {value!r}.{did_you_mean(value, shipped_names())} "
             "Name one that `dllm-eval samplers` lists, or your own as FILE.py:NAME."
         )
-    _by_digest[str(sampler.digest)] = sampler
+    _in_use[value, sampler.digest] = sampler
     return sampler
 
 
 def recall_sampler(value: str, digest: str | None) -> Sampler:
     """The sampler that a request was made with."""
-    sampler = _by_digest.get(str(digest)) or load_sampler(value)
-    if sampler.digest != digest:
+    if (value, digest) in _in_use:
+        return _in_use[value, digest]
+    # A replica may have been sent a copy. The original comes first, since the files that it reads lie beside it.
+    copies = [sampler for sampler in _in_use.values() if sampler.digest == digest]
+    with suppress(UserError) if copies else nullcontext():
+        if (sampler := load_sampler(value)).digest == digest:
+            return sampler
+    if not copies:
         raise UserError(
-            f"The sampler {value} is not the one that the run began with. Give every machine the same file."
+            f"The sampler {value} is not the one that the run began with. Give every machine the same file, with the "
+            "modules that it imports and the files that it reads."
         )
-    return sampler
+    return _in_use.setdefault((value, digest), copies[-1])
 
 
 def pack_function(value: str | None) -> bytes:
     """A sampler that was given as a function, for the processes that this one starts."""
-    samplers = {key: item for key, item in _by_digest.items() if item.function is FUNCTIONS.get(str(value))}
+    samplers = {key: item for key, item in _in_use.items() if item.function is FUNCTIONS.get(str(value))}
     module = inspect.getmodule(unwrapped(FUNCTIONS[str(value)])) if samplers else None
     with ExitStack() as stack:
         if module:  # They may be unable to import it.
@@ -127,64 +163,95 @@ def pack_function(value: str | None) -> bytes:
 
 
 def unpack_function(packed: bytes) -> None:
-    _by_digest.update(cloudpickle.loads(packed))
+    _in_use.update(cloudpickle.loads(packed))
+
+
+class _ExecutedFile(NamedTuple):
+    module: ModuleType
+    sources: dict[Path, bytes]
+    data_digests: list[str]  # Of the files that it read as it was executed.
+    files_read: FilesRead
+    own_modules: OwnModules
+
+    def is_current(self) -> bool:
+        same_code = all(file.is_file() and file.read_bytes() == source for file, source in self.sources.items())
+        return same_code and not self.files_read.changed(self.files_read.digests)
 
 
 def _from_file(path: Path, name: str) -> Sampler:
     if not path.is_file():
         raise UserError(f"The sampler's file {path} does not exist. Check the path.")
     try:
-        sources = local_sources(path, path.parent)
-        module = _execute(path, tuple(sorted(sources.items())))
+        if path not in _executed or not _executed[path].is_current():
+            _executed[path] = _execute(path)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = f", line {frames[-1].lineno}" if frames else ""
         raise UserError(f"The sampler's file {path}{line}, does not load. {explain(error)}") from error
+    module, sources, data_digests, files_read, own_modules = _executed[path]
     functions = [key for key, value in vars(module).items() if callable(value)]
     if name not in functions:
         raise UserError(f"{path} has no function {name!r}.{did_you_mean(name, functions)}")
-    return Sampler(f"{path.name}:{name}", getattr(module, name), _digest(name, sources), sources, path.parent)
+    digest = _digest(name, sources, path.parent, data_digests)
+    function, beside = getattr(module, name), _within(path.parent, sources)
+    return Sampler(f"{path.name}:{name}", function, digest, beside, path.parent, files_read, own_modules)
 
 
-@cache
-def _execute(path: Path, sources: tuple[tuple[str, bytes], ...]) -> ModuleType:
-    """Once for each state of the sources. Python's own import would keep the first, and leave __pycache__ behind."""
-    module = ModuleType(f"sampler_{_digest(str(path), dict(sources))}")
+def _execute(path: Path) -> _ExecutedFile:
+    """Python's own import would keep the first version of the file, whatever changed afterwards."""
+    sources = imported_sources([path], path.parent)
+    module = ModuleType(f"sampler_{_digest(str(path), sources, path.parent)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    for file in dict(sources).keys() - {path.name}:
-        sys.modules.pop(".".join(Path(file).with_suffix("").parts).removesuffix(".__init__"), None)
-        if sys.path[0] != str(path.parent):
-            sys.path.insert(0, str(path.parent))
-    with patched(sys, dont_write_bytecode=True):
-        exec(compile(dict(sources)[path.name], path, "exec"), vars(module))
-    return module
+    files_read, own_modules = FilesRead(path.parent), OwnModules(path.parent, sources.keys() - {path})
+    with own_modules.in_place():
+        with files_read.watching():
+            exec(compile(sources[path], path, "exec"), vars(module))
+        sources = imported_sources([path], path.parent) | sources  # It may have added folders to Python's path.
+    # Every replica must arrive at the same digest. Which modules are read depends on what the program had imported, and
+    # what is read in hidden folders on the state of libraries' caches. Those files are checked with the answers only.
+    data_digests = [
+        digest
+        for name, digest in files_read.digests.items()
+        if not name.endswith(".py")
+        and not any(part.startswith(".") for part in Path(name).parent.parts if part != "..")
+    ]
+    return _ExecutedFile(module, sources, data_digests, files_read, own_modules)
 
 
 def _from_function(value: str) -> Sampler:
     from datasets.fingerprint import Hasher  # It follows a function into its closure and its globals.
 
     function, name = FUNCTIONS[value], sampler_name(value)
-    code, sources, folder = unwrapped(function), {}, Path()
-    if (file := getattr(inspect.getmodule(code), "__file__", None)) and Path(file).is_file():
-        folder = Path(file).parent
-        while (folder / "__init__.py").is_file():
-            folder = folder.parent
-        sources = local_sources(Path(file), folder)
-    elif inspect.isfunction(code) and inspect.getsourcefile(code):  # A notebook's cell.
-        sources = {f"{code.__name__}.py": inspect.getsource(code).encode()}
-    # The hash covers a function of the main script whole, so the rest of that script is free to change.
-    imported = {
-        key: text for key, text in sources.items() if code.__module__ != "__main__" or folder / key != Path(file or "")
-    }
+    code = unwrapped(function)
+    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")  # No file in a notebook or on standard input.
+    folder = file.parent.absolute()
+    while file.is_file() and (folder / "__init__.py").is_file():
+        folder = folder.parent
+    modules, data = dependencies(code, folder)
+    sources = imported_sources([*modules, file.absolute()] if file.is_file() else modules, folder)
+    if not file.is_file():
+        with suppress(OSError, TypeError):  # A notebook keeps a function's text. The hash does without.
+            sources.setdefault(folder / f"{code.__name__}.py", inspect.getsource(code).encode())
+    kept = _within(folder, sources)
+    if code.__module__ == "__main__":  # The hash covers the function, so the rest of the script is free to change.
+        sources.pop(file.absolute(), None)
     try:
         values = Hasher.hash([function, inspect.getclosurevars(code).globals if inspect.isfunction(code) else None])
+        digest = _digest(values, sources, folder, map(Hasher.hash, data))
     except Exception as error:
         raise UserError(
             f"The sampler {name} holds something that cannot be fingerprinted ({explain(error)}). "
             "Put it in a file of its own, and name it as FILE.py:NAME."
         ) from error
-    return Sampler(name, function, _digest(values, imported), sources, folder)
+    return Sampler(name, function, digest, kept, folder, _read_by_function.setdefault(value, FilesRead(folder)))
 
 
-def _digest(name: str, sources: dict[str, bytes]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([name, sorted(sources.items())]).encode())
+def _within(folder: Path, sources: dict[Path, bytes]) -> dict[str, bytes]:
+    return {file.relative_to(folder).as_posix(): text for file, text in sources.items() if file.is_relative_to(folder)}
+
+
+def _digest(name: str, sources: dict[Path, bytes], folder: Path, data_digests: Iterable[str] = ()) -> str:
+    """No folder's name is part of it, so that a copy is the same sampler."""
+    elsewhere = sorted(text for file, text in sources.items() if not file.is_relative_to(folder))
+    parts = [name, sorted(_within(folder, sources).items()), *elsewhere, *data_digests]
+    return xxhash.xxh3_64_hexdigest(repr(parts).encode())

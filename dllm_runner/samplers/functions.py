@@ -1,0 +1,76 @@
+"""What a sampler that was given as a function depends on, beyond its own code and the values that it names itself.
+
+Its modules were imported, and may have loaded weights, before we saw it. So it is followed through memory.
+"""
+
+import dis
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from dllm_runner.samplers.imports import is_users_module, module_files
+
+_DATA = (torch.Tensor, torch.nn.Module, np.ndarray, dict, list, tuple, str, int, float)
+
+
+def dependencies(sampler: Any, root: Path) -> tuple[list[Path], list[Any]]:
+    """The files of the user's modules that a function or class uses, and the data that it uses in those modules."""
+    modules: set[str] = set()
+    data: dict[tuple[str, str], Any] = {}
+    waiting, seen = [sampler], {}
+    while waiting:
+        if id(item := waiting.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if inspect.isclass(item) and _is_users(item.__module__):
+            waiting += [*item.__bases__, *(getattr(member, "__func__", member) for member in vars(item).values())]
+        elif inspect.isfunction(item) and _is_users(item.__module__):
+            closure = list(inspect.getclosurevars(item).nonlocals.values())
+            named = dict(_named_values(item, closure))
+            waiting += [*closure, *named.values()]
+            modules |= {str(item.__module__), *_imported_names(item.__code__), *(module for module, _ in named)}
+            # The function's own fingerprint covers its globals, and all that it uses of the main script.
+            covered = ("__main__", item.__module__) if item is sampler else ("__main__",)
+            data |= {key: value for key, value in named.items() if isinstance(value, _DATA) and key[0] not in covered}
+        else:  # An object of the user's class, or their function under a library's decorator.
+            waiting += [type(item), inspect.getattr_static(item, "__wrapped__", None)]
+    files = [file for name in sorted(modules - {"__main__"}) for file in module_files(name, root)]
+    return files, [data[key] for key in sorted(data)]
+
+
+def _is_users(module: str | None) -> bool:
+    return module in (None, "__main__") or is_users_module(sys.modules.get(str(module)))
+
+
+def _named_values(function: FunctionType, closure: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:
+    """By module and name: the globals that the function names, and the attributes that it names of users' modules."""
+    names = {name for code in _with_nested(function.__code__) for name in code.co_names if not name.startswith("__")}
+    candidates = [*closure, *map(sys.modules.get, _imported_names(function.__code__))]
+    namespaces = [function.__globals__]
+    seen: set[ModuleType] = set()
+    while namespaces:
+        namespace = namespaces.pop()
+        for name in names & namespace.keys():
+            yield (namespace.get("__name__", "__main__"), name), namespace[name]
+            candidates.append(namespace[name])
+        modules = {item for item in candidates if isinstance(item, ModuleType) and is_users_module(item)}
+        namespaces += map(vars, modules - seen)
+        seen |= modules
+
+
+def _imported_names(function: CodeType) -> Iterator[str]:
+    steps = (step for code in _with_nested(function) for step in dis.get_instructions(code))
+    return (step.argval for step in steps if step.opname == "IMPORT_NAME" and step.argval)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)

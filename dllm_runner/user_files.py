@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -16,6 +17,7 @@ MIB = 2**20
 MOST_DEPTH = 100  # Of lists and objects within each other, in JSON and YAML.
 TOO_DEEP = f"values are nested more than {MOST_DEPTH} deep. Flatten or delete them."
 MOST_YAML_BYTES = 4 * MIB
+_YAML_TOO_LARGE = f"it is larger than {MOST_YAML_BYTES // MIB} MiB, with any aliases written out. Make it smaller."
 _BYTES_PER_YAML_VALUE = 16  # Counted beside a value's text, so that a file of many short values meets the limit too.
 
 _ENCODINGS = ["utf-8", "windows-1252"]  # Of a file without a byte-order mark.
@@ -95,6 +97,11 @@ def check_yaml_size(document: str | bytes, loader: type[Any] = yaml.SafeLoader) 
             if len(unclosed) - 1 + value.depth > MOST_DEPTH:
                 raise UserError(TOO_DEEP)
             if size > MOST_YAML_BYTES:
-                raise UserError(
-                    f"it is larger than {MOST_YAML_BYTES // MIB} MiB, with its aliases written out. Make it smaller."
-                )
+                raise UserError(_YAML_TOO_LARGE)
+
+
+def read_yaml_bytes(path: Path) -> bytes:
+    """Refuses a large file unread. The caller adds the file's name to a refusal."""
+    if path.stat().st_size > MOST_YAML_BYTES:
+        raise UserError(_YAML_TOO_LARGE)
+    return path.read_bytes()

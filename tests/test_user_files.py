@@ -3,7 +3,7 @@
 import pytest
 
 from dllm_runner import UserError
-from dllm_runner.user_files import check_yaml_size, decode
+from dllm_runner.user_files import check_yaml_size, decode, read_yaml_bytes
 
 
 @pytest.mark.parametrize("text", ["", "?\n", "^_^\n", "½+¼=", "→", "ÀÉÎÕ", "∑=b^~\n", "<?xml encoding='koi8-r'?>é"])
@@ -54,6 +54,13 @@ def aliases(line, count):
 def test_yaml_that_would_grow_huge_is_refused(document, message):
     with pytest.raises(UserError, match=message):
         check_yaml_size(document)
+
+
+def test_a_large_file_is_not_read_as_yaml(tmp_path):
+    with (tmp_path / "weights.yaml").open("wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(UserError, match="larger than 4 MiB"):
+        read_yaml_bytes(tmp_path / "weights.yaml")
 
 
 def test_yaml_within_the_limits_is_left_to_its_loader():

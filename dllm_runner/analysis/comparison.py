@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dllm_runner.analysis.costs import cost_of
+from dllm_runner.analysis.headlines import with_shared_headlines
+from dllm_runner.analysis.likeness import unlike_prompts
 from dllm_runner.analysis.pairing import Shared, Side, difference, load_side, shared_documents
 from dllm_runner.analysis.run_sets import distinct_names
 from dllm_runner.analysis.runs import Results, Run, read_run
@@ -22,13 +24,14 @@ def compare(paths: Sequence[str | os.PathLike[str]], names: Sequence[str] = ()) 
         raise UserError("Name at least two runs: the baseline, then those to compare with it.")
     runs = [read_run(path) for path in paths]
     names = names or distinct_names(runs)
-    baseline = load_side(runs[0])
+    led_alike = with_shared_headlines(runs)
+    baseline = load_side(led_alike[0])
     return {
         "format_version": FORMAT_VERSION,
         "runs": [_describe(run, name) for run, name in zip(runs, names, strict=True)],
         "comparisons": [
-            _compare_two(baseline, load_side(run), (names[0], name))
-            for run, name in zip(runs[1:], names[1:], strict=True)
+            _compare_two(baseline, load_side(alike), (names[0], name), (runs[0].results, run.results))
+            for run, alike, name in zip(runs[1:], led_alike[1:], names[1:], strict=True)
         ],
     }
 
@@ -38,7 +41,8 @@ def _describe(run: Run, name: str) -> dict[str, Any]:
     return {"name": name, "path": str(run.folder), "model": model.get("name"), "adaptor": adaptor.get("name")}
 
 
-def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[str, Any]:
+def _compare_two(baseline: Side, other: Side, names: tuple[str, str], saved: Sequence[Results]) -> dict[str, Any]:
+    """`saved` has the two runs' results with the headlines that each has by itself."""
     shared = shared_documents(baseline, other)
     scores = list(_scores(baseline, other, shared, names))
     if not scores:
@@ -46,25 +50,27 @@ def _compare_two(baseline: Side, other: Side, names: tuple[str, str]) -> dict[st
         held = f"one has {ours} and the other {theirs}"
         raise UserError(f"{' and '.join(names)} have no score in common: {held}. Run both on the same task.")
     leading = {s["task"]: s["metric"] for s in scores if s["primary"] and s["scale"] == Scale.SHARE}
+    prompts = _prompts_warning(baseline, other, shared, names)
+    warnings = [prompts, *_missing_headlines(saved, names, scores), *_warnings(baseline, other, shared, names)]
     return {
         "baseline": names[0],
         "other": names[1],
+        "same_prompts": not prompts,
         "scores": scores,
         "flips": [flip for task, metric in leading.items() for flip in _flips(baseline, other, shared, task, metric)],
         "settings": _changed_settings(baseline.results, other.results),
-        "warnings": list(_warnings(baseline, other, shared, names)),
+        "warnings": list(filter(None, warnings)),
     }
 
 
 def _scores(baseline: Side, other: Side, shared: Shared, names: tuple[str, str]) -> Iterator[dict[str, Any]]:
     common = {name: values for name, values in baseline.results["results"].items() if metrics_of(other.results, name)}
     headlines = headline_tasks(baseline.results | {"results": common})
-    leader = baseline if "primary_metrics" in baseline.results else other  # lm-eval names no headline metric.
     for task in sorted(common, key=lambda task: task not in headlines):
         both = set(metrics_of(baseline.results, task)) & set(metrics_of(other.results, task))
         changes = {
             metric: change
-            for metric in metrics_of(leader.results, task)
+            for metric in metrics_of(baseline.results, task)
             if metric in both and (change := difference(baseline, other, shared, task, metric))
         }
         for position, (metric, change) in enumerate(changes.items()):
@@ -145,6 +151,33 @@ def _facts(results: Results) -> dict[str | None, dict[str, Any]]:
     return facts
 
 
+def _prompts_warning(baseline: Side, other: Side, shared: Shared, names: tuple[str, str]) -> str | None:
+    """The samples tell whether the prompts differ. Without them, the settings do."""
+    both = [task for task in baseline.results.get("settings", ()) if task in other.results.get("settings", ())]
+    causes = {task: unlike_prompts(baseline.results, other.results, task) for task in both}
+    counts = {
+        task: sum(baseline.documents[task][i]["prompt"] != other.documents[task][i]["prompt"] for i in ids)
+        for task, ids in shared.items()
+    }
+    if not (tasks := [task for task in causes | counts if counts.get(task, causes.get(task))]):
+        return None
+    documents = f"{sum(counts.values()):,} documents of " if all(task in counts for task in tasks) else ""
+    warning = f"The prompts differ for {documents}{some_of(tasks)}, so the model may not be the only cause."
+    phrases = dict.fromkeys(phrase for task in tasks for phrase in causes.get(task, ()))
+    return f"{warning} {names[1]} has {'; '.join(phrases) or 'other text in them'}."
+
+
+def _missing_headlines(
+    saved: Sequence[Results], names: tuple[str, str], scores: Sequence[dict[str, Any]]
+) -> Iterator[str]:
+    """Where a verdict rests on another metric, because one run lacks the other's headline."""
+    tasks = [score["task"] for score in scores if score["headline"] and score["primary"]]
+    for own, rest, name in ((saved[0], saved[1], names[1]), (saved[1], saved[0], names[0])):
+        for task in tasks:
+            if (key := metrics_of(own, task)[0]) not in rest["results"][task]:
+                yield f"{name} has no {key} for {task}, so another metric leads. `dllm-eval score` may add it."
+
+
 def _warnings(baseline: Side, other: Side, shared: Shared, names: tuple[str, str]) -> Iterator[str]:
     for name, side, rest in ((names[0], baseline, other), (names[1], other, baseline)):
         if (status := side.results.get("status")) != "complete":
@@ -165,16 +198,14 @@ def _warnings(baseline: Side, other: Side, shared: Shared, names: tuple[str, str
                 "are lower bounds, so a difference may come from the method."
             )
 
-    uneven, replaced, reworded = {}, {}, {}
+    uneven, replaced = {}, {}
     for task, ids in shared.items():
         ours, theirs = baseline.documents[task], other.documents[task]
         uneven[task] = len(ours.keys() ^ theirs.keys())
         replaced[task] = len(ours.keys() & theirs.keys()) - len(ids)
-        reworded[task] = sum(ours[i]["prompt"] != theirs[i]["prompt"] for i in ids)
     for counts, sentence in (
         (uneven, "The document sets differ in {tasks}: {count} that only one run has are left out of the pairing."),
         (replaced, "The data differ in {tasks}: {count} ids stand for other documents, and are left out."),
-        (reworded, "The prompts differ for {count} documents of {tasks}, so the model may not be the only cause."),
     ):
         if tasks := [task for task, count in counts.items() if count]:
             yield sentence.format(tasks=some_of(tasks), count=f"{sum(counts.values()):,}")

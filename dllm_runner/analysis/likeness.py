@@ -1,6 +1,6 @@
 """Why two runs' scores of one task may not be of the same measurement."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from dllm_runner.analysis.pairing import Side, shared_documents
@@ -10,12 +10,17 @@ from dllm_runner.analysis.scores import subtasks_of
 # A score's marks say these, or else the documents do.
 _SAID_ELSEWHERE = {"seed", "exact", "exact_likelihood", "limit", "max_samples"}
 _OF_THE_MODEL = {"max_length", "chat_template_digest"}
+_OF_THE_PROMPT = {"apply_chat_template", "chat_template_digest", "enable_thinking", "fewshot_as_multiturn"}
+_OF_THE_PROMPT |= {"num_fewshot", "system_instruction"}
 
 
 def unlike_settings(reference: Side, other: Side, name: str) -> list[str]:
     """Phrases such as "num_fewshot 5, not 0", for a task or a group."""
     tasks = subtasks_of(reference.results, name)
-    phrases = [phrase for task in tasks for phrase in _settings(reference.results, other.results, task)]
+    models = [side.results.get("model") or {} for side in (reference, other)]
+    ignored = _SAID_ELSEWHERE if _are_same(models) else _SAID_ELSEWHERE | _OF_THE_MODEL
+    differences = (_differences(reference.results, other.results, task).items() for task in tasks)
+    phrases = [phrase for own in differences for setting, phrase in own if setting not in ignored]
     ours, theirs = ({task: side.documents.get(task, {}) for task in tasks} for side in (reference, other))
     shared = shared_documents(Side(reference.results, ours), Side(other.results, theirs))
     if any(len(ids) < min(len(ours[task]), len(theirs[task])) for task, ids in shared.items()):
@@ -23,25 +28,34 @@ def unlike_settings(reference: Side, other: Side, name: str) -> list[str]:
     return list(dict.fromkeys(phrases))
 
 
-def _settings(reference: Results, other: Results, task: str) -> Iterator[str]:
+def unlike_prompts(reference: Results, other: Results, task: str) -> list[str]:
+    """Such phrases for the settings that shape a task's prompts."""
+    return [phrase for setting, phrase in _differences(reference, other, task).items() if setting in _OF_THE_PROMPT]
+
+
+def _are_same(models: Sequence[dict[str, Any]]) -> bool:
+    return len({model.get("digest") or model.get("name") for model in models}) == 1
+
+
+def _differences(reference: Results, other: Results, task: str) -> dict[str, str]:
+    """A phrase for each setting that differs."""
     ours, theirs = _facts(reference, task), _facts(other, task)
     models = [results.get("model") or {} for results in (reference, other)]
-    same_model = len({model.get("digest") or model.get("name") for model in models}) == 1
     # lm-eval, a file of replies and another kind of model record less, and what is left out is unknown.
     same_record = (
         "format_version" in reference and "format_version" in other and ("steps" in ours) == ("steps" in theirs)
     )
-    same_record &= all("family" in model for model in models) or same_model
+    same_record &= all("family" in model for model in models) or _are_same(models)
+    phrases = {}
     for name in ours | theirs:
-        if name in _SAID_ELSEWHERE or (name in _OF_THE_MODEL and not same_model):
-            continue
         before, after = ours.get(name), theirs.get(name)
         if not (same_record or (name in ours and name in theirs)) or _words(before) == _words(after) or before == after:
             continue
         if not name.endswith("_digest"):
-            yield f"{name} {_words(after)}, not {_words(before)}"
+            phrases[name] = f"{name} {_words(after)}, not {_words(before)}"
         elif before and after:
-            yield f"another {name.removesuffix('_digest').replace('_', ' ')}"
+            phrases[name] = f"another {name.removesuffix('_digest').replace('_', ' ')}"
+    return phrases
 
 
 def _facts(results: Results, task: str) -> dict[str, Any]:

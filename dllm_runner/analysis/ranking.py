@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dllm_runner.analysis.headlines import with_shared_headlines
 from dllm_runner.analysis.pairing import Difference, Side, difference_of_means
 from dllm_runner.analysis.runs import Run
 from dllm_runner.analysis.scores import headline_tasks, higher_is_better, is_finished, metrics_of
@@ -44,9 +45,9 @@ def gap_between(best: Candidate, other: Candidate, task: str, metric: str) -> Di
 
 
 def headline_metrics(runs: Sequence[Run]) -> dict[str, str]:
-    """By task, the headline metric of the first run that has the task."""
+    """By task, the headline metric that the runs share, or else that of the first run that has the task."""
     metrics: dict[str, str] = {}
-    for run in runs:
+    for run in with_shared_headlines(runs):
         for task in headline_tasks(run.results):
             metrics.setdefault(task, metrics_of(run.results, task)[0])
     return metrics

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.headlines import with_shared_headlines
 from dllm_runner.analysis.runs import Results, Run, read_run, saved_sweep
 from dllm_runner.errors import UserError
 
@@ -25,8 +26,8 @@ def open_runs(runs: Runs) -> list[Run]:
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise UserError("Name one or more run folders: what --output, or `output`, was set to.")
     if isinstance(runs, Mapping):
-        return [replace(read_run(path), name=name) for name, path in runs.items()]
-    opened = [run for path in given for run in _runs_in(Path(path).expanduser())]
+        return with_shared_headlines([replace(read_run(path), name=name) for name, path in runs.items()])
+    opened = with_shared_headlines([run for path in given for run in _runs_in(Path(path).expanduser())])
     return [replace(run, name=name) for run, name in zip(opened, distinct_names(opened), strict=True)]
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis import lm_eval_format
-from dllm_runner.analysis.scores import Results, add_metrics
+from dllm_runner.analysis.scores import Results, add_metrics, metrics_of, subtasks_of
+from dllm_runner.analysis.totals import BY_SIZE, PLAIN, add_shared_totals
 from dllm_runner.errors import UserError
 from dllm_runner.journal import check_version
+from dllm_runner.scoring.headline import choose_headline
 
 Sample = dict[str, Any]
 
@@ -40,6 +42,10 @@ def read_run(path: str | os.PathLike[str]) -> Run:
         files = lm_eval_format.sample_files(file, results)
         run = Run(name, file.parent, lm_eval_format.convert_results(results), files)
         add_metrics(run.results, run.samples(), lm_eval_format.aggregations(results), {})
+        run.results["primary_metrics"] = {
+            task: choose_headline(metrics_of(run.results, task), subtasks_of(run.results, task))
+            for task in run.results["metrics"]
+        }
         return run
     check_version(results.get("format_version"), file)
     if not isinstance(results.get("results"), dict):
@@ -47,6 +53,11 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     run = Run(file.parent.name, file.parent, results)
     if "metrics" not in results:
         add_metrics(results, run.samples(), {}, {})
+    # Release 1.0.0 totalled only what a group's file names, which never includes the tolerant score.
+    for group in results.get("group_subtasks", ()):
+        aggregations = (record["aggregation"] for record in results["metrics"].get(group, {}).values())
+        if (aggregation := next(aggregations, None)) in (BY_SIZE, PLAIN):
+            add_shared_totals(results, group, aggregation)
     return run
 
 

@@ -129,8 +129,22 @@ def add_intervals(results: Results) -> None:
 
 
 def is_finished(results: Results, name: str) -> bool:
-    """Whether a score covers every document that was asked for. Of a stopped run's, there is no telling."""
-    return results["status"] != "stopped" and results["failures"].keys().isdisjoint(subtasks_of(results, name))
+    """Whether a score covers every document that was asked for. What became of the run's other tasks has no say."""
+    if "scored_from" in results and "family" not in results["model"]:  # A file of replies asks for those that it has.
+        return bool(results["status"] == "complete")
+    return all(
+        task not in results.get("failures", ()) and _has_every_document(results, task)
+        for task in subtasks_of(results, name)
+    )
+
+
+def _has_every_document(results: Results, task: str) -> bool:
+    if not (size := results.get("n-samples", {}).get(task)):
+        return False
+    total, settings = size["original"], results.get("settings", {}).get(task, {})
+    limit = settings.get("limit") or total
+    asked = min(total, math.ceil(total * limit) if isinstance(limit, float) else limit)
+    return bool(size["effective"] >= min(asked, settings.get("max_samples") or asked))
 
 
 def headline_tasks(results: Results) -> list[str]:
@@ -158,7 +172,7 @@ def metric_label(metric: str) -> str:
 
 
 def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    """The second of each pair, under the first."""
+    """Groups (key, value) pairs into {key: [values]}."""
     groups: dict[Any, list[Any]] = {}
     for key, member in pairs:
         groups.setdefault(key, []).append(member)

@@ -28,8 +28,9 @@ _VERDICTS = {
 
 
 def verdict_lines(comparison: dict[str, Any]) -> list[str]:
-    """For a log: a sentence for each headline score, then the warnings."""
-    return [line for pair in comparison["comparisons"] for line in to_lines(_conclusions(pair))]
+    """For a log: whether the prompts differ, a sentence for each headline score, then the other warnings."""
+    conclusions = (block for pair in comparison["comparisons"] for block in _conclusions(pair))
+    return list(to_lines([*_unlike_prompts(comparison), *conclusions]))
 
 
 def write_comparison_page(comparison: dict[str, Any], path: Path) -> None:
@@ -39,6 +40,7 @@ def write_comparison_page(comparison: dict[str, Any], path: Path) -> None:
 
 
 def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+    yield from _unlike_prompts(comparison)
     runs = [[run["name"], run["model"] or "", run["adaptor"] or ""] for run in comparison["runs"]]
     yield Table(("Run", "Model", "Adaptor"), runs)
     if plot:
@@ -74,6 +76,12 @@ def comparison_plots(comparison: dict[str, Any]) -> Iterator[Plot]:
         yield plots.intervals(own, name, "Difference in points, with its 95% interval", around_zero=True)
 
 
+def _unlike_prompts(comparison: dict[str, Any]) -> Iterator[Paragraph]:
+    """This comes before all else, since no verdict is then about the model alone. It is a pair's first warning."""
+    pairs = (pair for pair in comparison["comparisons"] if not pair["same_prompts"])
+    return (Paragraph(pair["warnings"][0], warning=True) for pair in pairs)
+
+
 def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
     for score in pair["scores"]:
         if not (score["headline"] and score["primary"]):
@@ -88,7 +96,8 @@ def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
             facts += [f"{name} {other} against {baseline}" for name, baseline, other, _ in _cost_rows(score)]
         claim = claim.format(other=pair["other"], baseline=pair["baseline"], verdict=score["verdict"])
         yield Paragraph(f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}.")
-    yield from (Paragraph(warning, warning=True) for warning in pair["warnings"])
+    warnings = pair["warnings"] if pair["same_prompts"] else pair["warnings"][1:]
+    yield from (Paragraph(warning, warning=True) for warning in warnings)
 
 
 def _score_table(pair: dict[str, Any], scores: list[dict[str, Any]], **style: Any) -> Table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean, stdev
 
 from dllm_runner.analysis.costs import cost_of
@@ -16,7 +17,15 @@ from dllm_runner.analysis.statistics import FEWEST_CHANGES, Interval, mean_inter
 from dllm_runner.errors import UserError
 from dllm_runner.options import EIGHT_BITS
 from dllm_runner.report.frames import scores_frame
-from dllm_runner.report.table_axes import Column, PublishedScore, choose_columns, name_rows, published_in
+from dllm_runner.report.table_axes import (
+    Column,
+    PublishedScore,
+    choose_columns,
+    led_by_published,
+    name_rows,
+    published_in,
+    published_key,
+)
 
 BEST, WITHIN_NOISE = "best", "within noise"
 
@@ -67,7 +76,7 @@ def build_table(
     published: Mapping[str, Sequence[PublishedScore]] | None = None,
 ) -> ScoreTable:
     """`published` is by recipe, and replaces the published scores that the runs recorded."""
-    opened = open_runs(runs)
+    opened = [led_by_published(run, chain.from_iterable((published or {}).values())) for run in open_runs(runs)]
     columns = choose_columns(opened, tasks)
     sides = {run.name: load_metrics(run) for run in opened}
     rows = list(_rows(opened, names, columns))
@@ -150,9 +159,9 @@ def _published_cells(
     scores: Sequence[PublishedScore], columns: list[Column], runs: list[Run]
 ) -> Iterator[tuple[Column, Cell]]:
     for column in columns:
+        results = next(run.results for run in runs if column.metric in run.results["results"].get(column.task, ()))
         for score in scores:
-            if score.task == column.task and score.metric in (column.metric, column.metric.partition(",")[0]):
-                results = next(r.results for r in runs if column.metric in r.results["results"].get(column.task, ()))
+            if score.task == column.task and published_key(results, score) == column.metric:
                 ours = read_score(results, column.task, column.metric)
                 value = ours.from_published(score.figure) if score.as_in_recipe else score.figure
                 yield column, Cell([value], notes=[f"The published score was {score.caveat}."] if score.caveat else [])

@@ -1,13 +1,13 @@
 """Which rows and columns a table of scores has."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from dllm_runner.analysis.run_sets import by_seed
-from dllm_runner.analysis.runs import Run
+from dllm_runner.analysis.runs import Results, Run
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import grouped, headline_tasks, higher_is_better, metric_label, metrics_of, read_score
 from dllm_runner.errors import UserError, did_you_mean
@@ -50,6 +50,18 @@ def name_rows(runs: Sequence[Run], names: Sequence[str]) -> dict[str, list[Run]]
     return grouped((name, run) for name, group in zip(names, members, strict=True) for run in group)
 
 
+def led_by_published(run: Run, scores: Iterable[PublishedScore]) -> Run:
+    """The run with a recipe's metrics as its headlines, so that the columns can hold the published scores."""
+    headlines = {score.task: key for score in scores if (key := published_key(run.results, score))}
+    return replace(run, results=run.results | {"primary_metrics": run.results.get("primary_metrics", {}) | headlines})
+
+
+def published_key(results: Results, score: PublishedScore) -> str | None:
+    """The run's score that a published one stands beside. A metric without a filter is the task's own."""
+    keys = results["results"].get(score.task, ())
+    return next((key for key in keys if "," in key and score.metric in (key, key.partition(",")[0])), None)
+
+
 def choose_columns(runs: Sequence[Run], wanted: Sequence[str]) -> list[Column]:
     """Each of `wanted` is TASK, TASK:METRIC or either with =TITLE. By default, each headline task."""
     words = [part.strip() for word in wanted for part in ([word] if ":" in word or "=" in word else word.split(","))]
@@ -67,10 +79,7 @@ def choose_columns(runs: Sequence[Run], wanted: Sequence[str]) -> list[Column]:
 
 def _headline_columns(runs: Sequence[Run], task: str) -> list[Column]:
     """One metric that every run has, so that a column never mixes two. Failing that, each run's own."""
-    # lm-eval names no headline metric.
-    offered = [
-        own for run in sorted(runs, key=lambda run: "primary_metrics" not in run.results) if (own := _scored(run, task))
-    ]
+    offered = [own for run in runs if (own := _scored(run, task))]
     common = [metric for own in offered for metric in own if all(metric in other for other in offered)]
     return [_column(runs, task, metric) for metric in common[:1] or [own[0] for own in offered]]
 

@@ -1,17 +1,24 @@
 """From tallies and groups to the parts of results.json that are about tasks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from lm_eval.api.group import Group
+from lm_eval.api.metrics import mean
 from lm_eval.api.registry import aggregation_registry
 from lm_eval.api.task import Task
+from lm_eval.config.group import AggMetricConfig
 
 from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import add_intervals, add_metrics, grouped
+from dllm_runner.analysis.scores import add_intervals, add_metrics, grouped, metrics_of, some_of
+from dllm_runner.analysis.totals import BY_SIZE, PLAIN, add_shared_totals
 from dllm_runner.errors import UserError
+from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.scoring.headline import TOLERANT, choose_headline
 from dllm_runner.scoring.scorer import as_json
-from dllm_runner.scoring.tally import Tally, choose_primary
+from dllm_runner.scoring.tally import Tally
 
 
 def summarise(
@@ -29,23 +36,22 @@ def summarise(
     primary = {name: tallies[name].primary for name in scores if tallies[name].primary}
     higher_is_better = {name: tallies[name].prepared.task.higher_is_better() for name in scores}
 
-    totals = {}
+    totals, finished_groups = {}, {}
     for name, group in groups.items():
-        members = [selected.task_name for selected in group.get_all_tasks()]
+        tasks = [selected.task_name for selected in group.get_all_tasks()]
         # The mean of the subjects that happened to finish is no group's score.
-        if members and group.has_aggregation and all(task in scores and tallies[task].complete for task in members):
-            try:
-                totals[name] = group.aggregate(scores)
-            except Exception as error:
-                on_failure(name, error)
-                continue
-            aggregations[name] = {
-                entry.metric: "weighted mean of tasks" if entry.weight_by_size else "mean of tasks"
-                for entry in group.aggregate_metric_list
-            }
-            higher_is_better[name] = {key: value for task in members for key, value in higher_is_better[task].items()}
-            if key := choose_primary(totals[name], primary.get(members[0])):
-                primary[name] = key
+        if not (tasks and group.has_aggregation and all(task in scores and tallies[task].complete for task in tasks)):
+            continue
+        declared = _declared_totals(group, dict.fromkeys(key for task in tasks for key in tallies[task].keys))
+        try:
+            totals[name] = replace(group, aggregate_metric_list=list(declared.values())).aggregate(scores)
+        except Exception as error:
+            on_failure(name, error)
+            continue
+        totals[name]["sample_len"] = sum(scores[task]["sample_len"] for task in tasks)
+        aggregations[name] = {entry.metric: _aggregation_of(entry) for entry in declared.values()}
+        higher_is_better[name] = {key: value for task in tasks for key, value in higher_is_better[task].items()}
+        finished_groups[name] = [tallies[task] for task in tasks]
 
     summary = as_json(
         {
@@ -65,8 +71,65 @@ def summarise(
         }
     )
     add_metrics(summary, (scored.sample for name in scores for scored in tallies[name].scored), aggregations, scales)
+    for name, members in finished_groups.items():
+        add_shared_totals(summary, name, _aggregation_of(groups[name].aggregate_metric_list[0]))
+        if headline := _group_headline(metrics_of(summary, name), members):
+            summary["primary_metrics"][name] = headline
     add_intervals(summary)
     return summary
+
+
+def group_warnings(groups: Mapping[str, Group], tasks: Sequence[PreparedTask]) -> Iterator[str]:
+    """Before the run: the groups that will get no total, or one that leaves some of their tasks out."""
+    by_name = {task.name: task for task in tasks}
+    for name, group in groups.items():
+        members = [by_name.get(selected.task_name) for selected in group.get_all_tasks()]
+        loaded = [task for task in members if task]
+        if len(loaded) < len(members):
+            yield f"The group {name} gets no total, since not all of its tasks could be loaded."
+        elif not group.has_aggregation:
+            yield f"The group {name} gets no total, since its file has no aggregate_metric_list. Each task is scored."
+        elif loaded:
+            yield from _unshared_metrics(group, loaded)
+
+
+def _unshared_metrics(group: Group, tasks: Sequence[PreparedTask]) -> Iterator[str]:
+    keys = {task.name: {key for key in task.metric_names if "," in key} for task in tasks}
+    declared = _declared_totals(group, sorted(set().union(*keys.values())))
+    for key in declared:
+        if lacking := [name for name in keys if key not in keys[name]]:
+            yield f"The total {key} of the group {group.name} leaves out {some_of(lacking)}, which has no such metric."
+    shared = set.intersection(*keys.values())
+    if not declared and not any(
+        all(task.task.aggregation()[key.rpartition(",")[0]] is mean for task in tasks) for key in shared
+    ):
+        wanted = ", ".join(entry.metric for entry in group.aggregate_metric_list)
+        yield (
+            f"The group {group.name} gets no total: none of its tasks reports {wanted} as its file names it, and "
+            "they have no other mean in common. Mend aggregate_metric_list, or give the tasks one metric and filter."
+        )
+
+
+def _declared_totals(group: Group, keys: Iterable[str]) -> dict[str, AggMetricConfig]:
+    """Those of its tasks' `keys` that the group's file asks for. Naming no filter, it means the tasks' own."""
+    declared = {}
+    for key, entry in product(keys, group.aggregate_metric_list):
+        metric, _, filter_name = key.rpartition(",")
+        is_named = filter_name != TOLERANT if entry.filter_list is None else filter_name in entry.filter_list
+        if metric == entry.metric and is_named:
+            declared[key] = replace(entry, filter_list=[filter_name])
+    return declared
+
+
+def _aggregation_of(entry: AggMetricConfig) -> str:
+    return BY_SIZE if entry.weight_by_size else PLAIN
+
+
+def _group_headline(keys: Sequence[str], members: Sequence[Tally]) -> str | None:
+    """A total over all of the group's tasks, if it has one."""
+    over_all = [key for key in keys if all(key in tally.keys for tally in members)]
+    wanted = members[0].prepared.options.primary_metric
+    return choose_headline(over_all or keys, [tally.benchmark for tally in members], wanted)
 
 
 def _aggregations(task: Task, keys: Iterable[str]) -> dict[str, str]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dllm_runner.scoring.filters import TOLERANT
+from dllm_runner.scoring.headline import TOLERANT
+from dllm_runner.scoring.maths import is_maths
 from dllm_runner.scoring.reading import without_thinking
 
 Sample = dict[str, Any]
@@ -15,6 +16,9 @@ _SUSPICIOUS_SHARE = 0.1
 
 def mismatch_warning(samples: Sequence[Sample], key: str) -> str | None:
     """`key` is the primary metric, such as "exact_match,none", and one for which higher is better."""
+    has_reader = f"exact_match,{TOLERANT}" in samples[0]["metrics"]
+    if has_reader and all(len(target) == 1 or is_maths(target) for sample in samples for target in _targets(sample)):
+        return None  # A letter or a number is read in any form, and turns up by chance in many a wrong reply.
     failed = [sample for sample in samples if sample["metrics"].get(key) == 0]
     holding = [sample for sample in failed if _holds_target(sample)]
     if len(failed) == len(samples) and len(holding) >= _SUSPICIOUS_SHARE * len(samples):
@@ -39,9 +43,6 @@ def _with_example(problem: str, sample: Sample, key: str) -> str:
 
 
 def _holds_target(sample: Sample) -> bool:
-    """In so many words, or as the tolerant metric found."""
-    if sample["metrics"].get(f"exact_match,{TOLERANT}"):
-        return True
     reply = without_thinking(str(sample["replies"][0]))
     return any(
         re.search(rf"(?<!\w){re.escape(target)}(?!\w)", reply, re.IGNORECASE if len(target) > 1 else re.NOFLAG)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from lm_eval.api import metrics
@@ -11,6 +11,7 @@ from dllm_runner.answers import Cost
 from dllm_runner.lm_eval_internals import aggregate
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.scoring.headline import choose_headline
 from dllm_runner.scoring.mismatch import mismatch_warning
 from dllm_runner.scoring.scorer import ScoredDocument
 from dllm_runner.scoring.standard_errors import quick_standard_errors
@@ -21,17 +22,12 @@ _PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_p
 _MOST_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLED_VALUES = 100_000, 1_000, 20_000_000
 
 
-def choose_primary(keys: Iterable[str], wanted: str | None) -> str | None:
-    """Among keys such as "acc,none": the wanted one, by key or by metric, else the first."""
-    keys = [key for key in keys if "," in key and "_stderr," not in key]
-    return next((key for key in keys if wanted in (key, key.rpartition(",")[0])), next(iter(keys), None))
-
-
 class Tally:
     def __init__(self, prepared: PreparedTask) -> None:
         self.prepared = prepared
         self.scored: list[ScoredDocument] = []
         self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished, prepared.options.think_end_token)
+        self.keys: list[str] = []  # Of its scores, such as "acc,none", in the order of the task's metrics.
         self.primary = ""
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
@@ -40,6 +36,11 @@ class Tally:
     @property
     def complete(self) -> bool:
         return len(self.scored) == len(self.prepared.documents)
+
+    @property
+    def benchmark(self) -> str:
+        """The task's name and that of its data, by which a renamed copy of a benchmark is still known."""
+        return f"{self.prepared.name} {Path(self.prepared.task.get_config('dataset_path') or '').name}"
 
     @property
     def bounds(self) -> dict[str, str]:
@@ -64,9 +65,10 @@ class Tally:
         self.scored.append(scored)
         if not self.primary:
             declared = list(self.prepared.task.aggregation())
-            keys = [*scored.values, *self.prepared.scorer.optional_values]
-            ranked = sorted(keys, key=lambda key: declared.index(key[0]) if key[0] in declared else len(declared))
-            self.primary = choose_primary(map(",".join, ranked), self.prepared.options.primary_metric) or ""
+            pairs = [*scored.values, *self.prepared.scorer.optional_values]
+            pairs.sort(key=lambda pair: declared.index(pair[0]) if pair[0] in declared else len(declared))
+            self.keys = list(dict.fromkeys(map(",".join, pairs)))
+            self.primary = choose_headline(self.keys, [self.benchmark], self.prepared.options.primary_metric) or ""
         metric, _, filter_name = self.primary.rpartition(",")
         self.diagnosis.add(scored.sample, filter_name)
         if (metric, filter_name) in scored.values:

@@ -9,7 +9,7 @@ from dllm_runner.options import Options
 from dllm_runner.scoring.code.graders import ConfinedTask, confined
 from dllm_runner.scoring.code.specs import code_task
 from dllm_runner.scoring.judged_task import judged_task
-from dllm_runner.scoring.tolerant_maths import add_tolerant_metric
+from dllm_runner.scoring.tolerant import add_tolerant_metric
 from dllm_runner.tasks.papers.task import paper_task
 from dllm_runner.tasks.reversal import load_pairs
 

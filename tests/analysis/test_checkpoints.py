@@ -10,7 +10,7 @@ from dllm_runner.report.curve_views import curve_lines, write_curve_page
 def curve(make_run):
     rights = {1000: 60, 0: 20, 200: 60, 50: 57}
     runs = {step: make_run(f"at-{step}", {"a/quiz": [1] * n + [0] * (100 - n)}) for step, n in rights.items()}
-    return checkpoint_curve(runs | {2000: make_run("cut", {"a/quiz": [1]}, status="stopped")})
+    return checkpoint_curve(runs | {2000: make_run("cut", {"a/quiz": [1] + [None] * 99}, status="stopped")})
 
 
 def test_the_earliest_best_checkpoint_is_named_with_those_within_its_noise(curve):

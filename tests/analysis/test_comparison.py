@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from dllm_runner.analysis.comparison import compare
+from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
 from dllm_runner.report.comparison_views import comparison_blocks, verdict_lines
 from dllm_runner.report.layout import print_blocks, to_markdown
@@ -51,11 +52,11 @@ def test_only_documents_that_both_runs_have_are_scored(make_run):
     assert (score["baseline"], score["other"], score["documents"], score["marks"]) == (1, 1, 2, ["partial"])
     assert pair["flips"] == []
     expected = [
+        "prompts differ for 1",
         "Only whole has extra",
         "stopped",
         "sets differ in quiz: 3",
         "data differ",
-        "prompts differ for 1",
     ]
     assert [text in warning for text, warning in zip(expected, pair["warnings"], strict=True)] == [True] * 5
 
@@ -215,3 +216,21 @@ def test_a_likelihood_that_is_a_bound_beside_an_exact_one_is_warned_of(make_run)
     ours = make_run("ours", {"t": [1]}, settings={"t": {"mc_num": 128}})
     (warning,) = only_pair(exact, ours)["warnings"]
     assert "those of ours are lower bounds" in warning
+
+
+def test_unlike_prompts_are_said_before_all_else_with_their_cause(make_run, capsys):
+    plain = make_run("plain", {"quiz": [0] * 20}, settings={"quiz": {"apply_chat_template": False, "num_fewshot": 5}})
+    settings = {"quiz": {"apply_chat_template": True, "num_fewshot": 5}}
+    chat = make_run("chat", {"quiz": [1] * 20}, settings=settings, sample=lambda n: {"prompt": f"<user>{n}"})
+    said = (
+        "Warning: The prompts differ for 20 documents of quiz, so the model may not be the only cause. "
+        "chat has apply_chat_template on, not off."
+    )
+    assert main(["compare", str(plain), str(chat)]) == 0
+    assert " ".join(capsys.readouterr().out.split()).startswith(said)
+    assert [line for line in verdict_lines(compare([plain, chat])) if "prompts" in line] == [said]
+    assert verdict_lines(compare([plain, chat]))[0] == said
+    assert only_pair(plain, plain)["same_prompts"]
+
+    (chat / "samples.jsonl").unlink()  # As in a log of lm-eval without --log_samples.
+    assert verdict_lines(compare([plain, chat]))[0] == said.replace("20 documents of ", "")

@@ -16,10 +16,11 @@ from dllm_runner.report.sweep_views import sweep_blocks
 def setting(make_run):
     """A run of 100 replies of 12 tokens. Half of its passes are shared."""
 
-    def make(values, right, tpf, **results):
+    def make(values, right, tpf, unanswered=0, **results):
         cost = {"forward_passes": 600 / tpf, "shared_passes": 600 / tpf, "reply_tokens": 1200, "seconds": 12 / tpf}
         results["cost"] = {"quiz": cost | {"tokens_per_forward": tpf}}
-        return Setting(values, make_run(f"{right}-{tpf}", {"quiz": [1] * right + [0] * (100 - right)}, **results))
+        quiz = [1] * right + [0] * (100 - right) + [None] * unanswered
+        return Setting(values, make_run(f"{right}-{tpf}", {"quiz": quiz}, **results))
 
     return make
 
@@ -27,7 +28,7 @@ def setting(make_run):
 def test_the_fastest_setting_within_noise_is_named_and_a_collapsed_one_is_left_out_of_aup(setting):
     rows = [("off", 57, 1), ("0.9", 56, 3), ("0.7", 52, 6), ("0.5", 30, 12)]
     settings = [setting({"threshold": threshold}, *row) for threshold, *row in rows]
-    found = tradeoffs([*settings, setting({"threshold": "0.1"}, 99, 20, status="stopped")], y_max=None)["quiz"]
+    found = tradeoffs([*settings, setting({"threshold": "0.1"}, 99, 20, 1, status="stopped")], y_max=None)["quiz"]
     assert [point["verdict"] for point in found["points"]] == ["best", "within noise", "within noise", "worse"]
     assert [point["passes_per_request"] for point in found["points"]] == [12, 4, 2, 1]
     assert (found["best"], found["fastest_within_noise"], found["y_max"]) == ("threshold=off", "threshold=0.7", 57)

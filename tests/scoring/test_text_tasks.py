@@ -25,7 +25,7 @@ def test_gsm8k_has_a_tolerant_metric_beside_its_own(score):
         "exact_match,flexible-extract": 0.5,
         "exact_match,tolerant": 0.75,
     }
-    assert results["primary_metrics"]["gsm8k"] == "exact_match,strict-match"
+    assert results["primary_metrics"]["gsm8k"] == "exact_match,tolerant"
 
 
 def test_math_has_a_tolerant_metric_beside_its_own(score, shared):

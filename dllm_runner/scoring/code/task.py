@@ -18,7 +18,8 @@ from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.scoring.code.problems import Doc, Problem, pass_at_k
 from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.code.statements import essence
-from dllm_runner.scoring.filters import SANITIZED, build_filter
+from dllm_runner.scoring.filters import build_filter
+from dllm_runner.scoring.headline import SANITIZED
 from dllm_runner.scoring.protocol import Scorer
 
 _MOST_PROGRAMS = 16

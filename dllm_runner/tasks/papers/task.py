@@ -12,22 +12,23 @@ from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.options import Options
-from dllm_runner.scoring.filters import TOLERANT, build_filter
+from dllm_runner.scoring.filters import build_filter
+from dllm_runner.scoring.headline import AUTHORS, TOLERANT
 from dllm_runner.scoring.protocol import Scorer
 from dllm_runner.scoring.sections import read_section
 from dllm_runner.tasks.papers import d1, dream, sound
 from dllm_runner.tasks.papers.files import read_constant, read_rows
 from dllm_runner.tasks.papers.verdicts import Doc, Reader, Reply
 
-_AUTHORS, _SOUND = ("exact_match", "authors"), ("exact_match", TOLERANT)
-# Readers by metric and filter. The first is the headline.
+_AUTHORS, _SOUND = ("exact_match", AUTHORS), ("exact_match", TOLERANT)
+# Readers by metric and filter.
 _SCORINGS: dict[str, dict[tuple[str, str], Reader]] = {
     "d1_gsm8k": {_AUTHORS: d1.gsm8k, _SOUND: sound.maths},
     "d1_math500": {_AUTHORS: d1.math500, _SOUND: sound.maths},
     "d1_countdown": {_AUTHORS: d1.countdown, _SOUND: sound.countdown_expression},
-    "d1_sudoku": {("cell_accuracy", "authors"): d1.sudoku, ("solved", TOLERANT): sound.sudoku},
+    "d1_sudoku": {("cell_accuracy", AUTHORS): d1.sudoku, ("solved", TOLERANT): sound.sudoku},
     "dream_countdown": {_AUTHORS: dream.countdown, _SOUND: sound.countdown_steps},
-    "dream_sudoku": {("solved", "authors"): dream.sudoku},
+    "dream_sudoku": {("solved", AUTHORS): dream.sudoku},
     "maths": {_SOUND: sound.maths},
 }
 _KEYS = {

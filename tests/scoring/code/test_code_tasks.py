@@ -100,7 +100,7 @@ def test_many_samples_at_temperature_0_get_a_warning(tmp_path):
 def test_lm_evals_score_stands_beside_the_sanitised_one(score, task, reply, key, builtin):
     results, (sample,) = score(task, [{"doc_id": 0, "reply": reply}])
     assert scores(results, task) == {key: builtin, "pass@1,sanitized": 1}
-    assert results["primary_metrics"][task] == key
+    assert results["primary_metrics"][task] == "pass@1,sanitized"
     assert sample["replies"] == [reply]
     assert not [name for name in sys.modules if name.startswith(("lm_eval.tasks.humaneval", "lm_eval.tasks.mbpp"))]
 

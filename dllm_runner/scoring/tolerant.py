@@ -1,0 +1,114 @@
+"""Adds `exact_match,tolerant` beside a task's own metrics: on maths, on written choices, and where metadata asks."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.task import ConfigurableTask, Task
+
+from dllm_runner.errors import UserError
+from dllm_runner.lm_eval_internals import compiling_templates_once, filters_of
+from dllm_runner.scoring.answer_finding import last_box
+from dllm_runner.scoring.filters import build_filter
+from dllm_runner.scoring.headline import TOLERANT
+from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
+from dllm_runner.scoring.sections import fill_in
+from dllm_runner.scoring.short_answers import Reading, read_answer
+
+Doc = Mapping[str, Any]
+Reader = Callable[[str, Doc], Reading]
+
+# The benchmarks whose answers are numbers or formulas, by the name of their data set.
+_MATHS_DATA = re.compile(
+    r"gsm8k|mgsm|gsm-plus|hendrycks_math|math-500|math-lighteval|\baime|asdiv|hrm8k|putnam", re.IGNORECASE
+)
+_CHOICE_LETTER = re.compile(r"\s*\(?([A-J])[).]?\s*")
+_FIRST_DOCUMENTS = 50  # These tell what kind of answer a task has.
+_METRIC = "exact_match"
+
+
+class _FinalAnswer(str):
+    """lm-eval does not tell `process_results` which filter made its input."""
+
+    is_right: bool
+
+
+def add_tolerant_metric(task: Task) -> None:
+    if any(ensemble.name == TOLERANT for ensemble in filters_of(task)) or not (read := _reader_of(task)):
+        return
+    own_results = task.process_results
+
+    def extract(replies: list[str], doc: Doc) -> _FinalAnswer:
+        reading = read(replies[0], doc)
+        answer = _FinalAnswer(reading.answer)
+        answer.is_right = reading.is_right
+        return answer
+
+    def process_results(doc: Doc, results: list[Any]) -> dict[str, Any]:
+        if isinstance(results[0], _FinalAnswer):
+            return {_METRIC: float(results[0].is_right)}
+        return own_results(doc, results)
+
+    task.process_results = process_results
+    filters_of(task).append(build_filter(TOLERANT, extract))
+
+
+def _reader_of(task: Task) -> Reader | None:
+    matches_text = task.OUTPUT_TYPE == "generate_until" and _METRIC in task.aggregation()
+    if (column := (task.config.metadata or {}).get(TOLERANT)) is not None:
+        if not (matches_text and isinstance(column, str)):
+            raise UserError(f"metadata.{TOLERANT} names the column of answers in a generative task with {_METRIC}.")
+        _read_short_answer(column, "", task.task_docs[0])  # A misspelt column shows before the model loads.
+        return partial(_read_short_answer, column)
+    if not (matches_text and isinstance(task, ConfigurableTask)):
+        return None
+    docs = list(islice(task.task_docs, _FIRST_DOCUMENTS))
+    data = f"{Path(task.config.dataset_path or '').name} {task.config.dataset_name}"
+    with compiling_templates_once():
+        # A task may also have rewritten the documents, and left no answer that we know how to find.
+        if _MATHS_DATA.search(data) and all(_right_value(task, doc) for doc in docs):
+            return partial(_read_maths, task)
+        if not _reads_letters(task) and all(_CHOICE_LETTER.fullmatch(_target(task, doc)) for doc in docs):
+            return partial(_read_choice, task)
+    return None
+
+
+def _read_short_answer(column: str, reply: str, doc: Doc) -> Reading:
+    accepted = doc[column] if isinstance(doc.get(column), list) else [fill_in(column, doc)]
+    return read_answer(reply, list(map(str, accepted)))
+
+
+def _read_choice(task: Task, reply: str, doc: Doc) -> Reading:
+    target = _target(task, doc)
+    return read_answer(reply, [letter[1] if (letter := _CHOICE_LETTER.fullmatch(target)) else target])
+
+
+def _read_maths(task: Task, reply: str, doc: Doc) -> Reading:
+    answer = final_answer(reply)
+    return Reading(answer, is_equivalent(answer, _right_value(task, doc)))
+
+
+def _right_value(task: Task, doc: Doc) -> str:
+    """As MGSM, GSM8K and MATH give it, or else a target that is only a value. Empty where there is none."""
+    if doc.get("answer_number") is not None:
+        return str(doc["answer_number"])
+    solutions = [str(doc.get(column) or "") for column in ("answer", "solution")]
+    if marked := next((solution for solution in solutions if "####" in solution), None):
+        return marked.rpartition("####")[2].strip()
+    target = _target(task, doc).strip()
+    return last_box(solutions[1]) or (target if target.isdecimal() or is_maths(target) else "")
+
+
+def _target(task: Task, doc: Doc) -> str:
+    target = task.doc_to_target(doc)
+    is_index = task.config.doc_to_choice is not None and isinstance(target, int)
+    return str(task.doc_to_choice(doc)[target] if is_index else target)
+
+
+def _reads_letters(task: Task) -> bool:
+    """Whether one of the task's own filters is our letter reader."""
+    steps = (step for pipeline in task.config.filter_list or () for step in pipeline["filter"])
+    return any(step.get("function") == "final_letter" for step in steps)

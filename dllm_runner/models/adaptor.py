@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dllm_runner.errors import UserError
+from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, Source, digest_files
 from dllm_runner.models.weights import first_mismatch, plain_name, read_shapes, read_tensors
 
@@ -119,6 +120,7 @@ class Adaptor:
     def _put_in(self, network: nn.Module, tensors: dict[str, Tensor], *, merge: bool) -> None:
         if not (low_rank := self._set_whole_weights(network, tensors)):
             return
+        import_bitsandbytes()
         import peft  # Slow to import.
 
         layers = {path: _find(network, path, "layer") for path, _ in low_rank}

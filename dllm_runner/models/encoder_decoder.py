@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.models.attention_backends import without_cudnn
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 
 
@@ -34,7 +35,9 @@ class EncoderDecoder(Denoiser):
 
     def read(self, tokens: Tokens, prefix: Any = None) -> Any:
         """The keys and values of a prefix, with these tokens after it."""
-        return self._model.model.encoder.language_model(input_ids=upload(tokens, self.device)[None], cache=prefix).cache
+        encoder = self._model.model.encoder.language_model
+        with without_cudnn():
+            return encoder(input_ids=upload(tokens, self.device)[None], cache=prefix).cache
 
     def denoise(self, batch: Sequence[Noisy]) -> Tensor:
         """[requests, block, width]. The blocks are of one length, and the prefixes are padded on the left."""
@@ -58,16 +61,16 @@ class EncoderDecoder(Denoiser):
             )
         blank = torch.zeros((), dtype=self.dtype, device=self.device).expand(tokens.shape[1], self.vocabulary)
         starts = upload([item.prefix.get_seq_length() for item in batch], self.device)
-        return self._model.model.decoder(
-            decoder_input_ids=tokens,
-            cache=SimpleNamespace(layers=layers, is_compileable=False),
-            self_conditioning_logits=torch.stack(
-                [blank if item.last_logits is None else item.last_logits for item in batch]
-            ),
-            self_conditioning_mask=upload([item.last_logits is not None for item in batch], self.device),
-            decoder_attention_mask=masks,
-            decoder_position_ids=starts[:, None] + torch.arange(tokens.shape[1], device=self.device),
-        ).last_hidden_state
+        last_logits = torch.stack([blank if item.last_logits is None else item.last_logits for item in batch])
+        with without_cudnn():
+            return self._model.model.decoder(
+                decoder_input_ids=tokens,
+                cache=SimpleNamespace(layers=layers, is_compileable=False),
+                self_conditioning_logits=last_logits,
+                self_conditioning_mask=upload([item.last_logits is not None for item in batch], self.device),
+                decoder_attention_mask=masks,
+                decoder_position_ids=starts[:, None] + torch.arange(tokens.shape[1], device=self.device),
+            ).last_hidden_state
 
     def logits(self, hidden: Tensor) -> Tensor:
         cap = self._model.final_logit_softcapping

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.models.attention_backends import without_cudnn
 from dllm_runner.models.padded import PaddedDenoiser
 from dllm_runner.patching import patched
 
@@ -15,7 +16,7 @@ class MaskedLM(PaddedDenoiser):
     def __init__(self, network: Any, pad_id: int) -> None:
         super().__init__(network, network.get_input_embeddings())
         self._model, self._body, self._pad_id = network, network.base_model, pad_id
-        with torch.no_grad():
+        with torch.no_grad(), without_cudnn():
             ids = torch.arange(1, 9, device=self.device)[None]
             self._body_output = self._body(input_ids=ids)
             self._allow_padding_if_hidden()

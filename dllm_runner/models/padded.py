@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.models.attention_backends import without_cudnn
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 
 # What a call costs before its first token, in tokens. A CPU reads the weights and runs Python, which weighs the more
@@ -71,7 +72,8 @@ class PaddedDenoiser(Denoiser):
         ids = np.full(real.shape, self._pad_id)
         ids[real] = np.concatenate(sequences)
         mask = upload(real.astype(np.int64), self.device)
-        return self._call(upload(ids, self.device), mask, grid)
+        with without_cudnn():
+            return self._call(upload(ids, self.device), mask, grid)
 
     def _hides_padding(self) -> bool:
         """Some classes ignore the attention mask, and some mix positions by convolution or Fourier transform."""

@@ -1,8 +1,12 @@
 """Loading a whole model through transformers: a masked language model, DiffusionGemma, or its own class."""
 
+import math
+import re
 import tempfile
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +18,13 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.detection import own_class_name
+from dllm_runner.models.fitting import check_ways_to_fit, weights_do_not_fit
+from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.placement import Placement, free_bytes
-from dllm_runner.models.weights import read_tensors
+from dllm_runner.models.weights import read_shapes, read_tensors
+
+# DiffusionGemma's. Its encoder's and its decoder's layer of one number share their weights, and so a device.
+_TEXT_LAYER = re.compile(r"model\.(?:encoder\.language_model|decoder)\.layers\.(\d+)")
 
 
 def build_pretrained_skeleton(checkpoint: Checkpoint) -> nn.Module:
@@ -24,17 +33,16 @@ def build_pretrained_skeleton(checkpoint: Checkpoint) -> nn.Module:
 
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
-    if len(placement.devices) > 1 and not checkpoint.family.transformers_class:
-        raise UserError(
-            f"model_parallel is not for {checkpoint.family.name} models. Leave it out, and each device runs a replica."
+    check_ways_to_fit(checkpoint, placement)
+    device_map, quantisation = _device_map(checkpoint, placement), None
+    if placement.load_in_4bit:
+        import_bitsandbytes()
+        quantisation = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=placement.dtype,
         )
-    (device, *others), dtype = placement.devices, placement.dtype
-    device_map: Any = (
-        "auto" if others else None if device.type == "cpu" and not placement.load_in_4bit else {"": device}
-    )
-    room = {each.index if each.type == "cuda" else "cpu": free_bytes(each) * 3 // 4 for each in placement.devices}
-    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-    quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if placement.load_in_4bit else None
     saved = dict(read_tensors(checkpoint.files))
     with _quiet(), tempfile.TemporaryDirectory() as folder:
         # transformers would apply an adaptor that it found in the same folder, unasked and unchecked.
@@ -43,9 +51,9 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
         network, report = _model_class(checkpoint).from_pretrained(
             folder,
             config=_config(checkpoint),
-            dtype=dtype,
+            dtype=placement.dtype,
             device_map=device_map,
-            max_memory=room if others else None,
+            use_kernels=False,  # On a GPU, transformers would download kernels from the Hub, and run them.
             # Under transformers 4, ModernBERT would choose flash-attn wherever it is installed, even in float32.
             attn_implementation="sdpa" if checkpoint.config["model_type"] == "modernbert" else None,
             weights_only=True,
@@ -64,6 +72,37 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     if not checkpoint.family.runs_own_class:
         _untie_trained_head(network, saved)
     return network.eval().requires_grad_(False)
+
+
+def _device_map(checkpoint: Checkpoint, placement: Placement) -> dict[str, torch.device] | None:
+    """By module path, its device. transformers' own "auto" would offload to the disk whatever does not fit."""
+    first, *others = placement.devices
+    if first.type == "cpu" and not others:
+        return {"": first} if placement.load_in_4bit else None
+    sizes = {name: math.prod(shape) * placement.dtype.itemsize for name, shape in read_shapes(checkpoint.files).items()}
+    rooms = [free_bytes(device) for device in placement.devices]
+    if sum(sizes.values()) > sum(rooms) and not placement.load_in_4bit:
+        raise weights_do_not_fit(checkpoint, placement)
+    if not others:
+        return {"": first}
+
+    # The first device holds all that is not a text layer. The layers go out in proportion to the memory that is left.
+    rooms[0] = max(rooms[0] - sum(size for name, size in sizes.items() if not _TEXT_LAYER.match(name)), 0)
+    skeleton = build_pretrained_skeleton(checkpoint)
+    layers = {path: int(match[1]) for path, _ in skeleton.named_modules() if (match := _TEXT_LAYER.fullmatch(path))}
+    count = max(layers.values()) + 1
+    stops = [round(count * room / sum(rooms)) for room in accumulate(rooms)]
+    homes = {path: placement.devices[bisect_right(stops, number)] for path, number in layers.items()}
+    return dict.fromkeys(_modules_beside(skeleton, layers), first) | homes
+
+
+def _modules_beside(module: nn.Module, paths: Collection[str], prefix: str = "") -> Iterator[str]:
+    """The largest modules that are not among `paths`, and hold none of them."""
+    for name, child in module.named_children():
+        if any(path.startswith(f"{prefix}{name}.") for path in paths):
+            yield from _modules_beside(child, paths, f"{prefix}{name}.")
+        elif prefix + name not in paths:
+            yield prefix + name
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:

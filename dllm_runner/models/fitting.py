@@ -1,0 +1,46 @@
+"""The ways to fit a model into less memory, and which families have them."""
+
+import torch
+
+from dllm_runner.errors import UserError
+from dllm_runner.families.family import Family
+from dllm_runner.models.checkpoint import Checkpoint
+from dllm_runner.models.placement import Placement
+
+
+def check_ways_to_fit(checkpoint: Checkpoint, placement: Placement) -> None:
+    """Refuses 4 bits and model_parallel for a family that lacks them."""
+    family = checkpoint.family
+    if len(placement.devices) > 1 and not _can_span_devices(checkpoint):
+        raise UserError(
+            f"model_parallel is not for {family.name} models. Leave it out, and each device runs a replica."
+        )
+    if placement.load_in_4bit and not _shrinks_in_4_bits(family):
+        raise UserError(
+            f"load_in_4bit is not for {family.name} models: nearly all their weights are experts, which bitsandbytes "
+            "leaves as they are. Leave it out. If one GPU is too small, --model-parallel spreads them over several."
+        )
+
+
+def weights_do_not_fit(checkpoint: Checkpoint, placement: Placement) -> UserError:
+    """It advises only what this family has, and what is not yet in use."""
+    ways = ["free some memory"]
+    if placement.dtype == torch.float32 and not placement.eight_bits:
+        ways.append("pass --dtype bfloat16")
+    if _shrinks_in_4_bits(checkpoint.family) and not (placement.load_in_4bit or placement.eight_bits):
+        ways.append("pass --load-in-4bit")
+    if _can_span_devices(checkpoint) and len(placement.devices) < torch.cuda.device_count() > 1:
+        ways.append(f"spread them over all {torch.cuda.device_count()} GPUs with --model-parallel")
+    return UserError(
+        f"The weights of {checkpoint.source.name} do not fit on {placement}. "
+        f"To make them fit, {', '.join(ways)}, or use a machine with more memory."
+    )
+
+
+def _can_span_devices(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.architecture or checkpoint.family.transformers_class)
+
+
+def _shrinks_in_4_bits(family: Family) -> bool:
+    """bitsandbytes quantises linear layers, and transformers keeps DiffusionGemma's experts as bare tensors."""
+    return not family.transformers_class

@@ -40,6 +40,8 @@ generated: .venv/ready
 	.venv/bin/python -m dllm_runner.plugin.forms
 	.venv/bin/python -m dllm_runner.cli.options_page > docs/options.md
 
+# Triton comes with a CUDA build of torch. Beside a CPU build it still compiles our kernels, and interprets them.
+.venv/ready: EXTRAS := 'triton; sys_platform == "linux"'
 .venv/ready: CONSTRAINTS := constraints.txt
 .venv-hosts/ready: CONSTRAINTS := constraints-hosts.txt
 
@@ -47,7 +49,7 @@ generated: .venv/ready
 .venv/ready .venv-hosts/ready: pyproject.toml constraints.txt constraints-hosts.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH)
-	$(@D)/bin/pip install -q -c $(CONSTRAINTS) -e '.[dev]'
+	$(@D)/bin/pip install -q -c $(CONSTRAINTS) -e '.[dev]' $(EXTRAS)
 	for sdk in $(SDKS); do \
 		$(@D)/bin/pip install -q --no-deps --upgrade --target $(@D)/transformerlab/$$sdk transformerlab==$$sdk || exit; \
 	done

@@ -20,6 +20,18 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
 
 
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.cuda)])
+def gpu(request):
+    """Runs the test twice: with a stand-in H100, whose machine it gives, and with the real card, where it is None."""
+    if request.param == "real":
+        yield None
+    else:
+        from tests.stand_in_card import cards
+
+        with cards() as machine:
+            yield machine
+
+
 @pytest.fixture
 def port():
     """A free one, on loopback."""

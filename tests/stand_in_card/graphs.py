@@ -1,30 +1,13 @@
-"""What the GPU's own paths call, done on the CPU as torch documents it. That proves our side of each call."""
-
-from contextlib import contextmanager
-from unittest.mock import patch
+"""A stand-in for CUDA graphs, and the trace of operators that it replays."""
 
 import torch
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from dllm_runner.models import graphs
+from tests.stand_in_card.tensors import without_python_checks
 
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal", "bincount"}
-
-
-def varlen(queries, keys, values, _, query_starts, key_starts, longest_query, longest_key, *rest, seqlen_k, **__):
-    assert query_starts.dtype == key_starts.dtype == seqlen_k.dtype == torch.int32
-    assert len(query_starts) == len(key_starts) == len(seqlen_k) + 1
-    assert queries.shape[2:] == keys.shape[2:] and len(queries) == 1 and not any(rest)
-    output, bounds = torch.full_like(queries, torch.nan), query_starts.tolist()
-    for start, stop, first, count in zip(bounds, bounds[1:], key_starts.tolist(), seqlen_k.tolist(), strict=False):
-        assert stop - start <= longest_query and count <= longest_key
-        if start < stop:
-            parts = queries[:, start:stop], keys[:, first : first + count], values[:, first : first + count]
-            attended = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in parts))
-            output[:, start:stop] = attended.transpose(1, 2)
-    return output, *torch.empty(3, 0), longest_query, longest_key
 
 
 class Recorder:
@@ -42,6 +25,7 @@ class Recorder:
             output = work()
         assert not seen.waits
 
+        @without_python_checks()
         def replay():
             made = {}
             for operation, arguments, results in seen.calls:
@@ -67,10 +51,3 @@ class Operations(TorchDispatchMode):
         if name in WAITS or any(index is not None and index.dtype == torch.bool for index in indices):
             self.waits.append(name)
         return results
-
-
-@contextmanager
-def standing_in():
-    with torch.library._scoped_library("aten", "IMPL") as library, patch.object(graphs, "Recorder", Recorder):
-        library.impl("_efficient_attention_forward", varlen, "CPU")
-        yield

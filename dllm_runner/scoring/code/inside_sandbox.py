@@ -13,6 +13,7 @@ import signal
 import site
 import sys
 import types
+from collections.abc import Callable
 
 _NEW_PROCESS_EVENTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
 _REASON_LENGTH = 300
@@ -65,6 +66,22 @@ def _confine_self(readable: list[str], seccomp_filter: str) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(Program(len(bpf) // 8, bpf))):
         raise OSError(ctypes.get_errno(), "the kernel refused the seccomp filter")
+    os.chmod, os.utime = _skipped_in_scratch(os.chmod), _skipped_in_scratch(os.utime)
+
+
+def _skipped_in_scratch(change: Callable[..., None]) -> Callable[..., None]:
+    """Landlock does not guard a file's mode and times, so the filter refuses to change them anywhere.
+
+    But `shutil.copy` and its like set them in passing. In the scratch folder, the call therefore does nothing.
+    """
+    scratch = f"{os.path.realpath(os.curdir)}/"
+
+    def skip(path: str | int, *arguments: object, **keywords: object) -> None:
+        # A missing file still raises, which is how `Path.touch` knows to create it.
+        if isinstance(path, int) or not f"{os.path.realpath(os.fsdecode(path), strict=True)}/".startswith(scratch):
+            change(path, *arguments, **keywords)
+
+    return skip
 
 
 def _describe(error: BaseException, tests: str) -> str:

@@ -184,7 +184,7 @@ class Sandbox:
                 command = [*bubblewrap.command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
                 scratch, start_in = bubblewrap.SCRATCH, "/"
             else:
-                scratch = start_in = stack.enter_context(tempfile.TemporaryDirectory(prefix="dllm-program-"))
+                scratch = start_in = stack.enter_context(_scratch_folder())
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -229,6 +229,20 @@ class Sandbox:
             "OPENBLAS_NUM_THREADS": "1",
             "MALLOC_ARENA_MAX": "1",  # Each further arena reserves address space, which is what is limited.
         }
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    folder = tempfile.mkdtemp(prefix="dllm-program-")
+    try:
+        yield folder
+    finally:
+        try:
+            Path(folder).rmdir()  # Most programs leave nothing.
+        except OSError:
+            # Python's rmtree recurses, and a program can nest folders to any depth. Neither command follows links.
+            subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True)  # It may have locked a folder.
+            subprocess.run(["rm", "-rf", folder], check=True)
 
 
 def _kill_group(process: subprocess.Popen) -> None:

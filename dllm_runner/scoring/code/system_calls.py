@@ -21,7 +21,7 @@ _HARMLESS = """
     getpid getppid gettid getuid geteuid getgid getegid
     read readv pread64 write writev pwrite64 lseek close dup dup2 dup3 fsync fdatasync ftruncate sendfile
     stat lstat fstat newfstatat statx access faccessat readlink readlinkat getdents64 getcwd chdir fchdir
-    mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2
+    mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 symlink symlinkat link linkat statfs fstatfs flock
     pipe pipe2 poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait sendto recvfrom getsockname
 """
 
@@ -42,6 +42,8 @@ def seccomp_filter(sandbox: str) -> bytes:
         rules = seccomp.SyscallFilter(refuse)
         for call, *conditions in _allowed_with_landlock(seccomp):
             rules.add_rule(seccomp.ALLOW, call, *(seccomp.Arg(*condition) for condition in conditions))
+        for call in ("listxattr", "llistxattr", "flistxattr"):  # As on a disk without attributes, which shutil accepts.
+            rules.add_rule(seccomp.ERRNO(errno.ENOTSUP), call)
     with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         file.seek(0)

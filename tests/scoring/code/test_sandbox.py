@@ -133,6 +133,9 @@ def test_only_a_plain_subprocess_reaches_files_listeners_and_processes(sandbox, 
             f"open({str(new)!r}, 'w')",
             f"os.chmod({str(private)!r}, 0o600)",
             f"os.utime({str(private)!r})",
+            f"os.symlink({str(private)!r}, 'soft'); open('soft').read()",
+            f"os.symlink({str(private)!r}, 'mode'); os.chmod('mode', 0o600)",
+            f"os.link({str(private)!r}, 'hard')",
             f"os.truncate({str(private)!r}, 0)",
             f"socket.create_connection({server.getsockname()}, 2)",
             f"os.chdir({str(tmp_path)!r}); socket.socket(socket.AF_UNIX).connect('local')",
@@ -150,9 +153,46 @@ def test_packages_are_read_only(sandbox, tmp_path):
     (module := tmp_path / "library.py").write_text("N = 1")
     sandbox._packages.append(str(tmp_path))
     attempts = [f"os.open({str(module)!r}, os.{flag})" for flag in ("O_WRONLY", "O_TRUNC")]
+    attempts += [f"os.link({str(module)!r}, 'hard')", f"os.symlink({str(module)!r}, 'soft'); open('soft', 'w')"]
     tests = Suite(f"import library\nassert library.N == 1\nassert not any(map(attempt, {attempts!r}))")
     assert sandbox.run(ATTEMPTS, tests) == (Verdict.PASSED, "")
     assert module.read_text() == "N = 1"
+
+
+FILE_WORK = """
+import os, pathlib, shelve, shutil
+os.makedirs("folder/inner")
+pathlib.Path("folder/empty").touch()
+pathlib.Path("folder/text").write_text("x")
+shutil.copy("folder/text", "copy")
+shutil.copy2("copy", "copy2")
+shutil.copytree("folder", "tree")
+os.symlink("copy2", "link")
+with shelve.open("shelf") as shelf:
+    shelf["free"] = shutil.disk_usage(".").free
+"""
+
+
+def test_ordinary_file_work_succeeds_in_the_scratch_folder(sandbox):
+    tests = Suite("assert open('link').read() == open('tree/text').read() == 'x' and os.path.exists('tree/empty')")
+    assert sandbox.run(FILE_WORK, tests) == (Verdict.PASSED, "")
+
+
+def test_whatever_a_program_leaves_is_removed_and_no_link_is_followed(sandbox, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    (kept := tmp_path / "kept").touch(0o400)
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    program = f"""
+import os
+os.symlink({str(tmp_path)!r}, "link")
+os.mkdir("unlisted", 0o300)
+open("unlisted/file", "w").close()
+for _ in range(1500):
+    os.mkdir("deeper")
+    os.chdir("deeper")
+"""
+    assert sandbox.run(program, Suite("pass")) == (Verdict.PASSED, "")
+    assert (list(temporary.iterdir()), kept.stat().st_mode & 0o777) == ([], 0o400)
 
 
 def test_only_the_scratch_folder_is_writable(bubblewrap):

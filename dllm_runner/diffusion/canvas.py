@@ -142,9 +142,15 @@ class Canvas:
 
     def propose(self, logits: Tensor, ask: Ask | None = None) -> Reading:
         """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
+        return self.propose_with(logits, logits.new_zeros(len(logits)), ask)[0]
+
+    def propose_with(self, logits: Tensor, values: Tensor, ask: Ask | None = None) -> tuple[Reading, list[float]]:
+        """The proposals, and a number of the caller's for each row. The host waits for the device once, for both."""
         uniforms = ask.uniforms if ask else self._uniforms(len(logits))
-        operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device)
-        return Reading(*(column.tolist() for column in readout.propose(logits.clone(), self._propose, operands)))
+        operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device, non_blocking=True)
+        columns = *readout.propose(logits.clone(), self._propose, operands), values
+        tokens, probabilities, scores, fetched = torch.stack([column.double() for column in columns]).tolist()
+        return Reading(list(map(int, tokens)), probabilities, scores), fetched
 
     def rank(self, proposals: Reading) -> list[int]:
         """The indices of some proposals, best first. Ties go to the leftmost."""

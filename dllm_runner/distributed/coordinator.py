@@ -18,8 +18,8 @@ from torch import multiprocessing
 from dllm_runner.answers import Answer
 from dllm_runner.distributed import store, worker
 from dllm_runner.distributed.cluster.placement import ClusterPlacement
+from dllm_runner.distributed.local import LocalReplica
 from dllm_runner.distributed.store import Channel, Heartbeats, Launch
-from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_to_dict
 from dllm_runner.engine.runner import Group, Runner, Update
 from dllm_runner.errors import ReplicaError, Stopped, UserError
@@ -66,7 +66,7 @@ def open_runner(checkpoint: Checkpoint, options: Options, placements: list[Place
     if isinstance(placements[0], ClusterPlacement):
         return coordinator.start_on_cluster(_job(checkpoint, options, placements[0], loader), placements[0])
     if len(placements) == 1 and not coordinator.launch:
-        return Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
+        return LocalReplica(checkpoint, placements[0], loader, options.batch_size)
     return coordinator.start_job(checkpoint, options, placements, loader)
 
 
@@ -111,7 +111,7 @@ class _Coordinator(ExitStack):
         channel = self._channel or self._spawn(placements, pack_function(options.sampler))
         number = next(self._jobs)
         channel.put(f"job/{number}", _job(checkpoint, options, placements[0], loader) | {"threads": self._threads})
-        engine = Engine.for_checkpoint(loader.load(checkpoint, placements[0]), checkpoint, options.batch_size)
+        engine = LocalReplica(checkpoint, placements[0], loader, options.batch_size)
         size = self.launch.size if self.launch else 1 + len(self._processes)
         return _WorkQueue(channel, number, engine, size, self._check_alive)
 

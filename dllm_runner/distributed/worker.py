@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from dllm_runner.distributed.cluster.placement import ClusterPlacement
+from dllm_runner.distributed.local import LocalReplica
 from dllm_runner.distributed.store import LOOPBACK, POLL_SECONDS, Channel, Launch, current_launch, launchers_store
-from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import request_from_dict
 from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import ReplicaError, Stopped, UserError, explain
@@ -166,8 +166,7 @@ def load_engine(job: dict[str, Any], local_rank: int, loader: Loader) -> Runner:
     if job["threads"]:
         torch.set_num_threads(job["threads"])
     placements = choose_placements(options)
-    denoiser = loader.load(checkpoint, placements[local_rank % len(placements)])
-    return Engine.for_checkpoint(denoiser, checkpoint, options.batch_size)
+    return LocalReplica(checkpoint, placements[local_rank % len(placements)], loader, options.batch_size)
 
 
 def _post(channel: Channel, number: int, message: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from dllm_runner.diffusion.canvas import Canvas, Passes
 from dllm_runner.diffusion.decoding import Decoding
 from dllm_runner.diffusion.queries import Steps
 from dllm_runner.errors import UserError, explain
+from dllm_runner.models.current_device import as_current
 from dllm_runner.samplers.loading import Sampler
 from dllm_runner.samplers.step import block_by_block
 
@@ -28,29 +29,33 @@ class SamplerDecoding(Decoding):
         steps, readings = super().steps(), None
         while True:
             try:
-                with self._seeded():
+                with self._seeded(), as_current(self._device), self._sampler.running():
                     queries = steps.send(readings)  # type: ignore[arg-type]  # A generator starts with None.
             except StopIteration:
                 return
             except Exception as error:
                 raise UserError(self._describe(error)) from error
             readings = yield queries
+            # Under model_parallel the logits come from the last device, which a sampler's "cuda" should then mean.
+            self._device = next((item.device for item in readings if isinstance(item, torch.Tensor)), self._device)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
         """Published samplers call `torch.rand` and its like, whose draws would depend on the rest of the batch."""
-        seed, gpus = self._seeds.getrandbits(32), [self._device] if self._device.type == "cuda" else []
+        seed, generators = self._seeds.getrandbits(32), (torch.default_generator, *torch.cuda.default_generators)
         python_state, numpy_state = random.getstate(), np.random.get_state()
+        torch_states = [generator.get_state() for generator in generators]
         try:
-            with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-                random.seed(seed)
-                np.random.seed(seed)
-                for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
-                    generator.manual_seed(seed)
-                yield
+            random.seed(seed)
+            np.random.seed(seed)
+            for generator in generators:  # Every GPU's, since a model may span several.
+                generator.manual_seed(seed)
+            yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+            for generator, state in zip(generators, torch_states, strict=True):
+                generator.set_state(state)
 
     def _describe(self, error: Exception) -> str:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self._sampler.files]

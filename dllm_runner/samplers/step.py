@@ -1,14 +1,16 @@
 """The simple kind of sampler: a function that is called once a pass, and returns the block's new tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.canvas import Canvas, Passes
 from dllm_runner.diffusion.queries import Reading
 from dllm_runner.errors import UserError
+from dllm_runner.models.denoiser import upload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _INTEGERS = (torch.int64, torch.int32)
@@ -32,14 +34,21 @@ class Step:
 
     def propose(self) -> Reading:
         """For each of `masks`: a token, its probability and its rank score, as plain decoding would have them."""
-        return self.canvas.propose(self.logits[self.masks])
+        return self.canvas.propose(self.at_masks(self.logits))
+
+    def propose_with(self, values: Tensor) -> tuple[Reading, list[float]]:
+        """The proposals, and a number of the sampler's for each of `masks`, in one wait for the device."""
+        return self.canvas.propose_with(self.at_masks(self.logits), values)
+
+    def at_masks(self, rows: Tensor) -> Tensor:
+        """`rows[masks]`, without the wait for the device that a list as an index causes."""
+        return rows[_upload_ids(self.masks, rows.device)]
 
     def with_proposals(self, proposals: Reading, chosen: Iterable[int]) -> Tensor:
         """The tokens, with some of the proposals committed."""
-        tokens = self.tokens.tolist()
-        for index in chosen:
-            tokens[self.masks[index]] = proposals.tokens[index]
-        return torch.tensor(tokens)
+        committed = {self.masks[index]: proposals.tokens[index] for index in chosen}
+        places, tokens = _upload_ids([list(committed), list(committed.values())], self.tokens.device)
+        return self.tokens.index_put((places,), tokens.to(self.tokens.dtype))
 
 
 class Declaration(NamedTuple):
@@ -81,21 +90,34 @@ def block_by_block(canvas: Canvas, function: Callable[[Step], Any], declared: De
             others = list(declared.reads(step)) if declared.reads else []
             logits = yield canvas.ask_logits([*block, *others], block)
             before = canvas.tokens[block.start : block.stop]
-            step.tokens = torch.tensor(before, device=logits.device)
+            step.tokens = _upload_ids(before, logits.device)
             step.logits, step.other_logits = logits[: len(block)], logits[len(block) :]
-            for position, old, new in zip(block, before, _checked(function(step), len(block)), strict=True):
+            after = _with_confidences(_checked(function(step), len(block)), logits[: len(block)])
+            for position, old, (new, confidence) in zip(block, before, after, strict=True):
                 if new != old:
                     if old != canvas.mask_id and not declared.takes_back:
                         raise UserError("It changed a committed token. Remove its `takes_back=False`.")
-                    canvas.commit(position, new)
+                    canvas.commit(position, new, confidence)
             if not declared.takes_back:
                 canvas.settle()
             number, stays = number + 1, step.stays
         canvas.settle(block.stop)
 
 
-def _checked(tokens: Any, length: int) -> list[int]:
+def _upload_ids(ids: Sequence[Any], device: torch.device) -> Tensor:
+    return upload(np.array(ids, dtype=np.int64), device)
+
+
+def _with_confidences(tokens: Tensor, logits: Tensor) -> list[tuple[int, float]]:
+    """Each token and its probability, in one wait for the device. The canvas refuses ids outside the vocabulary."""
+    tokens = tokens.to(logits.device, torch.int64)
+    probabilities = logits.softmax(-1).gather(-1, tokens.clamp(0, logits.shape[-1] - 1)[:, None])[:, 0]
+    pairs = torch.stack([tokens.double(), probabilities.double()], dim=-1).tolist()
+    return [(int(token), probability) for token, probability in pairs]
+
+
+def _checked(tokens: Any, length: int) -> Tensor:
     if isinstance(tokens, Tensor) and tokens.shape == (length,) and tokens.dtype in _INTEGERS:
-        return tokens.tolist()
+        return tokens
     found = f"{tokens.dtype} of shape {list(tokens.shape)}" if isinstance(tokens, Tensor) else type(tokens).__name__
     raise UserError(f"It returned {found}. Return the block's tokens: a tensor of integers, of shape [{length}].")

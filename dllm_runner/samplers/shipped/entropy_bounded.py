@@ -11,8 +11,8 @@ from dllm_runner.samplers.shipped._arguments import check_numbers
 
 @declare(takes_back=False, check=lambda _, gamma: check_numbers(0, gamma=gamma), curve="gamma=0.001,0.1,1")
 def entropy_bounded(step: Step, gamma: float = 0.1) -> torch.Tensor:
-    proposals = step.propose()
+    proposals, entropies = step.propose_with(torch.special.entr(step.at_masks(step.logits).softmax(-1)).sum(-1))
     order = step.canvas.rank(proposals)
-    entropies = torch.special.entr(step.logits[step.masks].softmax(-1)).sum(-1)[order]
-    spent = entropies.cumsum(0) - entropies.cummax(0).values  # The largest is free, so the first always qualifies.
+    ranked = torch.tensor(entropies)[order]
+    spent = ranked.cumsum(0) - ranked.cummax(0).values  # The largest is free, so the first always qualifies.
     return step.with_proposals(proposals, order[: int((spent <= gamma).sum())])

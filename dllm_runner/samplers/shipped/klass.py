@@ -41,16 +41,17 @@ def klass(
     state, masks = step.state, step.masks
     if step.number == 0:
         state["logits"], state["calm"] = state.get("next_logits"), [0] * len(step.block)
-    divergences = [math.inf] * len(masks)
-    if state["logits"] is not None:
-        now, before = (logits[masks].double().softmax(-1) for logits in (step.logits, state["logits"]))
-        divergences = (now * ((now + _FLOOR).log() - (before + _FLOOR).log())).sum(-1).tolist()
+    if state["logits"] is None:
+        proposals, divergences = step.propose(), [math.inf] * len(masks)
+    else:
+        now, before = (step.at_masks(logits).double().softmax(-1) for logits in (step.logits, state["logits"]))
+        proposals, divergences = step.propose_with((now * ((now + _FLOOR).log() - (before + _FLOOR).log())).sum(-1))
     state["logits"], state["next_logits"] = step.logits, step.other_logits
     calm = state["calm"]  # For how many passes in a row each position's divergence has been low.
     for mask, divergence in zip(masks, divergences, strict=True):
         calm[mask] = calm[mask] + 1 if divergence < kl_threshold else 0
 
-    proposals, steps = step.propose(), step.options.steps_per_block
+    steps = step.options.steps_per_block
     best = sorted(range(len(masks)), key=proposals.probabilities.__getitem__, reverse=True)
     ready = [at for at in best if proposals.probabilities[at] > conf_threshold and calm[masks[at]] >= history_length]
     if step.number >= steps - 1:

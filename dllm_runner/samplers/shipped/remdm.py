@@ -38,6 +38,6 @@ def remdm(step: Step, remdm_number: int = 1) -> torch.Tensor:
     tokens = step.with_proposals(proposals, chosen)
     if step.number + 1 in revising:
         for index in sorted(sorted(confidences), key=confidences.get)[:count]:
-            tokens[index] = step.mask_id
+            tokens[index].fill_(step.mask_id)  # An assignment would wait for the device.
             del confidences[index]
     return tokens

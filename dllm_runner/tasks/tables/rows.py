@@ -88,7 +88,7 @@ def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
     try:
         _check_parquet_size(path)
         frame = pd.read_parquet(path, dtype_backend="pyarrow")  # Whole numbers stay whole beside a missing one.
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except (OSError, ValueError, ArrowException) as error:
         raise UserError(
@@ -106,7 +106,8 @@ def _check_parquet_size(path: Path) -> None:
         values = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
         check_size(path, size=stated, rows=file.metadata.num_rows, cells=values)
         size = 0
-        for batch in file.iter_batches(batch_size=max(MOST_BYTES // (stated + 1), 1)):  # No value exceeds `stated`.
+        # One value can be as large as `stated`, so a batch has few enough rows to stay well under the limit.
+        for batch in file.iter_batches(batch_size=max(MOST_BYTES // 8 // (stated + 1), 8)):
             for column in batch.columns:
                 size += (column.dictionary_decode() if isinstance(column, DictionaryArray) else column).nbytes
             check_size(path, size=size)

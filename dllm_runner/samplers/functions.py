@@ -7,6 +7,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -31,7 +32,7 @@ def dependencies(sampler: Any, root: Path) -> tuple[list[Path], list[Any]]:
         if inspect.isclass(item) and _is_users(item.__module__):
             waiting += [*item.__bases__, *(getattr(member, "__func__", member) for member in vars(item).values())]
         elif inspect.isfunction(item) and _is_users(item.__module__):
-            closure = list(inspect.getclosurevars(item).nonlocals.values())
+            closure = list(_closed_over(item))
             named = dict(_named_values(item, closure))
             waiting += [*closure, *named.values()]
             modules |= {str(item.__module__), *_imported_names(item.__code__), *(module for module, _ in named)}
@@ -46,6 +47,12 @@ def dependencies(sampler: Any, root: Path) -> tuple[list[Path], list[Any]]:
 
 def _is_users(module: str | None) -> bool:
     return module in (None, "__main__") or is_users_module(sys.modules.get(str(module)))
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # A variable that has no value yet.
+            yield cell.cell_contents
 
 
 def _named_values(function: FunctionType, closure: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:

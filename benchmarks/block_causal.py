@@ -1,10 +1,9 @@
-"""Block diffusion: python -m benchmarks.block_causal [--gpu]
+"""Block diffusion: python -m benchmarks.block_causal
 
 SDAR's shape with random weights and blocks of 4: about 100M in float32 on one thread of a CPU, by the process's CPU
-time, or the 8B in bfloat16 on a GPU. The authors' loop runs at batch size 1, so a few requests stand for all.
+time. `benchmarks.gpu` has the 8B. The authors' loop runs at batch size 1, so a few requests stand for all.
 """
 
-import argparse
 import random
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from benchmarks.random_llada import MASK_ID, random_engine
 from benchmarks.timing import answer_all, timed
@@ -21,6 +20,8 @@ from dllm_runner.diffusion.queries import BlockGrid, Tokens
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Likelihood
+from dllm_runner.families.family import Architecture
+from dllm_runner.models.attention_backends import without_cudnn
 from dllm_runner.models.denoiser import Feed
 
 BLOCK = 4
@@ -68,13 +69,28 @@ def authors_loop(network: Any, prompt: Tokens, length: int) -> list[int]:
     return reply
 
 
-def against_the_authors(engine: Engine, count: int, length: int, theirs: int = 2) -> str:
-    prompts, network = [words(256) for _ in range(count)], engine.denoiser.network
+def in_transformers(engine: Engine, shape: Architecture) -> Any:
+    """Qwen3's class, around our own embedding and linear layers, and with the same weights in its norms."""
+    ours, settings = engine.denoiser.network, (shape.transformers_config or {}) | {"vocab_size": shape.vocabulary}
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
+            network.set_submodule(name, ours.get_submodule(name))
+        elif name.endswith("norm"):
+            layer.weight = ours.get_submodule(name).weight
+    network.model.rotary_emb = type(network.model.rotary_emb)(network.config).to(engine.denoiser.device)
+    return network.eval()
+
+
+def against_the_authors(engine: Engine, shape: Architecture, count: int, length: int, theirs: int = 2) -> str:
+    prompts, network = [words(256) for _ in range(count)], in_transformers(engine, shape)
     sampling = Sampling(max_new_tokens=2 * BLOCK, steps=2 * BLOCK, block_length=BLOCK)
     (warm,) = answer_all(engine, [[Generation(prompt=prompts[0], sampling=sampling)]])
     same = warm.trace and warm.trace.tokens == authors_loop(network, prompts[0], 2 * BLOCK)
     mine = ours(engine, prompts, length)
-    plain = seconds_of(engine, lambda: [authors_loop(network, prompt, length) for prompt in prompts[:theirs]]) / theirs
+    with without_cudnn():  # The authors use flash-attn, which has no plans to make.
+        plain = seconds_of(engine, lambda: [authors_loop(network, each, length) for each in prompts[:theirs]]) / theirs
     return (
         f"{count} prompts of 256, {length} new: {mine:.2f} s a request, the authors' loop {plain:.2f} s, "
         f"{plain / mine:.1f}x; {'the same' if same else 'OTHER'} first tokens"
@@ -106,18 +122,9 @@ def choices(engine: Engine) -> None:
     print(f"Four choices of 16 after 256: {mine:.2f} s, {masks} whole sequences {whole:.1f} s, {whole / mine:.0f}x")
 
 
-def on_a_gpu() -> str:
-    return against_the_authors(random_engine("SDAR-8B", torch.device("cuda", 0))[0], 128, 256)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true")
-    if parser.parse_args().gpu:
-        print(on_a_gpu())
-    else:
-        torch.set_num_threads(1)
-        small = random_engine("SDAR-100M", torch.device("cpu"), torch.float32, packed=True)[0]
-        print(against_the_authors(small, 32, 128), flush=True)
-        sharing(small, 32)
-        choices(small)
+    torch.set_num_threads(1)
+    small = random_engine("SDAR-100M", torch.device("cpu"), torch.float32, packed=True)
+    print(against_the_authors(*small, 32, 128), flush=True)
+    sharing(small[0], 32)
+    choices(small[0])

@@ -16,7 +16,7 @@ from benchmarks.timing import least_seconds
 from dllm_runner.families import LLADA
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.denoiser import Feed
-from dllm_runner.models.kernels import lighten_lora
+from dllm_runner.models.linear import lighten_lora
 from dllm_runner.models.loading import fill_network
 from dllm_runner.models.placement import Placement
 from dllm_runner.models.transformer import Transformer
@@ -74,7 +74,7 @@ def measure(size: str) -> None:
     _, exact = count_and_logits(Transformer(network_in(shape, torch.float32), shape))
     networks = {"PEFT's layers": network_in(shape, torch.bfloat16)}
     networks |= {name: copy.deepcopy(networks["PEFT's layers"]) for name in ("ours", "merged")}
-    lighten_lora(networks["ours"])
+    lighten_lora(networks["ours"], torch.bfloat16)
     print(f"{size}: merging is wrong by up to {merge(networks['merged']):.0%} of the update")
     plain = Transformer(network_in(shape, torch.bfloat16, with_lora=False), shape)
     for name, network in networks.items():

@@ -1,4 +1,4 @@
-"""Models of LLaDA's and SDAR's shapes with random weights, for benchmarks that need no network."""
+"""Models of the published shapes with random weights, for benchmarks that need no network."""
 
 import json
 import random
@@ -9,17 +9,18 @@ from pathlib import Path
 import tokenizers
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.families.family import Architecture
-from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.eight_bit import round_linear_layers
-from dllm_runner.models.experiments import with_experiments
 from dllm_runner.models.kernels import pack_linear_layers
-from dllm_runner.models.loading import build_skeleton, fill_network, make_denoiser
+from dllm_runner.models.linear import LowRankUpdate
+from dllm_runner.models.loading import fill_network, make_denoiser
+from dllm_runner.models.network import build_skeleton
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
 
@@ -39,18 +40,20 @@ _SDAR_KEYS = (
     "vocab_size",
 )
 for _name, _sizes in {"100M": (768, 12, 3, 13, 2304, 8192), "8B": (4096, 32, 8, 36, 12_288, 151_936)}.items():
-    SHAPES[f"SDAR-{_name}"] = dict(zip(_SDAR_KEYS, _sizes, strict=True))
+    SHAPES[f"SDAR-{_name}"] = dict(zip(_SDAR_KEYS, _sizes, strict=True), model_type="sdar")
+SHAPES["Dream-7B"] = dict(zip(_SDAR_KEYS, (3584, 28, 4, 28, 18_944, 152_064), strict=True), model_type="dream")
+SHAPES["LLaDA2-mini"] = dict(
+    zip(_SDAR_KEYS, (2048, 16, 4, 20, 5120, 157_184), strict=True), model_type="llada2_moe", partial_rotary_factor=0.5,
+    num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, first_k_dense_replace=1, num_shared_experts=1,
+    n_group=8, topk_group=4, routed_scaling_factor=2.5,
+)  # fmt: skip
 MASK_ID = 1
 _CPU = torch.device("cpu")
 
 
 def write_config(folder: Path, shape: str) -> None:
     """A config and a tokenizer. It has no end token, so no reply stops early."""
-    config = SHAPES[shape] | {
-        "model_type": "sdar" if "SDAR" in shape else "llada",
-        "mask_token_id": MASK_ID,
-        "weight_tying": False,
-    }
+    config = {"model_type": "llada", "mask_token_id": MASK_ID, "weight_tying": False} | SHAPES[shape]
     config |= {
         "max_sequence_length": 4096,
         "max_position_embeddings": 4096,
@@ -80,6 +83,13 @@ def random_weights(architecture: Architecture, device: torch.device) -> Iterator
         yield name, values if weight.ndim > 1 else values + 1
 
 
+def random_checkpoint(size: str) -> Checkpoint:
+    """Without weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), size)
+        return open_checkpoint(Options(model=folder, **({"model_type": "llada2.0"} if size == "LLaDA2-mini" else {})))
+
+
 def random_engine(
     size: str,
     device: torch.device,
@@ -87,20 +97,29 @@ def random_engine(
     load_in_4bit: bool = False,
     packed: bool = False,
     eight_bits: str | None = None,
-    experimental: tuple[str, ...] = (),
+    lora_rank: int = 0,
 ) -> tuple[Engine, Architecture]:
     """The weights are made on the device, and never touch the disk."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), size)
-        checkpoint = open_checkpoint(Options(model=folder))
+    checkpoint = random_checkpoint(size)
     shape = checkpoint.architecture
     assert shape
     network = fill_network(shape, random_weights(shape, device), Placement((device,), dtype, load_in_4bit))
     if eight_bits:
         round_linear_layers(network, eight_bits)
+    if lora_rank:
+        _add_lora(network.get_submodule(shape.names.blocks), lora_rank, device, dtype)
     if packed:  # As a loaded model's are.
         pack_linear_layers(network)
-    return Engine.for_checkpoint(with_experiments(make_denoiser(network, checkpoint), experimental), checkpoint), shape
+    return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape
+
+
+def _add_lora(blocks: nn.Module, rank: int, device: torch.device, dtype: torch.dtype) -> None:
+    """On every projection, in the form that loading an adaptor leaves."""
+    for name, layer in list(blocks.named_modules()):
+        if isinstance(layer, nn.Linear) and not getattr(layer, "keeps_float32", False):
+            down = 0.02 * torch.randn(rank, layer.in_features, device=device, dtype=dtype)
+            up = 0.001 * torch.randn(layer.out_features, rank, device=device, dtype=dtype)
+            blocks.set_submodule(name, LowRankUpdate(layer, down, up))
 
 
 def random_requests(

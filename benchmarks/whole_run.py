@@ -19,7 +19,8 @@ from benchmarks.real_tasks import load_engine, requests_for
 from benchmarks.timing import answer_all, timed
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.denoiser import Denoiser
-from dllm_runner.models.loading import Loader, build_skeleton
+from dllm_runner.models.loading import Loader
+from dllm_runner.models.network import build_skeleton
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
 from dllm_runner.run.evaluate import run_evaluation

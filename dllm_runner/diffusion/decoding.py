@@ -17,6 +17,8 @@ _IDLE_PASSES = 64  # With 4 more for each position of a block. ReMDM revises for
 class Decoding:
     def __init__(self, canvas: Canvas, passes: Passes) -> None:
         self.canvas, self._passes = canvas, passes
+        # The part of the prompt that later passes leave in the cache. With blocks, the last one may be fed again.
+        self._before = canvas.prompt[: canvas.grid.start_of(len(canvas.prompt) - 1)] if canvas.grid else canvas.prompt
         # What the cache holds: the sequence's length, the canvas, its block, and the tokens on either side of that.
         self._cached: tuple[int, Tokens, range | None, tuple[Tokens, Tokens] | None] = (0, (), None, None)
 
@@ -71,10 +73,11 @@ class Decoding:
         # Under block-causal attention, later blocks are invisible.
         length = min(grid.stop_of(last), offset + len(shown)) if grid else offset + len(shown) + len(canvas.suffix)
         window = None if options.cache == "none" else self._window(length, shown, ask.block, first, last)
-        start = offset if window and window.start >= offset and not (grid or options.cfg_scale) else 0
-        tokens = (canvas.prompt[start:] + shown + canvas.suffix)[: length - start]
+        is_prompt_known = canvas.step >= 0 if grid else window and window.start >= offset
+        before = self._before if is_prompt_known and not options.cfg_scale else ()
+        tokens = (canvas.prompt[len(before) :] + shown + canvas.suffix)[: length - len(before)]
         fixed = tuple(offset + at for at in canvas.fixed if offset + at < length) if canvas.fixed else ()
-        return Query(tokens, rows, *self._readout(ask), offset, window, fixed, grid, start)
+        return Query(tokens, rows, *self._readout(ask), offset, window, fixed, grid, before)
 
     def _readout(self, ask: Ask) -> tuple[Readout, np.ndarray | None]:
         return (self.canvas.logits_readout, None) if self.canvas.keeps_runners_up else (ask.readout, ask.uniforms)

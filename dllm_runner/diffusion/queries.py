@@ -104,7 +104,8 @@ class Query(NamedTuple):
     window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
     fixed: tuple[int, ...] = ()  # Further positions that guidance masks.
     grid: BlockGrid | None = None  # With one, `tokens` end with the last block that is asked about.
-    start: int = 0  # The position of `tokens[0]`. A prompt that is cached is left out, since copying it takes long.
+    # What comes before `tokens`: a prompt that an earlier query has shown. Copying it for each pass would take long.
+    before: Tokens = ()
 
 
 class Reading(NamedTuple):

@@ -1,6 +1,7 @@
 """From logits to readings: [rows, vocabulary] in, [rows, 3] out, all in float32."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dllm_runner.diffusion.queries import Lookup, Propose, Tokens
+
+Nucleus = Callable[[Tensor, float], Tensor]  # `keep_nucleus`, or a kernel that does the same.
 
 DRAW_LEVELS = 4
 _DRAW_FANOUT = 32
@@ -19,14 +22,18 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional + (scale + 1) * (conditional - unconditional)
 
 
-def read(logits: Tensor, readout: Propose | Lookup, operands: Tensor | None) -> Tensor:
+def keep_nucleus(logits: Tensor, top_p: float) -> Tensor:
+    return logits.masked_fill_(_outside_nucleus(logits.softmax(-1), top_p), -math.inf)
+
+
+def read(logits: Tensor, readout: Propose | Lookup, operands: Tensor | None, nucleus: Nucleus = keep_nucleus) -> Tensor:
     """Each row's token, probability and score; NaN for a row that is not finite. Overwrites `logits`."""
     finite = logits.sum(-1).isfinite()
     if isinstance(readout, Lookup):
         assert operands is not None
         columns = _score(logits, readout, targets=operands)
     else:
-        columns = propose(logits, readout, uniforms=operands)
+        columns = propose(logits, readout, operands, nucleus)
     return torch.stack([column.float() for column in columns], dim=-1).where(finite[:, None], math.nan)
 
 
@@ -39,14 +46,16 @@ def _score(logits: Tensor, readout: Lookup, targets: Tensor) -> tuple[Tensor, Te
     return tokens, best.exp(), scores
 
 
-def propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def propose(
+    logits: Tensor, readout: Propose, uniforms: Tensor | None, nucleus: Nucleus = keep_nucleus
+) -> tuple[Tensor, Tensor, Tensor]:
     ban(logits, readout.banned_ids)
     if uniforms is not None:
-        filtered = _filter(logits / readout.temperature, readout.top_p, readout.top_k)
+        filtered = _filter(logits / readout.temperature, readout, nucleus)
         tokens = draw(filtered.softmax(-1), uniforms)
     else:
         tokens = logits.argmax(-1)
-        filtered = _filter(logits, readout.top_p, readout.top_k) if readout.confidence_after_filters else logits
+        filtered = _filter(logits, readout, nucleus) if readout.confidence_after_filters else logits
 
     # Delayed tokens leave the softmax after the choice is made, as in LLaDA: the others' confidences grow.
     basis = filtered if readout.confidence_after_filters else logits
@@ -65,12 +74,12 @@ def propose(logits: Tensor, readout: Propose, uniforms: Tensor | None) -> tuple[
     return tokens, probabilities, scores
 
 
-def _filter(logits: Tensor, top_p: float, top_k: int) -> Tensor:
-    """Top-p, then top-k."""
-    if top_p < 1:
-        logits = logits.masked_fill(_outside_nucleus(logits.softmax(-1), top_p), -math.inf)
-    if 0 < top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
+def _filter(logits: Tensor, readout: Propose, nucleus: Nucleus) -> Tensor:
+    """Top-p, then top-k. Overwrites `logits`."""
+    if readout.top_p < 1:
+        logits = nucleus(logits, readout.top_p)
+    if 0 < readout.top_k < logits.shape[-1]:
+        logits.masked_fill_(logits < logits.topk(readout.top_k).values[:, -1:], -math.inf)
     return logits
 
 

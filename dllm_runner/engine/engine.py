@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from dllm_runner.answers import Answer
-from dllm_runner.engine.forward import Pass, whole_attention_feeds
+from dllm_runner.engine.forward import Pass, encode_in_pieces, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
 from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
@@ -30,6 +30,8 @@ from dllm_runner.models.encoder_decoder import EncoderDecoder
 _LIKELIHOOD_DEPTH = 6
 # A block-causal pass feeds a few tokens of each reply. More replies at once are no faster, and each ends later.
 _MOST_BLOCK_CAUSAL_REPLIES = {"cpu": 64, "cuda": 256}
+# The growth that each such reply has room kept for, at first. Most replies end long before their limit.
+_FIRST_HEADROOM = 256
 # A smaller pass would spend its time reading the weights, which two such passes do twice.
 _FEWEST_TOKENS_TO_OVERLAP = 512
 # Each pass makes and frees thousands. At Python's own 700, it would look through them all for cycles every time.
@@ -84,6 +86,7 @@ class _Loop:
         self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
         self._prefixes = PrefixCache(denoiser, jobs.conventions.mask_id) if keeps_blocks else None
         self._most_in_flight = math.inf  # As many as that cache has been found to hold.
+        self._headroom = _FIRST_HEADROOM
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
@@ -143,9 +146,23 @@ class _Loop:
                         return
                 elif request.cache_length and not (slot := self._pool.take(request.cache_length)):
                     return
+            if self._prefixes and self._in_flight and not self._has_room_for(request, self._prefixes):
+                return
             self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
             self._admitting.popleft()
             self._step_on(self._jobs.start(key, request, slot))
+
+    def _has_room_for(self, request: Request, prefixes: PrefixCache) -> bool:
+        """A request that is admitted too soon has to be restarted when the others grow, and its work is lost."""
+        promised = sum(self._growth(job.request, prefixes.stored_length(job)) for job in self._in_flight.values())
+        return promised + self._growth(request, 0) <= prefixes.room
+
+    def _growth(self, request: Request, stored: int) -> int:
+        """The positions of cache that a request is soon to take, beyond those that it has."""
+        if not isinstance(request, Generation):
+            return max(request.length - stored, 0) * (2 if request.cfg_scale else 1)
+        length = min(request.length, max(stored, len(request.prompt)) + self._headroom)
+        return (length - stored + request.sampling.block_length) * (2 if request.sampling.cfg_scale else 1)
 
     def _step_on(self, job: Job) -> None:
         if job.queries:
@@ -161,8 +178,7 @@ class _Loop:
 
     def _release(self, job: Job) -> None:
         if self._prefixes:
-            for twin in (0, 1):
-                self._prefixes.release((job, twin))
+            self._prefixes.release(job)
 
     def _encode(self, batch: list[Input], wishes: list[Wish]) -> torch.Tensor:
         if not self._prefixes:
@@ -172,7 +188,7 @@ class _Loop:
             lengths = (len(feed.tokens) for feed in feeds)
             for entry in batch:
                 entry.fed = sum(next(lengths) for _ in range(entry.sequences))
-            return self._denoiser.encode(feeds, self._prefixes.cache)
+            return encode_in_pieces(self._denoiser, feeds, self._prefixes.cache, self._budget.tokens)
 
     def _next_batch(self) -> list[Input]:
         batch = self._scheduler.next_pass()
@@ -191,6 +207,7 @@ class _Loop:
                 started = Pass(self._denoiser, batch, partial(self._encode, batch), mask_id, budget.logit_rows)
             except CacheFull:
                 if not self._on_device:
+                    self._headroom *= 2
                     self._most_in_flight = len(self._in_flight) * 7 // 8
                     self._restart(list(self._in_flight.values())[self._most_in_flight :])  # These have done least.
                 return

@@ -17,7 +17,7 @@ from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.prefixes import Wish
 from dllm_runner.engine.scheduler import Input
 from dllm_runner.errors import UserError
-from dllm_runner.models.denoiser import Denoiser, Feed, upload
+from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 from dllm_runner.models.placement import dtype_name
 
 
@@ -65,7 +65,9 @@ class Pass:
     ) -> None:
         self.batch, self.started, self._dtype = batch, time.perf_counter(), denoiser.dtype
         wishes, by_readout = _plan(batch, mask_id)
-        hidden = encode(wishes)
+        # A model's own class runs its head together with its body.
+        with denoiser.float32_head(at_any_cost=any(isinstance(kind, Lookup) for kind in by_readout)):
+            hidden = encode(wishes)
         self._logits: list[tuple[Job, int, Tensor]] = []
         self._read: list[_Wanted] = []
         chunks: list[Tensor] = []
@@ -77,7 +79,7 @@ class Pass:
                     checks.append((rows_of_logits.sum() * 0).expand(1, 3))  # NaN unless all are finite.
                     self._logits.append((item.job, item.query_index, readout.ban(rows_of_logits, kind.banned_ids)))
             else:
-                chunks += _read(logits, kind, wanted, hidden.device)
+                chunks += _read(denoiser, logits, kind, wanted, hidden.device)
                 self._read += wanted
         self.transfer = Transfer(torch.cat([*chunks, *checks]), is_queued=denoiser.overlaps_passes)
 
@@ -124,11 +126,44 @@ def _plan(batch: list[Input], mask_id: int) -> tuple[list[Wish], dict[Readout, l
 def whole_attention_feeds(wishes: list[Wish]) -> Iterator[Feed]:
     for waiting, twin, query, tokens, rows in wishes:
         if (window := query.window) and (slot := waiting[0][0].slot):
-            start, length = window.start, query.start + len(tokens)
-            fed = tokens[start - query.start : window.stop - query.start]
+            start, offset, length = window.start, len(query.before), len(query.before) + len(tokens)
+            fed = tokens[start - offset : window.stop - offset]
             yield Feed(fed, [row - start for row in rows], start, slot[twin * length : (twin + 1) * length], query.grid)
         else:
-            yield Feed(tokens, rows, grid=query.grid)
+            yield Feed(query.before + tokens, rows, grid=query.grid)
+
+
+def encode_in_pieces(denoiser: Denoiser, feeds: list[Feed], cache: Cache, most_tokens: int) -> Tensor:
+    """For block-causal feeds, whose keys stay in the cache. So a long prompt needs no more memory than a short one."""
+    if sum(len(feed.tokens) for feed in feeds) <= most_tokens:
+        return denoiser.encode(feeds, cache)
+    calls: list[list[Feed]] = []
+    room = 0
+    for feed in feeds:  # In order, since a feed may read the keys of an earlier one.
+        for piece in _pieces(feed, most_tokens):
+            if len(piece.tokens) > room:
+                calls.append([])
+                room = most_tokens
+            calls[-1].append(piece)
+            room -= len(piece.tokens)
+    states = []
+    for call in calls:
+        wanted = sum(len(piece.rows) for piece in call)
+        call[-1] = call[-1]._replace(rows=[*call[-1].rows, 0])  # A call has to want some row.
+        states.append(denoiser.encode(call, cache)[:wanted].clone())  # The next call may overwrite its result.
+    return torch.cat(states)
+
+
+def _pieces(feed: Feed, most_tokens: int) -> Iterator[Feed]:
+    """Cut between blocks, and before the first row that is wanted."""
+    assert feed.grid and feed.slot is not None
+    while len(feed.tokens) > most_tokens:
+        stop = max(feed.grid.start_of(feed.start + most_tokens), feed.grid.stop_of(feed.start))
+        if (cut := min(stop, feed.grid.start_of(feed.start + min(feed.rows))) - feed.start) <= 0:
+            break
+        yield feed._replace(tokens=feed.tokens[:cut], rows=[], slot=feed.slot[: feed.start + cut])
+        feed = feed._replace(tokens=feed.tokens[cut:], rows=[row - cut for row in feed.rows], start=feed.start + cut)
+    yield feed
 
 
 def _unconditional(query: Query, mask_id: int) -> Tokens:
@@ -139,13 +174,14 @@ def _unconditional(query: Query, mask_id: int) -> Tokens:
 
 
 def _read(
-    chunks: Iterator[Tensor], kind: Propose | Lookup, wanted: list[_Wanted], device: torch.device
+    denoiser: Denoiser, chunks: Iterator[Tensor], kind: Propose | Lookup, wanted: list[_Wanted], device: torch.device
 ) -> Iterator[Tensor]:
     """[rows, 3] for each chunk."""
     parts = [item.query.operands for item in wanted if item.query.operands is not None]
     operands, start = upload(np.concatenate(parts), device) if parts else None, 0
     for logits in chunks:
-        yield readout.read(logits, kind, None if operands is None else operands[start : start + len(logits)])
+        own = None if operands is None else operands[start : start + len(logits)]
+        yield readout.read(logits, kind, own, denoiser.steps.keep_nucleus)
         start += len(logits)
 
 
@@ -174,11 +210,17 @@ def _guided_logits(
     for start in range(0, states.shape[1], size):
         chunk = states[:, start : start + size].ravel()
         if (chunk[1:] > chunk[:-1]).all() or len(set(chunk.tolist())) == len(chunk):
-            logits = denoiser.logits(hidden[upload(chunk, hidden.device)]).float()
+            logits = _head(denoiser, hidden, chunk, kind)
         else:  # The choices of a question share their rows.
             distinct, repeats = np.unique(chunk, return_inverse=True)
-            logits = denoiser.logits(hidden[upload(distinct, hidden.device)])[upload(repeats, hidden.device)].float()
+            logits = _head(denoiser, hidden, distinct, kind)[upload(repeats, hidden.device)]
         if kind.cfg_scale:
             conditional, unconditional = logits.chunk(2)
             logits = readout.guide(conditional, unconditional, kind.cfg_scale)
         yield logits
+
+
+def _head(denoiser: Denoiser, hidden: Tensor, states: np.ndarray, kind: Readout) -> Tensor:
+    """A likelihood always gets unrounded logits. Otherwise a question's choices would tie, and the first would win."""
+    with denoiser.float32_head(at_any_cost=isinstance(kind, Lookup)):
+        return denoiser.logits(hidden[upload(states, hidden.device)]).float()

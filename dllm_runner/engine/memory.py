@@ -16,6 +16,8 @@ _BYTES_PER_LOGIT = 48  # Guidance, filters and a sort each hold their own copies
 _MOST_HELD_LOGITS = {"cpu": 2**26, "cuda": 2**29}
 _BYTES_PER_HELD_LOGIT = 16  # This pass's and the last one's, and as much again in the sampler's state.
 _MOST_CACHED_REQUESTS = 64
+# Of the free memory. Activations and logits have been promised a quarter each, and seldom take that much.
+_CACHE_SHARE = {"cpu": 0.25, "cuda": 0.5}
 
 
 def _least_free(denoiser: Denoiser) -> int:
@@ -25,8 +27,7 @@ def _least_free(denoiser: Denoiser) -> int:
 def cache_limit(denoiser: Denoiser) -> int:
     """In positions."""
     position_bytes = sum(layer.nbytes for layer in denoiser.new_cache(1, "meta"))
-    # Activations and logits have been promised a quarter of the free memory each, and seldom take that much.
-    return _least_free(denoiser) // (4 if denoiser.device.type == "cpu" else 2) // position_bytes
+    return int(_least_free(denoiser) * _CACHE_SHARE[denoiser.device.type]) // position_bytes
 
 
 def grow_cache(cache: Cache, used: int, capacity: int) -> None:
@@ -57,7 +58,7 @@ class Budget:
 
     def shrink(self, tokens: int, *, alone: bool) -> None:
         """A pass of that many tokens ran out of memory. If it was `alone`, only the logits can give way."""
-        self.tokens = max(tokens // 2, 1)
+        self.tokens = max(min(tokens, self.tokens) // 2, 1)
         self.logit_rows = max(self.logit_rows // (8 if alone else 2), 1)
         # Each growth that fails doubles the wait for the next, so a lasting shortage costs few passes.
         self._wait = self._patience = self._patience * (2 if self._has_grown else 1)

@@ -7,14 +7,18 @@ that is being asked about, and stores each finished block on the way.
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
 from typing import NamedTuple
 
 import numpy as np
 
-from dllm_runner.diffusion.queries import Query, Tokens
+from dllm_runner.diffusion.queries import BlockGrid, Query, Tokens
 from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.memory import cache_limit, grow_cache, is_out_of_memory
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed
+
+_Key = tuple[BlockGrid, Tokens]  # A run's first block, by which its parent finds it.
 
 
 class CacheFull(Exception):
@@ -30,131 +34,196 @@ class Wish(NamedTuple):
     tokens: Tokens  # The query's, or their twin.
     rows: list[int]
 
-    @property
-    def holders(self) -> list[Hashable]:
-        """Each keeps this sequence's blocks, until its next pass or its release."""
-        return [(job, self.twin) for job, _ in self.waiting]
 
+@dataclass(eq=False, slots=True)
+class _Run:
+    """Consecutive finished blocks. A run is split where another sequence parts from it."""
 
-@dataclass(eq=False)
-class _Block:
-    parent: "_Block | None"
+    parent: "_Run | None"
+    key: _Key
     tokens: Tokens
     rows: list[int]  # In the cache.
-    children: dict[Tokens, "_Block"] = field(default_factory=dict)
-    uses: int = 0  # By children and holders. A block with none stays until its rows are needed.
+    children: dict[_Key, "_Run"] = field(default_factory=dict)
+    holds: int = 0  # By holders, and by children that are held. A run with none stays until its rows are needed.
 
 
 class _Path(NamedTuple):
-    block: _Block  # The last one that is in the tree.
-    tokens: Tokens  # Up to its end.
-    rows: np.ndarray  # For those tokens, and then for the unfinished ones.
+    """What a holder, which is one sequence of one job, keeps until its next pass or its release."""
+
+    run: _Run  # The last one that is in the tree.
+    tokens: Tokens  # Up to the end of that run.
+    rows: np.ndarray  # For those tokens, and then the holder's own rows for its unfinished block.
+
+
+@dataclass
+class _Changes:
+    """What planning one pass has done, so that it can be kept or undone."""
+
+    paths: dict[Hashable, _Path] = field(default_factory=dict)
+    pinned: list[_Run] = field(default_factory=list)
+    added: list[_Run] = field(default_factory=list)  # Parents before their children.
+    scratch: list[int] = field(default_factory=list)  # Rows that are in no run.
 
 
 class PrefixCache:
     def __init__(self, denoiser: Denoiser, mask_id: int) -> None:
         self.cache: Cache = denoiser.new_cache(0)
         self._limit, self._mask_id = cache_limit(denoiser), mask_id
-        self._root = _Path(_Block(None, (), [], uses=1), (), np.empty(0, dtype=np.int64))
+        self._root = _Path(_Run(None, (BlockGrid(1, 0), ()), (), [], holds=1), (), np.empty(0, dtype=np.int32))
         self._held: dict[Hashable, _Path] = {}
-        self._unused: dict[_Block, None] = {}  # The longest unused first.
+        self._unheld: dict[_Run, None] = {}  # The longest unheld first, and so children before their parents.
         self._free: list[int] = []
         self._capacity = self._size = 0  # Rows that the cache has, and rows that have been handed out.
+        self._held_rows = 0
+
+    @property
+    def room(self) -> int:
+        """The positions that can be stored without taking any from a request in flight."""
+        return self._limit - self._held_rows
+
+    def stored_length(self, job: Job) -> int:
+        return len(self._held.get((job, 0), self._root).tokens)
 
     @contextmanager
     def feeding(self, wishes: Sequence[Wish], *, alone: bool) -> Iterator[list[Feed]]:
         """The feeds of a pass, which the block runs. If it fails, nothing is stored. A request `alone` has no limit."""
-        paths: dict[Hashable, _Path] = {}
-        pinned: list[_Block] = []
-        added: list[_Block] = []
-        scratch: list[int] = []
+        changes = _Changes()
         try:
-            feeds = [self._feed(wish, paths, pinned, added, scratch) for wish in wishes]
+            feeds = [self._feed_again(wish, changes) or self._feed(wish, changes) for wish in wishes]
             self._make_room(alone)
             yield feeds
         except BaseException:
-            for block in pinned:
-                self._use(block, -1)
-            for block in reversed(added):
-                self._drop(block)
-            self._free = [row for row in (*self._free, *scratch) if row < self._capacity]
+            for run in changes.pinned:
+                self._hold(run, -1)
+            for run in reversed(changes.added):
+                self._drop(run)
+            self._free = [row for row in (*self._free, *changes.scratch) if row < self._capacity]
             self._size = min(self._size, self._capacity)
             raise
-        for holder, path in paths.items():
-            self._use(path.block, 1)
-            self.release(holder)
-            self._held[holder] = path
-        still_held = {row for path in paths.values() for row in path.rows[len(path.tokens) :].tolist()}
-        self._free += [row for row in scratch if row not in still_held]
-        for block in pinned:
-            self._use(block, -1)
+        scratch = set(changes.scratch)
+        for holder, path in changes.paths.items():
+            if path is not self._held.get(holder):
+                self._hold(path.run, 1)
+                self._release(holder)
+                self._held[holder] = path
+                scratch.difference_update(path.rows[len(path.tokens) :].tolist())
+        self._free += scratch
+        for run in changes.pinned:
+            self._hold(run, -1)
 
-    def release(self, holder: Hashable) -> None:
+    def release(self, job: Job) -> None:
+        for twin in (0, 1):
+            self._release((job, twin))
+
+    def _release(self, holder: Hashable) -> None:
         if path := self._held.pop(holder, None):
-            self._use(path.block, -1)
+            self._hold(path.run, -1)
             self._free += path.rows[len(path.tokens) :].tolist()
 
-    def _feed(
-        self, wish: Wish, paths: dict[Hashable, _Path], pinned: list[_Block], added: list[_Block], scratch: list[int]
-    ) -> Feed:
-        tokens, grid, window = wish.tokens, wish.query.grid, wish.query.window
-        assert grid
-        holders = wish.holders
-        path = paths.get(holders[0]) or self._held.get(holders[0], self._root)
-        if window and len(window) < len(tokens):  # The rest of its block is as the holder's last pass left it.
-            wanted = [row - window.start for row in wish.rows]
-            return Feed(tokens[window.start : window.stop], wanted, window.start, path.rows, grid)
+    def _feed_again(self, wish: Wish, changes: _Changes) -> Feed | None:
+        """The usual step: the same unfinished block as in the holder's last pass, into the same rows."""
+        query, tokens, holder = wish.query, wish.tokens, (wish.waiting[0][0], wish.twin)
+        path, offset, window = self._held.get(holder, self._root), len(query.before), query.window
+        if window and len(window) < offset + len(tokens):  # The rest of its block is as that pass left it.
+            start, stop = window.start, window.stop
+        else:
+            start, stop = len(path.tokens), offset + len(tokens)
+            is_same_block = offset <= start <= min(wish.rows) and len(path.rows) == stop
+            if not is_same_block or holder in changes.paths or path.tokens[offset:] != tokens[: start - offset]:
+                return None
+            if len(wish.waiting) > 1 or not (window or self._mask_id in tokens[start - offset :]):
+                return None  # Other holders need a path too, or the block is finished and can be stored.
+        changes.paths[holder] = path
+        fed = tokens[start - offset : stop - offset]
+        return Feed(fed, [row - start for row in wish.rows], start, path.rows, query.grid)
 
+    def _feed(self, wish: Wish, changes: _Changes) -> Feed:
+        tokens, grid, window = wish.query.before + wish.tokens, wish.query.grid, wish.query.window
+        assert grid
+        holders = dict.fromkeys((job, wish.twin) for job, _ in wish.waiting)
+        first_holder = next(iter(holders))
+        path = changes.paths.get(first_holder) or self._held.get(first_holder, self._root)
         last = grid.start_of(len(tokens) - 1)
         sharable = tokens[:last] if window else tokens  # A later window writes into the last block.
         path = path if sharable[: len(path.tokens)] == path.tokens else self._root
-        block, stored, more = path.block, len(path.tokens), list[int]()
-        while child := block.children.get(sharable[stored : grid.stop_of(stored)]):
-            block, stored = child, stored + len(child.rows)
-            more += child.rows
-        self._use(block, 1)
-        pinned.append(block)
+        run, more = self._follow(path, sharable, grid, changes)
+        stored = len(path.tokens) + len(more)
+        self._pin(run, changes)
         start = min(stored, grid.start_of(min(wish.rows)))
-        is_finished = grid.stop_of(last) == len(tokens) and self._mask_id not in tokens[last:] and not window
         fed_again = self._take(stored - start)  # Wanted for their outputs. Others may be reading their keys.
-        scratch += fed_again
-        while stored < (len(tokens) if is_finished else last):
-            part = tokens[stored : grid.stop_of(stored)]
-            child = block.children[part] = _Block(block, part, self._take(len(part)), uses=1)
-            self._use(block, 1)
-            pinned.append(child)
-            added.append(child)
-            block, stored = child, stored + len(part)
-            more += child.rows
+        changes.scratch += fed_again
+        is_finished = grid.stop_of(last) == len(tokens) and self._mask_id not in tokens[last:] and not window
+        if part := tokens[stored : len(tokens) if is_finished else last]:
+            key = grid, tokens[stored : grid.stop_of(stored)]
+            run.children[key] = _Run(run, key, part, self._take(len(part)))
+            run, stored = run.children[key], stored + len(part)
+            self._pin(run, changes)
+            changes.added.append(run)
+            more += run.rows
         unfinished = self._take(len(tokens) - stored)
-        scratch += unfinished
+        changes.scratch += unfinished
 
-        rows = np.concatenate([path.rows[: len(path.tokens)], np.array(more + unfinished, dtype=np.int64)])
-        paths |= dict.fromkeys(holders, _Path(block, tokens[:stored], rows if window else rows[:stored]))
+        rows = np.concatenate([path.rows[: len(path.tokens)], np.array(more + unfinished, dtype=np.int32)])
+        changes.paths |= dict.fromkeys(
+            holders, _Path(run, tokens[:stored], rows if len(holders) == 1 else rows[:stored])
+        )
         if fed_again:
             rows = rows.copy()
             rows[start : start + len(fed_again)] = fed_again
         return Feed(tokens[start:], [row - start for row in wish.rows], start, rows, grid)
 
-    def _take(self, count: int) -> list[int]:
-        while len(self._free) + self._capacity - self._size < count and self._unused:
-            self._drop(next(iter(self._unused)))
-        rows = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        first, self._size = self._size, self._size + count - len(rows)
+    def _follow(self, path: _Path, tokens: Tokens, grid: BlockGrid, changes: _Changes) -> tuple[_Run, list[int]]:
+        """The last run that the tokens begin with, and the rows of the runs that come after the path's."""
+        run, stored, rows = path.run, len(path.tokens), list[int]()
+        while child := run.children.get((grid, tokens[stored : grid.stop_of(stored)])):
+            if (part := tokens[stored : stored + len(child.tokens)]) != child.tokens:
+                common = next(compress(count(), map(ne, part, child.tokens)), len(part))
+                child = self._split(child, grid.start_of(stored + common) - stored, changes)
+            run, stored = child, stored + len(child.tokens)
+            rows += child.rows
+        return run, rows
+
+    def _split(self, run: _Run, length: int, changes: _Changes) -> _Run:
+        """Returns a new parent that has the run's first tokens. The run keeps the rest, so its holders stay right."""
+        assert run.parent
+        grid = run.key[0]
+        head = _Run(run.parent, run.key, run.tokens[:length], run.rows[:length], holds=min(run.holds, 1))
+        run.parent.children[head.key] = head
+        run.parent, run.tokens, run.rows = head, run.tokens[length:], run.rows[length:]
+        run.key = grid, run.tokens[: grid.length]
+        head.children[run.key] = run
+        if run in changes.added:
+            changes.added.insert(changes.added.index(run), head)
+        return head
+
+    def _take(self, wanted: int) -> list[int]:
+        while len(self._free) + self._capacity - self._size < wanted and self._unheld:
+            self._drop(next(iter(self._unheld)))
+        kept = max(len(self._free) - wanted, 0)
+        rows, self._free[kept:] = self._free[kept:], []
+        first, self._size = self._size, self._size + wanted - len(rows)
         return [*rows, *range(first, self._size)]
 
-    def _use(self, block: _Block, change: int) -> None:
-        block.uses += change
-        if block.uses:
-            self._unused.pop(block, None)
-        else:
-            self._unused[block] = None
+    def _pin(self, run: _Run, changes: _Changes) -> None:
+        self._hold(run, 1)
+        changes.pinned.append(run)
 
-    def _drop(self, block: _Block) -> None:
-        assert block.parent
-        del self._unused[block], block.parent.children[block.tokens]
-        self._free += block.rows
-        self._use(block.parent, -1)
+    def _hold(self, run: _Run, change: int) -> None:
+        """A run's first hold is also one on its parent."""
+        run.holds += change
+        while run.parent and run.holds == (change > 0):
+            self._held_rows += change * len(run.rows)
+            if run.holds:
+                self._unheld.pop(run, None)
+            else:
+                self._unheld[run] = None
+            run = run.parent
+            run.holds += change
+
+    def _drop(self, run: _Run) -> None:
+        assert run.parent and not run.children
+        del self._unheld[run], run.parent.children[run.key]
+        self._free += run.rows
 
     def _make_room(self, alone: bool) -> None:
         if self._size <= self._capacity:

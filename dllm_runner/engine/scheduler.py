@@ -14,12 +14,16 @@ _MOST_CONSIDERED = 4096
 class Input:
     """One masked sequence and, under guidance, its twin with the prompt masked."""
 
+    __slots__ = ("fed", "held_rows", "identity", "length", "query", "sequences", "tokens", "waiting")
+
     def __init__(self, identity: Hashable, query: Query, known: int) -> None:
         """An exact cache is likely to hold its first `known` tokens by the time of its pass."""
         self.identity, self.query, self.held_rows = identity, query, 0
         self.waiting: list[tuple[Job, int]] = []  # Each job, with the index of its query.
         self.sequences = 2 if query.readout.cfg_scale else 1
-        self.length = min(len(query.window or query.tokens), len(query.tokens) - known)
+        self.length = len(query.before) + len(query.tokens) - known
+        if query.window:
+            self.length = min(self.length, len(query.window))
         self.tokens = self.fed = self.sequences * self.length  # As expected, and as it turned out.
 
     @property
@@ -47,14 +51,15 @@ class Scheduler:
     def add(self, job: Job) -> None:
         identity: Hashable = None
         for index, query in enumerate(job.queries):
-            before, known = job.queries[index - 1], 0
+            previous, known = job.queries[index - 1], 0
             if self._keeps_blocks and (grid := query.grid):
                 known = grid.start_of(min(*query.rows, max(job.last_length - 1, 0)))
-                job.last_length = len(query.tokens)
+                job.last_length = len(query.before) + len(query.tokens)
             if not query.window:
                 guidance = (query.prompt_length, query.fixed) if query.readout.cfg_scale else None
-                identity = frozenset([(query.tokens, query.grid, guidance)])  # Unlike a tuple, it keeps its hash.
-            elif not index or (query.tokens, query.window) != (before.tokens, before.window):
+                owner = job if query.before else None  # Past their first pass, requests share only cached blocks.
+                identity = frozenset([(owner, query.tokens, query.grid, guidance)])  # Unlike a tuple, keeps its hash.
+            elif not index or (query.tokens, query.window) != (previous.tokens, previous.window):
                 identity = job, index  # What a cached pass computes depends on those before it, so no other shares it.
             if (entry := self._inputs.get(identity)) is None:
                 entry = self._inputs[identity] = Input(identity, query, known)

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 
 from dllm_runner.diffusion.queries import BlockGrid, Tokens
 from dllm_runner.families.family import Architecture
+from dllm_runner.models.linear import find_head, float32_output, widens_for_free
+from dllm_runner.models.steps import PORTABLE
 
 Cache = list[Tensor]  # For each layer, [keys and values, positions, key heads, head width].
 
@@ -28,7 +32,9 @@ class Feed(NamedTuple):
 class Denoiser(ABC):
     """The body and the head are separate calls, so that logits exist only for a few wanted rows at a time."""
 
+    steps = PORTABLE
     overlaps_passes = False  # Whether a second pass may be put on the device before the first is read.
+    uses_graphs = False  # Whether small passes are replayed as CUDA graphs, where the network allows that.
 
     def __init__(self, network: nn.Module, embedding: nn.Module) -> None:
         self.network = network
@@ -42,7 +48,19 @@ class Denoiser(ABC):
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary], in the model's dtype."""
+        """[rows, vocabulary], in the model's dtype, or under `float32_head` in float32."""
+
+    def float32_head(self, *, at_any_cost: bool) -> AbstractContextManager[None]:
+        """Within this, the head does not round its logits to 16 bits. That is free on a GPU, and slower on a CPU."""
+        head = self._rounding_head
+        if head and (at_any_cost or widens_for_free(head.weight.device, head.weight.dtype)):
+            return float32_output(head)
+        return nullcontext()
+
+    @cached_property
+    def _rounding_head(self) -> nn.Linear | None:
+        head = find_head(self.network)
+        return head if head and head.weight.dtype in (torch.bfloat16, torch.float16) else None
 
     @property
     @abstractmethod
@@ -55,8 +73,6 @@ class Denoiser(ABC):
 
 class LayeredDenoiser(Denoiser):
     """A Llama-like transformer, which can keep its keys and values. `devices` has each layer's."""
-
-    attends_in_one_call = False  # Also on a card without flash attention.
 
     def __init__(
         self, network: nn.Module, embedding: nn.Module, shape: Architecture, devices: list[torch.device]

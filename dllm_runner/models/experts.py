@@ -4,11 +4,15 @@ transformers' own differ between its versions, in their names and in whether the
 linear layers, which adaptors name, while their weights are slices of one tensor for a grouped matrix product.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dllm_runner.families.family import Routing
+from dllm_runner.models.linear import LowRankUpdate, stack_weights
+from dllm_runner.models.steps import Steps
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ALIGNMENT = 16  # In bytes, which the grouped product needs of each row.
@@ -32,6 +36,19 @@ class _Expert(nn.Module):
         return self.down_proj(functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
+class _Stacked(NamedTuple):
+    """One projection of all the experts."""
+
+    weights: Tensor  # [experts, outputs, inputs]
+    lora: tuple[Tensor, Tensor] | None  # [experts, rank, inputs] and [experts, outputs, rank]
+
+    def apply(self, rows: Tensor, ends: Tensor, steps: Steps) -> Tensor:
+        outputs = steps.grouped_product(rows, self.weights, ends)
+        if self.lora:
+            outputs += steps.grouped_product(steps.grouped_product(rows, self.lora[0], ends), self.lora[1], ends)
+        return outputs
+
+
 class Mixture(nn.Module):
     def __init__(self, width: int, routing: Routing) -> None:
         super().__init__()
@@ -41,34 +58,40 @@ class Mixture(nn.Module):
             self.gate.expert_bias = nn.Parameter(torch.empty(routing.experts))
         self.experts = nn.ModuleList(_Expert(width, routing.width, _Slice) for _ in range(routing.experts))
         self.shared_experts = _Expert(width, routing.shared_width, nn.Linear) if routing.shared_width else None
-        for name in _PROJECTIONS:  # Buffers, so that networks which share a base share these.
-            self.register_buffer(f"stacked_{name}", None, persistent=False)
 
-    def stack(self) -> None:
-        """After loading, and again after an adaptor. Experts that are quantised, or have unmerged LoRA, stay apart."""
-        for name in _PROJECTIONS:
-            layers, stacked = [getattr(expert, name) for expert in self.experts], getattr(self, f"stacked_{name}")
-            if any(
-                type(layer) is not _Slice or layer.in_features * layer.weight.itemsize % _ALIGNMENT for layer in layers
-            ):
-                stacked = None
-            elif stacked is None or any(
-                layer.weight.data_ptr() != part.data_ptr() for layer, part in zip(layers, stacked, strict=True)
-            ):
-                stacked = torch.stack([layer.weight for layer in layers])
-                for layer, part in zip(layers, stacked, strict=True):
-                    layer.weight = nn.Parameter(part, requires_grad=False)
-            setattr(self, f"stacked_{name}", stacked)
+    def stack(self) -> list[_Stacked] | None:
+        """The three projections. None if the experts are quantised or have PEFT's layers, and so run one by one."""
+        layers = [[getattr(expert, name) for expert in self.experts] for name in _PROJECTIONS]
+        bases = [[each.base_layer if isinstance(each, LowRankUpdate) else each for each in row] for row in layers]
+        if any(
+            type(base) is not _Slice or base.in_features * base.weight.itemsize % _ALIGNMENT
+            for row in bases
+            for base in row
+        ):
+            return None
+        return [
+            _Stacked(stack_weights(plain).unflatten(0, (len(plain), -1)), _stack_lora(adapted))
+            for plain, adapted in zip(bases, layers, strict=True)
+        ]
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        tokens = hidden.flatten(0, -2)
+    def mix(self, tokens: Tensor, stacked: list[_Stacked] | None, steps: Steps) -> Tensor:
+        """[tokens, width] in and out. `stacked` is what `stack` returned."""
         weights, chosen = self._route(tokens)  # [tokens, chosen]
         experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(self._routing.experts, device=experts.device), right=True)
-        outputs = self._run_experts(tokens[order // self._routing.chosen], ends.int())
+        every = torch.arange(self._routing.experts, device=experts.device)
+        rows, ends = (
+            tokens[order // self._routing.chosen],
+            torch.searchsorted(experts, every, right=True, out_int32=True),
+        )
+        if stacked:
+            gate, up, down = stacked
+            outputs = down.apply(steps.gated(gate.apply(rows, ends, steps), up.apply(rows, ends, steps)), ends, steps)
+        else:
+            parts = zip(self.experts, rows.tensor_split(ends[:-1].tolist()), strict=True)
+            outputs = torch.cat([expert(part) for expert, part in parts if len(part)])
         outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
-        mixed = (outputs * weights[..., None]).sum(1).to(hidden.dtype).view_as(hidden)
-        return mixed if self.shared_experts is None else mixed + self.shared_experts(hidden)
+        mixed = (outputs * weights[..., None]).sum(1).to(tokens.dtype)
+        return mixed if self.shared_experts is None else mixed + self.shared_experts(tokens)
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         routing, scores = self._routing, self.gate(tokens.float())
@@ -82,17 +105,14 @@ class Mixture(nn.Module):
         weights = scores.gather(1, chosen)
         return weights / (weights.sum(-1, keepdim=True) + 1e-20) * routing.scale, chosen
 
-    def _run_experts(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """The rows of all requests, sorted by expert. `ends` has where each expert's stop."""
-        gate, up, down = (getattr(self, f"stacked_{name}") for name in _PROJECTIONS)
-        if gate is None or up is None or down is None:
-            parts = zip(self.experts, rows.tensor_split(ends[:-1].tolist()), strict=True)
-            return torch.cat([expert(part) for expert, part in parts if len(part)])
-        inner = functional.silu(torch._grouped_mm(rows, gate.mT, ends)) * torch._grouped_mm(rows, up.mT, ends)
-        return torch._grouped_mm(inner, down.mT, ends)
 
-
-def stack_experts(network: nn.Module) -> None:
-    for layer in network.modules():
-        if isinstance(layer, Mixture):
-            layer.stack()
+def _stack_lora(layers: list[Any]) -> tuple[Tensor, Tensor] | None:
+    """Zeros stand for the ranks that an expert lacks. Each layer's factors become views, so none is held twice."""
+    if not (rank := max((len(layer.down) for layer in layers if isinstance(layer, LowRankUpdate)), default=0)):
+        return None
+    weight, rank = layers[0].weight, rank + -rank % (_ALIGNMENT // layers[0].weight.itemsize)
+    downs, ups = weight.new_zeros(len(layers), rank, weight.shape[1]), weight.new_zeros(len(layers), len(weight), rank)
+    for layer, down, up in zip(layers, downs, ups, strict=True):
+        if isinstance(layer, LowRankUpdate):
+            layer.down, layer.up = down[: len(layer.down)].copy_(layer.down), up[:, : len(layer.down)].copy_(layer.up)
+    return downs, ups

@@ -1,17 +1,19 @@
-"""Small cached passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
+"""Small passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dllm_runner.models.attention import Packing
-from dllm_runner.models.denoiser import Cache, Feed
-from dllm_runner.models.transformer import Transformer
+from dllm_runner.models.denoiser import Cache
+from dllm_runner.models.layout import Layout
+from dllm_runner.models.tiles import TiledPacking, plan_tiles, send
 
-_LONGEST_WINDOW = 128  # A pass that opens a block is longer, and keeps the card busy by itself.
-_SIZES = (64, *range(128, 2305, 128))  # In tokens. The last holds 64 of Dream's windows, which are of 33.
+# Tokens times a layer's weights. Past this, a layer takes a fast card long enough to hide the launch of the next.
+_MOST_WORK = 2**38
+_MOST_TOKENS = 4096
 
 
 class Recording(NamedTuple):
@@ -20,61 +22,77 @@ class Recording(NamedTuple):
 
 
 class Graphs:
-    """A graph repeats its kernels on the same addresses, so a pass is padded to its size and copied into its inputs."""
+    """A graph repeats its kernels on the same addresses. So a pass is padded to one of a few sizes, and every pass
+    puts its numbers into one buffer."""
 
-    def __init__(self, transformer: Transformer) -> None:
-        self._transformer, self._without = transformer, transformer.encode
-        self._graphs: dict[tuple[int, int], tuple[list[Tensor], Recording]] = {}
-        self._recorded_on: object = None
+    def __init__(self, device: torch.device, group: int, layer_weights: int) -> None:
+        self._device, self._group = device, group
+        self._most_tokens = min(_MOST_WORK // layer_weights, _MOST_TOKENS)
+        self._buffer = torch.empty(0, dtype=torch.int32, device=device)
+        self._cache_place: object = None
+        self._seen: set[Hashable] = set()
+        self._recordings: dict[Hashable, Recording] = {}
+        self._recorder: Recorder | None = None
 
-    def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
-        if not cache or not (padded := pad(feeds)):
-            return self._without(feeds, cache)
-        device = self._transformer.device
-        if (place := [(layer.data_ptr(), layer.shape) for layer in cache]) != self._recorded_on:  # The cache has grown.
-            self._recorded_on, self._graphs, self._recorder = place, {}, Recorder(device)
-        packing = Packing(padded, device, one_call=True, longest=(_LONGEST_WINDOW, cache[0].shape[1]))
-        inputs, size = packing.tensors(), (packing.queries[-1].stop, len(padded))
-        if size not in self._graphs:
-            self._graphs[size] = inputs, self._recorder.record(lambda: self._transformer.run(packing, cache))
+    def replay(
+        self, run: Callable[[TiledPacking, Cache | None], Tensor], layout: Layout, cache: Cache | None
+    ) -> Tensor | None:
+        """What `run` gives for this pass. None if the pass is better run without a graph."""
+        rows = len(layout.wanted_rows)
+        if (tokens := max(int(layout.bounds[-1]), rows)) > self._most_tokens:
+            return None
+        plan = plan_tiles(layout, self._group, padded_size(tokens))
+        if (key := (plan.sizes, plan.lists_keys, cache is None)) not in self._seen:
+            self._seen.add(key)  # A recording costs several passes, and many sizes come only once.
+            return None
+        if len(plan.numbers) > len(self._buffer):
+            self._forget()
+            self._buffer = self._buffer.new_empty(max(4 * len(plan.numbers), 2**20))
+        if cache and (place := [(layer.data_ptr(), layer.shape) for layer in cache]) != self._cache_place:
+            self._forget()  # The cache has grown, or is that of another run.
+            self._cache_place = place
+        if key in self._recordings:
+            send(plan, self._buffer)
         else:
-            for recorded, given in zip(self._graphs[size][0], inputs, strict=True):
-                recorded.copy_(given)
-        replay, output = self._graphs[size][1]
+            packing = TiledPacking(plan, self._device, self._buffer)
+            self._recorder = self._recorder or Recorder(self._device)
+            self._recordings[key] = self._recorder.record(lambda: run(packing, cache))
+        replay, output = self._recordings[key]
         replay()
-        return output[: sum(len(feed.rows) for feed in feeds)]
+        return output[:rows]
+
+    def _forget(self) -> None:
+        self._recordings, self._recorder = {}, None
 
 
-def pad(feeds: Sequence[Feed]) -> list[Feed] | None:
-    """To one of a few numbers of tokens, as many wanted rows, and a power of two of sequences. None if it is too large.
+def padded_size(tokens: int) -> int:
+    """Up to 64 tokens, a pass takes as long as reading the weights does. After that, a matrix product has tiles."""
+    step = 16 if tokens <= 16 else 64 if tokens <= 1024 else 128
+    return tokens + -tokens % step
 
-    The filling repeats the start of a window. It sees the same keys, so it writes to the cache what the window does.
-    """
-    longest, tokens = max(feeds, key=lambda feed: len(feed.tokens)), sum(len(feed.tokens) for feed in feeds)
-    rows = sum(len(feed.rows) for feed in feeds)
-    if len(longest.tokens) > _LONGEST_WINDOW or max(tokens, rows) > _SIZES[-1]:
-        return None
-    size, padded = next(size for size in _SIZES if size >= max(tokens, rows)), list(feeds)
-    for start in range(tokens, size, len(longest.tokens)):
-        padded.append(longest._replace(tokens=longest.tokens[: size - start], rows=[]))
-    padded[-1] = padded[-1]._replace(rows=padded[-1].rows + [0] * (size - rows))
-    sequences = 1 << (max(len(padded), size // 16) - 1).bit_length()
-    return padded + [longest._replace(tokens=(), rows=[])] * (sequences - len(padded))
+
+@cache  # Each stream keeps memory of its own.
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class Recorder:
     """Its graphs share their memory, since only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._stream = _side_stream(device)
         self._pool: Any = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], Tensor]) -> Recording:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                work()  # Kernels compile, and cuBLAS takes its workspace, before the recording.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        """Without `torch.cuda.graph`, which would wait for the device and empty the allocator's cache each time."""
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            work()  # Kernels compile, and cuBLAS takes its workspace, before the recording.
+            main.wait_stream(self._stream)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
                 output = work()
+            finally:
+                graph.capture_end()
         return Recording(graph.replay, output)

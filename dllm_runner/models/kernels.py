@@ -1,8 +1,7 @@
-"""Faster forms of the same arithmetic, where the hardware has them."""
+"""Faster matrix products, where the hardware has them."""
 
 import logging
 import platform
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from dllm_runner.errors import explain
 from dllm_runner.models.eight_bit import round_linear_layers
 from dllm_runner.models.placement import Placement
-from dllm_runner.models.transformer import Transformer
 
 # Below this many weights, the cost of a call outweighs its arithmetic.
 _SMALLEST_PACKED = 256 * 256
@@ -71,47 +69,3 @@ def _can_pack(layer: nn.Module) -> bool:
         and layer.weight.dtype == torch.float32
         and layer.weight.numel() >= _SMALLEST_PACKED
     )
-
-
-def fuse_elementwise_steps(transformer: Transformer) -> None:
-    """Each step otherwise reads and writes its activations several times over."""
-    if not all(device.type == "cuda" for device in transformer.devices):
-        return
-    try:
-        from dllm_runner.models import triton_kernels
-
-        trial = torch.ones(1, 16, device=transformer.device, dtype=transformer.dtype)
-        triton_kernels.gated(trial, trial)
-    except Exception as error:  # Triton is missing on some platforms, and needs a C compiler on the others.
-        logging.getLogger(__name__).warning("Running slower, without Triton's kernels. %s", explain(error))
-    else:
-        transformer.rotate, transformer.gated = triton_kernels.rotate, triton_kernels.gated
-
-
-class LowRankUpdate(nn.Module):
-    """A layer and its LoRA in two more products. PEFT's takes six operations, since it computes in float32."""
-
-    def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
-        super().__init__()
-        self.base_layer = base_layer
-        self._down, self._up = (factor.to(torch.bfloat16).T for factor in (down, up))
-
-    @property
-    def weight(self) -> Any:
-        return self.base_layer.weight
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim != 2:
-            return self.forward(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
-        return self.base_layer(inputs).addmm_(inputs @ self._down, self._up)
-
-
-def lighten_lora(network: nn.Module) -> None:
-    """For a network in bfloat16. Merging would be faster still, but rounds a small update away."""
-    layers: dict[str, Any] = dict(network.named_modules())
-    for name, layer in layers.items():
-        if "default" in getattr(layer, "lora_A", ()) and not layer.use_dora["default"]:
-            down, up = layer.lora_A["default"], layer.lora_B["default"]
-            if up.bias is None and layer.base_layer.weight.dtype == torch.bfloat16:
-                update = LowRankUpdate(layer.base_layer, down.weight, up.weight * layer.scaling["default"])
-                network.set_submodule(name, update)

@@ -1,7 +1,6 @@
 """From a checkpoint to a denoiser."""
 
 import copy
-import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -15,15 +14,17 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
 from dllm_runner.models.eight_bit import check_products
 from dllm_runner.models.encoder_decoder import EncoderDecoder
-from dllm_runner.models.experiments import experiments_for, with_experiments
-from dllm_runner.models.experts import stack_experts
-from dllm_runner.models.kernels import fuse_elementwise_steps, lighten_lora, prepare_products
+from dllm_runner.models.fast_steps import fastest_steps
+from dllm_runner.models.fitting import check_ways_to_fit, weights_do_not_fit
+from dllm_runner.models.hub_kernels import import_bitsandbytes
+from dllm_runner.models.kernels import prepare_products
+from dllm_runner.models.linear import lighten_lora
 from dllm_runner.models.masked_lm import MaskedLM
+from dllm_runner.models.network import Block, build_skeleton, stack_layers
 from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
-from dllm_runner.models.transformer import Transformer, build_network
+from dllm_runner.models.transformer import Transformer
 from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
-from dllm_runner.patching import patched
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
@@ -57,11 +58,19 @@ def check_weights(checkpoint: Checkpoint) -> None:
 
 
 def check_placement(checkpoint: Checkpoint, placement: Placement) -> None:
+    check_ways_to_fit(checkpoint, placement)
     family = checkpoint.family
     if placement.eight_bits and (family.runs_own_class or family.transformers_class):
         raise UserError(f"dtype {placement.eight_bits} is not for {family.name} models. Pass another --dtype.")
-    if unfit := [name for name in placement.experimental if name not in experiments_for(checkpoint)]:
-        raise UserError(f"{unfit[0]} is not for {family.name} models. Leave it out of --experimental.")
+    if "graphs" in placement.experimental and not checkpoint.architecture:
+        raise UserError(f"graphs is not for {family.name} models. Leave it out of --experimental.")
+    if "overlap" in placement.experimental and family.transformers_class:
+        raise UserError(f"overlap is not for {family.name} models. Leave it out of --experimental.")
+    if placement.eight_bits and checkpoint.architecture and checkpoint.architecture.routing:
+        raise UserError(
+            f"dtype {placement.eight_bits} does not round experts, which are nearly all of a {family.name} model, "
+            "so it would gain nothing. Pass another --dtype."
+        )
 
 
 class Loader:
@@ -71,8 +80,6 @@ class Loader:
         self.keep_base = keep_base
         self._bases: dict[tuple[object, ...], nn.Module] = {}
 
-    # PEFT imports bitsandbytes, which then complains of a missing CPU kernel that we would not use.
-    @patched(logging.getLogger("bitsandbytes.backends.cpu.ops"), disabled=True)
     def load(self, checkpoint: Checkpoint, placement: Placement) -> Denoiser:
         check_placement(checkpoint, placement)
         if placement.eight_bits:
@@ -81,13 +88,9 @@ class Loader:
             network = self._base(checkpoint, placement)
             if checkpoint.adaptor:
                 checkpoint.adaptor.apply(network, merge=placement.merges_adaptors)
-                stack_experts(network)
-                lighten_lora(network)
+                lighten_lora(network, placement.dtype)
         except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"The weights of {checkpoint.source.name} do not fit on {placement}. "
-                "Free it, or pass --dtype bfloat16, --load-in-4bit or --model-parallel."
-            ) from error
+            raise weights_do_not_fit(checkpoint, placement) from error
         for layer in network.modules():
             # On some CPUs bitsandbytes would repack the weights for a bfloat16 kernel, which fails on some widths.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -95,7 +98,9 @@ class Loader:
         if not checkpoint.family.runs_own_class:  # That may do anything with its layers.
             prepare_products(network, placement)
         denoiser = make_denoiser(network, checkpoint)
-        return with_experiments(denoiser, placement.experimental)
+        denoiser.overlaps_passes = "overlap" in placement.experimental
+        denoiser.uses_graphs = "graphs" in placement.experimental
+        return denoiser
 
     def _base(self, checkpoint: Checkpoint, placement: Placement) -> nn.Module:
         if not self.keep_base:
@@ -126,13 +131,12 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
 
 
 def layered_denoiser(network: nn.Module, architecture: Architecture) -> Denoiser:
-    if architecture.transformers_config:
-        from dllm_runner.models.borrowed_layers import BorrowedLayers
-
-        return BorrowedLayers(network, architecture)
-    transformer = Transformer(network, architecture)
-    fuse_elementwise_steps(transformer)
-    return transformer
+    # A live model's layers are another class's, in any mix of dtypes, which only torch's own operators can take.
+    if not any(isinstance(layer, Block) for layer in network.modules()):
+        return Transformer(network, architecture)
+    devices = {weight.device for weight in network.parameters()}
+    dtype = network.get_parameter(f"{architecture.names.final_norm}.weight").dtype
+    return Transformer(network, architecture, fastest_steps(architecture, devices, dtype))
 
 
 def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
@@ -144,20 +148,10 @@ def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
     return fill_network(architecture, read_tensors(checkpoint.files), placement)
 
 
-def build_skeleton(architecture: Architecture) -> nn.Module:
-    """The layers, without storage."""
-    if not architecture.transformers_config:
-        return build_network(architecture)
-    from dllm_runner.models.borrowed_layers import build_borrowed  # Imports transformers, which is slow.
-
-    return build_borrowed(architecture)
-
-
 def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]], placement: Placement) -> nn.Module:
     """Each tensor goes straight to its device, in its final form."""
     network, devices = build_skeleton(architecture), placement.devices
-    block_class = type(network.get_submodule(f"{architecture.names.blocks}.0"))
-    homes = spread_layers(network, block_class, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
+    homes = spread_layers(network, Block, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
     for name, tensor in tensors:
         device = next(devices[home] for path, home in homes.items() if not path or f"{name}.".startswith(f"{path}."))
         path, _, attribute = name.rpartition(".")
@@ -179,12 +173,13 @@ def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor
         )
         torch.utils.swap_tensors(network.get_parameter(name), weight)
     network.is_loaded_in_4bit = placement.load_in_4bit  # type: ignore[assignment]  # PEFT looks for this.
-    stack_experts(network)
+    stack_layers(network, architecture, projections=not placement.merges_adaptors)  # Merging replaces weights.
     return network
 
 
 def _quantised(layer: nn.Linear, weight: Tensor, device: torch.device) -> nn.Module:
     """The layer in NF4 with double quantisation, as QLoRA trainers load their base."""
+    import_bitsandbytes()
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     nf4: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}

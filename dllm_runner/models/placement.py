@@ -11,9 +11,9 @@ from torch import nn
 from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.options import EIGHT_BITS, Options
 
-_FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere's compute capability.
+FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere's compute capability.
 _AROUND_EIGHT_BITS = {"float8": "bfloat16", "int8": "float32"}
-EXPERIMENTS = ("graphs", "compile", "overlap", "attention")
+EXPERIMENTS = ("graphs", "overlap")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def choose_placements(options: Options) -> list[Placement]:
         dtype = named_dtype(options.dtype)
     elif devices[0].type == "cuda":
         # Older cards only emulate bfloat16. Should float16 overflow, the engine refuses the logits.
-        dtype = torch.bfloat16 if min(capabilities) >= _FIRST_WITH_BFLOAT16 else torch.float16
+        dtype = torch.bfloat16 if min(capabilities) >= FIRST_WITH_BFLOAT16 else torch.float16
     else:
         dtype = torch.float32
     if options.load_in_4bit and not find_spec("bitsandbytes"):

@@ -7,33 +7,32 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import baseline, gpu, headroom, random_llada
+from benchmarks import baseline, gpu, random_llada
 from benchmarks.timing import Limit, answer_all
-from tests import stand_in_card
 
 CPU = torch.device("cpu")
-TOY = {"d_model": 32, "n_heads": 2, "n_layers": 3, "mlp_hidden_size": 96, "vocab_size": 8192}
+TOY = {"d_model": 64, "n_heads": 2, "n_layers": 3, "mlp_hidden_size": 128, "vocab_size": 8192}
+TOY_LLAMA = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+TOY_LLAMA |= {"intermediate_size": 64, "vocab_size": 8192, "moe_intermediate_size": 16}
 
 
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.setitem(random_llada.SHAPES, "8B", TOY)
+    for name in ("SDAR-8B", "Dream-7B", "LLaDA2-mini"):
+        monkeypatch.setitem(random_llada.SHAPES, name, random_llada.SHAPES[name] | TOY_LLAMA)
     monkeypatch.setattr(gpu, "Limit", partial(Limit, seconds=0.01, side=16))
-    return gpu.Bench(CPU, few=2, many=2, canvas=32, exact_canvas=32, prompts=(10, 30))
+    return gpu.Bench(CPU, few=2, many=1, canvas=32, short_canvas=8, prompts=(10, 30))
 
 
-def test_every_row_that_can_run_on_a_cpu_is_printed(bench, capsys, monkeypatch):
-    rows = [name for name in gpu.ROWS if name not in ("memory", "block_diffusion")]
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    with stand_in_card.standing_in():
-        assert gpu.report(bench, rows) == []
-
+def test_every_row_that_can_run_on_a_cpu_is_printed(bench, capsys):
+    rows = [name for name in gpu.ROWS if name != "memory"]
+    assert gpu.report(bench, rows) == []
     assert list(dict.fromkeys(line.split(":")[0] for line in capsys.readouterr().out.splitlines()))[1:] == rows
 
 
 def test_a_row_that_fails_leaves_the_others(bench, capsys):
-    assert gpu.report(bench, ["without_flash", "peer"]) == ["without_flash"]  # The CPU has no such kernel.
+    assert gpu.report(bench, ["memory", "peer"]) == ["memory"]  # It asks CUDA.
     assert "peer: " in capsys.readouterr().out
 
 
@@ -54,11 +53,3 @@ def test_no_operation_is_claimed_that_torch_does_not_count(bench, cache):
         answer_all(engine, [[request]])
 
     assert random_llada.operations(request, shape) == counter.get_total_flops()
-
-
-def test_fused_projections_are_timed_on_the_same_work(bench):
-    engine, shape = bench.engine(), bench.shape
-    separate, fused = headroom.block_weights(engine.denoiser, shape)
-
-    assert (len(separate), len(fused)) == (3 * 7, 3 * 4)
-    assert torch.equal(*(torch.cat([weight.flatten() for weight in side]) for side in (separate, fused)))

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.simulate import simulate
 from dllm_runner.diffusion.likelihood import Span
-from dllm_runner.engine import prefixes
+from dllm_runner.engine import memory, prefixes
 from dllm_runner.engine.requests import Likelihood
 from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
@@ -165,3 +166,44 @@ def test_a_long_limit_reserves_nothing(monkeypatch):
     (answer,) = tiny.answers(engine, [tiny.generation(case, max_new_tokens=32_768, steps=32_768)])
     assert (answer.text, len(answer.trace.tokens)) == (case["reply"], len(case["canvas"]))
     assert max(sizes) < 100
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_prompt_is_fed_in_pieces_with_the_same_answers(family, monkeypatch):
+    engine, rng, sizes = tiny.engine(family), random.Random(2), []
+    prompt, encode = words(rng, 150), engine.denoiser.encode
+    requests = [request(family, prompt, cfg_scale=1), request(family, prompt[:90] + words(rng, 50))]
+    requests.append(
+        Likelihood(spans=(Span(tuple(words(rng, 99)), tuple(words(rng, 5)), ()),), mc_num=15, block_length=4)
+    )
+    expected = [a.trace.tokens if a.trace else a.loglikelihood for a in tiny.answers(engine, requests)]
+
+    monkeypatch.setitem(memory._MOST_TOKENS, "cpu", 26)
+    monkeypatch.setattr(
+        engine.denoiser,
+        "encode",
+        lambda feeds, cache: sizes.append(sum(len(feed.tokens) for feed in feeds)) or encode(feeds, cache),
+    )
+    assert outcome(tiny.answers(engine, requests)) == expected
+    assert max(sizes) <= 26
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_prompts_that_part_anywhere_share_only_what_they_have_in_common(seed, monkeypatch):
+    """The cache is small, so runs are split, dropped and stored again."""
+    rng, engine = random.Random(seed), tiny.engine("sdar")
+    prompts = [words(rng, 30)]
+    for _ in range(15):
+        prompts.append(rng.choice(prompts)[: rng.randrange(1, 30)] + words(rng, rng.randrange(12)))
+    requests = [request("sdar", prompt, max_new_tokens=4, block_length=rng.choice([3, 4])) for prompt in prompts]
+    expected = [tiny.answers(engine, [asked])[0].trace.tokens for asked in requests]
+
+    monkeypatch.setattr(prefixes, "cache_limit", lambda _: 160)
+    assert outcome(tiny.answers(engine, requests)) == expected
+
+
+@pytest.mark.parametrize(("work", "count"), [("five-shot", 30), ("choices", 12)])
+def test_a_small_card_admits_only_what_it_can_finish(work, count):
+    found = simulate("sdar", 18, work, count)
+    assert found.tokens == found.useful_tokens
+    assert found.sequences > 4 * found.passes

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dllm_runner.models import transformer
 from dllm_runner.models.attention import Packing
 from dllm_runner.models.denoiser import Feed
+from dllm_runner.models.layout import Layout
 from tests import tiny
 
 pytestmark = pytest.mark.cuda
@@ -14,19 +14,6 @@ GPU = torch.device("cuda", 0)
 
 def relative_error(found, expected):
     return float((found.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())
-
-
-@pytest.mark.parametrize(("heads", "width"), [(32, 128), (28, 128), (6, 16), (3, 24)])
-def test_triton_kernels_match_the_portable_ones(heads, width):
-    from dllm_runner.models import triton_kernels
-
-    states, up = torch.randn(2, 37, heads, width, device=GPU)
-    angles = torch.randn(37, 1, width // 2, device=GPU)
-    turn = (angles.cos(), angles.sin())
-
-    assert relative_error(triton_kernels.rotate(states.clone(), *turn), transformer._rotate(states, *turn)) < 1e-6
-    gate, up = states.flatten(1), up.flatten(1)
-    assert relative_error(triton_kernels.gated(gate.clone(), up), transformer._gated(gate, up)) < 1e-5
 
 
 @pytest.mark.parametrize("key_heads", [8, 2])
@@ -38,9 +25,11 @@ def test_fused_attention_reads_only_each_sequences_slot(key_heads, windows):
     cache = torch.full((2, 800, key_heads, 64), torch.nan, device=GPU, dtype=torch.bfloat16)
     for slot in slots:
         cache[:, slot.start : slot.stop].normal_()
-    packing = Packing(feeds, GPU)
+    packing = Packing(Layout(feeds), GPU)
+    expected = packing._by_sequence(queries.float(), *cache.float())
 
-    assert relative_error(packing._flash(queries, *cache), packing._portable(queries.float(), *cache.float())) < 1e-2
+    for fused in (packing._flash, packing._efficient):
+        assert relative_error(fused(queries, *cache), expected) < 1e-2
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

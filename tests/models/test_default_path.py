@@ -118,7 +118,7 @@ def test_one_card(family, capability, files):
     machine, _ = check_family(family, files, 1, capability)
 
     assert machine.calls["linear"]
-    assert family in LAYERED or not machine.planned_shapes
+    assert not machine.planned_shapes
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("bert", OWN_CLASS)])
@@ -153,9 +153,10 @@ def test_the_bare_command(tmp_path):
 
 
 @pytest.mark.parametrize("family", LAYERED)
-def test_with_tritons_kernels(family, files, caplog):
+def test_with_tritons_kernels(family, files, caplog, monkeypatch):
     """The interpreter is slow, so the runs above go without the kernels, and this one has one short answer."""
     pytest.importorskip("triton")
+    monkeypatch.setattr("dllm_runner.models.fast_steps.trials", lambda *_: ())  # test_triton.py runs them.
     options = runs_of(family, files)["adaptor"]
     request = Likelihood(spans=(Span((40, 41, 42), (43,), ()),), mc_num=1, block_length=4)
 
@@ -168,4 +169,4 @@ def test_with_tritons_kernels(family, files, caplog):
 
     assert [found] == close_to([likelihood()])
     assert "Running slower" not in caplog.text
-    assert launched or family not in ("llada", "dream")
+    assert launched

@@ -30,7 +30,7 @@ def error_of(found, expected):
 
 
 @each_kind
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "sdar", "llada-moe"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "sdar"])
 def test_logits_are_near_the_exact_ones(family, dtype, device):
     case = tiny.cases("generation", family if family in tiny.FAMILIES else "dream", False)[0]
     denoiser, ids = tiny.engine(family, dtype=dtype, device=device).denoiser, case["prompt_ids"] + case["canvas"]
@@ -90,6 +90,7 @@ def test_products_that_overflow_are_refused(monkeypatch):
     [
         ("llada", {"load_in_4bit": True}, "Keep one"),
         pytest.param("diffusion-gemma", {}, "not for diffusion_gemma", marks=needs_gemma),
+        ("llada-moe", {}, "does not round experts"),
         ("a2d-qwen3", {"backend": "hf"}, "our engine's own"),
     ],
 )

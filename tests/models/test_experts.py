@@ -16,7 +16,8 @@ from dllm_runner.families import FAMILIES
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.encoder_decoder import Noisy
 from dllm_runner.models.experts import _Expert
-from dllm_runner.models.loading import Loader, build_skeleton
+from dllm_runner.models.loading import Loader
+from dllm_runner.models.network import Block, build_skeleton
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
@@ -131,7 +132,7 @@ def test_the_real_llada2_config_builds_exactly_the_weights_of_its_index_and_spre
 def test_model_parallel_keeps_a_layers_experts_together():
     shape = open_checkpoint(Options(model=tiny.model("llada2"), model_type="llada2.0")).architecture
     skeleton = build_skeleton(shape)
-    homes = spread_layers(skeleton, type(skeleton.model.layers[0]), [1, 1])
+    homes = spread_layers(skeleton, Block, [1, 1])
     assert set(homes.values()) == {0, 1} and max(name.count(".") for name in homes) == 2
 
 

@@ -17,9 +17,9 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.denoiser import Feed
 from dllm_runner.models.kernels import PackedLinear, pack_linear_layers
 from dllm_runner.models.loading import Loader
+from dllm_runner.models.network import Block, build_skeleton
 from dllm_runner.models.padded import cheapest_batches
 from dllm_runner.models.placement import choose_placements, spread_layers
-from dllm_runner.models.transformer import Block, build_network
 from dllm_runner.options import Options
 from dllm_runner.run.record import algorithm_versions
 from tests import tiny
@@ -33,7 +33,7 @@ def expected_logits(family):
 
 def skeleton(folder):
     config = json.loads((folder / "config.json").read_text())
-    return build_network(FAMILIES[config["model_type"].lower()].read_architecture(config))
+    return build_skeleton(FAMILIES[config["model_type"].lower()].read_architecture(config))
 
 
 def copy_with_config(family, folder, **changes):

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks.block_causal import in_transformers
 from dllm_runner import UserError, evaluate, generate
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.engine.engine import Engine
@@ -120,7 +121,7 @@ def test_any_module_will_do_also_with_block_causal_attention():
     cases = tiny.read_lines(tiny.TINY / "expected" / "generation-sdar.jsonl")
     cases = [case for case in cases if case["settings"] == {"max_new_tokens": 32, "steps": 32, "block_length": 4}]
     replies = generate(
-        Bare(tiny.load(str(folder))[1].network),
+        Bare(in_transformers(tiny.engine("sdar"), tiny.load(str(folder))[0].architecture)),
         [case["prompt"] for case in cases],
         tokenizer=tokenizer,
         mask_token="<|MASK|>",

@@ -1,17 +1,16 @@
-"""A stand-in for CUDA graphs, and the trace of operators that it replays."""
+"""A stand-in for CUDA graphs, and a trace of the operators that run."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten
 
 from dllm_runner.models import graphs
-from tests.stand_in_card.tensors import without_python_checks
 
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal", "bincount"}
 
 
 class Recorder:
-    """Like a graph, it repeats the operations that it saw, on the same tensors and with the same numbers."""
+    """Like a graph, a replay repeats the work on the same tensors, and with the same sizes."""
 
     count = 0
 
@@ -20,21 +19,10 @@ class Recorder:
 
     def record(self, work):
         Recorder.count += 1
-        work()
         with Operations() as seen:
             output = work()
         assert not seen.waits
-
-        @without_python_checks()
-        def replay():
-            made = {}
-            for operation, arguments, results in seen.calls:
-                positional, named = tree_map(lambda item, made=made: made.get(id(item), item), arguments)
-                again = tree_flatten(operation(*positional, **named))[0]
-                made |= {id(old): new for old, new in zip(results, again, strict=True) if torch.is_tensor(old)}
-            output.copy_(made[id(output)])
-
-        return graphs.Recording(replay, output)
+        return graphs.Recording(lambda: output.copy_(work()), output)
 
 
 class Operations(TorchDispatchMode):

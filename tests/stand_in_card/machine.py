@@ -73,6 +73,7 @@ class Machine:
         (major, minor), free = self.capability, self._free_bytes
         properties = SimpleNamespace(name="Stand-in", major=major, minor=minor, total_memory=free)
         vars(properties).update(memory_clock_rate=2_600_000, memory_bus_width=5120, multi_processor_count=132)
+        properties.shared_memory_per_multiprocessor = 100 * 2**10
         return {
             "device_count": always(len(self.generators)),
             "get_device_capability": always(self.capability),

@@ -1,0 +1,68 @@
+"""Where the tokens and keys of a pass lie, with its sequences laid end to end. All is on the host."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.models.denoiser import Feed
+
+
+class Layout:
+    """Keys are in the cache when the feeds have slots. Otherwise they lie where their tokens do."""
+
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self.feeds, self.is_block_causal = feeds, feeds[0].grid is not None
+        self.lengths = np.array([len(feed.tokens) for feed in feeds])
+        self.bounds = np.concatenate([[0], self.lengths.cumsum()])  # Each sequence's first token, and then the total.
+        slots: list[Any] = [feed.slot for feed in feeds]
+        # Block-causal sequences share blocks, so their keys are scattered over the cache. `key_rows` then lists the
+        # rows of each sequence in turn, and `key_starts` counts in that list.
+        self.key_rows: np.ndarray | None = None
+        self.key_counts = self.lengths if slots[0] is None else np.array(list(map(len, slots)))
+        if isinstance(slots[0], range):
+            self.key_starts = np.array([slot.start for slot in slots])
+        else:
+            self.key_starts = self.key_counts.cumsum() - self.key_counts
+            self.key_rows = None if slots[0] is None else np.concatenate(slots)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return _joined(feed.tokens for feed in self.feeds)
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """[tokens]: each token's position in its own sequence."""
+        starts = np.array([feed.start for feed in self.feeds])
+        return np.arange(self.bounds[-1]) + self._for_each_token(starts - self.bounds[:-1])
+
+    @cached_property
+    def wanted_rows(self) -> np.ndarray:
+        offsets = np.repeat(self.bounds[:-1], [len(feed.rows) for feed in self.feeds])
+        return _joined(feed.rows for feed in self.feeds) + offsets
+
+    @cached_property
+    def cache_rows(self) -> np.ndarray:
+        """[tokens]: where each token's key and value belong in the cache."""
+        places = self._for_each_token(self.key_starts) + self.positions
+        return places if self.key_rows is None else self.key_rows[places].astype(np.int64)
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """[tokens]: how many of its sequence's keys each token sees."""
+        counts = self._for_each_token(self.key_counts)
+        if not self.is_block_causal:
+            return counts
+        grids: Any = _joined(feed.grid or () for feed in self.feeds).reshape(-1, 2)
+        return np.minimum(BlockGrid(*self._for_each_token(grids).T).stop_of(self.positions), counts)
+
+    def _for_each_token(self, by_sequence: np.ndarray) -> np.ndarray:
+        return np.repeat(by_sequence, self.lengths, axis=0)
+
+
+def _joined(parts: Iterable[Sequence[int]]) -> np.ndarray:
+    """Several times faster than numpy's own ways."""
+    return np.frombuffer(bytearray().join([struct.pack(f"{len(part)}q", *part) for part in parts]), dtype=np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.random_llada import random_checkpoint
+from benchmarks.random_llada import SHAPES, random_checkpoint, random_engine
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.models import fast_steps, steps
 from dllm_runner.models.denoiser import Feed
@@ -95,3 +95,22 @@ def test_a_padded_replay_gives_the_cpus_states_and_writes_nothing_else(family, m
             states(load(family, device="cuda", experimental="graphs")[1]), expected, atol=1e-4, rtol=1e-4
         )
     assert stand_in_card.Recorder.count == 1
+
+
+@pytest.mark.parametrize(("lora_rank", "most_a_layer"), [(0, 20), (16, 28)])
+@torch.no_grad()
+def test_a_layer_of_sdar_takes_few_operators(lora_rank, most_a_layer, monkeypatch):
+    """Kernels and allocations count, and views do not. At batch size 1, launching them is most of a pass."""
+    launches, feeds = [], [Feed((1,) * 4, [0], 8, np.arange(12), BlockGrid(4, 0))]
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 1, "intermediate_size": 64}
+    monkeypatch.setitem(SHAPES, "SDAR-8B", SHAPES["SDAR-8B"] | sizes | {"vocab_size": 64})
+    monkeypatch.setattr(fast_steps, "trials", lambda *_: ())
+    monkeypatch.setattr("triton.runtime.JITFunction.run", lambda kernel, *_, **__: launches.append(kernel))
+    with stand_in_card.cards():
+        engine, shape = random_engine("SDAR-8B", GPU, lora_rank=lora_rank)
+        cache = engine.denoiser.new_cache(12)
+        with stand_in_card.Operations() as seen:
+            engine.denoiser.encode(feeds, cache)
+
+    assert launches and not seen.waits
+    assert len(launches) + sum(not call[0].is_view for call in seen.calls) <= most_a_layer * shape.layers

@@ -15,10 +15,6 @@ _FENCE = re.compile(r"`{3,}(?:python3?|py\b)?[ \t]?|</?code>|\[/?PYTHON\]", re.I
 _CODE_AFTER_PROSE = re.compile(r"(?<=[:.!] )(?:def \w+\(|import \w|from [\w.]+ import )")
 _OPENS_CODE = re.compile(r"\s*(?:(?:async )?def |class |import |from |@|\w+ = )")
 _WORD_OR_LABEL = re.compile(r"\s*(?!return\b|else:|try:)\w+(?::.*)?\s*$")
-_CORRECTION = re.compile(
-    r"\b(?:oops|wait,|(?:corrected|fixed|revised|final) (?:version|code|solution|function|implementation))",
-    re.IGNORECASE,
-)
 _RETURN = re.compile(r"\s+return\b")
 
 
@@ -26,7 +22,7 @@ def find_blocks(reply: str, header: str = "") -> list[Block]:
     """The reply's blocks, in order. One that continues the header's open function includes that function."""
     lines = _lines(reply)
     opening = _open_function(header)
-    blocks, start, revision = [], 0, 0
+    blocks, start = [], 0
     while start < len(lines):
         if _is_blank(lines[start]):
             start += 1
@@ -38,9 +34,8 @@ def find_blocks(reply: str, header: str = "") -> list[Block]:
             lines[failed : failed + 1] = _split_line(lines[failed])
             continue
         if block:
-            blocks.append([dataclasses.replace(statement, revision=revision) for statement in block])
-        elif _CORRECTION.search(lines[start]):
-            revision += 1
+            is_fenced = _is_fenced(lines, start, start + length)
+            blocks.append([dataclasses.replace(statement, is_fenced=is_fenced) for statement in block])
         if block and opening and block[0].returns and block[0].text.startswith(opening[0]):
             opening = []
         start += max(length, 1)
@@ -49,8 +44,18 @@ def find_blocks(reply: str, header: str = "") -> list[Block]:
 
 def _lines(text: str) -> list[str]:
     text = text.encode(errors="replace").decode().replace("\0", "").removeprefix("\ufeff")
-    # MBPP's markers are valid Python, even at the end of a line.
+    # MBPP's markers are valid Python, even at the end of a line. After its end, a model goes on to another problem.
+    text = re.split(r"(?<=\S)\s*\[DONE\]", text, maxsplit=1)[0]
     return re.split(r"\r\n|\r|\n", re.sub(r"\[(?:BEGIN|DONE)\]", "\n```\n", text))
+
+
+def _is_fenced(lines: list[str], start: int, end: int) -> bool:
+    """Whether a fence opens these lines and something follows them, or a fence closes them."""
+    before = next((line for line in reversed(lines[:start]) if not _is_blank(line)), "")
+    after = next((line for line in lines[end:] if not _is_blank(line)), "")
+    # A last line that is no fence may be the one in which the reply was cut off.
+    goes_on = sum(not _is_blank(line) for line in lines[end:]) > 1
+    return bool(_FENCE.search(after) or (_FENCE.search(before) and goes_on))
 
 
 def _is_blank(line: str) -> bool:

@@ -20,7 +20,7 @@ def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: C
     `also_keep` holds further names that the tests use.
     """
     for section in answer_sections(reply):
-        written = _without_rivals(find_blocks(section, header))
+        written = _without_rivals(find_blocks(section, header), wanted)
         if entry_points := _bound_by(s for s in written if s.kind != "import") & set(wanted):
             break
     else:
@@ -31,7 +31,7 @@ def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: C
     given = [s for s in given if s.name not in redefined]
     if section != reply:  # The answer may rely on an import or a helper that stands outside it.
         taken = _bound_by([*given, *written])
-        given += [s for s in _without_rivals(find_blocks(reply, header)) if s.binds and not s.binds & taken]
+        given += [s for s in _without_rivals(find_blocks(reply, header), wanted) if s.binds and not s.binds & taken]
 
     kept = _needed([*given, *written], roots, entry_points)
     kept.sort(key=lambda statement: statement.kind != "future")
@@ -57,24 +57,29 @@ def _bound_by(statements: Iterable[Statement]) -> set[str]:
     return {name for statement in statements for name in statement.binds}
 
 
-def _without_rivals(blocks: list[Block]) -> list[Statement]:
+def _without_rivals(blocks: list[Block], wanted: Collection[str]) -> list[Statement]:
     """The statements, with each name taken from one block. The tests never have a say in which.
 
-    A finished definition beats a stub or a cut-off copy. Among equals the first block wins, unless the prose
-    announces a correction, and inside that block Python's own rule holds.
+    A finished definition beats a stub or a cut-off copy. Among equals the last fenced block wins, since a reply
+    corrects itself. Without fences the first does, since a base model runs on. Inside a block Python's own rule holds.
     """
     block_of = {statement: number for number, block in enumerate(blocks) for statement in block}
+    lateness = {statement: number if statement.is_fenced else -1 for statement, number in block_of.items()}
     winners = set()
     for name in {statement.name for statement in block_of if statement.name}:
         versions = [statement for statement in block_of if statement.name == name]
-        ranks = {version: _rank(version, versions) for version in versions}
+        ranks = {version: (*_rank(version, versions), lateness[version]) for version in versions}
         best = max(versions, key=ranks.__getitem__)
         winners |= {v for v in versions if ranks[v] == ranks[best] and block_of[v] == block_of[best]}
 
-    # A name's home is where it is defined, else the first block with a definition that binds it, else the first.
+    # A name's home is where it is defined. Else it is the first of these that binds it: the entry point's block, a
+    # block with a definition, any block.
     home = {winner.name: block_of[winner] for winner in winners}
-    main_blocks = set(home.values())
-    for statement in sorted(block_of, key=lambda statement: block_of[statement] not in main_blocks):
+    for name in set(wanted) - home.keys():  # As in `f = lambda x: x`.
+        if bindings := [statement for statement in block_of if statement.kind == "other" and name in statement.binds]:
+            home[name] = block_of[max(bindings, key=lateness.__getitem__)]
+    entry_blocks, main_blocks = {home[name] for name in wanted if name in home}, set(home.values())
+    for statement in sorted(block_of, key=lambda s: (block_of[s] not in entry_blocks, block_of[s] not in main_blocks)):
         for name in statement.binds:
             home.setdefault(name, block_of[statement])
 
@@ -83,16 +88,25 @@ def _without_rivals(blocks: list[Block]) -> list[Statement]:
             return statement in winners
         if statement.kind == "import":  # Unless it is an example's `from solution import f`.
             return not any(w.name in statement.binds and block_of[w] < block_of[statement] for w in winners)
+        own_variables = _bound_by(s for s in blocks[block_of[statement]] if s.kind == "other")
+        if any(home[name] != block_of[statement] for name in statement.uses & own_variables):
+            return False  # It fills a table that another block replaces.
         return not statement.binds or any(home[name] == block_of[statement] for name in statement.binds)
 
     return list(filter(stays, block_of))
 
 
 def _rank(version: Statement, versions: list[Statement]) -> tuple[int, ...]:
-    """A copy that is cut off can still be valid. It is known by being the start of another, or an echo of one."""
-    others = [*versions[: versions.index(version)], *(v for v in versions if len(v.text) > len(version.text))]
-    is_copy = any(other.text.startswith(version.text) and not other.damaged for other in others)
-    return not version.is_stub, not is_copy, version.returns, not version.damaged, version.revision
+    """A copy that is cut off can still be valid. It is known by being the start of another, or an echo of one.
+
+    In a fence nothing is cut off, but an explanation may quote the first lines of the whole.
+    """
+    if version.is_fenced:
+        copied = [other for other in versions if other.text.startswith(version.text + "\n")]
+    else:
+        others = [*versions[: versions.index(version)], *(v for v in versions if len(v.text) > len(version.text))]
+        copied = [other for other in others if other.text.startswith(version.text)]
+    return not version.is_stub, all(other.damaged for other in copied), version.returns, not version.damaged
 
 
 def _needed(statements: list[Statement], roots: set[str], entry_points: set[str]) -> list[Statement]:

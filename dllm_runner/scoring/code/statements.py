@@ -33,7 +33,7 @@ class Statement:
     is_stub: bool  # A definition with only a docstring or a placeholder for its body.
     has_effects: bool  # It may change an object, as `table.append(1)` does and `size = len(table)` does not.
     damaged: bool = False  # It is cut off, or has a syntax error.
-    revision: int = 0  # How often the prose before it has announced a correction.
+    is_fenced: bool = False  # Its block stands in a fence, and the reply got to the end of that block.
 
 
 def error_line(source: str) -> int | None:

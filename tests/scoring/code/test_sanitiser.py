@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from dllm_runner.scoring.code.sanitiser import sanitise, sanitise_fill
 from dllm_runner.scoring.code.statements import error_line
 from dllm_runner.scoring.reading import without_thinking
-from tests.scoring.code.noise import NOISE, Solution
+from tests.scoring.code.noise import NOISE, Solution, fence
 
 HEADER = '''from typing import List
 
@@ -84,6 +84,7 @@ def test_a_reply_is_joined_to_the_header(reply):
 
 RIGHT = "def f(xs):\n    return sum(x * x for x in xs)\n"
 WRONG = "def f(xs):\n    return 0\n"
+GUARD = "def f(xs):\n    if not xs:\n        return 0\n"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,6 @@ WRONG = "def f(xs):\n    return 0\n"
         f"import math\nN = 3\n{WRONG}<answer>\nN = 14.5\ndef f(xs):\n    return math.floor(N)\n</answer>",
         "def f(xs):\n    return len('<answer>') + len('</think>') - 2",
         f"<code>{RIGHT}</code>",
-        f"```python\n{RIGHT}```\nAnother way:\n```python\n{WRONG}```",
         f"```python\n{WRONG}```\nThat fails. Here is the corrected version:\n```python\n{RIGHT}```",
         f"{WRONG}\n{RIGHT}",
         "```\ndef f(xs):\n    if not xs:\n        return 0\n```\n"
@@ -126,6 +126,30 @@ WRONG = "def f(xs):\n    return 0\n"
     ],
 )
 def test_the_entry_point_keeps_what_it_needs_and_no_more(reply):
+    assert result_of(reply) == 14
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"A first attempt:\n{fence(WRONG)}\nThat is the wrong end. Here is the correct solution:\n{fence(RIGHT)}\n",
+        f"{fence(WRONG)}\nNein, so:\n{fence(RIGHT)}",
+        f"{fence(WRONG)}\n{fence(RIGHT)}",
+        f"{fence(RIGHT)}\n{fence(WRONG)}\nThe first was right after all:\n{fence(RIGHT)}",
+        f"{fence(RIGHT.rstrip() + ' + 1')}\nOne too many:\n{fence(RIGHT)}",
+        f"{fence(WRONG)}\nOr:\n```python\n{RIGHT}\nThat is all.\nIt has no closing fence.",
+        f"{fence('f = lambda xs: 0')}\nOr:\n{fence('f = lambda xs: 14')}",
+        "\nOr:\n".join(fence(f"T = []\nT.append({n})\ndef f(xs):\n    return T[0]") for n in (0, 14)),
+        "\nOr:\n".join(fence(f"N = {n}\ndef g{n}():\n    return N\ndef f(xs):\n    return g{n}()") for n in (0, 14)),
+        # The last is not finished, or is no version.
+        f"{fence(RIGHT)}\nThe corrected version:\n```python\n{WRONG}",
+        f"{fence(RIGHT)}\nThe corrected version:\n```python\n{WRONG}    for x in (",
+        f"{fence(RIGHT)}\nIts signature:\n" + fence("def f(xs):\n    ..."),
+        fence(f"{GUARD}    return 14") + f"\nIt opens with a guard:\n{fence(GUARD)}",
+        f"{RIGHT}\nWithout fences, a base model runs on.\n{WRONG}\nAnd on.\nAnd on.",
+    ],
+)
+def test_the_last_finished_fenced_version_counts(reply):
     assert result_of(reply) == 14
 
 

@@ -9,6 +9,7 @@ from dllm_runner.options import Options
 from dllm_runner.scoring.code.graders import ConfinedTask, confined
 from dllm_runner.scoring.code.specs import code_task
 from dllm_runner.scoring.judged_task import judged_task
+from dllm_runner.scoring.repeatable import make_grader_repeatable
 from dllm_runner.scoring.tolerant import add_tolerant_metric
 from dllm_runner.tasks.papers.task import paper_task
 from dllm_runner.tasks.reversal import load_pairs
@@ -31,5 +32,6 @@ def build_task(config: dict[str, Any], options: Options) -> Task:
         task = ConfinedTask(config, sandbox)
     else:
         task = TaskFactory().build(Entry(config["task"], Kind.TASK, None, cfg=config), registry={})
+    make_grader_repeatable(task)
     add_tolerant_metric(task)
     return task

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from dllm_runner.scoring.languages import words_for
+
 Reader = Callable[[str], str]  # Finds one kind of answer in a text. Empty when there is none.
 
 _WINDOW = 600  # Characters: the longest answer.
@@ -16,9 +18,12 @@ _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,20
 _SECTION_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>|</answer\b|</reasoning>)", re.IGNORECASE)
 
 _SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|Mt)\.) +(?! |Or\b|Maybe\b|Perhaps\b)|\n+|(?<=。)"
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|Mt)\.) +(?! |Or\b|Maybe\b|Perhaps\b)|\n+|(?<=[。।\uff1f])"
 )
-_NEXT_QUESTION = re.compile(r"(?:(?<=\n)|(?<=[.!?] ))[ #*]{0,8}(?:Q|Question|Problem)(?: ?\d+)?\**:")
+_NEXT_QUESTION = re.compile(
+    rf"(?:(?<=[\n。])|(?<=[.!?।] ))[ #*]{{0,8}}(?:Q|Question|Problem|(?![a-z]){words_for('question')})"
+    r"(?: ?\d+)?\** ?[:\uff1a]"
+)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?(?=\{)|\\boxed ((?:-?\d|\\|[a-zA-Z](?=\$))[^\s$]{0,80})")
 _EMPTY_BOX = re.compile(r"\\boxed\{[\s.?_]*\}")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\]]|\\quad|\\text\{|\}|\b[a-z]_?\d? ?=|\band\b|\bor\b){1,30}")
@@ -26,12 +31,16 @@ _PLACEHOLDER = re.compile(r"\s*|\D*\b(?:answer|result)\b\D*", re.IGNORECASE)
 _FINAL = re.compile(r"####(?!#| *\d[.)] +[A-Z*])|final answer\**(?: is\b|:| *(?=\n))", re.IGNORECASE)
 _PHRASE = re.compile(
     r"(?:answer(?: to (?:the|this|your) \w+)?|(?:correct|right|best) (?:option|choice|letter|one))"
-    r"\** (?:is|(?:should|would|must) be)\b|\bI(?:'ll| will| would)? (?:choose|pick|select|go with)\b|答案[是为]",
+    r"\** (?:is|(?:should|would|must) be)\b|\bI(?:'ll| will| would)? (?:choose|pick|select|go with)\b"
+    # Telugu announces an answer with the bare noun. Before a colon, that is a label.
+    rf"|(?!{words_for('answer')}\** ?[:\uff1a]){words_for('answer_is')}",
     re.IGNORECASE,
 )
 # Before a long line, "Answer:" only opens the working.
 _LABEL = re.compile(
-    r"\b(?i:answer|correct (?:option|choice))\**:(?=\s{0,9}(?:(?:\S{1,80} ){0,3}\S{1,80} *$|\W{0,4}[A-J]\b))",
+    rf"(?:\b(?i:answer|correct (?:option|choice))|{words_for('answer')} ?)\**[:\uff1a]"
+    r"(?=\s{0,9}(?:(?:\S{1,80} ){0,3}\S{1,80} *$|\W{0,4}[A-J]\b))"
+    r"(?!.{0,80}[\u0e00-\u0e7f\u3040-\u9fff]{3}.{0,80}\d)",  # Thai, Japanese and Chinese have no spaces to count.
     re.MULTILINE,
 )
 _FILLER = re.compile(r"(?:[\s:\uff1a]|\*+(?=[\s:])|\b(?:about|approximately|therefore|thus|just|clearly|indeed)\b,?)*")

@@ -7,6 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from dllm_runner.scoring.answer_finding import find_answer, sentences
+from dllm_runner.scoring.languages import words_for
+from dllm_runner.scoring.numerals import in_english_notation
 
 _SIGNS = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{MULTIPLICATION SIGN}": r"\times ", "\N{FRACTION SLASH}": "/"}
@@ -25,7 +27,8 @@ _BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]++|\\[{}]|[a-zA-Z](?![a-zA-Z])|[-+*/^_
 _MORE_THAN_A_NUMBER = re.compile(r"\\|\^|\d[a-z]|^[(\[].*,|\d ?[-+*] ?\w|\b[a-z] ?[-+/] ?\w")
 _WORKING = re.compile(r"(?:(?:(?:[-+*/x^()$\d,. ]|\\times)+=|[a-zA-Z] ?=) *+)+")  # `5 + 3 = 8` and `x = 8` claim 8.
 _AND_OR = re.compile(
-    r"\**(?:(?P<choice>(?: [a-z]+)?[,.]? (?:[Oo]r(?: maybe| perhaps)?|Maybe|Perhaps))|,? and|[,;]|) \**"
+    rf"\**(?:(?P<choice>(?: [a-z]+)?[,.]? (?:[Oo]r(?: maybe| perhaps)?|Maybe|Perhaps) |,? ?{words_for('or')} ?)"
+    r"|,? and |[,;]? )\**"
 )
 _CIRCUMSTANCE = re.compile(
     r"\b(?:for|in|after|over|on|during|within|per|from|with|if|when|all|each|every|the|not|than|(?:to|after) [a-z]+)"
@@ -35,16 +38,26 @@ _CIRCUMSTANCE = re.compile(
 _QUANTITY = re.compile(
     r"(?:(?![Nn]ot\b)[A-Za-z]{3,}(?: (?!(?:not|than|sqrt|log|sin|cos|tan)\b)[A-Za-z]+)+ |[A-Za-z]{3}[A-Za-z ]*[=:] ?)?"
     rf"(-?) ?(?:\\?[$€£])? ?(-?{_DIGITS}(?:e-?\d{{1,3}})?)(?::00)?(?: ?({'|'.join(_POWERS)}))?"
-    r"(?: +(?!(?:pi|sqrt|squared|cubed|factorial|or|thirds?|halves)\b)[^\W\d]{2}[^\d\\+=]*)?\.?"
+    r"(?: +(?!(?:pi|sqrt|squared|cubed|factorial|or|thirds?|halves)\b)[^\W\d]{2}[^\d\\+=]*"
+    r"| *[\u0400-\u0e7f\u3040-\u9fff][^\d\\+=]*)?\.?"  # Other scripts' units may be one character, with no space.
 )
 _WORD = re.compile(r"(?<![^\s*])[^\s*]")
 _LONGEST_LIST = 60  # Characters, in a sentence that announces no answer.
 _SECONDS_TO_COMPARE = 5
 
 
-def final_answer(reply: str) -> str:
-    """The answer as LaTeX or a number; empty when there is none."""
-    return find_answer(_as_latex(reply), _leading_values, _unannounced_value)
+def final_answer(reply: str, question: str = "") -> str:
+    """The answer as LaTeX or a number in English notation; empty when there is none.
+
+    The `question` tells the language of a reply that shows none.
+    """
+    return find_answer(in_english_notation(_as_latex(reply), question), _leading_values, _unannounced_value)
+
+
+def readings_of(right_answer: str, question: str) -> list[str]:
+    """The values that a table's answer may stand for. Beside a German question, 2.400 may be either notation's."""
+    forms = (right_answer, in_english_notation(_as_latex(right_answer), question))
+    return [form.strip("$") for form in dict.fromkeys(forms) if is_maths(form)]
 
 
 def is_maths(answer: str) -> bool:
@@ -57,7 +70,7 @@ def is_maths(answer: str) -> bool:
 def is_equivalent(answer: str, right_answer: str) -> bool:
     if not answer:
         return False
-    (given, given_percent), (right, right_percent) = _plain(answer), _plain(right_answer)
+    (given, given_percent), (right, right_percent) = plain_value(answer), plain_value(right_answer)
     if _same_value(given, right):
         return True
     if given_percent == right_percent:
@@ -139,7 +152,7 @@ def _text_of(value: re.Match[str]) -> str:
     return next(group for group in value.groups() if group).strip()
 
 
-def _plain(value: str) -> tuple[str, bool]:
+def plain_value(value: str) -> tuple[str, bool]:
     """A value without its percent sign, and whether it had one. A number also loses its currency and its unit."""
     value, percent_signs = re.subn(r" ?\\?%| percent\b", "", _as_latex(value).strip())
     value = re.sub(r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", value)
@@ -151,17 +164,26 @@ def _plain(value: str) -> tuple[str, bool]:
     return value, bool(percent_signs)
 
 
+def time_limit() -> int | None:
+    """In seconds, for one call of math-verify. Its limits are signals, which only the main thread may set."""
+    return _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
+
+
+def parsed(value: str) -> list[Any]:
+    """math-verify's readings of a plain value, the best first."""
+    import math_verify  # Loads sympy, which takes a second.
+
+    return math_verify.parse(rf"$\boxed{{{value}}}$", parsing_timeout=time_limit())
+
+
 def _same_value(given: str, right: str) -> bool:
     if given.replace(" ", "") == right.replace(" ", ""):
         return True
     if all(re.fullmatch(r"-?\d+(?:\.\d+)?", value) for value in (given, right)):
         return Decimal(given) == Decimal(right)
-    import math_verify  # Loads sympy, which takes a second.
     import sympy
 
-    # Its time limits are signals, which only the main thread may set.
-    seconds = _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
-    wanted, found = (math_verify.parse(rf"$\boxed{{{value}}}$", parsing_timeout=seconds) for value in (right, given))
+    seconds, wanted, found = time_limit(), parsed(right), parsed(given)
     if wanted and found and isinstance(found[0], sympy.FiniteSet) and isinstance(wanted[0], sympy.Expr):
         # "1/2 or 0.5" is one answer.
         return all(_agree(wanted, [value], seconds) for value in found[0].args)

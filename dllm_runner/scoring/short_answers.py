@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dllm_runner.scoring.answer_finding import find_answer, sentences
-from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
+from dllm_runner.scoring.maths import final_answer, is_equivalent, readings_of
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|</?\w+>|[*`${}\"“”]")
 # "A" and "I" are also words, and a small letter is one only when it stands alone.
@@ -24,7 +24,12 @@ _MENTION = re.compile(
 
 _OPENER = re.compile(r"(?:let me|let's|sure|okay|hmm|(?:good|great) question)\b", re.IGNORECASE)
 _CONCLUSION = re.compile(r"(?:so|therefore|thus|hence|actually|wait|no, it)\b", re.IGNORECASE)
-_LEAD_IN = r"(?:.*(?:\b(?:is|are|was|were|be|it's|that's|called|by|in|at)|:) |(?:so|therefore|thus|hence|actually),? )?"
+_LINK = r"(?:\b(?:is|are|was|were|be|it's|that's|called|by|in|at)|:) "
+_THEREFORE = r"(?:so|therefore|thus|hence|actually),? "
+_LEAD_IN = rf"(?:.*{_LINK}|{_THEREFORE})?"
+_BEFORE_WORDS = re.compile(rf"\A(?:{_THEREFORE})?(?:(?:the|an?) |(?:it|this|that|they)\Z)?")
+_REASON = re.compile(r",? (?:because|since|which|who)\b|, (?:the|an?) | \(")
+_VERDICT = re.compile(r"(yes|no|true|false)[,.!;:] (?!(?:or|yes|no|true|false)\b)")
 _SEQUEL = r"(?:,? (?:is|are|was|were|because|since|which|who)\b.*|, (?:the|an?) [^,]*| \([^()]*\))?"
 _DOUBT = re.compile(r"\b(?:or|either|neither|not|never|maybe|perhaps|also|and it)\b|n't\b")
 
@@ -43,23 +48,49 @@ def states_answer(reply: str, accepted: Sequence[str]) -> bool:
     return read_answer(reply, accepted).is_right
 
 
-def read_answer(reply: str, accepted: Sequence[str]) -> Reading:
+def read_answer(reply: str, accepted: Sequence[str], question: str = "") -> Reading:
     """Each accepted answer decides only the kind of answer that is looked for: a letter, a value or words."""
-    readings = [_read_as(reply, answer.strip()) for answer in accepted]
+    readings = [_read_as(reply, answer.strip(), question) for answer in accepted]
     return max(readings, key=lambda reading: (reading.is_right, bool(reading.answer)), default=Reading("", False))
 
 
-def _read_as(reply: str, right: str) -> Reading:
+def answer_words(statements: Sequence[str], question: str) -> list[str]:
+    """The part of each statement that answers the question: "oxygen" of "The gas is oxygen" and "Oxygen is the gas".
+
+    It is a part that another statement gives by itself, else the one with the fewest of the question's words, else the
+    last. The right answer has no say.
+    """
+    asked = set(re.findall(r"\w+", question.casefold()))
+    parts = [_parts(normalised(statement)) for statement in statements]
+    given_alone = {own[0] for own in parts if len(own) == 1}
+
+    def merit(part: str) -> tuple[bool, float]:
+        words = re.findall(r"\w+", part)
+        return part in given_alone, sum(word not in asked for word in words) / max(len(words), 1)
+
+    return [max(reversed(own), key=merit) for own in parts]
+
+
+def _parts(statement: str) -> list[str]:
+    """What stands before and after each "is", without articles and a closing reason. A doubtful one stays whole."""
+    if verdict := _VERDICT.match(statement):
+        return [verdict[1]]
+    clause = _REASON.split(statement, maxsplit=1)[0]
+    parts = (_BEFORE_WORDS.sub("", part.strip(), count=1) for part in re.split(_LINK, clause))
+    return [statement] if _DOUBT.search(clause) else list(filter(None, parts)) or [statement]
+
+
+def _read_as(reply: str, right: str, question: str) -> Reading:
     if reply.strip().casefold() == right.casefold():
         return Reading(reply.strip(), True)
     if re.fullmatch(r"\(?[A-J]\)?", right):
         letter = final_letter(reply)
         return Reading(letter, letter == right.strip("()"))
-    if is_maths(right):
-        value = final_answer(reply)
-        return Reading(value, is_equivalent(value, right.strip("$")))
+    if values := readings_of(right, question):
+        value = final_answer(reply, question)
+        return Reading(value, any(is_equivalent(value, right_value) for right_value in values))
     words = find_answer(reply, lambda statement: _MARKUP.sub("", statement).strip(), _main_sentence)
-    return Reading(words, _says(_normalised(words), _normalised(right)))
+    return Reading(words, _says(normalised(words), normalised(right)))
 
 
 def _leading_letters(statement: str) -> str:
@@ -93,16 +124,15 @@ def _main_sentence(text: str) -> str:
     return " ".join(lines[: 2 if is_list or (lines and lines[0].endswith(":")) else 1])
 
 
-def _normalised(text: str) -> str:
+def normalised(text: str) -> str:
+    """Without case, markup, quotes and a closing full stop."""
     text = _MARKUP.sub("", unicodedata.normalize("NFKC", text)).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", "", text).casefold().split()).rstrip(".!。 ")
 
 
 def _says(statement: str, right: str) -> bool:
     """Whether a statement gives these words as its whole answer, and not as one of several or in denial."""
-    if right in ("yes", "no", "true", "false") and re.match(
-        rf"{right}[,.!;:] (?!(?:or|yes|no|true|false)\b)", statement
-    ):
+    if (verdict := _VERDICT.match(statement)) and verdict[1] == right:
         return True
     words = re.escape(re.sub(r"^(?:the|an?) ", "", right))
     match = re.fullmatch(rf"({_LEAD_IN})(?:(?:the|an?) )?{words}({_SEQUEL})", statement)

@@ -56,13 +56,18 @@ def add_tolerant_metric(task: Task) -> None:
     filters_of(task).append(build_filter(TOLERANT, extract))
 
 
+def question_of(task: Task, doc: Doc) -> str:
+    """Without the prompt's own wording where the data has the question, since that may be in another language."""
+    return str(doc.get("question") or task.doc_to_text(doc))
+
+
 def _reader_of(task: Task) -> Reader | None:
     matches_text = task.OUTPUT_TYPE == "generate_until" and _METRIC in task.aggregation()
     if (column := (task.config.metadata or {}).get(TOLERANT)) is not None:
         if not (matches_text and isinstance(column, str)):
             raise UserError(f"metadata.{TOLERANT} names the column of answers in a generative task with {_METRIC}.")
-        _read_short_answer(column, "", task.task_docs[0])  # A misspelt column shows before the model loads.
-        return partial(_read_short_answer, column)
+        _read_short_answer(task, column, "", task.task_docs[0])  # A misspelt column shows before the model loads.
+        return partial(_read_short_answer, task, column)
     if not (matches_text and isinstance(task, ConfigurableTask)):
         return None
     docs = list(islice(task.task_docs, _FIRST_DOCUMENTS))
@@ -76,9 +81,9 @@ def _reader_of(task: Task) -> Reader | None:
     return None
 
 
-def _read_short_answer(column: str, reply: str, doc: Doc) -> Reading:
+def _read_short_answer(task: Task, column: str, reply: str, doc: Doc) -> Reading:
     accepted = doc[column] if isinstance(doc.get(column), list) else [fill_in(column, doc)]
-    return read_answer(reply, list(map(str, accepted)))
+    return read_answer(reply, list(map(str, accepted)), question_of(task, doc))
 
 
 def _read_choice(task: Task, reply: str, doc: Doc) -> Reading:
@@ -87,7 +92,7 @@ def _read_choice(task: Task, reply: str, doc: Doc) -> Reading:
 
 
 def _read_maths(task: Task, reply: str, doc: Doc) -> Reading:
-    answer = final_answer(reply)
+    answer = final_answer(reply, question_of(task, doc))
     return Reading(answer, is_equivalent(answer, _right_value(task, doc)))
 
 

@@ -2,6 +2,7 @@ import json
 from itertools import combinations
 from statistics import fmean
 
+import math_verify
 import pytest
 
 from dllm_runner import UserError, evaluate
@@ -9,6 +10,7 @@ from dllm_runner.options import Options
 from dllm_runner.run.score import score_replies, score_run
 from dllm_runner.scoring.repeats_vote import majority, stated_answer
 from tests import tiny
+from tests.scoring.small_sets import write_lines
 
 ANSWERS = [row["answer"] for row in tiny.read_lines(tiny.TINY / "tasks/add.jsonl")]
 
@@ -50,18 +52,82 @@ def test_a_task_that_finds_the_answer_in_its_metric_votes_on_answers_and_not_on_
 
 
 @pytest.mark.parametrize(
-    ("answers", "winner"),
+    ("answers", "voters"),
     [
-        (["7", "1,000", "1000.", "7.5"], 1),
-        (["3", r"\frac{1}{2}", "0.5"], 1),
-        (["Rome", "paris", "Paris"], 1),
-        (["[invalid]", "[invalid]", None, ["4"]], 3),
-        (["B", "A", "A", "B"], 0),
-        (["", ""], 0),
+        (["7", "1,000", "1000.", "7.5", "$1000.00"], [1, 2, 4]),
+        (["3", r"\frac{1}{2}", "0.5", "1/2"], [1, 2, 3]),
+        (["0.33", r"\frac13", "0.333333"], [1, 2]),
+        (["3.46", r"\sqrt{12}", r"2\sqrt{3}"], [1, 2]),
+        (["x+2", "x+1", "1 + x", "y+1"], [1, 2]),
+        (["(2, 1)", "(1,2)", "(1, 2.0)", "[1, 2]"], [1, 2]),
+        (["3", "3, 11", "11, 3"], [1, 2]),
+        (["12345.67", "12345.68", "12345.680"], [1, 2]),
+        ([r"2^{-69}", r"2^{-70}", r"\frac{1}{2^{70}}"], [1, 2]),
+        ([r"\frac{1}{0}", r"\infty", r"\infty.", r"\frac{"], [1, 2]),
+        (["7", "007", "007"], [1, 2]),
+        (["(44+19)-35", "30-2", "30-2"], [1, 2]),  # Countdown asks for the expression, and not for its value.
+        (["Rome", "paris", "**Paris**"], [1, 2]),
+        (["Rome", "It is Paris", "Paris"], [0]),  # To the task's own filter, a sentence is another answer.
+        (["[invalid]", "[invalid]", None, ["4"]], [3]),
+        (["B", "A", "A", "B"], [0, 3]),
+        (["", ""], [0]),
     ],
 )
-def test_equal_answers_vote_together(answers, winner):
-    assert majority(answers) == winner
+def test_equal_answers_vote_together(answers, voters):
+    assert majority(answers) == voters
+
+
+@pytest.mark.parametrize(
+    ("question", "alike", "others"),
+    [
+        (
+            "Which gas do we need to breathe?",
+            ["It is oxygen.", "The gas is oxygen.", "Oxygen is the gas that we breathe", "So, oxygen, which burns."],
+            ["The gas is helium.", "The gas is argon.", "It is not oxygen.", "Oxygen or helium"],
+        ),
+        (
+            "Which is the longest river?",
+            ["The Nile is the longest river.", "The longest river is the Nile.", "Nile", "Nile is correct"],
+            ["The longest river is the Po."],
+        ),
+        ("Who wrote Emma?", ["It was written by Jane Austen.", "Jane Austen (1815)"], ["Emma is by Dickens."]),
+        ("Is it wet?", ["Yes, it is.", "yes"], ["No, it is dry."]),
+    ],
+)
+def test_one_answer_in_several_sentences_is_one_vote(question, alike, others):
+    assert majority([*others, *alike], question) == list(range(len(others), len(others) + len(alike)))
+
+
+def table(folder, rows):
+    return str(
+        write_lines(folder / "quiz.jsonl", [{"question": question, "answer": right} for question, right in rows])
+    )
+
+
+@pytest.mark.parametrize("place", [0, 3, 7])
+def test_one_odd_spelling_does_not_decide_the_vote_wherever_it_stands(tmp_path, place):
+    spellings = [("Paris", "paris"), ("Oslo", "Oslo."), ("18", "18.00")]
+    replies = [[odd if number == place else right for number in range(8)] for right, odd in spellings]
+    found = scored(tmp_path, replies, table(tmp_path, [("Which?", right) for right, _ in spellings]), repeats=8)
+    assert [found["results"]["quiz"][f"maj@8,{kind}"] for kind in ("none", "tolerant")] == [1, 1]
+    replies = [[right if number == place else odd for number in range(8)] for right, odd in spellings]
+    found = scored(tmp_path, replies, str(tmp_path / "quiz.jsonl"), repeats=8)
+    assert [found["results"]["quiz"][f"maj@8,{kind}"] for kind in ("none", "tolerant")] == [0, 1]
+
+
+@pytest.mark.parametrize(("right", "verdict"), [("oxygen", 1), ("helium", 0)])
+def test_the_tolerant_vote_is_on_the_words_that_answer(tmp_path, right, verdict):
+    replies = [["Helium", "It is oxygen.", "The gas is oxygen.", "Oxygen"]]
+    found = scored(tmp_path, replies, table(tmp_path, [("Which gas is it?", right)]), repeats=4)
+    assert found["results"]["quiz"]["maj@4,tolerant"] == verdict
+
+
+def test_a_vote_parses_each_answer_once_and_compares_no_pairs(monkeypatch):
+    parses, parse = [], math_verify.parse
+    monkeypatch.setattr(math_verify, "parse", lambda text, **more: parses.append(text) or parse(text, **more))
+    monkeypatch.delattr(math_verify, "verify")
+    assert majority([rf"{n}\sqrt{{3}}" for n in range(2, 18)] * 2 + [r"\sqrt{27}"]) == [1, 17, 32]
+    assert len(parses) == 17
 
 
 def test_a_grid_is_one_answer():

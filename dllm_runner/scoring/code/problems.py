@@ -12,6 +12,8 @@ from dllm_runner.scoring.code.statements import error_line, global_names
 
 Doc = Mapping[str, Any]
 
+USUAL_KS = (10, 100)  # Papers give pass@k at these, beside pass@1.
+
 # The slowest reference solution needs about a third of this for EvalPlus's hundreds of inputs.
 _EXTENDED_CPU_SECONDS = 60
 

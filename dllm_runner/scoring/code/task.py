@@ -15,7 +15,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.lm_eval_internals import filters_of
-from dllm_runner.scoring.code.problems import Doc, Problem, pass_at_k
+from dllm_runner.scoring.code.problems import USUAL_KS, Doc, Problem, pass_at_k
 from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.code.statements import essence
 from dllm_runner.scoring.filters import build_filter
@@ -23,7 +23,6 @@ from dllm_runner.scoring.headline import SANITIZED
 from dllm_runner.scoring.protocol import Scorer
 
 _MOST_PROGRAMS = 16
-_USUAL_KS = (10, 100)
 _NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that the tests call")
 
 
@@ -129,7 +128,7 @@ class CodeTask(ConfigurableTask, Scorer):
     @property
     def _ks(self) -> list[int]:
         samples = self.config.repeats
-        return sorted(k for k in {1, *(self.spec.ks or (*_USUAL_KS, samples))} if k <= samples)
+        return sorted(k for k in {1, *(self.spec.ks or (*USUAL_KS, samples))} if k <= samples)
 
     @property
     def _suites(self) -> dict[str, int]:

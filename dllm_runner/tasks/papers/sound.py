@@ -28,7 +28,7 @@ _BOXES = [(corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 1
 
 def maths(reply: Reply, doc: Doc) -> Verdict:
     """On GSM8K or MATH-500."""
-    answer = final_answer(reply.conclusion)
+    answer = final_answer(reply.conclusion, doc.get("question") or doc.get("problem", ""))
     return Verdict(answer, is_equivalent(answer, doc["answer"].rpartition("####")[2].strip()))
 
 

@@ -18,8 +18,7 @@ KEY = "sk-made-up-for-this-test"
 
 def test_gsm8k_has_a_tolerant_metric_beside_its_own(score):
     texts = ["#### 1", "The answer is 2. That took 9 steps.", "It is $3.00", "The answer is 7, not 4"]
-    samples = [{"doc_id": row, "reply": reply} for row, text in enumerate(texts) for reply in (text, "#### 99")]
-    results, _ = score("gsm8k", samples)  # Only a document's first sample counts.
+    results, _ = score("gsm8k", numbered(*texts))
     assert scores(results, "gsm8k") == {
         "exact_match,strict-match": 0.25,
         "exact_match,flexible-extract": 0.5,

@@ -1,11 +1,20 @@
-"""What is chosen for a card, with stand-ins for torch.cuda's queries."""
+"""What is chosen for a card, what is refused on one, and what is kept from running there."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from dllm_runner.errors import UserError
+from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.encoder_decoder import Noisy
+from dllm_runner.models.fitting import weights_do_not_fit
+from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import Options
+from tests import stand_in_card, tiny
+from tests.models.test_experts import needs_gemma
 
 V100, T4, A100, RTX_4090, RTX_5090 = (7, 0), (7, 5), (8, 0), (8, 9), (12, 0)
 OLD_BUILD, NEW_BUILD = "sm_70 sm_75 sm_80 sm_86 sm_90a", "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
@@ -54,3 +63,91 @@ def test_a_driver_that_is_too_old_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", start)
     with pytest.raises(UserError, match=r"cannot start cuda:0.*too old"):
         choose_placements(Options())
+
+
+def load_gemma(**options):
+    return tiny.load(tiny.model("diffusion-gemma"), dtype="auto", device="cuda", **options)[1]
+
+
+def gemma_logits(denoiser, prefixes):
+    with torch.no_grad():
+        canvas = torch.arange(300, 316, device=denoiser.device)
+        return denoiser.logits(denoiser.denoise([Noisy(denoiser.read(prefix), canvas, None) for prefix in prefixes]))
+
+
+@needs_gemma
+def test_diffusion_gemma_refuses_4_bits():
+    with stand_in_card.cards(), pytest.raises(UserError, match="load_in_4bit is not for diffusion_gemma"):
+        load_gemma(load_in_4bit=True)
+
+
+@needs_gemma
+def test_diffusion_gemma_spreads_over_cards_that_are_too_small_alone_and_is_never_offloaded():
+    weights = tiny.load(tiny.model("diffusion-gemma"))[1].network.parameters()
+    size, prefixes = 2 * sum(weight.numel() for weight in weights), [(2, 350, 270), (2,)]
+    with stand_in_card.cards(2, free_bytes=size * 2 // 5), pytest.raises(UserError, match="do not fit on cuda:0 \\+"):
+        load_gemma(model_parallel=True)
+
+    with stand_in_card.cards(2, free_bytes=size * 4 // 5):
+        with pytest.raises(UserError, match="over all 2 GPUs with --model-parallel"):
+            load_gemma()
+        spread = load_gemma(model_parallel=True)
+        for card in ("cuda:0", "cuda:1"):
+            held = sum(weight.nbytes for weight in spread.network.parameters() if str(weight.device) == card)
+            assert 0 < held < size * 4 // 5
+        found = gemma_logits(spread, prefixes).cpu()
+    with stand_in_card.cards():
+        assert found.equal(gemma_logits(load_gemma(), prefixes).cpu())
+
+
+@pytest.mark.parametrize(
+    ("family", "cards", "options", "advised"),
+    [
+        ("llada", 1, {}, {"--load-in-4bit"}),
+        ("llada", 2, {"dtype": "float32"}, {"--dtype", "--load-in-4bit", "--model-parallel"}),
+        ("llada", 2, {"load_in_4bit": True, "model_parallel": True}, set()),
+        ("llada", 1, {"dtype": "float8"}, set()),
+        ("bert", 2, {}, {"--load-in-4bit"}),
+        pytest.param("diffusion-gemma", 2, {}, {"--model-parallel"}, marks=needs_gemma),
+    ],
+)
+def test_weights_that_do_not_fit_get_only_advice_that_can_help(family, cards, options, advised):
+    options = Options(model=tiny.model(family), **options)
+    with stand_in_card.cards(cards):
+        message = str(weights_do_not_fit(open_checkpoint(options), choose_placements(options)[0]))
+    assert {word.rstrip(",") for word in message.split() if word.startswith("--")} == advised
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["bert", "own class", pytest.param("diffusion-gemma", marks=needs_gemma)])
+def test_a_real_card_runs_no_attention_through_cudnn(kind):
+    """test_default_path.py has the same for the stand-in."""
+    denoiser = load_gemma() if kind == "diffusion-gemma" else tiny.engine("bert", dtype="auto", device="cuda").denoiser
+    if kind == "own class":
+        denoiser = OwnClass(denoiser.network, pad_id=0, is_bidirectional=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gemma_logits(denoiser, [(2, 350), (2,)]) if kind == "diffusion-gemma" else tiny.logits(denoiser, range(10, 50))
+
+    names = {event.name for event in profile.events()}
+    assert "aten::scaled_dot_product_attention" in names and not any("cudnn" in name for name in names), names
+
+
+LOADS_AN_ADAPTOR = """
+import sys, kernels
+from tests import tiny
+
+asked = []
+kernels.get_kernel = lambda name, **_: asked.append(name)
+tiny.load(tiny.model("llada"), tiny.adaptor("llada"), load_in_4bit={load_in_4bit})
+assert "bitsandbytes" in sys.modules and sys.modules["kernels"] is kernels
+print(asked)
+"""
+
+
+@pytest.mark.parametrize("load_in_4bit", [False])
+def test_bitsandbytes_looks_up_no_kernel_on_the_hub(load_in_4bit):
+    """It would on its first import, on a CPU that computes in bfloat16."""
+    pytest.importorskip("kernels")
+    source = LOADS_AN_ADAPTOR.format(load_in_4bit=load_in_4bit)
+    done = subprocess.run([sys.executable, "-c", source], cwd=tiny.TINY.parents[1], capture_output=True, text=True)
+    assert (done.stdout, "kernels-community" in done.stderr) == ("[]\n", False), done.stderr

@@ -29,7 +29,15 @@ CACHES |= dict.fromkeys(
     ("a2d-qwen3", "llada-moe", "fast-dllm-v2"), ("dual",)
 )  # The other block-causal ones keep theirs.
 ADAPTED = re.compile(r"^(?!.*vision).*layers\.(\d+\.(self_attn|attention)|1\.mlp\.(?!gate\.))")
-OWN_SOURCE = "import transformers\n\n\nclass Mine(transformers.ModernBertForMaskedLM):\n    pass\n"
+# As research code does, it takes "cuda" for its own device.
+OWN_SOURCE = """
+import transformers
+
+
+class Mine(transformers.ModernBertForMaskedLM):
+    def forward(self, input_ids, attention_mask=None):
+        return super().forward(input_ids.cuda() if input_ids.is_cuda else input_ids, attention_mask=attention_mask)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +148,15 @@ def test_two_replicas(files, monkeypatch):
 
     for options, (results, replies), on_the_cpu in zip(runs, found, expected, strict=True):
         assert (results["environment"]["replicas"], replies) == (2, close_to(on_the_cpu)), options
+
+
+def test_a_run_on_the_second_card_makes_that_the_current_one(files):
+    options = runs_of(OWN_CLASS, files)["sampler"]
+    with stand_in_card.cards(2):
+        _, replies = run(**options, device="cuda:1")
+        assert torch.cuda.current_device() == 0
+
+    assert replies == close_to(on_cpu(**options))
 
 
 def test_the_bare_command(tmp_path):

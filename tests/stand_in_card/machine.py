@@ -70,8 +70,8 @@ class Machine:
         def generator_of(device):
             return self.generators[self.card(device).index]
 
-        (major, minor), free = self.capability, self._free_bytes
-        properties = SimpleNamespace(name="Stand-in", major=major, minor=minor, total_memory=free)
+        (major, minor), free, total = self.capability, self._free_bytes, max(self._free_bytes, 16 * 2**30)
+        properties = SimpleNamespace(name="Stand-in", major=major, minor=minor, total_memory=total)
         vars(properties).update(memory_clock_rate=2_600_000, memory_bus_width=5120, multi_processor_count=132)
         properties.shared_memory_per_multiprocessor = 100 * 2**10
         return {
@@ -80,7 +80,7 @@ class Machine:
             "get_device_name": always(properties.name),
             "get_device_properties": always(properties),
             "get_arch_list": always([f"sm_{major}{minor}"]),
-            "mem_get_info": always((free, free)),
+            "mem_get_info": always((free, total)),
             "get_per_process_memory_fraction": always(1.0),
             **dict.fromkeys(("memory_reserved", "memory_allocated", "max_memory_allocated"), always(0)),
             **dict.fromkeys(("_lazy_init", "empty_cache", "reset_peak_memory_stats", "current_stream"), always(None)),

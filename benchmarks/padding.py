@@ -1,6 +1,7 @@
 """Batching prompts of mixed length for a BERT-style model: python -m benchmarks.padding [MODEL]
 
 One pass, timed with its sequences split into calls in several ways: from none of padding to all in one call.
+On a CPU, ModernBERT is never padded, so it has nothing to show here.
 """
 
 import random
@@ -20,7 +21,7 @@ CALL_TOKENS = (0, 8, 32, 128, 512, 2048, 10**6)
 
 
 @torch.no_grad()
-def main(model: str = "answerdotai/ModernBERT-base", dtype: str = "auto") -> None:
+def main(model: str = "google-bert/bert-base-cased", dtype: str = "auto") -> None:
     options, rng = Options(model=model, dtype=dtype), random.Random(0)
     denoiser = Loader().load(open_checkpoint(options), choose_placements(options)[0])
     assert isinstance(denoiser, PaddedDenoiser)

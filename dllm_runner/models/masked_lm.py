@@ -1,5 +1,6 @@
 """Any transformers masked language model as a denoiser."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.models import modern_bert
 from dllm_runner.models.attention_backends import without_cudnn
+from dllm_runner.models.denoiser import Cache, Feed
 from dllm_runner.models.padded import PaddedDenoiser
 from dllm_runner.patching import patched
 
@@ -20,10 +23,14 @@ class MaskedLM(PaddedDenoiser):
             ids = torch.arange(1, 9, device=self.device)[None]
             self._body_output = self._body(input_ids=ids)
             self._allow_padding_if_hidden()
+        self._packs = modern_bert.can_pack(self._body)
 
     @property
     def working_bytes_per_token(self) -> int:
         return 4 * 32 * self._body_output[0].shape[-1]
+
+    def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
+        return modern_bert.encode_packed(self._body, feeds) if self._packs else super().encode(feeds, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
         # Each model class assembles its head in its own way. Running the whole model, with the body's answer given

@@ -8,6 +8,7 @@ import torch
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.denoiser import Feed
 from dllm_runner.models.encoder_decoder import Noisy
 from dllm_runner.models.fitting import weights_do_not_fit
 from dllm_runner.models.own_class import OwnClass
@@ -151,3 +152,14 @@ def test_bitsandbytes_looks_up_no_kernel_on_the_hub(load_in_4bit):
     source = LOADS_AN_ADAPTOR.format(load_in_4bit=load_in_4bit)
     done = subprocess.run([sys.executable, "-c", source], cwd=tiny.TINY.parents[1], capture_output=True, text=True)
     assert (done.stdout, "kernels-community" in done.stderr) == ("[]\n", False), done.stderr
+
+
+def test_padding_beyond_a_local_window_leaves_the_short_sequence_alone(gpu):
+    """The last padded positions see no key at all, for which an attention kernel may give NaN."""
+    denoiser = tiny.engine("bert", dtype="auto", device="cuda").denoiser
+    short, long = (Feed(tuple(range(10, 10 + length)), [0, 4]) for length in (5, 120))
+    with torch.no_grad():
+        found, alone = denoiser.encode([short, long])[:2].float(), denoiser.encode([short]).float()
+
+    assert list(denoiser._similar_lengths([short, long])) == [[1, 0]]
+    assert (found - alone).norm() < 0.05 * alone.norm()

@@ -114,6 +114,16 @@ def test_hub_models_give_the_logits_of_transformers(name):
     torch.testing.assert_close(tiny.logits(denoiser, ids), expected, atol=1e-3, rtol=0)
 
 
+def test_modern_bert_gives_each_sequence_of_a_pass_what_transformers_gives_it_alone():
+    """Some are longer than the window of its local attention, and two are of one length."""
+    _, denoiser = tiny.load(tiny.model("bert"), tiny.adaptor("bert"))
+    lengths = (40, 3, 17, 90, 18, 40)
+    feeds = [Feed(tuple(range(9 * at, 9 * at + size)), [size - 1, 0]) for at, size in enumerate(lengths)]
+    with torch.no_grad():
+        expected = [denoiser.network(torch.tensor([feed.tokens])).logits[0, feed.rows] for feed in feeds]
+        torch.testing.assert_close(denoiser.logits(denoiser.encode(feeds)), torch.cat(expected), atol=1e-4, rtol=0)
+
+
 def test_packed_layers_compute_the_same():
     network = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 256, bias=False))
     inputs, weight = torch.randn(256, 7).T[None], network[0].weight.detach()

@@ -18,6 +18,7 @@ test-slow: .venv/ready
 test-hosts: .venv-hosts/ready
 	.venv-hosts/bin/python $(PYTEST) tests/models tests/plugin tests/engine/test_published_outputs.py \
 		tests/prompts/test_against_lm_eval.py tests/run/test_live.py -m 'not slow'
+	.venv-hosts/bin/python $(PYTEST) tests/models/test_default_path.py -m slow
 
 test-wheel: .venv/ready
 	PYTHON=$(PYTHON) tests/check-install.sh wheel

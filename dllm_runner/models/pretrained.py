@@ -18,7 +18,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.detection import own_class_name
-from dllm_runner.models.fitting import check_ways_to_fit, weights_do_not_fit
+from dllm_runner.models.fitting import weights_do_not_fit
 from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.models.weights import read_shapes, read_tensors
@@ -33,7 +33,6 @@ def build_pretrained_skeleton(checkpoint: Checkpoint) -> nn.Module:
 
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
-    check_ways_to_fit(checkpoint, placement)
     device_map, quantisation = _device_map(checkpoint, placement), None
     if placement.load_in_4bit:
         import_bitsandbytes()

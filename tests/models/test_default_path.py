@@ -40,6 +40,10 @@ class Mine(transformers.ModernBertForMaskedLM):
 """
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """The folder with the checkpoint of a class of its own, and with the adaptors that tiny-models lacks."""
@@ -121,7 +125,7 @@ def check_family(family, files, count, capability, **placement):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("capability", [H100, A100, T4], ids=["H100", "A100", "T4"])
+@pytest.mark.parametrize("capability", [H100, slow(A100), slow(T4)], ids=["H100", "A100", "T4"])
 def test_one_card(family, capability, files):
     machine, _ = check_family(family, files, 1, capability)
 
@@ -129,13 +133,16 @@ def test_one_card(family, capability, files):
     assert not machine.planned_shapes
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("bert", OWN_CLASS)])
+@pytest.mark.parametrize(
+    "family", ["sdar", *(slow(name) for name in FAMILIES if name not in ("sdar", "bert", OWN_CLASS))]
+)
 def test_one_model_over_two_cards(family, files):
     _, results = check_family(family, files, 2, H100, model_parallel=True)
 
     assert results["environment"]["replicas"] == 1
 
 
+@pytest.mark.slow
 def test_two_replicas(files, monkeypatch):
     """The second card's process answers everything, since the first would be done before it had started."""
     monkeypatch.setattr(worker, "serve_spawned", stand_in_card.serve_on_two_cards)

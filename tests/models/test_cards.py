@@ -145,7 +145,7 @@ print(asked)
 """
 
 
-@pytest.mark.parametrize("load_in_4bit", [False])
+@pytest.mark.parametrize("load_in_4bit", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_bitsandbytes_looks_up_no_kernel_on_the_hub(load_in_4bit):
     """It would on its first import, on a CPU that computes in bfloat16."""
     pytest.importorskip("kernels")

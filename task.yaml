@@ -68,7 +68,7 @@ parameters:
     max: 2048
   max_new_tokens:
     title: Max new tokens (longest reply)
-    description: 'The longest reply, in tokens. The model starts from this many blanks, and fills them in. Empty: the task''s, else 256.'
+    description: 'The longest reply, in tokens. The model starts from this many blanks, and fills them in. Empty: the task''s, else 256 or more.'
     type: int
     min: 0
     max: 32768
@@ -86,7 +86,7 @@ parameters:
     max: 100
   temperature:
     title: Temperature
-    description: 'How random replies are. 0 always picks the likeliest token, and higher values vary more. Empty: the task''s, else 0.'
+    description: 'How random replies are. 0 always picks the likeliest token, and higher values vary more. Empty: 0.1 for Dream''s chat models; else the task''s, or 0.'
     type: float
     min: 0
     max: 100
@@ -103,8 +103,8 @@ parameters:
     min: 0
     max: 65536
   apply_chat_template:
-    title: Apply chat template (auto is off, unless a recipe sets it)
-    description: 'Present each prompt as a chat message. Chat and instruct models need it. Auto: off.'
+    title: Apply chat template (auto is on for chat models)
+    description: 'Present each prompt as a chat message. Auto: on for chat models.'
     type: enum
     options:
     - auto

@@ -58,6 +58,7 @@ class Answer:
     trace: Trace | None = None
     loglikelihood: float | None = None
     is_greedy: bool | None = None
+    sampler_files: dict[str, str] | None = None  # The digest of each file that a user's sampler had read.
 
     @property
     def algorithm(self) -> str:
@@ -67,7 +68,8 @@ class Answer:
         common = {"finish_reason": self.finish_reason, "cost": _as_dict(self.cost)}
         if self.text is None:
             return common | {"loglikelihood": self.loglikelihood, "is_greedy": self.is_greedy}
-        return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)}
+        files = {"sampler_files": self.sampler_files} if self.sampler_files else {}
+        return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)} | files
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Answer":
@@ -79,6 +81,7 @@ class Answer:
             trace=trace and Trace(**_known(Trace, trace)),
             loglikelihood=record.get("loglikelihood"),
             is_greedy=record.get("is_greedy"),
+            sampler_files=record.get("sampler_files"),
         )
 
 

@@ -16,6 +16,7 @@ _DROPPED = re.compile(
     r"RemoteProtocolError|ChunkedEncodingError|IncompleteRead|RemoteDisconnected|ConnectionResetError|ReadError"
     r"|ReadTimeout|Consistency check failed"
 )
+_hidden: set[str] = set()
 
 
 class UserError(ValueError):
@@ -89,9 +90,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def redact(text: str) -> str:
-    """Libraries quote the request that failed, credentials included."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
+def hide(secret: str) -> None:
+    """From now on, `redact` hides this text too."""
+    _hidden.add(secret)
+
+
+def redact(text: str, *, hidden: bool = True) -> str:
+    """Libraries quote the request that failed, credentials included. `hidden` includes what `hide` was given."""
+    secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    for secret in sorted(secrets | _hidden if hidden else secrets, key=len, reverse=True):
+        if len(secret) >= 8:
+            text = text.replace(secret, "***")
     return _SECRET_TEXT.sub("***", text)

@@ -1,7 +1,7 @@
 """What a run tells its listeners. Events arrive one at a time, on the thread that started the run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -27,6 +27,8 @@ class Started:
     adaptor: dict[str, Any] | None
     settings: dict[str, dict[str, Any]]  # By task, as resolved.
     documents: int
+    origins: dict[str, dict[str, str]] = field(default_factory=dict)  # By task, who set each setting.
+    reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # By task, why we chose a setting.
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dllm_runner import upgrade
 from dllm_runner.answers import Answer
 from dllm_runner.errors import OtherRunError, UserError
+from dllm_runner.options import DEFAULTS_VERSION
 
 FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
 SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power, at most this much.
 START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
-FIRST_VERSIONS = {"generation": 1, "likelihood": 1}  # What a journal that names none was written with.
+FIRST_VERSIONS = upgrade.FIRST_ALGORITHMS
 _OPENING = b'{"format_version":'
 _OURS = re.compile(rb'\{"key":"\w+","task":|\{"task":"[^"]*","settings":\{')  # How later lines start.
 _SAMPLE_BYTES = 2**16
@@ -63,6 +65,13 @@ def read_journal(path: Path) -> Iterator[dict[str, Any]]:
     return (record for record, _ in _read_lines(path))
 
 
+def defaults_begun_with(folder: Path) -> int:
+    """The version of the defaults that the answers in a run folder were made with. Today's, if it has none."""
+    records = read_journal(folder / JOURNAL) if is_journal(folder / JOURNAL) else iter(())
+    header = next(records, {})
+    return int(header["defaults_version"]) if any("answer" in record for record in records) else DEFAULTS_VERSION
+
+
 def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """Each record, with the offset at which its line ends."""
     with path.open("rb") as file:
@@ -89,6 +98,7 @@ def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 ) from None
             if number == 1:
                 check_version(record.get("format_version"), path)
+                record = upgrade.journal_header(record)
             yield record, file.tell()
 
 
@@ -113,6 +123,7 @@ class Journal:
         fingerprint: dict[str, Any],
         settings: dict[str, dict[str, Any]],
         algorithms: Mapping[str, int] = FIRST_VERSIONS,
+        defaults_version: int = DEFAULTS_VERSION,
     ) -> None:
         self.path = path
         self.saved: dict[str, Answer] = {}
@@ -128,7 +139,8 @@ class Journal:
                 # The trace is bulky, and plays no part in a score.
                 answer = Answer.from_dict(record["answer"] | {"trace": None})
                 answered.add(record["task"])
-                if versions[answer.algorithm] == algorithms[answer.algorithm]:
+                is_current = versions[answer.algorithm] == algorithms[answer.algorithm]
+                if is_current and not upgrade.was_cut_while_thinking(header, answer):
                     self.saved[record["key"]] = answer
                 else:
                     self.outdated.add(record["key"])
@@ -147,7 +159,8 @@ class Journal:
         self._file.truncate(end)
         self._synced = time.monotonic()
         if header is None:
-            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "algorithms": dict(algorithms)})
+            made_with = {"algorithms": dict(algorithms), "defaults_version": defaults_version}
+            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint, **made_with})
         elif any(versions.get(name) != version for name, version in algorithms.items()):
             self._write({"algorithms": dict(algorithms)})
         for task, values in settings.items():
@@ -170,9 +183,7 @@ class Journal:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Make room, then run the same command to resume."
-            ) from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Make room, and resume the run.") from error
 
     def _refuse_changes(self, what: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
         if changes := _changes(saved, current):

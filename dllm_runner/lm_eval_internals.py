@@ -19,6 +19,7 @@ import datasets
 import lm_eval
 import numpy as np
 import torch
+from jinja2.sandbox import SandboxedEnvironment
 from lm_eval import defaults, utils
 from lm_eval._cli import HarnessCLI  # Its parser, which `dllm-eval harness` runs as it is.
 from lm_eval.api import metrics
@@ -81,19 +82,26 @@ class GroupExpander(TaskFactory):
     """lm-eval's expansion of groups and tags, which stops short of building the tasks, since that loads their data.
 
     In a task's place stands `indexed(name, path, overrides)`, or `unindexed(member, group, overrides, index)`.
+    `check` gets each file first: reading a group's file imports its `!function` modules.
     """
 
-    def __init__(self, indexed: Callable[..., Any], unindexed: Callable[..., Any]) -> None:
+    def __init__(
+        self, indexed: Callable[..., Any], unindexed: Callable[..., Any], check: Callable[[Path], None] | None = None
+    ) -> None:
         super().__init__()
-        self._indexed, self._unindexed = indexed, unindexed
+        self._indexed, self._unindexed, self._check = indexed, unindexed, check
         self._group_file: Path | None = None
 
     def build(self, entry: Entry, **arguments: Any) -> Any:
+        if self._check and entry.yaml_path:
+            self._check(entry.yaml_path)
         if entry.kind is Kind.GROUP:
             self._group_file = entry.yaml_path
         return super().build(entry, **arguments)
 
     def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Any:
+        if self._check and entry.yaml_path:  # A tag's tasks do not pass through `build`.
+            self._check(entry.yaml_path)
         return self._indexed(entry.name, entry.yaml_path, {k: v for k, v in (overrides or {}).items() if k != "task"})
 
     def _build_group_members(
@@ -115,8 +123,14 @@ def loading_modules_with(load: Callable[[Path], ModuleType | None]) -> AbstractC
 
 
 def compiling_templates_once() -> AbstractContextManager[None]:
-    """lm-eval compiles a Jinja template anew for each use, which is nearly all the time that building prompts takes."""
-    return patched(utils.env, from_string=cache(utils.env.from_string))
+    """lm-eval compiles a Jinja template anew for each use, which is nearly all the time that building prompts takes.
+
+    Its templates can also reach any Python object, and so run a program. Here they get Jinja's sandbox.
+    """
+    usual = utils.env
+    sandbox = SandboxedEnvironment(undefined=usual.undefined, keep_trailing_newline=usual.keep_trailing_newline)
+    sandbox.filters |= usual.filters
+    return patched(usual, from_string=cache(sandbox.from_string))
 
 
 def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractContextManager[None]:

@@ -1,12 +1,15 @@
 """Sends a run's events to its listeners, and keeps the warnings and failures for the results."""
 
+import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from threading import current_thread
 
 from dllm_runner import events
 from dllm_runner.errors import TaskError, explain, redact
+from dllm_runner.patching import patched
 
 
 class RunLog:
@@ -36,6 +39,18 @@ class RunLog:
 
     def warn(self, text: str) -> None:
         self.emit(events.Warned(redact(text)))
+
+    @contextmanager
+    def taking_warnings_of(self, logger: logging.Logger) -> Iterator[None]:
+        """For code that is too far down to be handed this log."""
+        warn = self.warn
+
+        class Forward(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                warn(record.getMessage())
+
+        with patched(logger, handlers=[Forward(logging.WARNING)], propagate=False):
+            yield
 
     def fail(self, task_name: str, error: Exception) -> None:
         self.record_failure(task_name, error)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Flag, auto
-from typing import Any, Literal
+from enum import Flag, StrEnum, auto
+from typing import Any, Literal, NamedTuple
 
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.user_functions import name_function
@@ -17,7 +17,7 @@ from dllm_runner.user_functions import name_function
 Kind = Literal[
     "text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs", "token"
 ]
-OFF = "off"  # As an option's value: no value, whatever the recipe says.
+OFF = "off"  # As an option's value: take it neither from the recipe nor from what the model needs.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
 
@@ -41,8 +41,37 @@ class Trait(Flag):
     SWEEP = auto()  # A sweep can vary it.
     SWITCHES_OFF = auto()  # `off` has to mean that it has no effect, whatever the task says.
     RESCORING = auto()  # `dllm-eval score` takes it.
-    THIS_CALL = auto()  # Consent, or the handling of one folder. Scoring a run again never inherits it.
+    THIS_CALL = auto()  # Consent, an address, or the handling of a folder. Scoring a run again never inherits it.
     NEUTRAL = auto()  # It changes no answer and no score, so it may change when a run is resumed.
+
+
+class SetBy(StrEnum):
+    """Where an option's value comes from. Each beats the ones after it."""
+
+    USER = "user"
+    RECIPE = "recipe"
+    EARLIER_RELEASE = "earlier release"  # The defaults that a stored run was made with.
+    MODEL = "model"
+    TASK = "task"
+    DEFAULT = "default"
+
+
+class Choice(NamedTuple):
+    """An option's value, which may be OFF, and who chose it."""
+
+    value: Any
+    set_by: SetBy
+    reason: str = ""  # For a value that we chose for the user: a clause that can follow "since".
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a model was trained to read."""
+
+    is_chat: bool | None  # False for plain text, and None where nothing tells.
+    reason: str
+    system_instruction: str | None = None  # The system turn of its training.
+    chat_template: str | None = None  # Set where a base is to get the prompts of its adaptor.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """Every option, declared once. Flags, the hosts' forms and the options page are generated from here.
 
-What the user sets beats the recipe, which beats the task, which beats the default. An option that a recipe or a
-task can set is therefore None until someone does. Setting it to `off` leaves it None, and keeps the recipe out.
+An option that a recipe, the model or a task can decide is None until `settings.resolve` fills it in.
 """
 
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.families import FAMILIES
-from dllm_runner.option_types import OFF, Kind, Spec, Trait
+from dllm_runner.option_types import OFF, Choice, Kind, SetBy, Spec, Trait, Tuning
 
 # Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
 MAX_CANVAS = 32_768
@@ -20,6 +19,7 @@ MAX_DRAWS = 65_536
 MAX_LENGTH = 1_048_576
 MAX_PROMPT_CHARACTERS = 8_388_608
 EIGHT_BITS = ("float8", "int8")
+DEFAULTS_VERSION = 2  # Raise it when a default changes a score, and give `upgrade.py` the way back.
 
 
 def _option(
@@ -63,7 +63,7 @@ class Options:
         Trait.CHECKPOINT, default="auto", choices=("auto", *FAMILIES),
     )
     max_length: int | None = _model(
-        "integer", "The most tokens in prompt and reply together. A longer prompt is cut from the left.",
+        "integer", "The most tokens in prompt and reply together. A longer prompt loses examples first.",
         Trait.FIXED_ON_LOADING, unset="the model's own", minimum=4, maximum=MAX_LENGTH,
     )
     trust_remote_code: bool = _option(
@@ -138,8 +138,8 @@ class Options:
         maximum=1024, title="Few-shot examples",
     )
     apply_chat_template: bool | None = _prompts(
-        "switch", "Present each prompt as a chat message. Chat and instruct models need it.",
-        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.ANY_BACKEND, unset="off",
+        "switch", "Present each prompt as a chat message.",
+        Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.ANY_BACKEND, unset="on for chat models",
     )
     fewshot_as_multiturn: bool | None = _prompts(
         "switch", "Under the chat template, give each example its own turns.", Trait.PER_TASK | Trait.SWEEP, unset="on"
@@ -158,7 +158,7 @@ class Options:
 
     max_new_tokens: int | None = _decoding(
         "integer", "The longest reply, in tokens. The model starts from this many blanks, and fills them in.",
-        Trait.COMMON | Trait.ANY_BACKEND, unset="the task's, else 256", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON | Trait.ANY_BACKEND, unset="the task's, else 256 or more", minimum=1, maximum=MAX_CANVAS,
     )
     steps: int | None = _decoding(
         "integer", "How many passes fill in the reply. Fewer is faster, and usually less accurate.",
@@ -178,7 +178,8 @@ class Options:
     )
     temperature: float | None = _decoding(
         "number", "How random replies are. 0 always picks the likeliest token, and higher values vary more.",
-        Trait.COMMON | Trait.SWITCHES_OFF | Trait.ANY_BACKEND, unset="the task's, else 0", minimum=0, maximum=100,
+        Trait.COMMON | Trait.SWITCHES_OFF | Trait.ANY_BACKEND,
+        unset="0.1 for Dream's chat models; else the task's, or 0", minimum=0, maximum=100,
     )
     top_p: float | None = _decoding(
         "number", "Pick only among the likeliest tokens that together have this probability.",
@@ -268,12 +269,13 @@ class Options:
         maximum=MAX_DRAWS,
     )
     primary_metric: str | None = _scoring(
-        "text", "The headline metric, such as acc_norm.", Trait.PER_TASK | Trait.RESCORING, unset="the task's first"
+        "text", "The headline metric, such as acc_norm, or `first` for the one that lm-eval lists first.",
+        Trait.PER_TASK | Trait.RESCORING, unset="the sound one",
     )
     think_end_token: str | None = _scoring(
         "text", "The text that ends a reply's thinking. Scoring and stop strings apply only to what follows.",
         Trait.PER_TASK | Trait.MODEL | Trait.RESCORING | Trait.ANY_BACKEND,
-        unset="</think>, with stop strings anywhere",
+        unset="the chat template's, and the usual ones such as </think>",
     )
     allow_code_execution: bool = _scoring(
         "switch", "Let tasks run code that the model wrote.",
@@ -285,7 +287,7 @@ class Options:
     )
     judge_url: str | None = _scoring(
         "text", "For judged tasks: an OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.",
-        Trait.RESCORING, unset="none",
+        Trait.RESCORING | Trait.THIS_CALL, unset="none",
     )
     judge_model: str | None = _scoring(
         "text", "For judged tasks: the model at that endpoint.", Trait.RESCORING, unset="none"
@@ -323,7 +325,7 @@ class Options:
     )
 
     output: str | None = _run(
-        "text", "The run folder. The same command on the same folder resumes.",
+        "text", "The run folder. A run that names the same folder again resumes.",
         Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL,
     )
     overwrite: bool = _run(
@@ -354,13 +356,22 @@ class Options:
     )
     # fmt: on
 
-    turned_off: frozenset[str] = frozenset()  # No option: those that are at their default because the user said so.
+    # The remaining fields are not options.
+    choices: Mapping[str, Choice] = field(default_factory=dict, hash=False)  # For each option that is set: by whom.
+    tuning: Tuning | None = None  # From a caller that knows more than the model's files say.
+    defaults_version: int = DEFAULTS_VERSION  # Lower where a run that an earlier release began is resumed or repeated.
 
     def __post_init__(self) -> None:
-        off = self.turned_off | {name for name, spec in SPECS.items() if spec.is_off(getattr(self, name))}
+        choices = {}
         for name, spec in SPECS.items():
-            object.__setattr__(self, name, spec.parse(name, getattr(self, name)))
-        object.__setattr__(self, "turned_off", frozenset(off - self.given().keys()))
+            typed, choice = getattr(self, name), self.choices.get(name)
+            value = spec.parse(name, typed)
+            object.__setattr__(self, name, value)
+            if choice and value == (spec.default if choice.value == OFF else choice.value) and not spec.is_off(typed):
+                choices[name] = choice
+            elif spec.is_off(typed) or value != spec.default:  # It came from the constructor, or from `replace`.
+                choices[name] = Choice(OFF if spec.is_off(typed) else value, SetBy.USER)
+        object.__setattr__(self, "choices", choices)
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Options":
@@ -368,25 +379,28 @@ class Options:
         for name in values:
             if name not in SPECS:
                 raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help-all`.")
-        return cls(**values, turned_off=frozenset(name for name in names_with(Trait.RECIPE) if values.get(name)))
+        spelled_out = {name: Choice(OFF, SetBy.USER) for name in names_with(Trait.RECIPE) if values.get(name)}
+        return cls(**values, choices=spelled_out)
 
     def locate_dataset(self, name: str) -> str:
         """A data set's folder under `data_dir`, or else its name on the Hub."""
         local = Path(self.data_dir or "").expanduser() / name
         return str(local.resolve()) if self.data_dir and local.is_dir() else name
 
-    def stops_for(self, task_arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        """The stop strings: the user's, or else those in a task's generation arguments."""
-        stops = task_arguments.get("until") if self.until is None else self.until
-        return (stops,) if isinstance(stops, str) else tuple(stops or ())
-
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
         return {name: value for name, spec in SPECS.items() if (value := getattr(self, name)) != spec.default}
 
     def explicit(self) -> dict[str, Any]:
-        """Those, and the options that are turned off: all that a recipe must leave alone."""
-        return self.given() | {name: SPECS[name].default or OFF for name in sorted(self.turned_off)}
+        """The options that are set, including those set to `off`."""
+        off = (name for name in sorted(self.choices) if self.is_off(name))
+        return self.given() | {name: SPECS[name].default or OFF for name in off}
+
+    def is_off(self, name: str) -> bool:
+        return name in self.choices and self.choices[name].value == OFF
+
+    def set_by(self, name: str) -> SetBy:
+        return self.choices[name].set_by if name in self.choices else SetBy.DEFAULT
 
 
 SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(Options) if option.metadata}

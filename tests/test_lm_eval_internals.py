@@ -12,6 +12,7 @@ import lm_eval
 import numpy as np
 import pytest
 import torch
+from jinja2 import Environment
 from lm_eval import utils
 from lm_eval.api import metrics
 from lm_eval.api.instance import Instance
@@ -110,8 +111,8 @@ def test_lm_evals_command_line_uses_our_index_and_our_evaluation(monkeypatch):
 
 
 def test_a_template_is_compiled_once(monkeypatch):
-    compiled, usual = [], utils.env.compile
-    monkeypatch.setattr(utils.env, "compile", lambda source: compiled.append(source) or usual(source))
+    compiled, usual = [], Environment.compile
+    monkeypatch.setattr(Environment, "compile", lambda env, source: compiled.append(source) or usual(env, source))
     with internals.compiling_templates_once():
         assert [utils.apply_template("Q: {{n}}", {"n": n}) for n in (1, 2)] == ["Q: 1", "Q: 2"]
     assert compiled == ["Q: {{n}}"]

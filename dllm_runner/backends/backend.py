@@ -10,19 +10,28 @@ from typing import Any
 import xxhash
 from lm_eval.api.instance import Instance
 
-from dllm_runner.backends.calls import Call, Chat, generation_arguments, resolve_decoding
+from dllm_runner.backends.calls import Call, Chat, decoding_of, generation_arguments
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError
 from dllm_runner.journal import FIRST_VERSIONS
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
+from dllm_runner.models.training import tuning_by_name
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.prompts.encoding import Origin
-from dllm_runner.prompts.preparation import add_requests, build_documents, prompt_settings, task_warnings
-from dllm_runner.prompts.prompt_guard import fit_warnings, kind_by_name
+from dllm_runner.prompts.needs import Profile
+from dllm_runner.prompts.preparation import (
+    add_requests,
+    add_task_settings,
+    build_documents,
+    check_settings,
+    prompt_settings,
+)
+from dllm_runner.prompts.settings import TaskSettings
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.secrecy import storable_arguments
 from dllm_runner.tasks.catalog.selection import SelectedTask
 
 # Arguments that change only how fast answers come, so a run resumes with others.
@@ -75,35 +84,41 @@ class Backend(ABC):
         names = (name for name in names_with(Trait.MODEL | Trait.WEIGHTS) if name not in self.honoured)
         return [name for name in names if not _is_off(name, getattr(options, name))]
 
+    def profile(self, options: Options) -> Profile:
+        return Profile(tuning=options.tuning or tuning_by_name([self.name]), names=[self.name])
+
     def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
         self._chats.clear()
-        prepared = build_documents(selected, options, partial(self._render_chat, options))
+        prepared = build_documents(selected, options, partial(self._render_chat, options), self.profile(options))
         prepared.scorer.check_scoring()
-        prepared.warnings += fit_warnings(prepared.name, prepared.task, options, self.name, kind_by_name(self.name))
         prepared.warnings += prepared.scorer.scoring_warnings()
-        add_requests(prepared, partial(self._call, options))
-        prepared.settings = self.settings_of(prepared)
+        add_requests(prepared, partial(self._call, prepared.options, TaskSettings(prepared.options, None)))
+        add_task_settings(prepared, None)
+        prepared.settings = settings = self.settings_of(prepared)
         if unused := self.unhonoured(options):  # The user's own were refused.
             prepared.warnings.append(f"The recipe sets {', '.join(unused)}, which {self.title} does not take.")
-        warnings = [*task_warnings(prepared, varies=bool(prepared.settings.get("temperature"))), *self._warn(prepared)]
+        varies = bool(settings.get("temperature")) and settings["top_k"] != 1 and settings["top_p"] != 0
+        warnings = [*check_settings(prepared, varies=varies), *self._warn(prepared)]
         prepared.warnings += [f"{prepared.name}: {warning}" for warning in warnings]
         return prepared
 
     def settings_of(self, prepared: PreparedTask) -> dict[str, Any]:
-        options, instances = prepared.options, prepared.documents[0].instances
+        options = prepared.options
         settings = prompt_settings(prepared, self.chat_template, self.max_length) | self._template_variables(options)
-        if generation := next((item for item in instances if item.request_type == "generate_until"), None):
-            settings |= resolve_decoding(options, generation.args[1]) | {"think_end_token": options.think_end_token}
-        if any(instance.request_type != "generate_until" for instance in instances):
+        if prepared.generates:
+            settings |= decoding_of(options) | {"think_end_token": options.think_end_token}
+        if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
             settings["exact_likelihood"] = True
         return settings
 
-    def _call(self, options: Options, instance: Instance, origin: Origin) -> tuple[str, Call, bool]:
+    def _call(
+        self, options: Options, options_for: TaskSettings, instance: Instance, origin: Origin
+    ) -> tuple[str, Call, bool]:
         kind, arguments = instance.request_type, instance.args
         if kind == "generate_until":
             if arguments[1].get("suffix"):
                 raise UserError(f"It needs a gap filled, and {self.title} cannot see the text after one. Leave it out.")
-            arguments = (arguments[0], generation_arguments(options, arguments[1]))
+            arguments = (arguments[0], generation_arguments(options_for(arguments[1]), arguments[1]))
         seed = xxhash.xxh32_intdigest(json.dumps([options.seed or 0, *origin]).encode()) >> 1  # Some take only int32.
         call = Call(kind, arguments, self._chats.get(arguments[0]), self._template_variables(options), origin, seed)
         call, truncated = self._fit(call)
@@ -123,11 +138,12 @@ class Backend(ABC):
         return text
 
     def _template_variables(self, options: Options) -> dict[str, Any]:
-        is_set = options.apply_chat_template and options.enable_thinking is not None
+        is_set = options.apply_chat_template is not False and options.enable_thinking is not None
         return {"enable_thinking": options.enable_thinking} if is_set and "enable_thinking" in self.honoured else {}
 
     def _arguments(self) -> dict[str, Any]:
-        return {"backend_args": {name: value for name, value in self.arguments.items() if name not in _SPEED_ARGUMENTS}}
+        arguments = {name: value for name, value in self.arguments.items() if name not in _SPEED_ARGUMENTS}
+        return {"backend_args": storable_arguments(arguments)}
 
 
 def _is_off(name: str, value: Any) -> bool:

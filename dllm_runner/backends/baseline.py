@@ -3,28 +3,36 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jinja2
 import xxhash
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import resolve_max_length
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from dllm_runner import upgrade
 from dllm_runner.answers import Answer, Cost, FinishReason
 from dllm_runner.backends.calls import Call, Chat
 from dllm_runner.backends.model_class import ModelClass
+from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError, explain
 from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import compare_bases, locate_both
 from dllm_runner.models.detection import choose_family
+from dllm_runner.models.hub_kernels import import_bitsandbytes
+from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.models.sources import MODEL_WEIGHTS, Source, digest_files
 from dllm_runner.models.tokenizer import has_tokenizer
+from dllm_runner.models.training import tuning_of
 from dllm_runner.options import Options
+from dllm_runner.prompts.needs import Profile
+from dllm_runner.thinking import is_marker
 
 _OPTION_OF = {"pretrained": "model", "peft": "adaptor", "revision": "revision"}  # By its name in lm-eval.
+_TOKEN_IDS = ("bos", "eos", "pad", "decoder_start", "forced_bos")  # What a generation config must keep.
 
 
 class Baseline(ModelClass):
@@ -37,7 +45,8 @@ class Baseline(ModelClass):
             raise UserError(f"The backend {backend} takes no adaptor. Merge it into its base, or use --backend hf.")
         self.name = self._source.name
         self.honoured |= {*_OPTION_OF.values(), "enable_thinking"}
-        sources = [self._adaptor.source, self._source] if self._adaptor else [self._source]
+        self._keeps_generation_config = upgrade.has_first_defaults(options)
+        self._sources = sources = [self._adaptor.source, self._source] if self._adaptor else [self._source]
         self.folders = [source.folder for source in sources]
         if self._adaptor:
             self.warnings += [*compare_bases(self._source, self._adaptor), *self._adaptor.untrained_warnings()]
@@ -56,6 +65,8 @@ class Baseline(ModelClass):
             self._tokenizer = AutoTokenizer.from_pretrained(place, **shared)
         except (OSError, TypeError, ValueError) as error:
             raise UserError(f"transformers cannot open {self.name} ({explain(error)})") from error
+        if options.tuning and options.tuning.chat_template:
+            self._tokenizer.chat_template = options.tuning.chat_template
         self.chat_template = self._tokenizer.chat_template and self._tokenizer.get_chat_template()
         limit = arguments.get("max_length") or arguments.get("max_model_len")
         self.max_length: int = limit or resolve_max_length(self._config, self._tokenizer, default=2048)
@@ -69,6 +80,27 @@ class Baseline(ModelClass):
         log.note(f"Checking the weights of {self.name}")
         self._source.weight_files(MODEL_WEIGHTS)
 
+    def profile(self, options: Options) -> Profile:
+        return Profile(
+            tuning=options.tuning or tuning_of(self._sources, None),
+            names=[name for source in self._sources for name in source.names],
+            can_chat=bool(self.chat_template),
+            chat_template=self.chat_template,
+            renderer=lambda chosen: partial(self._render_chat, chosen),
+            max_length=self.max_length,
+            count_tokens=self._count_tokens,
+        )
+
+    def open_runner(self, loader: Loader, log: RunLog) -> Runner:
+        if self._adaptor:
+            import_bitsandbytes()
+        super().open_runner(loader, log)
+        if isinstance(self._model, HFLM):
+            self._keep_thinking_markers()
+            if not self._keeps_generation_config:
+                self._turn_off_generation_config()
+        return self
+
     def describe(self) -> dict[str, Any]:
         return super().describe() | {
             "path": str(self._source.folder),
@@ -77,6 +109,9 @@ class Baseline(ModelClass):
             "digest": self._digest,
             "dtype": self.arguments.get("dtype"),
             "max_length": self.max_length,
+            "generation_config": self._source.read_json("generation_config.json")
+            if self._keeps_generation_config or not issubclass(self._class, HFLM)
+            else None,
         }
 
     def describe_adaptor(self) -> dict[str, Any] | None:
@@ -101,6 +136,28 @@ class Baseline(ModelClass):
         self.arguments["device"] = str(self.placements[0].devices[0])
         self.arguments.setdefault("dtype", self.placements[0].dtype_name)
 
+    def _turn_off_generation_config(self) -> None:
+        """A checkpoint's penalties, beams and filters would apply unseen, and so would transformers' top_k of 50."""
+        network = self._model.model.get_base_model() if self._adaptor else self._model.model
+        names = (f"{role}_token_id" for role in _TOKEN_IDS)
+        token_ids = {name: getattr(network.generation_config, name) for name in names}
+        # Each request says whether to sample. Without do_sample here, transformers would warn that top_k is unused.
+        network.generation_config = GenerationConfig(**token_ids, do_sample=True, top_k=0)
+
+    def _keep_thinking_markers(self) -> None:
+        """lm-eval drops special tokens from a reply, and thinking without its markers would pass for the answer."""
+        tokenizer, decode = self._model.tokenizer, self._model.tok_decode
+        special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        dropped = {id_ for id_, text in special.items() if not is_marker(text)}
+
+        def decode_reply(tokens: Any, skip_special_tokens: bool = True) -> Any:
+            if not (skip_special_tokens and isinstance(tokens, list)):
+                return decode(tokens, skip_special_tokens)
+            return decode([id_ for id_ in tokens if id_ not in dropped], skip_special_tokens=False)
+
+        if len(dropped) < len(special):
+            self._model.tok_decode = decode_reply
+
     def _diffusion_warnings(self, sources: list[Source]) -> Iterator[str]:
         try:
             family = choose_family(Options(), self._source.read_json("config.json"), sources, [], [])
@@ -119,7 +176,9 @@ class Baseline(ModelClass):
             {"pretrained": source.name, "revision": source.revision} if by_name else {"pretrained": str(source.folder)}
         )
         adaptor = {"peft": str(self._adaptor.source.folder)} if self._adaptor else {}
-        return self._adaptors_tokenizer | self.arguments | place | adaptor
+        # Otherwise transformers 5 downloads kernels from the Hub, and runs them.
+        no_kernels = {"use_kernels": False} if issubclass(self._class, HFLM) else {}
+        return no_kernels | self._adaptors_tokenizer | self.arguments | place | adaptor
 
     def _render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
         if not self.chat_template:

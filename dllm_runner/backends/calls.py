@@ -1,18 +1,17 @@
 """What a backend is asked: text, where the engine is asked for tokens."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import xxhash
 
 from dllm_runner.diffusion.sampling import Sampling
-from dllm_runner.options import SPECS, Options
+from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Origin
 from dllm_runner.prompts.settings import LENGTH_NAMES
 
 Chat = list[dict[str, str]]
-_DEFAULT_LENGTH = 256
 _OURS = {*(field.name for field in fields(Sampling)), *LENGTH_NAMES, "until", "do_sample", "suffix", "add_bos_token"}
 
 
@@ -42,35 +41,34 @@ class Call:
     def is_sampled(self) -> bool:
         return self.kind == "generate_until" and self.arguments[1]["do_sample"]
 
+    @property
+    def stops(self) -> list[str]:
+        return self.arguments[1]["until"] if self.kind == "generate_until" else []
+
+    def without_stops(self) -> "Call":
+        """For a model that may think. Its reply is then cut here, after the thinking."""
+        return replace(self, arguments=(self.arguments[0], self.arguments[1] | {"until": []})) if self.stops else self
+
     def key(self, index: int) -> str:
         """Saved journals depend on its exact form."""
         content = [self.origin, index, self.seed, self.kind, self.arguments, self.template_variables]
         return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def resolve_decoding(options: Options, task_arguments: dict[str, Any]) -> dict[str, Any]:
-    """The user's and the recipe's options, then the task's. Where a filter is None, the backend has its own."""
-    from_task = task_arguments | ({"temperature": 0} if task_arguments.get("do_sample") is False else {})
-    from_task["max_new_tokens"] = next(filter(None, map(task_arguments.get, LENGTH_NAMES)), None)
-
-    def choose(name: str) -> Any:
-        if (value := getattr(options, name)) is not None:
-            return value
-        return SPECS[name].parse(f"The task's {name}", from_task.get(name))
-
-    temperature = 0 if "temperature" in options.turned_off else choose("temperature")
+def decoding_of(options: Options) -> dict[str, Any]:
+    """From resolved options. Where a filter is None, the backend has its own."""
     return {
-        "max_new_tokens": choose("max_new_tokens") or _DEFAULT_LENGTH,
-        "temperature": temperature or 0.0,
-        "top_p": choose("top_p"),
-        "top_k": 0 if "top_k" in options.turned_off else choose("top_k"),
-        "until": list(options.stops_for(task_arguments)),
+        "max_new_tokens": options.max_new_tokens,
+        "temperature": options.temperature or 0.0,
+        "top_p": options.top_p,
+        "top_k": 0 if options.is_off("top_k") else options.top_k,
+        "until": list(options.until or ()),
     }
 
 
 def generation_arguments(options: Options, task_arguments: dict[str, Any]) -> dict[str, Any]:
-    """As lm-eval's model classes take them."""
-    decoding = resolve_decoding(options, task_arguments)
+    """From resolved options, as lm-eval's model classes take them."""
+    decoding = decoding_of(options)
     is_sampled = decoding["temperature"] > 0
     filters = {name: decoding[name] for name in ("top_p", "top_k") if is_sampled and decoding[name] is not None}
     return {

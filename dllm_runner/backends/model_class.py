@@ -25,6 +25,8 @@ from dllm_runner.errors import Stopped, UserError, did_you_mean, explain
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import EIGHT_BITS, SPECS, Options
+from dllm_runner.secrecy import is_address, storable_address
+from dllm_runner.thinking import is_only_thinking, up_to_stop
 
 # The options that a class may take too, each with its name in lm-eval.
 _ARGUMENT_OF = {
@@ -68,7 +70,8 @@ class ModelClass(Backend):
             value = getattr(options, option)
             if value != SPECS[option].default and arguments.setdefault(name, value) != value:
                 raise UserError(f"{option} is {value}, and backend_args has {name}={arguments[name]}. Keep one.")
-        super().__init__(str(arguments.get("model") or arguments.get("pretrained") or backend), backend, arguments)
+        name = str(arguments.get("model") or arguments.get("pretrained") or backend)
+        super().__init__(storable_address(name) if is_address(name) else name, backend, arguments)
         self.honoured |= taken.keys()
 
     def open_runner(self, loader: Loader, log: RunLog) -> Runner:
@@ -98,19 +101,30 @@ class ModelClass(Backend):
         return self.arguments
 
     def _answer(self, kind: str, calls: dict[str, Call]) -> dict[str, Answer]:
+        began = time.monotonic()
+        # Only a chat whose template is applied elsewhere has `chat`. That template may open the model's thinking,
+        # which no stop string must cut.
+        responses = self._ask(kind, {key: call.without_stops() if call.chat else call for key, call in calls.items()})
+        if again := {key: call.without_stops() for key, call in calls.items() if self._was_cut(call, responses[key])}:
+            responses |= self._ask(kind, again)
+        seconds = (time.monotonic() - began) / len(calls)
+        return {key: self._read(call, responses[key], seconds) for key, call in calls.items()}
+
+    def _was_cut(self, call: Call, response: Any) -> bool:
+        """Whether a stop string may have ended the reply within its thinking."""
+        if call.chat or not call.stops or not is_only_thinking(response):
+            return False
+        return self._reply(call, response, 0).finish_reason != "length"
+
+    def _ask(self, kind: str, calls: dict[str, Call]) -> dict[str, Any]:
         if sampled := next((call for call in calls.values() if call.is_sampled), None):
             torch.manual_seed(sampled.seed)
-        began = time.monotonic()
         try:
             responses = getattr(self._model, kind)(list(map(self._instance, calls.values())), disable_tqdm=True)
         except Exception as error:
-            raise UserError(
-                f"In {next(iter(calls.values())).origin.task}, {self.title} failed ({explain(error)}). "
-                "Once that is mended, the same command resumes."
-            ) from error
-        seconds = (time.monotonic() - began) / len(calls)
-        pairs = zip(calls.items(), responses, strict=True)
-        return {key: self._read(call, response, seconds) for (key, call), response in pairs}
+            task = next(iter(calls.values())).origin.task
+            raise UserError(f"In {task}, {self.title} failed ({explain(error)}). Mend that, and resume.") from error
+        return dict(zip(calls, responses, strict=True))
 
     def _instance(self, call: Call) -> Instance:
         prompt, *rest = call.arguments
@@ -122,7 +136,7 @@ class ModelClass(Backend):
 
     def _read(self, call: Call, response: Any, seconds: float) -> Answer:
         if call.kind == "generate_until":
-            return self._reply(call, response, seconds)
+            return self._reply(call, up_to_stop(response, call.stops), seconds)
         value, is_greedy = response if call.kind == "loglikelihood" else (response, False)
         if math.isnan(value):
             raise UserError(f"In {call.origin.task}, {self.title} gave a likelihood that is NaN. Try another --dtype.")

@@ -11,7 +11,9 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
@@ -25,7 +27,10 @@ from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
 from dllm_runner.option_types import Spec
 from dllm_runner.options import Options
+from dllm_runner.prompts.needs import Profile
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.secrecy import storable_address
+from dllm_runner.thinking import is_only_thinking, up_to_stop
 
 KEY_VARIABLE = "MODEL_API_KEY"
 _ARGUMENTS = {
@@ -38,7 +43,6 @@ _ARGUMENTS = {
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _MOST_STOPS = 4  # The API's limit. All are applied to the reply.
 _POLL_SECONDS = 0.2
-_RESUMES = "The same command resumes."
 
 
 class Server(Backend):
@@ -46,10 +50,14 @@ class Server(Backend):
         given = dict(options.backend_args or {})
         for name in given.keys() - _ARGUMENTS.keys():
             raise UserError(
-                f"A server has no argument {name!r}.{did_you_mean(name, _ARGUMENTS)} It has {', '.join(_ARGUMENTS)}."
+                f"A server has no argument {name!r}.{did_you_mean(name, _ARGUMENTS)} It has {', '.join(_ARGUMENTS)}, "
+                f"and its key is read from the environment variable {KEY_VARIABLE}."
             )
         self._settings = {name: spec.parse(name, given.get(name)) for name, spec in _ARGUMENTS.items()}
-        self._url = re.sub(r"(/chat)?/completions$", "", url.rstrip("/"))
+        address = urlsplit(url)
+        self._address = address._replace(path=re.sub(r"(/chat)?/completions$", "", address.path.rstrip("/")))
+        self._url = storable_address(self._address.geturl())  # For messages and results.
+        self._context: int | None = None  # In tokens, where the server says.
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise UserError(f"{KEY_VARIABLE} holds a space or a character that no key has. Set it again.")
@@ -63,6 +71,9 @@ class Server(Backend):
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"url": self._url}
+
+    def profile(self, options: Options) -> Profile:
+        return replace(super().profile(options), max_length=self._context)
 
     def open_runner(self, loader: Loader, log: RunLog) -> Runner:
         return self
@@ -123,7 +134,8 @@ class Server(Backend):
         listing = self._send("models", None, retries=0)
         try:
             names = [str(model["id"]) for model in listing["data"]]
-        except (LookupError, TypeError):
+            self._context = int(listing["data"][0].get("max_model_len") or 0) or None  # vLLM's and SGLang's.
+        except (LookupError, TypeError, ValueError):
             names = []
         if len(names) != 1:
             raise UserError(
@@ -132,6 +144,14 @@ class Server(Backend):
         return names[0]
 
     def _complete(self, call: Call) -> Answer:
+        """A server applies stop strings to thinking too, and any chat may begin with some. So we apply them here."""
+        answer = self._ask(call.without_stops() if call.chat else call)
+        if call.stops and not call.chat and answer.finish_reason == "stop" and is_only_thinking(answer.text or ""):
+            answer = self._ask(call.without_stops())
+        text = up_to_stop(answer.text or "", call.stops)
+        return answer if text == answer.text else replace(answer, text=text, finish_reason="stop")
+
+    def _ask(self, call: Call) -> Answer:
         path = "chat/completions" if call.chat else "completions"
         reply = self._send(path, self._body(call), self._settings["max_retries"], call)
         try:
@@ -139,11 +159,9 @@ class Server(Backend):
             text = _text_of(choice["message"], call.chat[-1]) if call.chat else "" + choice["text"]
             reason, tokens = choice.get("finish_reason"), (reply.get("usage") or {}).get("completion_tokens") or 0
         except (AttributeError, LookupError, TypeError):
-            raise UserError(f"{self._url}/{path} sent no reply, but {self._quote(str(reply))}. {_RESUMES}") from None
+            raise UserError(f"{self._url} sent no reply, but {self._quote(str(reply))}. Check its log.") from None
         if reason in ("abort", "error"):  # As SGLang and vLLM end the requests in flight when they shut down.
-            raise UserError(f"The server gave up on document {call.origin.doc_id}. Check its log. {_RESUMES}")
-        if ends := [text.index(stop) for stop in call.arguments[1]["until"] if stop in text]:
-            text, reason = text[: min(ends)], "stop"
+            raise UserError(f"The server gave up on document {call.origin.doc_id}. Check its log.")
         return Answer("length" if reason == "length" else "stop", Cost(reply_tokens=tokens), text)
 
     def _body(self, call: Call) -> dict[str, Any]:
@@ -166,7 +184,8 @@ class Server(Backend):
         return body | (self._settings["extra_body"] or {})
 
     def _send(self, path: str, body: dict[str, Any] | None, retries: int, call: Call | None = None) -> Any:
-        url, headers = f"{self._url}/{path}", {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        url = self._address._replace(path=f"{self._address.path}/{path}").geturl()
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         retry = Retry(
             retries, allowed_methods=None, status_forcelist=_WORTH_RETRYING, backoff_factor=1, raise_on_status=False
         )
@@ -178,19 +197,22 @@ class Server(Backend):
             except requests.RequestException as error:
                 raise UserError(
                     f"{self._url} does not answer ({type(error).__name__}). Check the address, and that the server "
-                    f"is running.{f' {_RESUMES}' if call else ''}"
+                    "is running."
                 ) from None
         if response.ok:
             with suppress(ValueError):
                 return response.json()
         if response.status_code in (401, 403):
             remedy = f"Put its key in the environment variable {KEY_VARIABLE}."
+        elif call and not call.chat and response.status_code in (404, 405):
+            remedy = "Check the model's name and the address. If it serves only chats, pass --apply-chat-template."
         elif response.ok or response.status_code in (404, 405):
             remedy = "Check the model's name and the address, which usually ends in /v1."
         else:
-            remedy = f"Mend that. {_RESUMES}"
+            remedy = "Mend that, and resume."
         asked = f" for document {call.origin.doc_id} of {call.origin.task}" if call else ""
-        raise UserError(f"{url} answered HTTP {response.status_code}{asked}: {self._quote(response.text)}. {remedy}")
+        answered = f"{self._url} answered HTTP {response.status_code}{asked}"
+        raise UserError(f"{answered}: {self._quote(response.text)}. {remedy}")
 
     def _quote(self, text: str) -> str:
         """Servers quote a key that they refuse."""
@@ -200,6 +222,9 @@ class Server(Backend):
 def _text_of(message: dict[str, Any], last_sent: dict[str, str]) -> str:
     """With its thinking, which a server with a reasoning parser moves to another field."""
     content, thinking = message.get("content") or "", message.get("reasoning_content") or message.get("reasoning")
+    if isinstance(content, list):  # Mistral's API sends parts, and those of thinking hold parts in turn.
+        thinking = thinking or "".join(inner["text"] for part in content for inner in part.get("thinking", ()))
+        content = "".join(part.get("text", "") for part in content)
     if last_sent["role"] == "assistant":
         content = content.removeprefix(last_sent["content"])  # llama.cpp repeats the start that it was given.
     if not thinking:

@@ -18,4 +18,4 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return evaluate_and_report(Options.parse(_DEMO | given_options(arguments)))
+    return evaluate_and_report(Options.parse(_DEMO | given_options(arguments)), arguments.command_line)

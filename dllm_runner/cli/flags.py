@@ -53,7 +53,7 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(
                     f"Unknown option {flag}.{nearest} See `{self.prog} --help{'-all' if self._example else ''}`."
                 )
-        return self.parse_args(words)
+        return self.parse_args(words, argparse.Namespace(command_line=[*self.prog.split(), *words]))
 
     @staticmethod
     def _with_dashes(word: str) -> str:

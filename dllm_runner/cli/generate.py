@@ -26,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--doc", metavar="N", type=int, help="The task's document, from 0.")
     parser.add_argument("--html", metavar="FILE", type=Path, help="Write a replay of the canvas, step by step.")
     add_options(parser, (name for name in SPECS if name not in ("tasks", "limit", "output")))
-    parser.shorten_help('dllm-eval generate --model MODEL --apply-chat-template "Why is the sky blue?" --html sky.html')
+    parser.shorten_help('dllm-eval generate --model MODEL "Why is the sky blue?" --html sky.html')
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _piped_prompt() -> str:
-    from dllm_runner.tasks.tables.text_files import decode
+    from dllm_runner.user_files import decode
 
     if not (prompt := decode(sys.stdin.buffer.read(), "The piped prompt").rstrip("\n")):
         raise UserError("Nothing was piped in. Give a prompt, or pass --task and --doc.")

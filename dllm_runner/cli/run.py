@@ -1,20 +1,23 @@
 """Evaluate a model on some tasks."""
 
 import argparse
+import shlex
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dllm_runner import events
 from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.errors import redact
 from dllm_runner.options import Options
 from dllm_runner.report.plain_text import printable
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 --output DIR [--OPTION VALUE ...]"
+    parser.usage = "%(prog)s --model M [--adaptor A] --tasks T1,T2 [--output DIR] [--OPTION VALUE ...]"
     parser.add_argument("--dry-run", action="store_true", help="Print the first prompt, and estimate time and memory.")
     add_options(parser)
     parser.shorten_help(
@@ -25,18 +28,35 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
     if not arguments.dry_run:
-        return evaluate_and_report(options)
+        return evaluate_and_report(options, arguments.command_line)
     from dllm_runner.run.dry_run import dry_run
 
     return EXIT_STATUS["complete" if dry_run(options, print) else "failed"]
 
 
-def evaluate_and_report(options: Options) -> int:
-    if not options.output:  # Hours of work should never depend on a flag that was forgotten.
+def evaluate_and_report(options: Options, command_line: list[str]) -> int:
+    resumes = [word for word in command_line if word != "--overwrite"]
+    is_new_folder = not options.output
+    if is_new_folder:  # Hours of work should never depend on a flag that was forgotten.
         options = replace(options, output=default_output())
+        resumes += ["--output", str(options.output)]
     from dllm_runner.run.evaluate import run_evaluation
 
-    results = run_evaluation(options)  # Empty for a rank that only served another.
+    has_begun = is_complete = False
+
+    def listen(event: events.Event) -> None:
+        nonlocal has_begun
+        if isinstance(event, events.Started):
+            has_begun = True
+            if options.show_progress and is_new_folder:  # A killed run prints nothing more.
+                print(printable(f"Writing to {options.output}. Name that as --output to resume."), flush=True)
+
+    try:
+        results = run_evaluation(options, listeners=[listen])  # Empty for a rank that only served another.
+        is_complete = results.get("status", "complete") == "complete"
+    finally:
+        if has_begun and not is_complete:
+            print(printable(redact(f"To resume: {shlex.join(resumes)}")), file=sys.stderr)
     return exit_status(results, options) if results else EXIT_STATUS["complete"]
 
 

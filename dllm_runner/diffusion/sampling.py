@@ -48,12 +48,11 @@ class Sampling:
 
     @property
     def varies(self) -> bool:
-        """Whether another seed may give another reply."""
-        return (
-            bool(self.sampler or self.t_max)
-            or self.temperature > 0
-            or (self.remasking == "random" and not self.adaptive)
-        )
+        """Whether another seed may give another reply. A user's sampler may draw anything; ours draw only tokens."""
+        draws_tokens = self.temperature > 0 and self.top_k != 1 and self.top_p > 0
+        has_order = min(self.block_length, self.steps_per_block) > 1
+        draws_order = has_order and self.remasking == "random" and not self.adaptive
+        return bool(self.sampler_digest or self.t_max) or draws_tokens or draws_order
 
     @cached_property
     def steps_per_block(self) -> int:

@@ -16,7 +16,7 @@ from dllm_runner.diffusion.sampler import plain
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.models.tokenizer import Tokenizer
-from dllm_runner.samplers.loading import recall_sampler
+from dllm_runner.samplers.loading import Sampler, recall_sampler
 from dllm_runner.samplers.running import SamplerDecoding
 
 
@@ -88,21 +88,23 @@ class JobFactory:
             reader.is_settled,
             request.watched,
         )
+        sampler = None
         if sampling.sampler:
             sampler = recall_sampler(request.sampler_source or sampling.sampler, sampling.sampler_digest)
             decoding: Decoding = SamplerDecoding(canvas, sampler, request.seed, self._device, request.origin)
         else:
             decoding = Decoding(canvas, plain(canvas))
-        job = Job(key, request, decoding, partial(self._reply, canvas, reader), slot)
+        job = Job(key, request, decoding, partial(self._reply, canvas, reader, sampler), slot)
         job.watched = canvas if request.watched else None
         return job
 
-    def _reply(self, canvas: Canvas, reader: ReplyReader, cost: Cost) -> Answer:
+    def _reply(self, canvas: Canvas, reader: ReplyReader, sampler: Sampler | None, cost: Cost) -> Answer:
         text, finish_reason = reader.read(list(canvas.tokens[: canvas.unbroken]))
         cost.reply_tokens = len(self._tokenizer.encode(text))
         if finish_reason == "length" and canvas.masks() and canvas.unbroken < canvas.options.max_new_tokens:
             finish_reason = "stop"  # Its sampler ended it.
-        return Answer(finish_reason, cost, text=text, trace=self._trace(canvas))
+        files = sampler.file_digests() if sampler else None
+        return Answer(finish_reason, cost, text=text, trace=self._trace(canvas), sampler_files=files)
 
     def _trace(self, canvas: Canvas) -> Trace:
         def piece_of(token: int) -> str:

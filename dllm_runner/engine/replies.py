@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from dllm_runner.answers import FinishReason
 from dllm_runner.models.tokenizer import Tokenizer
+from dllm_runner.thinking import answer_start, may_yet_think
+
+_LONGEST_OPENING = 32  # Tokens, in a marker that opens thinking.
 
 
 class Reply(NamedTuple):
@@ -13,7 +16,10 @@ class Reply(NamedTuple):
 
 
 class ReplyReader:
-    """A reply runs up to its first end token, and then up to the earliest end marker or stop string in its text."""
+    """A reply runs up to its first end token, and then up to the earliest end marker or stop string in its text.
+
+    Stop strings do not count within the thinking that a reply opens with.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, end_ids: Collection[int], end_markers: Sequence[str], stops: Sequence[str]
@@ -39,13 +45,17 @@ class ReplyReader:
 
     def is_settled(self, tokens: list[int], checked: int = 0) -> bool:
         """Whether every canvas that starts with these tokens has the same reply. Its first `checked` did not tell."""
-        if checked > self._reach and self.read(tokens[checked - self._reach :]).finish_reason == "length":
+        # A stop string at the very start counts only once the words after it have shown that no thinking follows.
+        is_past_start = checked > self._reach + _LONGEST_OPENING
+        if is_past_start and self.read(tokens[checked - self._reach :]).finish_reason == "length":
             return False
         text, reason = self._up_to_final_token(tokens)
         if reason != "length":
             return True
         text = text.rstrip("\ufffd")  # The bytes of an incomplete character may yet become anything.
         position, ending = self._earliest_ending(text)
+        if ending is not None and self._endings[ending] == "stop" and may_yet_think(text):
+            return False
         return ending is not None and not any(
             longer.startswith(text[start:])
             for longer in self._endings
@@ -55,9 +65,12 @@ class ReplyReader:
     def _up_to_final_token(self, tokens: list[int]) -> Reply:
         if finals := self._final_ids.keys() & tokens:
             position = min(map(tokens.index, finals))
-            return Reply(self._tokenizer.decode(tokens[:position]), self._final_ids[tokens[position]])
-        return Reply(self._tokenizer.decode(tokens), "length")
+            return Reply(self._tokenizer.decode_reply(tokens[:position]), self._final_ids[tokens[position]])
+        return Reply(self._tokenizer.decode_reply(tokens), "length")
 
     def _earliest_ending(self, text: str) -> tuple[int, str | None]:
-        found = [(position, ending) for ending in self._endings if (position := text.find(ending)) >= 0]
+        after_thinking = answer_start(text)
+        starts = {"end": 0, "stop": len(text) if after_thinking is None else after_thinking}
+        places = ((text.find(ending, starts[reason]), ending) for ending, reason in self._endings.items())
+        found = [(position, ending) for position, ending in places if position >= 0]
         return min(found, default=(len(text), None))

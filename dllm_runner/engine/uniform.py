@@ -100,7 +100,8 @@ class UniformEngine:
                     raise
                 if len(jobs) == 1:
                     raise UserError(
-                        f"One request runs out of memory on {self.denoiser.device}. Pass --model-parallel."
+                        f"One request runs out of memory on {self.denoiser.device}. Shorten it with --num-fewshot or "
+                        "--max-length, or use more GPUs with --model-parallel."
                     ) from error
                 # A step may have been cut short. Each has its own seed, so it comes to the same reply again.
                 waiting.extendleft((key, job.request) for key, job in reversed(jobs.items()))
@@ -120,8 +121,9 @@ class UniformEngine:
             raise UserError(
                 f"The model's logits are NaN or infinite in {dtype_name(self.denoiser.dtype)}. Try another --dtype."
             )
-        for (key, job), states in zip(batch.items(), hidden, strict=True):
-            answers[key] = job.accept(self.denoiser.logits(states))
+        with self.denoiser.float32_head(at_any_cost=False):
+            for (key, job), states in zip(batch.items(), hidden, strict=True):
+                answers[key] = job.accept(self.denoiser.logits(states))
         for job in batch.values():
             job.cost.seconds += (time.perf_counter() - started) / len(batch)
         return {key: answer for key, answer in answers.items() if answer}

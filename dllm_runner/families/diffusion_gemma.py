@@ -25,6 +25,7 @@ DIFFUSION_GEMMA = Family(
     opening="bos",
     end_of_turn=("<turn|>", "<|tool_response>"),
     thought=("<|channel>", "<channel|>"),
+    is_chat=True,
     enable_thinking=False,
     block_causal="reply",
     schedule="uniform",

@@ -98,6 +98,8 @@ class Family:
     thought: tuple[str, ...] = ()  # The special tokens that open and close a thought, which is no part of the reply.
     mask: str | None = None  # As text, for checkpoints that do not name theirs.
     adds_mask: bool = False  # Its trainer appends that token to a tokenizer that lacks it.
+    is_chat: bool = False  # All its published checkpoints are chat models.
+    chat_temperature: float | None = None  # The default of its chat models, where they do badly at 0.
     enable_thinking: bool | None = None  # With None, the chat template decides.
     chat_template: str | None = None  # For checkpoints that have none.
     chat_openings: tuple[str, ...] = ()  # How that template's text begins.
@@ -114,7 +116,6 @@ class Family:
     unused: tuple[str, ...] = ()  # The decoding options that mean nothing to it.
     # What its authors did, for warnings.
     trained_length: int | None = None  # Where the config promises more.
-    chat_temperature: float | None = None  # Where its chat models do badly at 0.
     # By benchmark, the generative task behind its chat models' published figure.
     generative_forms: dict[str, str] = field(default_factory=dict, hash=False)
 

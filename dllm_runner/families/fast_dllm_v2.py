@@ -14,6 +14,7 @@ FAST_DLLM_V2 = Family(
     end_of_turn=("<|im_end|>",),
     mask="|<MASK>|",
     adds_mask=True,
+    is_chat=True,
     shift=1,
     block_causal="sequence",
     schedule="sub_blocks",

@@ -50,6 +50,7 @@ LLADA_2_0 = Family(
     read_architecture=_read_architecture,
     end_of_turn=("<|role_end|>",),
     mask="<|mask|>",
+    is_chat=True,
     block_causal="sequence",
     schedule="at_least_even",
     confidence_after_filters=True,

@@ -6,7 +6,6 @@ from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.options import Options
 from dllm_runner.prompts.responder import MODEL_OPTIONS
 from dllm_runner.recipes.applying import apply_recipe
-from dllm_runner.recipes.reading import PER_TASK
 
 
 def model_options(values: dict[str, Any]) -> Options:
@@ -24,7 +23,6 @@ def model_options(values: dict[str, Any]) -> Options:
             f"recipe_task must be one of the recipe's tasks, not {task!r}.{did_you_mean(str(task), recipe.entries)} "
             f"It has {', '.join(recipe.entries) or 'none'}."
         )
-    per_task = {name: value for name, value in recipe.options.items() if name in PER_TASK}
-    from_recipe = applied.options.explicit() | per_task | (recipe.entries[task].options if task else {})
-    kept = {name: value for name, value in from_recipe.items() if name in MODEL_OPTIONS}
-    return Options.parse(kept | given.explicit() | {"recipe": None})
+    resolved = applied.with_entry(recipe.entries[task].options if task else {})
+    kept = {name: value for name, value in resolved.explicit().items() if name in MODEL_OPTIONS}
+    return Options.parse(given.explicit() | kept | {"recipe": None})

@@ -13,7 +13,10 @@ from dllm_runner.models.adaptor import Adaptor
 from dllm_runner.models.detection import choose_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
+from dllm_runner.models.training import tuning_of
+from dllm_runner.option_types import Tuning
 from dllm_runner.options import Options
+from dllm_runner.user_files import decode
 
 # These number their positions from after the padding id, so the first two rows of their table are never used.
 _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", "xmod", "ibert", "luke", "esm")
@@ -31,6 +34,15 @@ class Checkpoint:
     origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
     warnings: list[str]
     notes: list[str]  # What was chosen for the user.
+
+    @property
+    def sources(self) -> list[Source]:
+        """The adaptor, if there is one, and then the model."""
+        return [self.adaptor.source, self.source] if self.adaptor else [self.source]
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_of(self.sources, self.family)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -167,14 +179,15 @@ def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
 
 def _choose_template(options: Options, places: dict[str, Source], family: Family) -> tuple[str | None, str | None]:
     if options.chat_template:
+        path = Path(options.chat_template).expanduser()
         try:
-            return options.chat_template, Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"chat_template must name a Jinja file in UTF-8 ({explain(error)}).") from error
-    for name, place in places.items():
-        if template := read_chat_template(place):
-            return name, template
-    return family.chat_template and "built-in", family.chat_template
+            return options.chat_template, decode(path.read_bytes(), str(path))
+        except OSError as error:
+            raise UserError(f"chat_template must name a Jinja file ({explain(error)}).") from error
+    saved = ((name, template) for name, place in places.items() if (template := read_chat_template(place)))
+    origin, template = next(saved, (family.chat_template and "built-in", family.chat_template))
+    lent = options.tuning and options.tuning.chat_template
+    return ("adaptor", lent) if lent and lent != template else (origin, template)
 
 
 def _choose_max_length(

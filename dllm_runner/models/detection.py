@@ -1,25 +1,21 @@
 """Which family a checkpoint is of."""
 
-import pickletools
 import re
-import zipfile
 from dataclasses import replace
 from importlib import metadata
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from dllm_runner.errors import AutoregressiveError, UserError, explain
+from dllm_runner.errors import AutoregressiveError, UserError
 from dllm_runner.families import FAMILIES
 from dllm_runner.families.a2d import trained_as
 from dllm_runner.families.custom import CUSTOM
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
+from dllm_runner.models.training import ancestors, read_training_arguments
 from dllm_runner.options import Options
-
-_NAMELESS_FOLDER = re.compile(r"checkpoint-\w+|[0-9a-f]{40}")
 
 
 def choose_family(
@@ -27,11 +23,12 @@ def choose_family(
 ) -> Family:
     """`sources` are the adaptor, if there is one, and then the model."""
     model_type, name = str(config.get("model_type", "")).lower(), sources[-1].name
-    wanted, config = (
-        options.model_type,
-        config | {"name": Path(name).name, "generation_config": sources[-1].read_json("generation_config.json")},
-    )
-    training = next(filter(None, map(_training_arguments, sources)), {})
+    wanted, names = options.model_type, [*(name for source in sources for name in source.names), *ancestors(sources)]
+    generation_config = sources[-1].read_json("generation_config.json")
+    config = config | {"name": Path(name).name, "names": names, "generation_config": generation_config}
+    # An adaptor's trainer knows best. If it was not dllm's, the record of the base still gives blocks and shift.
+    records = list(map(read_training_arguments, sources))
+    training = next((record for record in records if "right_shift_logits" in record), next(filter(None, records), {}))
     fitting = [family for family in FAMILIES.values() if model_type in (*family.config_types, *family.converted_from)]
     fitting = [family for family in fitting if family.claims(config)]
     is_converted = any(model_type in family.config_types for family in fitting)
@@ -53,7 +50,7 @@ def choose_family(
     else:
         family, reason = _tell_apart(fitting, training, sources if is_converted else [])
         if not (family or is_converted):
-            raise _autoregressive(name, model_type, f" If it was trained as one, say how with --model-type {choices}.")
+            raise _autoregressive(name, config, f" If it was trained as one, say how with --model-type {choices}.")
         if not family:
             raise UserError(f"Nothing in {name} says which family it is of. Pass --model-type {choices}.")
         notes.append(f"model_type is {family.name}, going by {reason}")
@@ -97,32 +94,9 @@ def _custom(options: Options, name: str, notes: list[str]) -> Family:
 def _tell_apart(fitting: list[Family], training: dict[str, Any], sources: list[Source]) -> tuple[Any, str]:
     if (family := trained_as(training)) in fitting:
         return family, f"the trainer's {TRAINING_ARGUMENTS}"
-    names = " ".join(map(_telling_name, sources))
+    names = " ".join(name for source in sources for name in source.names)
     named = [family for family in fitting if re.search(rf"(?<![a-z]){re.escape(family.name)}(?![a-z])", names)]
     return named[0] if len(named) == 1 else None, "its name"
-
-
-def _telling_name(source: Source) -> str:
-    """A trainer's checkpoint, or a snapshot in the Hub's cache, is named by the folders above it."""
-    parts = Path(source.name).parts if source.revision else source.folder.parts
-    return "/".join(parts[-3:] if _NAMELESS_FOLDER.fullmatch(parts[-1]) else parts[-1:]).lower()
-
-
-def _training_arguments(source: Source) -> dict[str, Any]:
-    """The numbers and switches in transformers' pickle of them, which is read and never loaded."""
-    if not zipfile.is_zipfile(path := source.folder / TRAINING_ARGUMENTS):
-        return {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        items = [
-            {"NEWTRUE": True, "NEWFALSE": False}.get(code.name, value if "GET" not in code.name else None)
-            for code, value, _ in pickletools.genops(data)
-            if "PUT" not in code.name and code.name != "MEMOIZE"
-        ]
-    except (StopIteration, ValueError, zipfile.BadZipFile) as error:
-        raise UserError(f"Cannot read {path} ({explain(error)}). Copy it again, or delete it.") from error
-    return {key: value for key, value in pairwise(items) if isinstance(key, str) and isinstance(value, int)}
 
 
 def _masked_lm(config: dict[str, Any], name: str) -> Family:
@@ -133,7 +107,7 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
     if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not one_way:
         return FAMILIES["bert"]
     if one_way or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise _autoregressive(name, model_type)
+        raise _autoregressive(name, config)
     raise UserError(
         f"{name} has model_type {model_type!r}, which is not supported. "
         f"The families are {', '.join(FAMILIES)}; bert is any masked language model, such as ModernBERT. "
@@ -141,7 +115,19 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
     )
 
 
-def _autoregressive(name: str, model_type: str, advice: str = "") -> UserError:
+def _autoregressive(name: str, config: dict[str, Any], advice: str = "") -> UserError:
+    """Diffusion models often keep the model_type of the autoregressive model that they were trained from."""
+    import transformers  # Slow to import.
+
+    model_type, known = config.get("model_type"), {name.lower() for name in dir(transformers)}
+    own_code = [str(path) for role, path in (config.get("auto_map") or {}).items() if role.startswith("AutoModel")]
+    for class_name in (path.rpartition(".")[2] for path in (*(config.get("architectures") or ()), *own_code)):
+        if class_name.lower() not in known:
+            return UserError(
+                f"{name} has the model_type {model_type}, but its class is {class_name}, which we do not know. If it "
+                "is autoregressive, pass --backend hf. If it is a masked diffusion model whose code you trust, pass "
+                "--trust-remote-code."
+            )
     return AutoregressiveError(
         f"{name} is an autoregressive model ({model_type}), not a diffusion model.{advice} "
         "To score it as it is, use dllm-eval run --backend hf."

@@ -82,12 +82,15 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
     modes = {layer: layer.training for layer in model.modules()}
     try:
         model.eval()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "live")  # A folder's name counts as evidence of what kind of model it holds.
+            folder.mkdir()
             tokenizer.save_pretrained(folder)
             config = network.config.to_dict() if hasattr(getattr(network, "config", None), "to_dict") else {}
             config.pop("quantization_config", None)  # Its own layers see to that.
-            (Path(folder) / "config.json").write_text(json.dumps(config, default=str))
-            yield LiveModel(network, Path(folder))
+            config["_name_or_path"] = getattr(network, "name_or_path", "")  # It may say that this is a chat model.
+            (folder / "config.json").write_text(json.dumps(config, default=str))
+            yield LiveModel(network, folder)
     finally:
         for layer, training in modes.items():
             layer.training = training

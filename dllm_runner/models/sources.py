@@ -3,6 +3,7 @@
 import hashlib
 import json
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,7 +20,10 @@ from dllm_runner.errors import UserError, explain, hub_trouble
 
 ADAPTOR_CONFIG = "adapter_config.json"
 TRAINING_ARGUMENTS = "training_args.bin"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", TRAINING_ARGUMENTS]
+_NAMELESS_FOLDER = re.compile(
+    r"(checkpoint|ckpt|(global_)?step|epoch)([-_]?\w+)?|[0-9a-f]{40}|(final|last|latest|best|merged)(_model)?|model"
+)
 # In order of preference. Each may instead be an index of shards.
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTOR_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -32,6 +36,12 @@ class Source:
     name: str
     folder: Path
     revision: str | None = None  # The commit, when it is from the Hub.
+
+    @property
+    def names(self) -> list[str]:
+        """What it is called, the most telling first. A link has the name of its target too."""
+        own = telling_names(Path(self.name))
+        return own if self.revision else list(dict.fromkeys([*own, *telling_names(self.folder)]))
 
     def has(self, file_name: str) -> bool:
         return (self.folder / file_name).is_file()
@@ -79,6 +89,13 @@ class Source:
             if index:
                 raise self.missing(f"lacks {missing[0]}, which its index names. Copy or download it again.")
         raise self.missing(f"has no weights: it needs {' or '.join(candidates)}. Name the folder that has them.")
+
+
+def telling_names(path: Path) -> list[str]:
+    """In lower case. A trainer's checkpoint, or a snapshot in the Hub's cache, is named by the folders above it."""
+    own, above = path.name.lower(), [part.lower() for part in path.parts[-2:-4:-1]]
+    # A folder that is called just "sft" names a stage of the work, and no model.
+    return [own, *(name for name in above if name != "sft")] if _NAMELESS_FOLDER.fullmatch(own) else [own]
 
 
 def locate(name: str, what: str, revision: str | None = None) -> Source:

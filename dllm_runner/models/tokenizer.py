@@ -13,6 +13,7 @@ from dllm_runner.diffusion.queries import Tokens
 from dllm_runner.errors import UserError, explain
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import Source
+from dllm_runner.thinking import is_marker
 
 _SPECIALS = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")
 # How Qwen2, and so Dream, splits text before byte-pair encoding.
@@ -70,6 +71,17 @@ class Tokenizer:
 
     def decode(self, ids: list[int] | Tokens, *, keep_special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
+
+    def decode_reply(self, ids: list[int]) -> str:
+        """Without special tokens, apart from those that mark thinking."""
+        if self._thinking_ids.isdisjoint(ids):
+            return self.decode(ids)
+        dropped = set(self.special_ids.values()) - self._thinking_ids
+        return self.decode([id_ for id_ in ids if id_ not in dropped], keep_special=True)
+
+    @cached_property
+    def _thinking_ids(self) -> frozenset[int]:
+        return frozenset(id_ for text, id_ in self.special_ids.items() if is_marker(text))
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's text as it reads after the tokens before it. A character split over several goes to the last."""

@@ -20,9 +20,13 @@ BASE_NAME = "adaptor=none"  # As a sweep would name its run.
 
 def base_options(options: Options, adapted: Run) -> Options:
     """The same run without the adaptor. It is kept out of the trackers, where it would pass for a checkpoint."""
+    from dllm_runner.run.series import with_prompts_of  # Imports torch.
+
     untracked: dict[str, Any] = {name: None for name, spec in SPECS.items() if spec.section == "Tracking"}
     model, folder = adapted.results["model"]["name"], adapted.folder / BASE_FOLDER
-    return replace(options, model=model, adaptor=OFF, output=str(folder), **untracked)
+    options = replace(options, defaults_version=adapted.results["defaults_version"])
+    (base,) = with_prompts_of(options, [replace(options, model=model, adaptor=OFF, output=str(folder), **untracked)])
+    return base
 
 
 def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> None:
@@ -51,7 +55,7 @@ def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> Non
             emit(Note(f"The answers in {file} cannot be read, and are not reused."))
     if fingerprint and answers:
         target.parent.mkdir(exist_ok=True)
-        with closing(Journal(target, fingerprint, {}, versions)) as journal:
+        with closing(Journal(target, fingerprint, {}, versions, header["defaults_version"])) as journal:
             for label, answer in answers.items():
                 journal.append(label, answer)
         emit(Note("Earlier jobs have answers of the base. Those for the same prompts and settings are reused."))

@@ -30,7 +30,7 @@ _CURRENT_TITLES = {
     "tasks": "Tasks, separated by commas",
     "max_new_tokens": "Max new tokens (longest reply)",
     "speed": "Speed (faster is approximate)",
-    "apply_chat_template": "Apply chat template (auto is off, unless a recipe sets it)",
+    "apply_chat_template": "Apply chat template (auto is on for chat models)",
     "more_options": "More options (name=value)",
 }
 
@@ -99,7 +99,7 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
         schema |= {"enum": choices, "default": choices[0]}
         hints |= {"ui:widget": "radio", "ui:options": {"inline": True}}
         if spec.kind == "switch":
-            hints["ui:enumNames"] = [f"{spec.unset}, unless a recipe sets it", *choices[1:]]
+            hints["ui:enumNames"] = [f"auto ({spec.unset})", *choices[1:]]
     elif spec.kind == "switch":
         schema["type"] = "boolean"
     elif spec.kind in ("integer", "number"):

@@ -15,6 +15,7 @@ from dllm_runner.plugin.datasets import dataset_tasks
 from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
 from dllm_runner.plugin.wording import field_name
 from dllm_runner.plugin.workspace import Model, Workspace
+from dllm_runner.secrecy import storable_options
 
 NO_ADAPTOR = ("", "none", OFF)
 
@@ -43,7 +44,9 @@ class JobInput:
     def settings(self) -> dict[str, Any]:
         """What the form sets that can change a score, besides the weights and the tasks."""
         left_out = {*names_with(Trait.NEUTRAL), "model", "adaptor", "tasks"}
-        return {name: value for name, value in self.options.explicit().items() if name not in left_out}
+        return {
+            name: value for name, value in storable_options(self.options.explicit()).items() if name not in left_out
+        }
 
 
 def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emit: Listener) -> JobInput:
@@ -59,7 +62,8 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
     if hidden := hidden_values(saved):
         emit(
             Note(
-                f"This task also holds values that have no field in the form: {redact(as_pairs(hidden))}. "
+                "This task also holds values that have no field in the form: "
+                f"{redact(as_pairs(storable_options(hidden)))}. "
                 f"They apply. More options overrides one, and {next(iter(hidden))}= there drops it."
             )
         )

@@ -20,10 +20,11 @@ from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
-from dllm_runner.plugin.training import check_training
+from dllm_runner.plugin.training import check_training, with_training
 from dllm_runner.plugin.wording import field_name, name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.csv_tables import write_csv
+from dllm_runner.secrecy import storable_options
 
 
 def run_job(job: LabJob) -> int:
@@ -45,7 +46,9 @@ def _run(job: LabJob) -> None:
     try:
         with monitor:
             given = read_input(job.saved_form(), workspace, job.experiment, monitor)
-            job.name_weights(whose(given.options.model, given.options.adaptor))
+            job.name_weights(whose(storable_options(given.options.given()).get("model"), given.options.adaptor))
+            if not any(text.startswith("adaptor=") for text in given.vary):
+                given = replace(given, options=with_training(workspace, given.options))
             status = _evaluate(given, given.options, job, workspace, monitor)
             baselines = {f"job {name}": folder for name, folder in given.baselines.items()}
             if status == "complete" and given.with_base and (adapted := read_run(given.folder)).results["adaptor"]:

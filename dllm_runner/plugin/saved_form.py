@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF
 from dllm_runner.options import SPECS
@@ -17,9 +18,6 @@ _SEPARATOR = r"(?:[,;]?\s|;)[\s;]*"  # Not a comma alone, which belongs to value
 _QUOTED = r"""[ \t]*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)(?=[\s,;]|\Z)"""
 _BARE = rf"([^\n]*?)(?={_SEPARATOR}(?:{_NAME}|\Z)|\n|\Z)"
 _SYNTAX = 'Write pairs such as seed=1 system_instruction="Be brief.", with quotes around a value that has spaces.'
-
-# Released forms saved these for everyone. As a choice, one would also move the job to another run folder.
-_FORMER_DEFAULTS = {"sandbox": "bubblewrap"}
 
 
 def read_form(saved: dict[str, Any]) -> dict[str, Any]:
@@ -109,9 +107,9 @@ def _read_flag(name: str, text: str) -> Any:
 def _read_fields(saved: dict[str, Any], skip: tuple[str, ...]) -> dict[str, Any]:
     """A form saves defaults too, which must not override a recipe."""
     values = {name: _read_field(name, saved.get(name)) for name in FIELDS if name not in skip}
-    return {
-        name: value for name, value in values.items() if value not in (FIELDS[name].default, _FORMER_DEFAULTS.get(name))
-    }
+    return upgrade.saved_form(
+        {name: value for name, value in values.items() if value not in (FIELDS[name].default, None)}
+    )
 
 
 def _read_field(name: str, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What the app's Diffusion LLM Trainer recorded about a model or an adaptor, and where a job departs from it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,15 @@ from dllm_runner.plugin.provenance import PROVENANCE
 from dllm_runner.plugin.workspace import Workspace, read_record
 
 Training = dict[str, Any]  # The trainer's form.
+
+
+def with_training(workspace: Workspace, options: Options) -> Options:
+    """Only the app's records say how an adaptor was trained. A whole model has its record in its own folder."""
+    if not options.adaptor:
+        return options
+    from dllm_runner.models.training import tuning_of_lab_trainer  # Imports torch.
+
+    return replace(options, tuning=tuning_of_lab_trainer(find_training(workspace, "", options.adaptor)))
 
 
 def check_training(workspace: Workspace, options: Options, started: Started) -> Iterator[str]:
@@ -31,16 +41,14 @@ def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Trai
 
 def training_mismatches(training: Training, started: Started, chat_template: str | None) -> Iterator[str]:
     trained = f"The {'adaptor' if started.adaptor else 'model'} was trained"
-    if plain := [task for task, settings in started.settings.items() if not settings["apply_chat_template"]]:
-        which = "this job runs" if len(plain) == len(started.settings) else f"{len(plain)} of this job's tasks run"
-        yield f"{trained} with the chat template, and {which} without it. Turn on --apply-chat-template to match."
-    elif chat_template:
+    if chat_template:
         yield f"{trained} with its own chat template, and this job uses {chat_template}. Drop --chat-template to match."
 
     # The trainer adds its system turn only to conversations that it builds from these two templates.
     builds_turns = training.get("input_template") or training.get("output_template")
     system = (training.get("instruction_template") or "").strip() if builds_turns else ""
-    used = {(settings.get("system_instruction") or "").strip() for settings in started.settings.values()}
+    chats = (settings for settings in started.settings.values() if settings["apply_chat_template"])
+    used = {(settings.get("system_instruction") or "").strip() for settings in chats}
     if other := sorted(used - {system}):
         yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. Set --system-instruction to match."
 

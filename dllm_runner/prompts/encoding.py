@@ -13,8 +13,9 @@ from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, likelihood_block_length, resolve_sampling
+from dllm_runner.prompts.settings import DEFAULT_MC_NUM, TaskSettings, likelihood_block_length, sampling_of
 from dllm_runner.samplers.loading import load_sampler
+from dllm_runner.thinking import is_marker
 
 _LONGEST_WINDOW = 1024
 _TAIL_CHARACTERS, _TAIL_TOKENS = 160, 6
@@ -38,12 +39,13 @@ class Encoder:
         self._checkpoint, self._options, self._family = checkpoint, options, checkpoint.family
         self._encode = checkpoint.tokenizer.encode
         token = options.think_end_token
-        if token and (token.isdigit() or token in checkpoint.tokenizer.special_ids):
+        if token and (token.isdigit() or (token in checkpoint.tokenizer.special_ids and not is_marker(token))):
             raise UserError(
                 f"think_end_token {token} is an id or a special token, which no reply's text holds. "
                 "Give the text that ends the thinking."
             )
         self._encode_context = lru_cache(maxsize=4)(self._encode)  # A question's choices come in a row.
+        self.options_for = TaskSettings(options, self._family)
         self.sampler = load_sampler(options.sampler) if options.sampler else None
 
     def encode(self, kind: str, arguments: tuple[Any, ...], origin: Origin, *, chat: bool, greedy: bool) -> Encoded:
@@ -66,7 +68,8 @@ class Encoder:
         return Encoded(self._likelihood((span,), origin, arguments[0], greedy), truncated)
 
     def _generation(self, text: str, task_arguments: dict[str, Any], origin: Origin, chat: bool) -> Encoded:
-        sampling = resolve_sampling(self._options, task_arguments, self._family)
+        options = self.options_for(task_arguments)
+        sampling = sampling_of(options, self._family)
         if self.sampler:
             sampling = replace(sampling, sampler_digest=self.sampler.digest)
             self.sampler.check(sampling)
@@ -86,7 +89,7 @@ class Encoder:
             suffix=suffix,
             sampling=sampling,
             # Thinking is full of stop strings. They are then applied to what follows it, by `without_thinking`.
-            stops=() if self._options.think_end_token else self._options.stops_for(task_arguments),
+            stops=() if options.think_end_token else options.until or (),
             seed=self._seed(*origin, text),
             off_grid=self._family.block_causal == "sequence",
             sampler_source=self._options.sampler,
@@ -152,7 +155,7 @@ class Encoder:
         return () if chat else self._checkpoint.special(self._family.closing)
 
     def _cut(self, prompt: Tokens, room: int) -> Tokens:
-        """From the left, keeping an opening special token."""
+        """From the left, keeping an opening special token. A run shortens a prompt by its parts instead, if it can."""
         if len(prompt) <= room:
             return prompt
         kept = int(prompt[0] in self._checkpoint.tokenizer.special_ids.values())

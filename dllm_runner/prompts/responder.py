@@ -24,9 +24,10 @@ from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.needs import is_chatting
 from dllm_runner.prompts.prompt_guard import guarded_renderer, request_warnings
 from dllm_runner.prompts.settings import resolve_sampling
-from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.scoring.reading import conclusion_of
 
 logger = logging.getLogger(__name__)
 
@@ -102,8 +103,9 @@ class Responder:
     def _after_thinking(self, question: Question, answer: Answer) -> Answer:
         if answer.text is None:
             return answer
-        stops = self.options.stops_for(question.arguments[1])
-        return replace(answer, text=without_thinking(answer.text, self.options.think_end_token, stops))
+        prompt, options = question.arguments[0], self._encoder.options_for(question.arguments[1])
+        text = conclusion_of(answer.text, answer.finish_reason, prompt, options.think_end_token, options.until or ())
+        return replace(answer, text=text)
 
     def _tally(self, task: str, response: Response) -> None:
         if isinstance(response.request, Generation):
@@ -147,11 +149,21 @@ class Responder:
                 longest[task] = max(longest.get(task, request), request, key=lambda request: request.length)
             waiting |= group
             yield group
-        warnings = (request_warnings(task, [item], chat, self.checkpoint) for (task, chat), item in longest.items())
+        warnings = (self._warnings(task, item, chat) for (task, chat), item in longest.items())
         for warning in dict.fromkeys(chain.from_iterable(warnings)):
             logger.warning(warning)
         if truncated:
             logger.warning("%d prompts were cut from the left to fit %d tokens.", truncated, self.checkpoint.max_length)
+
+    def _warnings(self, task: str, request: Request, chat: bool) -> Iterator[str]:
+        """Here the framework's command decides the settings, so we can only advise."""
+        family, is_chat = self.checkpoint.family, is_chatting(self.checkpoint.tuning, chat=chat)
+        if is_chat and family.chat_temperature and isinstance(request, Generation) and not request.sampling.temperature:
+            yield (
+                f"At temperature 0, {family.name} chat models can lose many points. "
+                f"Pass temperature={family.chat_temperature}, as their authors do."
+            )
+        yield from request_warnings(task, [request], family, is_chat=is_chat)
 
 
 class DistributedResponder(Responder):

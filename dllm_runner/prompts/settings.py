@@ -1,39 +1,46 @@
-"""Settling the decoding options: the user's and the recipe's, then the task's, then the family's defaults."""
+"""The last two layers of a task's settings, its own and the defaults, and the decoding that results."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import UserError
 from dllm_runner.families.family import Family
-from dllm_runner.option_types import Trait
-from dllm_runner.options import SPECS, Options, is_approximate, names_with
+from dllm_runner.option_types import SetBy, Trait
+from dllm_runner.options import Options, is_approximate, names_with
 from dllm_runner.samplers.loading import sampler_name
+from dllm_runner.settings import Layer, resolve
 
 DEFAULT_MC_NUM = 128
-_DEFAULT_CANVAS = 256
+DEFAULT_LENGTH = 256
+LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
 # Those that a task may set too. It may not name a sampler, which is code.
 _SAMPLING = tuple(field.name for field in fields(Sampling) if not field.name.startswith("sampler"))
-LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
 
 
-def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: Family) -> Sampling:
-    from_task = {name: task_arguments.get(name) for name in _SAMPLING}
-    from_task["max_new_tokens"] = next(
-        (task_arguments[name] for name in LENGTH_NAMES if task_arguments.get(name)), None
-    )
-    if task_arguments.get("do_sample") is False:
-        from_task["temperature"] = 0
+def with_task_and_defaults(options: Options, arguments: Mapping[str, Any], family: Family | None) -> Options:
+    """`arguments` are a task's generation arguments. `family` is None for a backend."""
+    stops = arguments.get("until") or ()
+    of_task = {name: arguments.get(name) for name in _SAMPLING} | {
+        "max_new_tokens": length_in(arguments),
+        "until": [stops] if isinstance(stops, str) else list(map(str, stops)),
+    }
+    if arguments.get("do_sample") is False:
+        of_task["temperature"] = 0
+    defaults = {"max_new_tokens": DEFAULT_LENGTH, **(family.defaults if family else {})}
+    return resolve(options, Layer(SetBy.TASK, of_task), Layer(SetBy.DEFAULT, defaults))
 
-    chosen: dict[str, Any] = {"max_new_tokens": _DEFAULT_CANVAS}
-    for name in set(_SAMPLING) - unused_by(family):
-        value = getattr(options, name)
-        if value is None and not (name in options.turned_off and Trait.SWITCHES_OFF in SPECS[name].traits):
-            value = SPECS[name].parse(f"The task's {name}", from_task[name])
-            value = family.defaults.get(name) if value is None else value
-        if value is not None:
-            chosen[name] = value
 
+def length_in(arguments: Mapping[str, Any]) -> int | None:
+    """The longest reply that a task's generation arguments allow, under any of its names."""
+    return next(filter(None, map(arguments.get, LENGTH_NAMES)), None)
+
+
+def sampling_of(options: Options, family: Family) -> Sampling:
+    """From resolved options. Steps and blocks that nobody set follow from the reply's length."""
+    values = {name: getattr(options, name) for name in set(_SAMPLING) - unused_by(family)}
+    chosen = {name: value for name, value in values.items() if value is not None}
     if options.sampler and family.schedule == "uniform":
         raise UserError(f"A sampler fills masks, and {family.name} models have none. Leave --sampler out.")
     if chosen.get("cache", "none") != "none" and not family.can_cache:
@@ -56,6 +63,10 @@ def resolve_sampling(options: Options, task_arguments: dict[str, Any], family: F
     return Sampling(**chosen)
 
 
+def resolve_sampling(options: Options, arguments: Mapping[str, Any], family: Family) -> Sampling:
+    return sampling_of(with_task_and_defaults(options, arguments, family), family)
+
+
 def unused_by(family: Family) -> set[str]:
     """The decoding options that mean nothing to a family."""
     return {*family.unused, *(name for name in names_with(Trait.FAMILY) if name not in family.defaults)}
@@ -74,3 +85,17 @@ def thinking_switch(options: Options, family: Family) -> dict[str, bool]:
 def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
     """Generation arguments of a task that have no meaning for a diffusion model."""
     return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix", "add_bos_token"})
+
+
+class TaskSettings:
+    """Resolves the options once for each set of generation arguments. Most tasks have one for all their requests."""
+
+    def __init__(self, options: Options, family: Family | None) -> None:
+        self._options, self._family = options, family
+        self._resolved: dict[str, Options] = {}
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Options:
+        key = repr({name: value for name, value in arguments.items() if name != "suffix"})
+        if key not in self._resolved:
+            self._resolved[key] = with_task_and_defaults(self._options, arguments, self._family)
+        return self._resolved[key]

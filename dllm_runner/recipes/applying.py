@@ -1,20 +1,30 @@
 """Applying a recipe: the user's options over the recipe's, for the whole run and for each task."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from dllm_runner import upgrade
 from dllm_runner.analysis.scores import some_of
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.log import RunLog
-from dllm_runner.option_types import Trait
+from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Entry, Recipe, load_recipe, recipes_for
 from dllm_runner.recipes.suites import expand_suites
 from dllm_runner.samplers.loading import sampler_name
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.settings import Layer, resolve
 from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
+from dllm_runner.tasks.catalog.trust import Trust
+
+# The words by which a task's name tells one form of a benchmark from another.
+_FORM = re.compile(
+    r"^(?:d1|dream|minerva|hendrycks)_|-valid$"
+    r"|_(?:cot|letter|chat|instruct|dream|bert|openai|generative|n_shot|zeroshot|diamond|main|mc2)(?=_|$)"
+)
 
 
 @dataclass
@@ -26,20 +36,24 @@ class AppliedRecipe:
     names: tuple[str, ...]  # The tasks as they were asked for, suites included.
     options: Options  # For the whole run.
     entries: dict[str, Entry]  # By the name that each has in the results.
+    trust: Trust  # Which task files may run their Python.
+    forms: dict[str, str] = field(default_factory=dict)  # By the benchmark that was asked for, the recipe's task.
     entries_of: dict[str, list[str]] = field(default_factory=dict)  # By task, the most specific last.
 
     @property
     def general_options(self) -> Options:
         """Those of a task that has no entry."""
-        return _under(self.options, {name: value for name, value in self.recipe.options.items() if name in PER_TASK})
+        return self.with_entry({})
+
+    def select(self) -> Selection:
+        return select(self.options.tasks, self.options.include_path, self.trust)
 
     def options_for(self, task: SelectedTask) -> Options:
-        """What the user sets beats a task's entry, which beats its group's, which beats the recipe's `options`."""
+        """A task's entry beats its group's, which beats the recipe's `options`."""
         if task.task_name not in self.entries_of:
             names = (*task.reached_through, task.task_name)
             self.entries_of[task.task_name] = [name for name in names if name in self.entries] or self._enclosing(task)
-        values = self.recipe.options | self.entry_options(task.task_name)
-        return _under(self.options, {name: value for name, value in values.items() if name not in RUN_WIDE})
+        return self.with_entry(self.entry_options(task.task_name))
 
     def entry_options(self, task_name: str) -> dict[str, Any]:
         return {name: value for key in self.entries_of[task_name] for name, value in self.entries[key].options.items()}
@@ -50,6 +64,9 @@ class AppliedRecipe:
             if known := recipes_for(model):
                 log.note(f"To use the published settings of {model}, pass --recipe {' or '.join(known)}")
             return
+        if self.forms:
+            forms = ", ".join(f"{name} as {form}" for name, form in self.forms.items())
+            log.note(f"Running the recipe's forms of these benchmarks: {forms}")
         if self.recipe.entries and (unknown := [task.name for task in tasks if not self.entries_of[task.name]]):
             log.warn(
                 f"The recipe has no entry for {some_of(unknown)}, so only its general options apply. "
@@ -61,6 +78,16 @@ class AppliedRecipe:
                 raise UserError(
                     f"{name} lacks the recipe's metric {entry.metric!r}.{did_you_mean(entry.metric, offered)}"
                 )
+
+    def with_entry(self, entry: dict[str, Any]) -> Options:
+        values = {name: value for name, value in (self.recipe.options | entry).items() if name in PER_TASK}
+        options, inherited = self.options, values.pop("sampler_args", None)
+        # A recipe's arguments are for its own sampler, and the user's are added to them.
+        if not options.is_off("sampler") and sampler_name(options.sampler or "") in ("", _sampler_in(values)):
+            if options.sampler_args and isinstance(inherited, dict):
+                options = replace(options, sampler_args=inherited | dict(options.sampler_args))
+            values["sampler_args"] = inherited
+        return resolve(options, Layer(SetBy.RECIPE, values))
 
     def _enclosing(self, task: SelectedTask) -> list[str]:
         """One subject that is asked for by itself still gets its group's settings."""
@@ -78,29 +105,33 @@ class AppliedRecipe:
         for key in self.recipe.entries:
             # It may name a task in a file that this run does not load. `check` warns of tasks with no entry.
             with suppress(UserError):
-                members[key] = select(expand_suites([key]), self.options.include_path)
+                members[key] = select(expand_suites([key]), self.options.include_path, self.trust)
         return members
 
 
-def apply_recipe(given: Options) -> AppliedRecipe:
-    recipe = load_recipe(given.recipe) if given.recipe else Recipe()
+def apply_recipe(given: Options, recipe: Recipe | None = None) -> AppliedRecipe:
+    """`recipe` takes the place of the one that the options name."""
+    recipe = recipe or (load_recipe(given.recipe) if given.recipe else Recipe())
     values = {name: value for name, value in recipe.options.items() if name in RUN_WIDE}
     if given.model:  # On the user's model, the recipe's adaptor would be a surprise and its revision wrong.
         values = {name: value for name, value in values.items() if name not in names_with(Trait.CHECKPOINT)}
-    if given.explicit().keys() & {"limit", "max_samples"}:
+    if given.choices.keys() & {"limit", "max_samples"}:
         values = {name: value for name, value in values.items() if name not in ("limit", "max_samples")}
-    options = _under(given, values)
-    names = options.tasks or tuple(recipe.entries)
-    return AppliedRecipe(given, recipe, names, replace(options, tasks=expand_suites(names)), dict(recipe.entries))
+    options = resolve(given, Layer(SetBy.RECIPE, values))
+    version = min(given.defaults_version, recipe.defaults_version or given.defaults_version)
+    options = replace(options, defaults_version=version)
+    forms = {} if upgrade.has_first_defaults(options) else _forms_of(given.tasks, recipe)
+    names = tuple(dict.fromkeys(forms.get(name, name) for name in options.tasks)) or tuple(recipe.entries)
+    options = replace(options, tasks=expand_suites(names))
+    trust = Trust(given.tasks, given.include_path, options.include_path)
+    return AppliedRecipe(given, recipe, names, options, dict(recipe.entries), trust, forms)
 
 
-def _under(options: Options, values: dict[str, Any]) -> Options:
-    """The options, with these values for those that are not set."""
-    chosen = values | options.explicit()
-    if (
-        "sampler_args" not in options.turned_off
-    ):  # A recipe's arguments are its own sampler's, and the user adds to them.
-        is_its_sampler = sampler_name(chosen.get("sampler") or "") == sampler_name(values.get("sampler") or "")
-        inherited = values.get("sampler_args") if is_its_sampler else None
-        chosen["sampler_args"] = [inherited if isinstance(inherited, dict) else {}, options.sampler_args or {}]
-    return replace(options, **chosen) if values else options
+def _forms_of(names: tuple[str, ...], recipe: Recipe) -> dict[str, str]:
+    """For a benchmark that the recipe has only under another name, such as gsm8k_cot for gsm8k: that name."""
+    forms = {_FORM.sub("", entry): entry for entry in reversed(recipe.entries)}
+    return {name: forms[name] for name in names if name in forms and name not in recipe.entries}
+
+
+def _sampler_in(values: dict[str, Any]) -> str:
+    return sampler_name(values.get("sampler") or "")

@@ -1,6 +1,5 @@
 """Reads recipes: the options and published scores of a set of tasks. docs/recipes.md describes the form."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,13 +7,16 @@ from typing import Any
 
 import yaml
 
+from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Spec, Trait
-from dllm_runner.options import SPECS, names_with
+from dllm_runner.options import DEFAULTS_VERSION, SPECS, names_with
+from dllm_runner.user_files import check_yaml_size, decode, read_yaml_bytes
 from dllm_runner.user_functions import UNTRUSTED
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "measured_with", "deviations", "include", "options", "tasks")
+_VERSION = Spec(kind="integer", help="", section="", minimum=1, maximum=DEFAULTS_VERSION)
 _NUMBERS = ("published", "task_version")
 _ENTRY_KEYS = (*_NUMBERS, "source", "measured_with", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
@@ -55,6 +57,7 @@ class Recipe:
     description: str = ""
     origin: Origin = Origin()
     entries: dict[str, Entry] = field(default_factory=dict)  # By task or group.
+    defaults_version: int | None = None  # A run's recipe names that of its run.
 
     @property
     def options(self) -> dict[str, Any]:
@@ -85,8 +88,7 @@ def load_recipe(name: str) -> Recipe:
 def recipe_text(name: str) -> str:
     """The file as it was written, once it has been found valid."""
     load_recipe(name)
-    data = recipe_path(name).read_bytes()
-    return data.decode(json.detect_encoding(data))  # YAML allows the encodings that JSON does.
+    return decode(recipe_path(name).read_bytes(), name)
 
 
 def recipes_for(model: str) -> list[str]:
@@ -101,10 +103,10 @@ def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
     try:
         if path in including:
             raise UserError("it includes itself. Remove the `include`.")
-        data = _mapping(_parse_yaml(path), "the file", _KEYS)
+        data = _mapping(_parse_yaml(path), "the file", (*_KEYS, "defaults_version"))
         if not data:
             raise UserError("the file is empty. Save it again, or leave the recipe out.")
-        parent = Recipe()
+        data, parent = upgrade.recipe(data, path.read_bytes()), Recipe()
         if "include" in data:
             parent = _load(recipe_path(str(data["include"]), path.parent), (*including, path))
         return _extend(parent, data, path.parent)
@@ -124,7 +126,8 @@ def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
         anchored(folder, "tasks", task): _entry(task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), origin, folder)
         for task, values in _mapping(data.get("tasks"), "tasks").items()
     }
-    return Recipe(str(data.get("description") or ""), origin, parent.entries | entries)
+    version = _VERSION.parse("defaults_version", data.get("defaults_version")) or parent.defaults_version
+    return Recipe(str(data.get("description") or ""), origin, parent.entries | entries, version)
 
 
 def _entry(task: str, values: dict[str, Any], origin: Origin, folder: Path) -> Entry:
@@ -165,10 +168,9 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 def _parse_yaml(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            return yaml.load(file, _Loader)
-    except yaml.reader.ReaderError:
-        raise UserError("the file is not UTF-8 text. Save it as UTF-8.") from None
+        text = decode(read_yaml_bytes(path), path.name)
+        check_yaml_size(text, _Loader)
+        return yaml.load(text, _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{' '.join(str(error).split())}. Correct the file.") from None
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from dllm_runner.analysis.runs import Results
@@ -13,7 +12,7 @@ from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import Entry
 from dllm_runner.scoring.documents import PreparedTask
 
-Resolve = Callable[[PreparedTask], dict[str, Any]]  # A task's options, to its settings on the run's model.
+Resolve = Callable[[PreparedTask, Options], dict[str, Any]]  # The settings that a task would have under other options.
 
 
 def against_recipe(
@@ -69,7 +68,8 @@ def _deviations(
     if "url" in results["model"]:
         yield "A server answered, with its own way of decoding."
     for task in tasks:
-        reference = Options(**entry.origin.options | applied.entry_options(task.name))
+        values = entry.origin.options | applied.entry_options(task.name)
+        reference = Options(**values, tuning=task.asked.tuning, defaults_version=task.asked.defaults_version)
         yield from _other_settings(resolve, task, reference)
 
     sizes = [results["n-samples"][task.name] for task in tasks]
@@ -111,10 +111,10 @@ def _other_checkpoint(results: Results, entry: Entry) -> Iterator[str]:
 def _other_settings(resolve: Resolve, task: PreparedTask, reference: Options) -> Iterator[str]:
     """Settings are compared as resolved, so spelling out a default is no deviation."""
     ours = {name: value for name, value in task.settings.items() if name in SPECS}
-    theirs = resolve(replace(task, options=reference))
+    theirs = resolve(task, reference)
     for name in names_with(Trait.FIXED_ON_LOADING):
-        chosen, published = getattr(task.options, name), getattr(reference, name)
-        is_set = chosen is not None or name in task.options.turned_off
+        chosen, published = getattr(task.asked, name), getattr(reference, name)
+        is_set = chosen is not None or task.asked.is_off(name)
         if is_set and chosen != published and (name, chosen, published) != ("load_in_4bit", False, None):
             ours[name], theirs[name] = chosen, published
     for name, value in ours.items():

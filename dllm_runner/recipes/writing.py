@@ -15,6 +15,7 @@ from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, anchored
 from dllm_runner.recipes.reproduction import task_versions
 from dllm_runner.samplers.loading import COPIES
+from dllm_runner.secrecy import storable_arguments, storable_options
 from dllm_runner.tasks.catalog.selection import Selection
 from dllm_runner.user_functions import UNTRUSTED
 
@@ -23,7 +24,7 @@ RECIPE = "recipe.yaml"
 
 def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, results: Results) -> None:
     chosen = {
-        name: {option: value for option, value in applied.options_for(task).explicit().items() if option in PER_TASK}
+        name: _resolved(applied.options_for(task), results["settings"].get(name, {}))
         for name, task in selection.tasks.items()
     }
     for name, options in chosen.items():
@@ -41,7 +42,7 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
             entries[task] = _without(options, covered.get(task, everywhere))
 
     model, adaptor = results["model"], results["adaptor"] or {}
-    run_wide = applied.options.explicit() | {"tasks": applied.names}
+    run_wide = storable_options(applied.options.explicit()) | {"tasks": applied.names}
     if "digest" in model:  # Replies from a file have no model.
         checkpoint = {"model": model["name"], "adaptor": adaptor.get("name"), "revision": model["revision"]}
         # A scored run's own recipe has these as absolute paths, which hold in any working folder.
@@ -54,6 +55,7 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
     recipe = {
         "description": f"Repeats the run of {results['started']}",
         "source": str(folder.resolve()),
+        "defaults_version": applied.options.defaults_version,
         "measured_on": {key: value for key, value in measured_on.items() if value},
         "options": {name: anchored(Path(), name, run_wide[name]) for name in RUN_WIDE if run_wide.get(name) is not None}
         | everywhere,
@@ -66,12 +68,25 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
         yaml.safe_dump(recipe, file, sort_keys=False, allow_unicode=True)
 
 
+def _resolved(asked: Options, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a task ran with, so that a later default or another name of the model changes nothing.
+
+    Steps, and a block that is the whole reply, follow from the reply's length. They are left to follow another one.
+    """
+    follows = {"steps", *(["block_length"] if settings.get("block_length") == settings.get("max_new_tokens") else [])}
+    left_out = {*follows, "repeats", "sampler", "sampler_args"}  # A task's own repeats are not those of the option.
+    ran = {name: value for name, value in settings.items() if name in PER_TASK and name not in left_out}
+    explicit = {name: value for name, value in asked.explicit().items() if name in PER_TASK}
+    resolved = {name: value for name, value in ran.items() if value is not None} | explicit
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in resolved.items()}
+
+
 def _backend_flags(options: Options, model: dict[str, Any]) -> str:
     """What no recipe may set."""
     flags = {
         "--model": model.get("url"),
         "--backend": options.backend,
-        "--backend-args": options.backend_args and json.dumps(options.backend_args),
+        "--backend-args": options.backend_args and json.dumps(storable_arguments(options.backend_args)),
     }
     return "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value)
 

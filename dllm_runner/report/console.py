@@ -1,6 +1,5 @@
 """A run as it happens: plain lines for a pipe or a job log, and a progress bar too for a terminal."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,8 +12,8 @@ from rich import progress
 from rich.console import Console
 
 from dllm_runner import events
-from dllm_runner.analysis.scores import grouped, some_of
 from dllm_runner.answers import describe_speed
+from dllm_runner.report.chosen import chosen_lines
 from dllm_runner.report.layout import Block, Paragraph, Table, print_blocks, to_lines
 from dllm_runner.report.published import published_blocks
 from dllm_runner.report.score_rows import score_rows
@@ -88,13 +87,7 @@ def _opening_lines(event: events.Started) -> Iterator[str]:
     yield f"Model: {model['name']} ({', '.join(filter(None, facts))})"
     if event.adaptor:
         yield f"Adaptor: {event.adaptor['name']}"
-    for line, tasks in grouped((_settings_line(settings), task) for task, settings in event.settings.items()).items():
-        yield f"Settings for {some_of(tasks)}: {line}"
-
-
-def _settings_line(settings: dict[str, Any]) -> str:
-    shown = {name: value for name, value in settings.items() if value is not None and not name.endswith("digest")}
-    return " ".join(f"{name}={json.dumps(value)}" for name, value in shown.items())
+    yield from chosen_lines(event.settings, event.origins, event.reasons)
 
 
 def _progress_line(state: events.Progress) -> str:
@@ -133,7 +126,7 @@ def _closing_line(event: events.Finished) -> str:
     results = event.results
     outcome = {
         "complete": "Complete",
-        "stopped": "Stopped" + (" (the same command resumes)" if event.output else ""),
+        "stopped": "Stopped",
         "failed": f"Failed ({', '.join(list(results['failures'])[:5])})",
     }[results["status"]]
     warnings = f", with {count} warning{'s' * (count > 1)}" if (count := len(results["warnings"])) else ""

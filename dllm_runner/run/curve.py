@@ -11,8 +11,9 @@ from typing import Any
 import xxhash
 
 import dllm_runner
-from dllm_runner import events
+from dllm_runner import events, upgrade
 from dllm_runner.analysis.checkpoints import checkpoint_curve
+from dllm_runner.analysis.runs import read_run
 from dllm_runner.atomic import replacing
 from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import Stopped, UserError, explain
@@ -25,7 +26,8 @@ from dllm_runner.report.curve_views import write_curve_page
 from dllm_runner.run.curve_checkpoints import Stage, find_stages
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
-from dllm_runner.run.plan import make_plan
+from dllm_runner.run.plan import make_plan, resuming
+from dllm_runner.run.series import with_prompts_of
 from dllm_runner.run.trackers import Trackers
 from dllm_runner.scoring.scorer import as_json
 
@@ -52,6 +54,7 @@ def curve(
     if folder.resolve() == training.resolve():
         raise UserError(f"{folder} holds the checkpoints, which are never written to. Choose another --output.")
     cancel = cancel or threading.Event()
+    options = resuming(options, *folder.glob("*/"))
     failures: dict[str, str] = {}
     with open_log(options, listeners) as log:
         earlier = {} if options.overwrite else _read_finished(folder, training)
@@ -59,7 +62,11 @@ def curve(
         log.note(f"Checking the weights of {len(stages)} steps")
         inputs = _check_all(stages, failures, log)
         usable = [stage for stage in stages if stage.step in inputs]
-        work = _digest_of_work(usable[-1].options, cancel)
+        alike = with_prompts_of(usable[-1].options, [stage.options for stage in usable[:-1]])
+        usable = [*(replace(stage, options=own) for stage, own in zip(usable, alike, strict=False)), usable[-1]]
+        work, settings = _describe_work(usable[-1].options, cancel)
+        for step, run in earlier.items():
+            earlier[step] = upgrade.curve_point(run, read_run(folder / run["folder"]).results, work, settings)
         wanted = {stage.step: {"folder": stage.name, "work": work, "inputs": inputs[stage.step]} for stage in usable}
         # A trainer deletes its older checkpoints, and their scores stay on the curve.
         finished = {step: run for step, run in earlier.items() if run["work"] == work and wanted.get(step, run) == run}
@@ -134,8 +141,11 @@ def _leave_out(stage: Stage, error: UserError, failures: dict[str, str], log: Ru
     log.warn(f"{stage.name} is left out. {error}")
 
 
-def _digest_of_work(options: Options, cancel: threading.Event) -> str:
-    """All that decides a score, apart from the weights. Making it finds any mistake in the settings or the tasks."""
+def _describe_work(options: Options, cancel: threading.Event) -> tuple[str, dict[str, Any]]:
+    """A digest of all that decides a score apart from the weights, and the settings by task.
+
+    Making them finds any mistake in the settings or the tasks.
+    """
     log = RunLog([], fail_on_error=options.fail_on_error)
     with quiet_lm_eval(log.warn):
         plan = make_plan(options, log, cancel)
@@ -148,7 +158,8 @@ def _digest_of_work(options: Options, cancel: threading.Event) -> str:
         ]
         for task in plan.tasks
     ]
-    return _digest([dllm_runner.__version__, [*plan.selection.tasks], [*plan.selection.groups], tasks])
+    digest = _digest([dllm_runner.__version__, [*plan.selection.tasks], [*plan.selection.groups], tasks])
+    return digest, as_json({task.name: task.reported_settings for task in plan.tasks})
 
 
 def _digest(value: Any) -> str:

@@ -61,7 +61,7 @@ def find_stages(folder: Path, options: Options, log: RunLog) -> list[Stage]:
     base = _base_of_adaptors(adaptors, options) if adaptors else _base_of_models(options, log)
     stages = []
     if base and 0 not in checkpoints:
-        stages.append(Stage(0, BASE, replace(base, training_step=0, chat_template=_template_for(base, adaptors, log))))
+        stages.append(Stage(0, BASE, replace(base, training_step=0)))
     for step, path in checkpoints.items():
         if base and adaptors and (path in adaptors or not (path / "config.json").exists()):
             own = replace(base, adaptor=str(path))
@@ -69,15 +69,6 @@ def find_stages(folder: Path, options: Options, log: RunLog) -> list[Stage]:
             own = replace(options, model=str(path), adaptor=OFF, revision=OFF)
         stages.append(Stage(step, path.name, replace(own, training_step=step)))
     return stages
-
-
-def _template_for(base: Options, adaptors: list[Path], log: RunLog) -> str | None:
-    """A base that has no chat template, such as BERT, gets the one that came with its adaptors."""
-    files = [file for path in adaptors for file in path.glob("chat_template.jinja")]
-    if not (files and base.apply_chat_template) or open_checkpoint(base).tokenizer.chat_template:
-        return base.chat_template
-    log.note("The base has no chat template, so it gets the adaptor's.")
-    return str(files[-1])
 
 
 def _is_adaptor(path: Path) -> bool:

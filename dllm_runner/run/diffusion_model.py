@@ -14,7 +14,8 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.live import LiveModel
 from dllm_runner.models.loading import Loader, check_placement, check_weights
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import prepare_task, settle
+from dllm_runner.prompts.needs import Profile, profile_of
+from dllm_runner.prompts.preparation import prepare_task, settings_of
 from dllm_runner.prompts.settings import resolve_sampling
 from dllm_runner.run import record
 from dllm_runner.scoring.documents import PreparedTask
@@ -33,14 +34,15 @@ class DiffusionModel:
         resolve_sampling(options, {}, self.family)
         check_placement(checkpoint, self.placements[0])
 
+    def profile(self, options: Options) -> Profile:
+        return profile_of(self.checkpoint, options)
+
     def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
         return prepare_task(selected, options, self.checkpoint)
 
     def settings_of(self, prepared: PreparedTask) -> dict[str, Any]:
         # A recipe may have a cache that this model lacks, and that the user has turned off.
-        settled = replace(prepared, warnings=[])
-        settle(settled, replace(self.checkpoint, family=replace(self.family, can_cache=True)))
-        return settled.settings
+        return settings_of(prepared, replace(self.checkpoint, family=replace(self.family, can_cache=True)))
 
     def check_weights(self, log: RunLog) -> None:
         if not self._live:
@@ -62,7 +64,7 @@ class DiffusionModel:
         return record.fingerprint(self.checkpoint, self.placements[0])
 
     def algorithm_versions(self) -> dict[str, int]:
-        return record.algorithm_versions(self.checkpoint)
+        return record.algorithm_versions(self.checkpoint, self.placements[0])
 
     def open_runner(self, loader: Loader, log: RunLog) -> Runner:
         checkpoint, options = self.checkpoint, self._options

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from dllm_runner.backends.calls import Call
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.options import Options
+from dllm_runner.report.chosen import chosen_lines
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.diffusion_model import DiffusionModel
@@ -21,7 +23,12 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     """Makes a run's checks and writes its plan, a line at a time. Returns whether every task loaded."""
     log = RunLog([PlainLog(write)], fail_on_error=options.fail_on_error)
     with quiet_lm_eval(log.warn):
-        plan = make_plan(options, log, threading.Event())
+        # There is no reply here, and so no generated code that would need the user's consent.
+        plan = make_plan(replace(options, allow_code_execution=True), log, threading.Event())
+    for line in chosen_lines(*plan.choices):
+        write(printable(line))
+    if not options.allow_code_execution and any(task.task.config.unsafe_code for task in plan.tasks):
+        write("The run itself executes code that the model writes, and will need --allow-code-execution.")
     benchmarks: dict[str, list[PreparedTask]] = {}
     for task in plan.tasks:
         # The subjects of a group look alike, so the first stands for them all.

@@ -12,7 +12,8 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser
 from dllm_runner.models.eight_bit import check_products
 from dllm_runner.models.kernels import prepare_products
-from dllm_runner.models.loading import build_skeleton, fill_network, layered_denoiser, make_denoiser
+from dllm_runner.models.loading import fill_network, layered_denoiser, make_denoiser
+from dllm_runner.models.network import build_skeleton
 from dllm_runner.models.placement import Placement
 
 _MOST_HEAD_WEIGHTS = 2**25  # On a CPU. A head's cost is in proportion to its rows, so some stand for all.

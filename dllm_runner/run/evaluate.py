@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,17 +81,20 @@ def _run(
     with ExitStack() as stack:
         trackers = stack.enter_context(Trackers(options))
         log = stack.enter_context(open_log(options, [*listeners, trackers]))
+        if live and options.output and _holds_live_run(Path(options.output).expanduser()):
+            options = replace(options, overwrite=True)
         plan = make_plan(options, log, cancel, live)
         plan.model.check_weights(log)
 
         folder = journal = None
         if options.output:
             folder = Path(options.output).expanduser()
-            overwrite = options.overwrite or (live is not None and _holds_live_run(folder))
-            stack.enter_context(claim_folder(folder, overwrite=overwrite))
+            stack.enter_context(claim_folder(folder, overwrite=options.overwrite))
             settings = {task.name: task.settings for task in plan.tasks}
-            journal = Journal(folder / JOURNAL, plan.model.fingerprint(), settings, plan.model.algorithm_versions())
+            versions = plan.model.algorithm_versions(), plan.options.defaults_version
+            journal = Journal(folder / JOURNAL, plan.model.fingerprint(), settings, *versions)
             stack.callback(journal.close)
+            _refuse_changed_sampler_files(plan, journal)
             keep_samplers(folder, (task.sampler for task in plan.tasks if task.sampler))
         started = _announce(plan, journal, log)
         for warning in (warning for check in checks for warning in check(started)):
@@ -106,13 +110,23 @@ def _run(
         return run_and_finish(session, about, folder, partial(plan.model.open_runner, loader, log), cancel)
 
 
+def _refuse_changed_sampler_files(plan: Plan, journal: Journal) -> None:
+    for task in plan.tasks:
+        if task.sampler:
+            keys = {label.key for document in task.documents for label in document.requests} & journal.saved.keys()
+            task.sampler.refuse_changed_files((journal.saved[key].sampler_files for key in keys), journal.path.parent)
+
+
 def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Started:
     documents = [document for task in plan.tasks for document in task.documents]
+    settings, origins, reasons = plan.choices
     started = events.Started(
         model=plan.model.describe(),
         adaptor=plan.model.describe_adaptor(),
-        settings={task.name: task.reported_settings for task in plan.tasks},
+        settings=settings,
         documents=len(documents),
+        origins=origins,
+        reasons=reasons,
     )
     log.emit(started)
     saved = journal.saved if journal else {}

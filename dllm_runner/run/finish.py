@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events
+from dllm_runner import events, user_files
 from dllm_runner.analysis.scores import metrics_of
 from dllm_runner.engine.runner import Runner
-from dllm_runner.errors import Stopped, TaskError, explain, redact
+from dllm_runner.errors import Stopped, TaskError, explain
 from dllm_runner.journal import FORMAT_VERSION
-from dllm_runner.lm_eval_internals import quiet_lm_eval
+from dllm_runner.lm_eval_internals import compiling_templates_once, quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.options import Options
 from dllm_runner.recipes.reproduction import against_recipe
@@ -25,6 +25,7 @@ from dllm_runner.run.plan import Plan
 from dllm_runner.run.session import Session
 from dllm_runner.run.summary import summarise
 from dllm_runner.scoring.scorer import as_json
+from dllm_runner.secrecy import storable_options
 
 
 @contextmanager
@@ -34,7 +35,8 @@ def open_log(options: Options, listeners: Iterable[events.Listener]) -> Iterator
         stack.enter_context(ignoring_closed_pipes())
         console = [stack.enter_context(console_listener())] if options.show_progress else []
         log = RunLog([*console, *listeners], fail_on_error=options.fail_on_error)
-        with quiet_lm_eval(log.warn):
+        stack.enter_context(log.taking_warnings_of(user_files.logger))
+        with quiet_lm_eval(log.warn), compiling_templates_once():  # Scoring replies again renders templates too.
             yield log
 
 
@@ -66,23 +68,26 @@ def _finish(
     summary = summarise(session.tallies, work.selection.groups, log.record_failure)
     _warn_of_missing_scores(summary, log)
     left_out = any(count["effective"] < count["original"] for count in summary["n-samples"].values())
-    secrets = {"judge_url": redact(options.judge_url)} if options.judge_url else {}
+    tasks = [tally.prepared for tally in session.tallies.values()]
     results = {
         "format_version": FORMAT_VERSION,
         "status": "failed" if log.failures else "stopped" if unfinished else "complete",
         "partial": left_out or bool(log.failures),
         **summary,
+        "origins": {task.name: task.origins for task in tasks},
+        "reasons": {task.name: task.reasons for task in tasks},
+        "defaults_version": work.options.defaults_version,
         "failures": log.failures,
         "warnings": log.warnings,
         **about,
-        "options": as_json(options.explicit() | secrets),
+        "options": as_json(storable_options(options.explicit())),
         "started": log.began.isoformat(timespec="seconds"),
         "seconds": (datetime.now(UTC) - log.began).total_seconds(),
     }
     add_summaries(results, work.applied.names)
     results["recipe"] = None
     if isinstance(work, Plan):
-        results["recipe"] = against_recipe(work.applied, work.tasks, work.model.settings_of, results)
+        results["recipe"] = against_recipe(work.applied, work.tasks, work.settings_under, results)
     if folder:
         write_recipe(folder, work.applied, work.selection, results)
         write_results(folder, results, session.samples())

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from dllm_runner.answers import Answer
@@ -19,11 +20,12 @@ from dllm_runner.models.loading import Loader, check_weights
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.encoding import Encoded, Encoder, Origin
+from dllm_runner.prompts.needs import profile_of, with_needs_for_text
 from dllm_runner.prompts.preparation import prepare_task
+from dllm_runner.prompts.prompt import Prompt, Style, shortened
 from dllm_runner.prompts.prompt_guard import guarded_renderer
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
-from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import check_task
 
 logger = logging.getLogger(__name__)
@@ -79,27 +81,32 @@ def answer_prompts(
 def _from_prompts(applied: AppliedRecipe, checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[Generation]:
     if applied.given.tasks:
         raise UserError("Name either prompts or a task's document, not both.")
-    options = applied.general_options
-    encoder, chat = Encoder(checkpoint, options), bool(options.apply_chat_template)
-    system = [{"role": "system", "content": options.system_instruction}] if options.system_instruction else []
-    for number, prompt in enumerate(prompts):
-        if not isinstance(prompt, str) or prompt.count(GAP) > 1:
-            raise UserError(f"Prompt {number} must be text with at most one {GAP}, not {prompt!r:.80}.")
-        if chat:
-            prompt = guarded_renderer(checkpoint, options)([*system, {"role": "user", "content": prompt}])
-        before, _, after = (prompt if chat else (options.system_instruction or "") + prompt).partition(GAP)
-        repeat = prompts[:number].count(prompts[number])
-        request, truncated = encoder.encode(
-            "generate_until", (before, {"suffix": after}), Origin(None, None, repeat), chat=chat, greedy=False
-        )
+    model = profile_of(checkpoint, applied.general_options)
+    for number, text in enumerate(prompts):
+        if not isinstance(text, str) or text.count(GAP) > 1:
+            raise UserError(f"Prompt {number} must be text with at most one {GAP}, not {text!r:.80}.")
+        options = with_needs_for_text(applied.general_options, text, model, has_gap=GAP in text)
+        style = Style.of(options, guarded_renderer(checkpoint, options))
+        origin = Origin(None, None, prompts[:number].count(text))
+        encode = partial(_encode, Encoder(checkpoint, options), style, origin)
+        prompt = Prompt.of(text, options.system_instruction)
+        request, truncated = encode(prompt)
         if truncated:
-            logger.warning("Prompt %d was cut from the left to fit %d tokens.", number, checkpoint.max_length)
+            logger.warning("Prompt %d was cut to fit %d tokens.", number, checkpoint.max_length)
+        if truncated and GAP not in text:
+            request, _ = encode(*shortened([prompt], lambda shorter, encode=encode: not encode(*shorter).truncated))  # type: ignore[misc]
         assert isinstance(request, Generation)
         yield request
 
 
+def _encode(encoder: Encoder, style: Style, origin: Origin, prompt: Prompt) -> Encoded:
+    before, _, after = prompt.render(style).partition(GAP)
+    arguments = (before, {"suffix": after})
+    return encoder.encode("generate_until", arguments, origin, chat=bool(style.render_chat), greedy=False)
+
+
 def _from_document(applied: AppliedRecipe, checkpoint: Checkpoint, document: int) -> Iterator[Generation]:
-    selected, *others = select(applied.options.tasks, applied.options.include_path).tasks.values()
+    selected, *others = applied.select().tasks.values()
     if others:
         raise UserError(f"That names several tasks, such as {selected.task_name}. Choose one.")
     options = replace(applied.options_for(selected), limit=document + 1, max_samples=None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from dllm_runner.backends.choosing import is_address, open_backend
+from dllm_runner.backends.choosing import open_backend
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import AutoregressiveError, UserError
 from dllm_runner.families.family import Family
@@ -14,9 +14,11 @@ from dllm_runner.models.live import LiveModel
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
 from dllm_runner.options import Options
+from dllm_runner.prompts.needs import Profile
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.run.diffusion_model import DiffusionModel
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.secrecy import is_address
 from dllm_runner.tasks.catalog.selection import SelectedTask
 
 
@@ -32,11 +34,13 @@ class Model(Protocol):
     @property
     def family(self) -> Family | None: ...
 
+    def profile(self, options: Options) -> Profile: ...
+
     def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
         """The task, with requests in the form that this model's runner takes."""
 
     def settings_of(self, prepared: PreparedTask) -> dict[str, Any]:
-        """What a task's options resolve to."""
+        """The settings that affect a task's answers, from its resolved options."""
 
     def check_weights(self, log: RunLog) -> None: ...
 

@@ -3,19 +3,24 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
+from dllm_runner.journal import defaults_begun_with
 from dllm_runner.log import RunLog
 from dllm_runner.models.live import LiveModel
 from dllm_runner.options import Options
+from dllm_runner.prompts.needs import with_needs
+from dllm_runner.prompts.preparation import add_task_settings
 from dllm_runner.prompts.prompt_guard import system_instruction_warnings
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
 from dllm_runner.run.model import Model, choose_model
+from dllm_runner.run.summary import group_warnings
 from dllm_runner.run.unused_options import unused_option_warnings
 from dllm_runner.scoring.documents import PreparedTask
-from dllm_runner.tasks.catalog.selection import Selection, select
+from dllm_runner.tasks.catalog.selection import Selection
 from dllm_runner.tasks.loading import check_task
 
 
@@ -31,6 +36,12 @@ class Work:
     def options(self) -> Options:
         return self.applied.options
 
+    @property
+    def choices(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """By task: its settings, who set each, and why we chose those that we did."""
+        settings = {task.name: task.reported_settings for task in self.tasks}
+        return settings, {task.name: task.origins for task in self.tasks}, {t.name: t.reasons for t in self.tasks}
+
 
 @dataclass(frozen=True)
 class Plan(Work):
@@ -38,14 +49,28 @@ class Plan(Work):
 
     model: Model
 
+    def settings_under(self, task: PreparedTask, options: Options) -> dict[str, Any]:
+        """The settings that a task would have with other options."""
+        other = replace(task, options=with_needs(options, task.task, self.model.profile(options)))
+        add_task_settings(other, self.model.family)
+        return self.model.settings_of(other)
+
+
+def resuming(options: Options, *folders: Path) -> Options:
+    """The options with the defaults that the runs in these folders began with, or else in their own folder."""
+    if options.overwrite:
+        return options
+    folders = folders or ((Path(options.output).expanduser(),) if options.output else ())
+    return replace(options, defaults_version=min([options.defaults_version, *map(defaults_begun_with, folders)]))
+
 
 def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
     """The quickest checks come first. Reads no weights."""
-    applied = apply_recipe(options)
+    applied = apply_recipe(resuming(options))
     options = applied.options
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
         raise UserError(f"data_dir names {options.data_dir}, which is not a folder. Check the path.")
-    selection = select(options.tasks, options.include_path)
+    selection = applied.select()
     task_options = {name: applied.options_for(selected) for name, selected in selection.tasks.items()}
     for name, selected in selection.tasks.items():
         with failing_alone(name, log):
@@ -68,8 +93,10 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
         with failing_alone(name, log):
             tasks.append(model.prepare(selected, task_options[name]))
     review_tasks(tasks, options.primary_metric, log)
+    for warning in group_warnings(selection.groups, tasks):
+        log.warn(warning)
     applied.check(tasks, model.name, log)
-    for warning in unused_option_warnings(applied.given, tasks, model.family):
+    for warning in unused_option_warnings(applied, tasks, model.family):
         log.warn(warning)
     return Plan(applied, selection, tasks, model)
 
@@ -109,6 +136,6 @@ def review_tasks(tasks: list[PreparedTask], metric: str | None, log: RunLog) -> 
             f"No task has the metric {metric!r}.{did_you_mean(metric, known)} They have: {'; '.join(known)}."
         )
     if metric and lacking:
-        log.warn(f"The primary metric {metric} is not among those of {', '.join(lacking)}, which keep their first.")
+        log.warn(f"The primary metric {metric} is not among those of {', '.join(lacking)}, which keep their own.")
     for warning in (warning for task in tasks for warning in task.warnings):
         log.warn(warning)

@@ -40,10 +40,13 @@ def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     }
 
 
-def algorithm_versions(checkpoint: Checkpoint) -> dict[str, int]:
+def algorithm_versions(checkpoint: Checkpoint, placement: Placement | None = None) -> dict[str, int]:
     """Raise one, for the checkpoints that it concerns, with any correction that changes an answer."""
     # Generation 2: DiffuCoder's padding token ends a reply.
-    return {"generation": 2 if checkpoint.padding_ids else 1, "likelihood": 1}
+    # Generation 3: with weights of fewer than 32 bits, the head's output is float32.
+    # Likelihood 2: the same, and the choices of a document share their random order.
+    is_narrow = placement is not None and placement.dtype != torch.float32
+    return {"generation": 3 if is_narrow else 2 if checkpoint.padding_ids else 1, "likelihood": 2}
 
 
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:

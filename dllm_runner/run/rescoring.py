@@ -12,7 +12,7 @@ from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.journal import Label
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import build_documents
+from dllm_runner.prompts.preparation import add_task_settings, build_documents
 from dllm_runner.run.replies_file import read_replies
 from dllm_runner.scoring.code.task import CodeTask, WholeProgram
 from dllm_runner.scoring.documents import Document, PreparedTask
@@ -72,7 +72,7 @@ def from_samples(
     prepared = _every_document(selected, options, chat=bool(options.apply_chat_template))
     if isinstance(prepared.task, CodeTask):  # A judge's verdicts are saved, so it may not be needed.
         prepared.scorer.check_scoring()
-    reworded = sum(not _has_same_prompt(prepared, sample) for sample in samples)
+    reworded = sum(not (sample.get("truncated") or _has_same_prompt(prepared, sample)) for sample in samples)
     changed = sum(_restore_prompts(prepared, sample) for sample in samples)
     if reworded:
         prepared.warnings.append(
@@ -83,12 +83,17 @@ def from_samples(
         prepared.warnings.append(
             f"{prepared.name}: {changed} documents have changed since the run, but not their questions."
         )
-    return _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
+    prepared, answers = _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
+    for document, sample in zip(prepared.documents, samples, strict=True):
+        document.truncated = bool(sample.get("truncated"))
+    return prepared, answers
 
 
 def _every_document(selected: SelectedTask, options: Options, *, chat: bool) -> PreparedTask:
     whole = replace(options, limit=None, max_samples=None, apply_chat_template=chat)
-    return replace(build_documents(selected, whole, _without_template), options=options)
+    prepared = replace(build_documents(selected, whole, _without_template), options=options, shorten=None)
+    add_task_settings(prepared, None)
+    return prepared
 
 
 def _instances(prepared: PreparedTask, row: int) -> list[Any]:

@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events
+from dllm_runner import events, upgrade
 from dllm_runner.analysis.runs import read_run
 from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
 from dllm_runner.log import RunLog
-from dllm_runner.option_types import Trait
+from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
-from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE
+from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Origin, Recipe, load_recipe
 from dllm_runner.recipes.writing import RECIPE
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
@@ -26,6 +26,7 @@ from dllm_runner.run.plan import Work, failing_alone, review_tasks
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
 from dllm_runner.scoring.judge import SAVED_VERDICTS
+from dllm_runner.settings import Layer, resolve
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import check_task
 
@@ -58,16 +59,17 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
         raise UserError(f"{run} is the run to score, which is never written to. Choose another --output.")
 
     with open_log(options, listeners) as log:
-        selection = select(applied.options.tasks, options.include_path)
+        selection = applied.select()
         tasks = []
         answers: Answers = {}
         for name, selected in selection.tasks.items():
             if name not in samples:
-                log.warn(f"{name} has no scored answers in {run}, and is left out. The run's own command resumes it.")
+                log.warn(f"{name} has no scored answers in {run}, and is left out. Resume the run to get them.")
                 continue
             with failing_alone(name, log):
                 check_task(selected, options)
-                task, task_answers = from_samples(selected, applied.options_for(selected), samples[name], journal)
+                own = _as_it_ran(applied.options_for(selected), saved, name)
+                task, task_answers = from_samples(selected, own, samples[name], journal)
             if name in log.failures:
                 continue
             task.settings = {key: value for key, value in saved["settings"][name].items() if key != "sandbox"}
@@ -82,22 +84,34 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
 
 
 def _apply_saved_recipe(run: Path, saved: dict[str, Any], given: dict[str, Any]) -> AppliedRecipe:
-    """The run's own recipe has its paths made absolute, so it serves from any working folder."""
-    inherited = {
-        name: value
-        for name, value in saved["options"].items()
-        if name in SPECS.keys() - set(names_with(Trait.THIS_CALL))
-    }
+    """Nothing in the folder counts as the user's word. Its recipe has absolute paths, which serve from anywhere."""
     if (run / RECIPE).exists():
-        inherited = {name: value for name, value in inherited.items() if name not in (*RUN_WIDE, *PER_TASK)}
-        inherited["recipe"] = str(run / RECIPE)
-    return apply_recipe(Options.parse(inherited | given))
+        recipe = load_recipe(str(run / RECIPE))
+    else:
+        values = {name: value for name, value in saved["options"].items() if name in (*RUN_WIDE, *PER_TASK)}
+        recipe = Recipe(origin=Origin(options=values), defaults_version=saved["defaults_version"])
+    others = SPECS.keys() - {*names_with(Trait.THIS_CALL), *RUN_WIDE, *PER_TASK, "recipe"}
+    inherited = {name: value for name, value in saved["options"].items() if name in others}
+    return apply_recipe(Options.parse(inherited | given), recipe)
+
+
+def _as_it_ran(options: Options, saved: dict[str, Any], task: str) -> Options:
+    """With the settings that the run resolved, and their origins."""
+    settings, origins, reasons = (saved[part].get(task, {}) for part in ("settings", "origins", "reasons"))
+    names = (name for name in settings if name in PER_TASK and name not in ("repeats", "sampler", "sampler_args"))
+    options = resolve(options, Layer(SetBy.DEFAULT, {name: settings[name] for name in names}))
+    choices = {
+        name: choice._replace(set_by=SetBy(origins[name]), reason=reasons.get(name, ""))
+        for name, choice in options.choices.items()
+        if name in origins and choice.set_by != SetBy.USER
+    }
+    return replace(options, choices={**options.choices, **choices})
 
 
 def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]], Answers]:
     """Its results, its samples by task, and the answers in its journal."""
     if (run / JOURNAL).exists() and not (run / "results.json").exists():
-        raise UserError(f"{run} was killed before it wrote its results. Run its command again to finish it.")
+        raise UserError(f"{run} was killed before it wrote its results. Resume it, with this folder as --output.")
     if not (run / "results.json").is_file():
         raise UserError(f"{run} is not a whole run folder. For a file of replies, pass --task and --replies.")
     saved, samples = read_run(run), defaultdict(list)
@@ -105,7 +119,8 @@ def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]
     for sample in saved.samples():
         samples[sample["task"]].append(sample)
     lines = read_journal(run / JOURNAL) if (run / JOURNAL).exists() else ()
-    return saved.results, samples, {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
+    answers = {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
+    return upgrade.results(saved.results), samples, answers
 
 
 def _score(

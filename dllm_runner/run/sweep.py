@@ -20,7 +20,8 @@ from dllm_runner.options import Options
 from dllm_runner.report.sweep_views import write_sweep_page
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
-from dllm_runner.run.plan import make_plan
+from dllm_runner.run.plan import make_plan, resuming
+from dllm_runner.run.series import with_prompts_of
 from dllm_runner.run.sweep_settings import options_of, settings_of, shortened
 
 FORMAT_VERSION = 1
@@ -47,7 +48,8 @@ def sweep(
         raise UserError("--curve names its own sampler and arguments. Leave --sampler and --sampler-args out.")
     combinations = settings_of(vary, curves)
     labels = shortened(shortened(combinations, "adaptor"), "sampler")
-    runs = [options_of(values, options, folder) for values in combinations]
+    options = resuming(options, *folder.glob("*/"))
+    runs = _with_bases_alike([options_of(values, options, folder) for values in combinations])
     settings = [Setting(values, Path(str(run.output))) for values, run in zip(labels, runs, strict=True)]
 
     def note(text: str) -> None:
@@ -73,6 +75,15 @@ def sweep(
         if statuses:  # Whatever went wrong, what was finished is written.
             summary = _finish(folder, settings, statuses, y_max)
     return summary
+
+
+def _with_bases_alike(runs: list[Options]) -> list[Options]:
+    """Where adaptors are varied, the runs without one get the prompts of the first."""
+    tuned, bases = next((run for run in runs if run.adaptor), None), [run for run in runs if not run.adaptor]
+    if not (tuned and bases):
+        return runs
+    alike = iter(with_prompts_of(tuned, bases))
+    return [run if run.adaptor else next(alike) for run in runs]
 
 
 def _check_all(settings: list[Setting], runs: list[Options], cancel: threading.Event) -> None:

@@ -41,6 +41,8 @@ class Trackers(ExitStack):
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Started):
+            if self._options.history_csv:  # Again, now that a warning about its encoding reaches the results.
+                check_history(Path(self._options.history_csv))
             self._writer = self._options.tensorboard_dir and self._open_tensorboard(self._options.tensorboard_dir)
             self._wandb_run = self._options.wandb_project and self._open_wandb(self._options.wandb_project)
         elif isinstance(event, events.Finished):

@@ -10,14 +10,16 @@ from dllm_runner.families.family import Family
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.prompts.settings import unused_by
+from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.scoring.documents import PreparedTask
 
 Reasons = Iterator[tuple[str, str]]  # Each is an option's name, and the circumstance in which it does nothing.
 _SAME_AS_UNSET = (None, 0, "none")
 
 
-def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Family | None) -> Iterator[str]:
-    """`given` is what the user set. A recipe's general options need not suit every task, so only its clashes count."""
+def unused_option_warnings(applied: AppliedRecipe, tasks: list[PreparedTask], family: Family | None) -> Iterator[str]:
+    """A recipe's general options need not suit every task, so only its clashes count. A run's recipe has them all."""
+    given, is_of_a_run = applied.given, applied.recipe.defaults_version is not None
     names_of: dict[str, list[str]] = defaultdict(list)
     for name, reason in _unused_by_every_task(given, tasks, family):
         if getattr(given, name) not in _SAME_AS_UNSET:
@@ -27,7 +29,7 @@ def unused_option_warnings(given: Options, tasks: list[PreparedTask], family: Fa
     tasks_of: dict[tuple[str, str], list[str]] = defaultdict(list)
     for task in tasks:
         for name, reason in dict(_overruled(task.settings, family)).items():
-            if getattr(task.options, name) not in _SAME_AS_UNSET:
+            if getattr(given if is_of_a_run else task.asked, name) not in _SAME_AS_UNSET:
                 tasks_of[name, reason].append(task.name)
     yield from (f"{some_of(names)}: setting {name} has no effect {why}." for (name, why), names in tasks_of.items())
 

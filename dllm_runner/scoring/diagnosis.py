@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dllm_runner.scoring.filters import SANITIZED, TOLERANT
+from dllm_runner.scoring.headline import SANITIZED, TOLERANT
 from dllm_runner.scoring.judge import MISSING_VERDICT
-from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.scoring.reading import conclusion_of
 
 _NOTHING = ([""], [None], ["[invalid]"])
 _FIRST_LOOK = 20  # Replies.
@@ -22,10 +22,7 @@ _ADVICE = {
         "model the form."
     ),
 }
-_STILL_THINKING = (
-    "end before their thinking does. Set --think-end-token to the text that ends it, so that no stop string cuts "
-    "it short, or try a larger --max-new-tokens."
-)
+_STILL_THINKING = "end before their thinking does, and so hold no answer. Try a larger --max-new-tokens."
 
 
 class Diagnosis:
@@ -46,17 +43,16 @@ class Diagnosis:
         extracts = [values if isinstance(values, list) else [values] for values in extracted]
         for index, (reply, reason) in enumerate(zip(sample["replies"], sample["finish_reasons"], strict=True)):
             if isinstance(reply, str):
-                text = without_thinking(reply, self._think_end_token).strip()
-                ends_thinking = bool(text) and (self._think_end_token or "") in reply
+                text = conclusion_of(reply, reason, sample.get("prompt", ""), self._think_end_token, ()).strip()
                 found_nothing = any(values[index : index + 1] in _NOTHING for values in extracts)
                 self._counts["replies"] += 1
                 self._counts["empty"] += not reply.strip()
                 self._counts["cut_off"] += reason == "length" and not self._is_finished(reply)
                 self._counts["unextractable"] += bool(text) and found_nothing
-                self._counts["thinking"] += bool(reply.strip()) and not ends_thinking
+                self._counts["thinking"] += bool(reply.strip()) and not text
         if MISSING_VERDICT in (verdicts := sample.get("details", {}).get("verdicts", [])):
             reason = sample["details"]["reasons"][verdicts.index(MISSING_VERDICT)][:200]
-            advice = "some judgements failed, and are left out of the score. The same command asks for them again."
+            advice = "some judgements failed, and are left out of the score. Resuming the run asks for them again."
             self.note("unjudged", f"{advice} The first: {reason}")
 
     def note(self, kind: str, warning: str | None) -> None:

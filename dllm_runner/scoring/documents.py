@@ -1,6 +1,7 @@
 """A task's chosen documents with their requests, as prompts/ makes them and scorers take them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ from lm_eval.api.task import Task
 from dllm_runner.engine.requests import Request
 from dllm_runner.journal import Label
 from dllm_runner.lm_eval_internals import filters_of
-from dllm_runner.options import Options, is_approximate
+from dllm_runner.options import SPECS, Options, is_approximate
 from dllm_runner.samplers.loading import Sampler
+from dllm_runner.scoring.headline import FIRST
 from dllm_runner.scoring.protocol import Scorer, scorer_of
 
 
@@ -29,12 +31,15 @@ class Document:
 class PreparedTask:
     name: str
     task: Task
-    options: Options
+    options: Options  # Resolved: with what the model needs, the task's own settings and the defaults.
     documents: list[Document]
     total_documents: int
     settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
     warnings: list[str] = field(default_factory=list)
     sampler: Sampler | None = None
+    asked: Options = field(default_factory=Options)  # Only what the user and the recipe set.
+    # Rewrites a document's prompts until the given test passes on each of its instances.
+    shorten: Callable[[Document, Callable[[Instance], bool]], None] | None = None
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -46,9 +51,21 @@ class PreparedTask:
 
     @property
     def metric_names(self) -> set[str]:
-        """Its declared metrics, alone and with each filter."""
+        """Its declared metrics, alone and with each filter, and the word for the first of them."""
         metrics = self.task.aggregation()
-        return {*metrics, *(f"{metric},{ensemble.name}" for metric in metrics for ensemble in filters_of(self.task))}
+        with_filters = (f"{metric},{ensemble.name}" for metric in metrics for ensemble in filters_of(self.task))
+        return {FIRST, *metrics, *with_filters}
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Who set each of the reported settings."""
+        return {name: self.options.set_by(name).value for name in self.reported_settings if name in SPECS}
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Why, for the settings that we chose."""
+        choices = self.options.choices
+        return {name: choices[name].reason for name in self.origins if name in choices and choices[name].reason}
 
     @property
     def reported_settings(self) -> dict[str, Any]:

@@ -19,10 +19,15 @@ from urllib3 import BaseHTTPResponse, Retry
 
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.secrecy import storable_address
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 MISSING_VERDICT = "missing"
 SAVED_VERDICTS = "judgements.jsonl"
+NO_JUDGE = (
+    "Its answers are graded by a judge. Pass --judge-url and --judge-model, and put the key, if there is one, in the "
+    f"environment variable {KEY_VARIABLE}. An address is never taken from a run folder."
+)
 
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)}
 # No later request would fare better: the key, the credit or the model is gone. A 429 has had its retries by then.
@@ -60,10 +65,9 @@ class Judge:
 
     def __init__(self, endpoint: Endpoint, saved: Path | None = None) -> None:
         address = urlsplit(endpoint.url)
-        if address.scheme not in ("http", "https") or not address.hostname:
+        if endpoint.url and (address.scheme not in ("http", "https") or not address.hostname):
             raise UserError("judge_url is not a web address. It looks like https://api.openai.com/v1.")
-        if address.password or re.search(r"key|token|secret", address.query, re.IGNORECASE):
-            raise UserError(f"judge_url is saved with the results, so it must hold no key. Use {KEY_VARIABLE}.")
+        storable_address(endpoint.url)  # From here on, messages hide whatever in it may be a key.
         if not re.fullmatch(r"[!-~]*", endpoint.key):
             raise UserError(f"{KEY_VARIABLE} holds a space or a character that no key has. Set it again.")
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -146,12 +150,14 @@ class Judge:
         """The mean of the few replies that were judged until now would pass for the task's score."""
         self._failure = self._failure or (
             f"The judge stopped answering: {problem}. Check its server, its quota and the key in {KEY_VARIABLE}, and "
-            "run the same command again. It asks only for the missing verdicts."
+            "resume the run. It asks only for the missing verdicts."
         )
         self._stopped.set()
         raise UserError(self._failure)
 
     def _complete(self, messages: list[dict[str, str]], attempts: int) -> str:
+        if not self._endpoint.url:
+            raise UserError(NO_JUDGE)
         for _ in range(2):  # Once more after trouble that only the body shows.
             response = self._post(messages, attempts)
             with suppress(ValueError, LookupError, TypeError, AttributeError):

@@ -12,7 +12,15 @@ from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.options import Options
 from dllm_runner.scoring.filters import build_filter
-from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, SAVED_VERDICTS, Endpoint, Judge, Judgement
+from dllm_runner.scoring.judge import (
+    KEY_VARIABLE,
+    MISSING_VERDICT,
+    NO_JUDGE,
+    SAVED_VERDICTS,
+    Endpoint,
+    Judge,
+    Judgement,
+)
 from dllm_runner.scoring.protocol import Scorer
 from dllm_runner.scoring.sections import fill_in, read_section
 
@@ -31,17 +39,14 @@ class JudgedTask(ConfigurableTask, Scorer):
     optional_values = ((_SCORE, "none"),)  # A document whose judgement failed has none.
 
     def __init__(self, config: dict[str, Any], section: dict[str, Any], options: Options) -> None:
-        if not (options.judge_url and options.judge_model):
-            raise UserError(
-                "Its answers are graded by a judge. Pass --judge-url and --judge-model, and put the key, if there "
-                f"is one, in the environment variable {KEY_VARIABLE}."
-            )
+        if not options.judge_model:  # Without an address, the verdicts that a run has saved may still do.
+            raise UserError(NO_JUDGE)
         if config.get("filter_list") or config.get("metric_list") or config.get("process_results"):
             raise UserError(
                 "The judge reads the whole reply and gives the score. Remove the task's filters and metrics."
             )
         self._rubric, self._scores = section["rubric"], _checked_scores(section.get("verdicts", _DEFAULT_VERDICTS))
-        endpoint = Endpoint(options.judge_url, options.judge_model, os.environ.get(KEY_VARIABLE, "").strip())
+        endpoint = Endpoint(options.judge_url or "", options.judge_model, os.environ.get(KEY_VARIABLE, "").strip())
         self._judge = Judge(endpoint, Path(options.output).expanduser() / SAVED_VERDICTS if options.output else None)
         self.scoring_settings = {"judge_model": options.judge_model}
 

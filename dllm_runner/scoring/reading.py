@@ -1,65 +1,27 @@
-"""Where a reply's thinking ends, and where it states its final answer. The right answer has no say in either.
-
-Time is linear in the reply's length: patterns either scan it once, or look at a window of fixed size.
-"""
+"""A reply without its thinking, which is never scored."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterable
 
-Reader = Callable[[str], str]  # Finds one kind of answer in a text. Empty when there is none.
+from dllm_runner.thinking import CLOSING, OPENING, closing_owed
 
-_WINDOW = 600  # Characters: the longest answer.
 # A program may hold a tag in a string, and prose may quote one. Those match here, without the group `tag`.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""
-_THINKING_END = re.compile(rf"{_QUOTED}|(?P<tag></(?:think|thinking|thought)>)", re.IGNORECASE)
-_THINKING_START = re.compile(r"\s*<(?:think|thinking|thought)>", re.IGNORECASE)
+_THINKING_END = re.compile(rf"{_QUOTED}|(?P<tag>{CLOSING})")
+_THINKING_START = re.compile(OPENING, re.DOTALL)
 _REASONING = re.compile(r"\s*<reasoning>.*?</reasoning>", re.IGNORECASE | re.DOTALL)
-_SECTION_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>|</answer\b|</reasoning>)", re.IGNORECASE)
+_ANSWER_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>)", re.IGNORECASE)
 _GAP = re.compile(r"\s*\n(?=  |\t)|\s*")  # Code keeps its indentation.
-
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|Mt)\.) +(?! |Or\b|Maybe\b|Perhaps\b)|\n+|(?<=。)"
-)
-_NEXT_QUESTION = re.compile(r"(?:(?<=\n)|(?<=[.!?] ))[ #*]{0,8}(?:Q|Question|Problem)(?: ?\d+)?\**:")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s?(?=\{)|\\boxed ((?:-?\d|\\|[a-zA-Z](?=\$))[^\s$]{0,80})")
-_EMPTY_BOX = re.compile(r"\\boxed\{[\s.?_]*\}")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\]]|\\quad|\\text\{|\}|\b[a-z]_?\d? ?=|\band\b|\bor\b){1,30}")
-_PLACEHOLDER = re.compile(r"\s*|\D*\b(?:answer|result)\b\D*", re.IGNORECASE)
-_FINAL = re.compile(r"####(?!#| *\d[.)] +[A-Z*])|final answer\**(?: is\b|:| *(?=\n))", re.IGNORECASE)
-_PHRASE = re.compile(
-    r"(?:answer(?: to (?:the|this|your) \w+)?|(?:correct|right|best) (?:option|choice|letter|one))"
-    r"\** (?:is|(?:should|would|must) be)\b|\bI(?:'ll| will| would)? (?:choose|pick|select|go with)\b|答案[是为]",
-    re.IGNORECASE,
-)
-# Before a long line, "Answer:" only opens the working.
-_LABEL = re.compile(
-    r"\b(?i:answer|correct (?:option|choice))\**:(?=\s{0,9}(?:(?:\S{1,80} ){0,3}\S{1,80} *$|\W{0,4}[A-J]\b))",
-    re.MULTILINE,
-)
-_FILLER = re.compile(r"(?:[\s:\uff1a]|\*+(?=[\s:])|\b(?:about|approximately|therefore|thus|just|clearly|indeed)\b,?)*")
-_NUMBERED_LIST = re.compile(r"1[.)] .*\n\s*2[.)] ", re.DOTALL)
-_SUPPOSITION = re.compile(r"\b(?:if|suppose|might think)\b[^.!?\n]*\Z", re.IGNORECASE)
-_CORRECTION = re.compile(
-    r"\b(?:wait|actually|correct(?:ion|ed| answer)|mistake|sorry|oops|wrong|incorrect|no(?=[,.])|instead|reconsider"
-    r"|second thoughts?)\b",
-    re.IGNORECASE,
-)
-_PLEASANTRY = re.compile(
-    r"\b(?:let me know|hope (?:this|that|it)|feel free|thanks|thank you|happy to|anything else)\b", re.IGNORECASE
-)
+_END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")  # gpt-oss's.
 
 
-class _Claim(NamedTuple):
-    end: int  # Of its marker.
-    answer: str
-
-
-def without_thinking(reply: str, end_token: str | None = None, stops: Iterable[str] = ()) -> str:
+def without_thinking(
+    reply: str, end_token: str | None = None, stops: Iterable[str] = (), *, opens_thinking: bool = False
+) -> str:
     """What follows the thinking; empty if the thinking never ends.
 
     With an `end_token`, decoding ran past the `stops`, since thinking is full of them. They apply here.
+    `opens_thinking` says that the reply begins as thinking, even without a marker of its own.
     """
     if end_token and end_token in reply:
         end = reply.rindex(end_token) + len(end_token)
@@ -67,121 +29,25 @@ def without_thinking(reply: str, end_token: str | None = None, stops: Iterable[s
         end = tags[-1].end()
     elif reasoning := _REASONING.match(reply):
         end = reasoning.end()
-    elif _THINKING_START.match(reply):
-        end = next((tag.start() for tag in _tags(_SECTION_TAG, reply) if tag[0].lower() == "<answer>"), len(reply))
+    elif opens_thinking or _THINKING_START.match(reply):
+        end = next((tag.start() for tag in _tags(_ANSWER_TAG, reply)), len(reply))
     else:
         end = 0
-    text = _GAP.sub("", reply[end:], count=1) if end else reply
+    text = _END_OF_CHANNEL.sub("", _GAP.sub("", reply[end:], count=1)) if end else reply
     for stop in stops if end_token else ():
         if stop and stop in text:
             text = text[: text.index(stop)]
     return text
 
 
-def answer_sections(reply: str) -> list[str]:
-    """Where the final answer may stand, best first: the <answer> blocks from the last, after </reasoning>, anywhere."""
-    tags = _tags(_SECTION_TAG, reply)
-    ends = [*(tag.start() for tag in tags), len(reply)][1:]
-    blocks = [reply[tag.end() : end] for tag, end in zip(tags, ends, strict=True) if tag[0].lower() == "<answer>"]
-    conclusions = [reply[tag.end() :] for tag in [tag for tag in tags if tag[0].lower() == "</reasoning>"][-1:]]
-    return [*reversed(blocks), *conclusions, reply]
+def conclusion_of(reply: str, finish_reason: str, prompt: str, end_token: str | None, stops: Iterable[str]) -> str:
+    """`without_thinking`, for a reply whose prompt and ending are known.
 
-
-def find_answer(reply: str, read: Reader, guess: Reader) -> str:
-    r"""The final answer. `read` takes one from the start of a statement, where a box comes as `\(...\)`.
-
-    `guess` takes one from a text that announces none.
+    A reply that lacks the named end of its thinking may have answered without any, but only if it ended by itself.
     """
-    reply = _EMPTY_BOX.sub("", reply).strip()
-    if next_question := _NEXT_QUESTION.search(reply):
-        reply = reply[: next_question.start()]
-    sections = answer_sections(reply)
-    for section in sections:
-        is_brief = section is not reply and len(sentences(section)) == 1 and "\\boxed" not in section
-        if answer := _announced(section, read, guess) or (is_brief and guess(section.strip())):
-            return answer
-    return next(filter(None, (guess(section.strip()) for section in sections)), "")
-
-
-def sentences(text: str) -> list[str]:
-    """Without questions and closing pleasantries, which state no answer."""
-    parts = (part.strip()[-_WINDOW:] for part in _SENTENCE_END.split(text))
-    return [part for part in parts if part and not part.endswith("?") and not _PLEASANTRY.search(part)]
-
-
-def last_box(solution: str) -> str:
-    """The answer of a MATH reference solution. Where it has several boxes, they are forms of one answer."""
-    return "".join(_last_boxes(solution)[-1:])
-
-
-def _last_boxes(text: str) -> list[str]:
-    """What the last box holds, with the boxes that stand in one list with it."""
-    contents: list[str] = []
-    following = None
-    for box in reversed(list(_BOX.finditer(text))):
-        content, length = (box[1].rstrip("."), 0) if box[1] else _braced(text[box.end() : box.end() + _WINDOW])
-        if following is not None and not _joins_boxes(text[box.end() + length : following]):
-            break
-        if not _PLACEHOLDER.fullmatch(content):
-            contents.append(content)
-            following = box.start()
-    return contents[::-1]
-
-
-def _joins_boxes(text: str) -> bool:
-    return bool(_BETWEEN_BOXES.fullmatch(text) and re.search(r",|\band\b|\bor\b", text))
-
-
-def _braced(window: str) -> tuple[str, int]:
-    """The content of the braces that open the window, and their length. A tag or a line's end may close them."""
-    window = re.sub(r"</[a-z].*", "\n", window, flags=re.DOTALL)
-    depth, line_end = 0, 0
-    for mark in re.finditer(r"\\.|[{}\n]", window):
-        depth += {"{": 1, "}": -1}.get(mark[0], 0)
-        if depth == 0:
-            return window[1 : mark.start()].strip(), mark.end()
-        if mark[0] == "\n" and depth == 1:
-            line_end = line_end or mark.start()
-    return window[1:line_end].strip(), line_end
+    is_unfinished = bool(end_token) and finish_reason not in ("end", "stop")
+    return without_thinking(reply, end_token, stops, opens_thinking=is_unfinished or bool(closing_owed(prompt)))
 
 
 def _tags(pattern: re.Pattern[str], reply: str) -> list[re.Match[str]]:
     return [match for match in pattern.finditer(reply) if match["tag"]]
-
-
-def _announced(text: str, read: Reader, guess: Reader) -> str:
-    if final := list(_claims(text, _FINAL, read)):
-        return _settled(text, sorted([*final, *(c for c in _claims(text, _PHRASE, read) if c > final[0])]))
-    if (boxes := _last_boxes(text)) and (answer := read(_as_formula(boxes))):  # The last, since steps are boxed too.
-        return answer
-    in_a_sentence = (claim for claim in _claims(text, _FINAL, guess) if text[claim.end - 1] != "#")  # No heading.
-    for claims in (in_a_sentence, _claims(text, _PHRASE, read), _claims(text, _LABEL, read)):
-        if found := list(claims):
-            return _settled(text, found)
-    return ""
-
-
-def _claims(text: str, marker: re.Pattern[str], read: Reader) -> Iterator[_Claim]:
-    """The answers that follow a marker, except those that are only supposed or asked."""
-    for match in marker.finditer(text):
-        window = _FILLER.sub("", text[match.end() : match.end() + _WINDOW], count=1)
-        display = re.match(r"\$\$.+?\$\$|\\\[.+?\\\]", window, re.DOTALL)
-        statement = display[0] if display else _SENTENCE_END.split(window, maxsplit=1)[0]
-        supposed = marker is _PHRASE and _SUPPOSITION.search(text[max(0, match.start() - 80) : match.start()])
-        if supposed or statement.endswith("?") or _NUMBERED_LIST.match(window):
-            continue
-        if answer := read(_as_formula(boxes) if (boxes := _last_boxes(statement)) else statement):
-            yield _Claim(match.end(), answer)
-
-
-def _as_formula(boxes: list[str]) -> str:
-    return r"\({}\)".format(re.sub(r"(?<!\\)\\[()]", "", ", ".join(dict.fromkeys(boxes))))
-
-
-def _settled(text: str, claims: list[_Claim]) -> str:
-    """The first claim, unless the reply corrects itself. Later ones are echoes, often cut off, or afterthoughts."""
-    answer = claims[0].answer
-    for previous, claim in pairwise(claims):
-        if _CORRECTION.search(text, previous.end, claim.end):
-            answer = claim.answer
-    return answer

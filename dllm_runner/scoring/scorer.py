@@ -12,7 +12,7 @@ from dllm_runner.answers import Answer
 from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.scoring import filters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
 from dllm_runner.scoring.documents import Document, PreparedTask
-from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.scoring.reading import conclusion_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,8 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         instance.resps = [lm_eval_response(instance.request_type, answer) for answer in own]
         instance.filtered_resps = {}
         if instance.request_type == "generate_until":
-            end_token, stops = prepared.options.think_end_token, prepared.options.stops_for(instance.args[1])
-            conclusions = (without_thinking(reply, end_token, stops) for reply in instance.resps)
+            context = instance.args[0], prepared.options.think_end_token, prepared.options.until or ()
+            conclusions = (conclusion_of(answer.text or "", answer.finish_reason, *context) for answer in own)
             instance.resps = list(map(prepared.scorer.text_to_score, own, conclusions))
     for ensemble in filters_of(task):
         ensemble.apply(instances)
@@ -64,6 +64,8 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         "finish_reasons": [answer.finish_reason for answer in answers],
         "keys": [label.key for label in document.requests],
     }
+    if document.truncated:
+        sample["truncated"] = True
     if scored := [instance for instance in instances if instance.request_type == "loglikelihood"]:
         sample["choices"] = [instance.args[1] for instance in scored]
         if len({instance.args[0] for instance in scored}) > 1:

@@ -7,6 +7,7 @@ import torch
 import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dllm_runner
 from dllm_runner.cli.main import main
@@ -114,7 +115,7 @@ def test_a_stopped_run_resumes_with_the_same_samples_and_only_the_same_backend(a
         return generate(model, instances, **keywords)
 
     monkeypatch.setattr(HFLM, "generate_until", fail_at_the_second)
-    with pytest.raises(UserError, match=r"out of memory.*resumes"):
+    with pytest.raises(UserError, match=r"out of memory.*resume"):
         evaluate(autoregressive, task, tmp_path / "run", **options)
     evaluate(None, task, tmp_path / "run", backend="hf", backend_args={"pretrained": autoregressive}, **options)
 
@@ -177,8 +178,6 @@ def test_a_dry_run_shows_the_prompt_and_loads_nothing(autoregressive, capsys, mo
         ({"threshold": 0, "mc_num": 4}, "threshold, mc_num cannot apply to the backend hf"),
         ({"backend": "hff"}, "Did you mean 'hf'"),
         ({"backend": "hf", "model_type": "mdlm"}, "model_type cannot apply"),
-        ({"backend_args": "token=0123456789"}, "token is saved with the results"),
-        ({"backend_args": {"header": {"X": "0123456789"}}}, "header is saved with the results"),
         ({"backend_args": "pretrained=another"}, "Keep one"),
         ({"backend_args": "dtype=float16", "dtype": "float32"}, "Keep one"),
         ({"device": "cpu,cpu"}, "takes one device"),
@@ -187,6 +186,37 @@ def test_a_dry_run_shows_the_prompt_and_loads_nothing(autoregressive, capsys, mo
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(autoregressive, tmp_path, options, message):
-    with pytest.raises(UserError, match=message) as refusal:
+    with pytest.raises(UserError, match=message):
         evaluate(**{"model": autoregressive, "output": tmp_path / "run"} | options)
-    assert "0123456789" not in str(refusal.value) and not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("temperature", [0, 3])
+def test_a_checkpoints_generation_config_changes_no_reply(autoregressive, tmp_path, temperature):
+    tuned = shutil.copytree(autoregressive, tmp_path / "tuned")
+    hidden = {"repetition_penalty": 5.0, "no_repeat_ngram_size": 1, "do_sample": True, "top_k": 1, "num_beams": 2}
+    (tuned / "generation_config.json").write_text(json.dumps(hidden))
+    for model, name in ((autoregressive, "plain"), (tuned, "again")):
+        evaluate(model, output=tmp_path / name, max_new_tokens=8, temperature=temperature)
+    assert replies(tmp_path / "again") == replies(tmp_path / "plain")
+
+
+def test_no_kernel_is_fetched_from_the_hub(autoregressive, monkeypatch):
+    asked, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", lambda *place, **given: asked.append(given) or load(*place, **given)
+    )
+    evaluate(autoregressive, limit=1, max_new_tokens=1)
+    assert [given["use_kernels"] for given in asked] == [False]
+
+
+def test_thinking_in_special_tokens_is_neither_cut_nor_scored(autoregressive, tmp_path, monkeypatch):
+    thinker = shutil.copytree(autoregressive, tmp_path / "thinker")
+    tokenizer = AutoTokenizer.from_pretrained(thinker)
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    tokenizer.save_pretrained(thinker)
+    said = torch.tensor([tokenizer.encode("[THINK]The answer is 1\n\nNo[/THINK]The answer is 5\n\nMore")])
+    monkeypatch.setattr(HFLM, "_model_generate", lambda _, context, **__: torch.cat([context, said], dim=1))
+    results = evaluate(thinker, output=tmp_path / "run", limit=1, max_new_tokens=64)
+    assert replies(tmp_path / "run") == [["[THINK]The answer is 1\n\nNo[/THINK]The answer is 5"]]
+    assert results["results"]["toy_add"]["exact_match,number"] == 1

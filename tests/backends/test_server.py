@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import requests
@@ -149,7 +150,7 @@ def test_a_stop_does_not_wait_for_the_server(server):
         ({"tasks": tiny.task("toy_colour")}, "needs likelihoods"),
         ({"backend_args": "concurrent=2"}, "Did you mean 'num_concurrent'"),
         ({"backend_args": "num_concurrent=0"}, "must be from 1"),
-        ({"backend_args": f"api_key={KEY}"}, "must hold no key"),
+        ({"backend_args": f"api_key={KEY}"}, "its key is read from the environment variable MODEL_API_KEY"),
         ({"backend": "hf"}, "Leave --backend out"),
     ],
 )
@@ -159,9 +160,72 @@ def test_what_a_server_cannot_do_is_refused(server, options, message):
     assert not server.asked
 
 
-def test_an_address_holds_no_password_and_one_of_several_models_is_named(server):
-    with pytest.raises(UserError, match="must hold no key"):
-        evaluate(server.url.replace("//", "//me:password@"))
+@pytest.mark.parametrize(
+    ("address", "extra"),
+    [
+        ("http://me:SECRET@{}/v1", None),
+        ("http://SECRET@{}/v1", None),
+        ("http://{}/v1?code=SECRET", None),
+        ("http://{}/SECRET/v1", None),
+        ("http://{}/v1#SECRET", None),
+        ("http://{}/v1", {"accessToken": "SECRET"}),
+        ("http://{}/v1", {"auth": ["me", "SECRET"]}),
+        ("http://{}/v1", {"anything": {"SECRET": {"model": "Bearer SECRET"}}}),
+        ("http://{}/v1", {"pin": 90817263544536}),
+    ],
+)
+def test_no_key_is_stored_or_shown_whatever_its_name(server, tmp_path, capsys, address, extra):
+    def run(secret):
+        body = json.loads(json.dumps({"extra_body": {"top_a": 0.5, **(extra or {})}}).replace("SECRET", secret))
+        url = address.format(f"127.0.0.1:{server.server_port}").replace("SECRET", secret)
+        return evaluate(url, output=tmp_path, backend_args=body, show_progress=True, history_csv=tmp_path / "all.csv")
+
+    assert run("90817263544536")["model"]["backend_args"]["extra_body"]["top_a"] == 0.5
+    assert run("90817263544536")["status"] == "complete"
+    assert "90817263544536" not in "".join([*capsys.readouterr(), *map(Path.read_text, tmp_path.iterdir())])
+    if "SECRET" in f"{address} {extra}":
+        with pytest.raises(OtherRunError):
+            run("another")
+
+
+def test_a_query_in_the_address_is_sent_and_never_quoted(server):
+    server.respond = lambda body: (400, {"error": f"Cannot serve {server.asked[0]['path']}"})
+    with pytest.raises(UserError, match="Cannot serve") as error:
+        evaluate(f"{server.url}?code=open-sesame")
+    assert server.asked[0]["path"] == "/v1/completions?code=open-sesame"
+    assert "open-sesame" not in str(error.value)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_no_stop_string_cuts_a_served_models_thinking(server, tmp_path, chat):
+    def respond(body):
+        text = f"{'' if chat else '<think>'}The answer is 1\n\nNo.</think>\n\nThe answer is 5\n\nThe answer is 2"
+        return reply(text.split(body["stop"][0])[0] if "stop" in body else text)
+
+    server.respond = respond
+    evaluate(server.url, output=tmp_path, limit=1, apply_chat_template=chat)
+    assert samples(tmp_path, "extracted") == [{"number": "5"}]
+    assert samples(tmp_path)[0][0].endswith("is 5")
+
+
+def test_a_reply_that_runs_out_while_thinking_has_no_answer(server, tmp_path):
+    said = [reply("Hm.</think>The answer is 5"), reply("The answer is 5", "length"), reply("The answer is 5")]
+    server.respond = lambda body: said.pop(0)
+    evaluate(server.url, output=tmp_path, limit=3, think_end_token="</think>", backend_args="num_concurrent=1")
+    assert [found["number"] for found in samples(tmp_path, "extracted")] == ["5", "[invalid]", "5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "length"),
+    [("Qwen/Qwen2.5-7B", "", 2048), ("org/LLaDA2.0-mini", "/chat", 2048), ("openai/gpt-oss-20b", "/chat", 8192)],
+)
+def test_a_served_model_is_told_by_its_name(server, tmp_path, name, path, length):
+    server.models = [name]
+    evaluate(server.url, tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"until": ["."]}), limit=1)
+    assert (server.asked[0]["path"], server.asked[0]["max_tokens"]) == (f"/v1{path}/completions", length)
+
+
+def test_one_of_several_models_is_named(server):
     server.models = ["a", "b"]
     with pytest.raises(UserError, match=r"lists a, b.*model=NAME"):
         evaluate(server.url)

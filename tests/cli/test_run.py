@@ -12,6 +12,8 @@ import torch
 from dllm_runner import cli
 from dllm_runner.cli.flags import flag_of, given_options
 from dllm_runner.cli.main import commands, main, parser_for
+from dllm_runner.errors import Stopped
+from dllm_runner.journal import Journal
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import SPECS, Options
 from tests import tiny
@@ -147,3 +149,21 @@ for command in {[command for command in commands() if command != "harness"]}:
 assert not sys.modules.keys() & {{"torch", "lm_eval", "numpy", "transformers"}}
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--output", "my run", "--overwrite"]])
+def test_a_stopped_run_prints_the_command_that_resumes_it(tmp_path, monkeypatch, capsys, flags):
+    monkeypatch.chdir(tmp_path)
+    append = Journal.append
+
+    def save_and_stop(*arguments):
+        append(*arguments)
+        raise Stopped
+
+    words = ["run", "--model", tiny.model("bert"), "--tasks", tiny.task("toy_add"), "--limit", "2", *flags]
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", save_and_stop)
+        assert main(words) == 130
+    program, *words = shlex.split(re.search("To resume: (.*)", capsys.readouterr().err)[1])
+    assert (program, main(words)) == ("dllm-eval", 0)
+    assert "Resuming: 1 of 2" in capsys.readouterr().out

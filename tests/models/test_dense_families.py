@@ -12,7 +12,7 @@ from dllm_runner import UserError, evaluate, generate
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.families import FAMILIES
 from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.loading import build_skeleton
+from dllm_runner.models.network import build_skeleton
 from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
 from dllm_runner.prompts.prompt_guard import guarded_renderer

@@ -106,7 +106,7 @@ def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current
     (current.workspace / "jobs/1").mkdir(parents=True)
     (current.workspace / "jobs/1/index.json").write_text(json.dumps(record))
 
-    job = current.run_here(**form, tasks=tiny.task("toy_colour"), more_options="checkpoints=on")
+    job = current.run_here(**form, tasks=tiny.task("toy_colour"), more_options="checkpoints=on apply_chat_template=off")
 
     assert job.status == "COMPLETE", job.log
     assert "at step=0 100.0%; toy_colour at step=5 0.0%" in job.data["completion_details"]

@@ -48,17 +48,19 @@ def test_a_chat_prompt_has_the_tokens_of_training(current, monkeypatch, fused):
     monkeypatch.setattr(MaskedLM, "encode", lambda self, feeds, *rest: fed.extend(feeds) or encode(self, feeds, *rest))
     form = {"model": model, "adaptor": "" if fused else "mine", "tasks": tiny.task("toy_add"), "limit": 0.01}
 
-    matching = current.run_here(**form, apply_chat_template="on", system_instruction="Be brief.", max_new_tokens=2)
+    matching = current.run_here(**form, max_new_tokens=2, compare_with_base=True)
 
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q: What is 2 + 3?\nA:"}]
     trained_on = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
     assert [*trained_on, tokenizer.mask_token_id, tokenizer.mask_token_id] in [list(feed.tokens) for feed in fed]
     assert not [text for text in matching.results["warnings"] if "trained" in text or "base model" in text]
 
-    plain = current.run_here(**form, max_new_tokens=2)
+    prompts = [tiny.read_lines(file)[0]["prompt"] for file in matching.folder.glob("artifacts/**/samples.jsonl")]
+    assert prompts == prompts[:1] * (1 if fused else 2), "the base gets the adaptor's prompts"
 
-    assert "was trained with the chat template, and this job runs without it" in plain.log
-    assert any("the system turn 'Be brief.'" in text for text in plain.results["warnings"])
+    other = current.run_here(**form, system_instruction="Be kind.", max_new_tokens=2)
+
+    assert any("the system turn 'Be brief.'" in text for text in other.results["warnings"])
 
 
 def test_the_latest_training_of_that_very_adaptor_counts(current, workspace):

@@ -108,7 +108,7 @@ def test_the_jobs_data_set_is_a_task(current):
     )
 
     row = job.data["completion_details"]
-    assert "sums exact_match 0.0%; sums tolerant 50.0%" in row, job.log
+    assert "sums tolerant 50.0%; sums exact_match 0.0%" in row, job.log
     assert "steps=32" in row, "each of the 8 blocks gets 4 steps"
     assert job.results["settings"]["sums"]["steps"] == 32
 

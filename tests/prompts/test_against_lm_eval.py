@@ -117,7 +117,7 @@ def test_globs_tags_and_overlaps_run_each_task_once(folder, tmp_path):
 def test_cut_prompts_are_counted(folder, tmp_path):
     results, _ = ours(folder, tmp_path, ["shots"], limit=2, max_length=20, max_new_tokens=4)
     assert results["counts"]["shots"]["truncated_prompts"] == 2
-    assert any("cut from the left" in warning for warning in results["warnings"])
+    assert any("were cut to fit" in warning for warning in results["warnings"])
 
 
 def test_builtin_tasks_on_real_data(shared, tmp_path):

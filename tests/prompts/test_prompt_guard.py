@@ -1,6 +1,5 @@
 import shutil
 import threading
-from dataclasses import replace
 
 import pytest
 from lm_eval.api.instance import Instance
@@ -11,6 +10,7 @@ from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.requests import Generation, Likelihood
 from dllm_runner.errors import UserError
+from dllm_runner.families import FAMILIES
 from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
@@ -43,40 +43,9 @@ def warnings_of(bubblewrap, data_dir):
         options |= {"data_dir": data_dir, "allow_code_execution": True, "max_new_tokens": 8, "limit": 1}
         options["num_fewshot"] = 0  # The small sets test on their training rows, which draws a warning of its own.
         make_plan(Options(model=model, tasks=tasks, **options), log, threading.Event())
-        return [warning for warning in log.warnings if "cut from the left" not in warning]
+        return [warning for warning in log.warnings if "were cut" not in warning]
 
     return plan
-
-
-@pytest.mark.parametrize(
-    ("name", "task", "template", "expected"),
-    [
-        ("x-Instruct", "humaneval_instruct", True, None),
-        ("x-Base", "humaneval", False, None),
-        ("x", "gsm8k", True, None),
-        ("x", "gsm8k", False, None),
-        ("x-base-chat", "gsm8k", True, None),
-        ("x-Instruct", "humaneval", True, "Use humaneval_instruct"),
-        ("x-Instruct", "mbpp", False, "use mbpp_instruct with --apply-chat-template"),
-        ("x-Base", "mbpp_instruct", False, "for a base model use mbpp."),
-        ("x-Instruct", "gsm8k", False, "looks like a chat model"),
-        ("x-Base", "gsm8k", True, "looks like a base model"),
-        ("x", "humaneval_fim", True, "between the code and its gap"),
-    ],
-)
-def test_task_model_and_template_must_fit(warnings_of, tmp_path, name, task, template, expected):
-    shutil.copytree(tiny.model("llada"), tmp_path / name)
-    warnings = warnings_of(tmp_path / name, task, apply_chat_template=template)
-    assert [expected in warning for warning in warnings] == ([True] if expected else [])
-
-
-def test_what_a_chat_trainer_saved_counts_as_a_chat_model(warnings_of, tmp_path):
-    base = shutil.copytree(tiny.model("llada"), tmp_path / "base/tiny-llada")
-    adaptor = shutil.copytree(tiny.adaptor("llada"), tmp_path / "adaptor")
-    (adaptor / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    assert "looks like a chat model" in warnings_of(base, "gsm8k", adaptor=adaptor)[0]
-    (base / "training_args.bin").touch()
-    assert "looks like a chat model" in warnings_of(base, "gsm8k")[0]
 
 
 def generation(prompt=10, canvas=32, temperature=0.0):
@@ -91,9 +60,6 @@ def likelihood(prompt=10):
 @pytest.mark.parametrize(
     ("family", "name", "task", "asked", "expected"),
     [
-        ("dream", "x-Instruct", "gsm8k", generation(), "--temperature 0.1"),
-        ("dream", "x-Instruct", "gsm8k", generation(temperature=0.1), None),
-        ("dream", "x-Base", "gsm8k", generation(), None),
         ("llada", "x-Instruct", "gsm8k", generation(), None),
         ("llada", "x-Instruct", "mmlu_virology", likelihood(), "use mmlu_letter"),
         ("llada", "LLaDA-1.5", "hellaswag", likelihood(), "use hellaswag_letter"),
@@ -108,15 +74,8 @@ def likelihood(prompt=10):
     ],
 )
 def test_requests_that_depart_from_the_authors_get_a_warning(family, name, task, asked, expected):
-    checkpoint, _ = tiny.load(tiny.model(family))
-    checkpoint = replace(checkpoint, source=replace(checkpoint.source, name=name))
-    warnings = request_warnings(task, [asked], False, checkpoint)
+    warnings = request_warnings(task, [asked], FAMILIES[family], is_chat="Base" not in name)
     assert [expected in warning for warning in warnings] == ([True] if expected else [])
-
-
-def test_a_run_of_dream_under_the_chat_template_warns_of_temperature_0(warnings_of):
-    (warning,) = warnings_of(tiny.model("dream"), tiny.task("toy_add"), apply_chat_template=True)
-    assert "temperature 0" in warning
 
 
 def test_one_system_instruction_for_several_tasks_gets_a_warning(warnings_of):

@@ -254,3 +254,29 @@ def test_the_command_lists_recipes_and_prints_one(capsys):
     assert yaml.safe_load(capsys.readouterr().out)["options"]["model"] == "GSAI-ML/LLaDA-1.5"
     assert main(["recipes", "llada-15"]) == 2
     assert "Did you mean 'llada-1.5'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("recipe", "asked", "run"),
+    [
+        ("llada-8b-instruct", "gsm8k,mmlu,humaneval", "gsm8k_cot,mmlu_letter,humaneval_chat"),
+        (
+            "llada-8b-instruct",
+            "arc_challenge,mbpp,gpqa",
+            "arc_challenge_letter,mbpp_instruct,gpqa_diamond_generative_n_shot",
+        ),
+        ("llada-8b-instruct", "mmlu_pro,humaneval_instruct,piqa", "mmlu_pro,humaneval_instruct,piqa"),
+        ("llada2.0-mini", "mbpp,mbpp_plus", "mbpp_instruct,mbpp_plus_instruct"),
+        ("d1", "gsm8k,math500", "d1_gsm8k,d1_math500"),
+        ("llada-8b-base", "gsm8k,mmlu", "gsm8k,mmlu"),
+    ],
+)
+def test_a_benchmark_runs_in_the_recipes_form(recipe, asked, run):
+    assert ",".join(apply_recipe(Options(recipe=recipe, tasks=asked)).options.tasks) == run
+
+
+def test_and_the_run_says_so(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("tasks: {toy_add_chat: {max_new_tokens: 4}}")
+    words = ["--recipe", str(tmp_path / "mine.yaml"), "--tasks", "toy_add", "--include-path", str(tiny.TINY / "tasks")]
+    assert main(["run", "--model", tiny.model("llada"), *words, "--limit", "1", "--output", str(tmp_path / "run")]) == 0
+    assert "toy_add as toy_add_chat" in capsys.readouterr().out

@@ -7,6 +7,8 @@ import pytest
 
 from tests.tiny import read_lines
 
+ESTIMATES_AGREE_WITHIN = {"rel": 1, "abs": 1}  # Of two or three draws. The choice that wins is held exactly.
+
 
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
@@ -20,9 +22,10 @@ def released_part(new, old):
 
 
 def assert_same_run(folder, released):
-    """Later releases may add keys."""
+    """Later releases may add keys. An estimated likelihood may come from other draws."""
     for sample, old in zip(read_lines(folder / "samples.jsonl"), read_lines(released / "samples.jsonl"), strict=True):
-        assert released_part(sample, old) == old | {"replies": pytest.approx(old["replies"], abs=1e-3)}
+        noise = ESTIMATES_AGREE_WITHIN if "estimated" in old["finish_reasons"] else {"abs": 1e-3}
+        assert released_part(sample, old) == old | {"replies": pytest.approx(old["replies"], **noise)}
     results, old = read_json(folder / "results.json"), read_json(released / "results.json")
     assert results.keys() >= old.keys()
     for task, scores in old["results"].items():
@@ -30,7 +33,9 @@ def assert_same_run(folder, released):
 
 
 def assert_only_added_to(journal, before):
-    """The journal has grown, and no request is answered in it twice."""
-    keys = [line["key"] for line in read_lines(journal) if "key" in line]
+    """The journal has grown, and no reply is made twice. Likelihoods are, since their algorithm has changed."""
+    lines = [line for line in read_lines(journal) if "key" in line]
+    keys = [line["key"] for line in lines if "text" in line["answer"]]
     assert journal.read_bytes().startswith(before)
-    assert len(keys) == len(set(keys)) > before.count(b'"key"') > 0
+    assert len(keys) == len(set(keys))
+    assert len({line["key"] for line in lines}) > before.count(b'"key"') > 0

@@ -16,7 +16,7 @@ FINISHED, NEW = Path("finished"), Path("new")
 
 
 def repeat(name, output, *more):
-    """The command that made the stored folder `name`."""
+    """The command that made the stored folder `name`. For a new folder, `more` has the changelog's upgrade steps."""
     assert main([*read_json("commands.json")[name].split(), "--output", str(output), *more]) == 0
 
 
@@ -25,11 +25,15 @@ def no_weights(monkeypatch):
     monkeypatch.setattr("dllm_runner.models.loading.Loader.load", lambda *_, **__: pytest.fail("Weights were loaded."))
 
 
-def test_a_finished_run_resumes_with_every_answer(no_weights):
+def test_a_finished_run_resumes_with_every_reply():
+    """Its likelihoods come from the first version of their algorithm, and are computed again."""
     shutil.copytree(FINISHED, NEW, ignore=shutil.ignore_patterns("results.json", "samples.jsonl"))
     repeat("finished", NEW)
-    assert (NEW / "journal.jsonl").read_bytes() == (FINISHED / "journal.jsonl").read_bytes()
+    before, after = (read_lines(folder / "journal.jsonl") for folder in (FINISHED, NEW))
+    assert after[: len(before)] == before
+    assert {line.get("task") for line in after[len(before) :]} == {None, "toy_place"}
     assert_same_run(NEW, FINISHED)
+    assert read_json(NEW / "results.json")["primary_metrics"] == read_json(FINISHED / "results.json")["primary_metrics"]
 
 
 def test_a_stopped_run_computes_only_what_it_lacks():
@@ -70,7 +74,7 @@ def test_a_run_gives_a_report(name):
 
 def test_its_answers_are_still_the_ones_that_their_keys_stand_for(capsys):
     """If a correction alters them, raise that algorithm's version, or a resumed run would mix old and new."""
-    repeat("finished", NEW)
+    repeat("finished", NEW, "--no-apply-chat-template")
     assert_same_run(NEW, FINISHED)
 
     capsys.readouterr()
@@ -92,12 +96,12 @@ def test_the_recipe_of_a_run_repeats_it():
 
 
 def test_a_recipe_with_an_include_and_paths_runs():
-    repeat("from-recipe", NEW)
+    repeat("from-recipe", NEW, "--until", "off")
     assert_same_run(NEW, Path("from-recipe"))
     scores = read_json(NEW / "results.json")["recipe"]["scores"]
     assert {task: score["published"] for task, score in scores.items()} == {"toy_place": 1, "support": 0.715}
 
 
 def test_a_copied_task_runs():
-    repeat("from-copied-task", NEW)
+    repeat("from-copied-task", NEW, "--no-apply-chat-template")
     assert_same_run(NEW, Path("from-copied-task"))

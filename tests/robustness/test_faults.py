@@ -121,7 +121,8 @@ def test_a_task_that_cannot_load_fails_alone_in_a_dry_run(tmp_path, capsys, monk
 def test_scoring_again_goes_on_without_a_task_that_cannot_load(tmp_path):
     assert runs.run(tmp_path / "run", tasks=f"{task_file(tmp_path / 'task', SUMS)},{runs.TASKS}", limit=1) == 0
     task_file(tmp_path / "task", BROKEN["no network"])
-    assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 1
+    trusted = ["--include-path", str(tmp_path / "task")]
+    assert main(["score", str(tmp_path / "run"), *trusted, "--output", str(tmp_path / "again")]) == 1
     results = runs.results(tmp_path / "again")
     assert (list(results["failures"]), list(results["results"])) == (["broken"], ["toy_add", "toy_place"])
 

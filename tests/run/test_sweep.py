@@ -44,7 +44,7 @@ def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     curve = [(p["tokens_per_forward"], 100 * p["score"]) for p in points.values() if p["values"]["cache"] == "none"]
     assert (found["y_max"], list(found["aup"])) == (90, ["cache=none", "cache=dual"])
     assert found["aup"]["cache=none"]["value"] == pytest.approx(aup(curve, 90))
-    assert "The fastest setting within noise of the best is" in capsys.readouterr().out
+    assert "AUP of cache=none" in capsys.readouterr().out
     assert (tmp_path / "sweep.html").read_text().count('class="plot"') == 3
 
 

@@ -3,8 +3,10 @@ import re
 
 import pytest
 
+from dllm_runner.cli.main import main
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.scoring.judge import Endpoint, Judge, read_verdict
+from tests import tiny
 
 KEY = "sk-made-up-for-this-test"
 VERDICTS = ["correct", "incorrect"]
@@ -131,7 +133,22 @@ def test_parts_and_refusals_are_read(judge_server, message, verdict, explanation
 def test_a_bad_address_or_key_is_refused(judge_server):
     with pytest.raises(UserError, match="not a web address"):
         judge_of(judge_server, url="127.0.0.1/v1")
-    with pytest.raises(UserError, match="must hold no key"):
-        judge_of(judge_server, url=f"{judge_server.url}?api-key=1")
     with pytest.raises(UserError, match="JUDGE_API_KEY holds"):
         judge_of(judge_server, key="two\nlines")
+
+
+def test_scoring_a_folder_again_never_asks_the_judge_that_it_names(judge_server, tmp_path, monkeypatch, capsys):
+    judged = {"metadata": {"judge": {"rubric": "{{reply}}"}}, "filter_list": None, "metric_list": None}
+    task, replies = tiny.changed_task(tmp_path, "toy_add", **judged), tmp_path / "replies.jsonl"
+    replies.write_text('{"doc_id": 0, "reply": "5"}')
+    judge_server.rule = lambda _: "Verdict: correct"
+    judge = ["--judge-model", "j", "--judge-url", f"{judge_server.url}?code=open-sesame"]
+    monkeypatch.chdir(tmp_path)
+    assert main(["score", "--task", task, "--replies", str(replies), *judge, "--output", "theirs"]) == 0
+    assert not any("open-sesame" in file.read_text() for file in tmp_path.glob("theirs/*"))
+
+    judge_server.requests.clear()
+    assert main(["score", "theirs", "--output", "saved"]) == 0
+    (tmp_path / "theirs/judgements.jsonl").unlink()
+    assert main(["score", "theirs", "--output", "lost"]) == 1
+    assert ("Pass --judge-url" in capsys.readouterr().out, judge_server.requests) == (True, [])

@@ -1,7 +1,6 @@
 import pytest
 
-from dllm_runner.scoring.reading import answer_sections, without_thinking
-from dllm_runner.scoring.short_answers import final_letter, states_answer
+from dllm_runner.scoring.reading import conclusion_of, without_thinking
 
 
 @pytest.mark.parametrize(
@@ -16,6 +15,16 @@ from dllm_runner.scoring.short_answers import final_letter, states_answer
         ("<think>Po <answer>Nile</answer>", "<answer>Nile</answer>"),
         ('    return text.split("</think>")[1]', '    return text.split("</think>")[1]'),
         (" Nile\n", " Nile\n"),
+        ("analysisThe answer is 36.assistantfinal42", "42"),
+        ("analysisWe need to add 36 and", ""),
+        ("analysisData = 3", "analysisData = 3"),
+        ("<|channel|>analysis<|message|>64<|end|><|start|>assistant<|channel|>final<|message|>72<|return|>", "72"),
+        ("<|channel|>analysis<|message|>64, or", ""),
+        ("<|channel>thought\n50<channel|>45", "45"),
+        ("[THINK]50[/THINK]45", "45"),
+        ("[THINK]50", ""),
+        ("<seed:think>50</seed:think>45", "45"),
+        ("◁think▷50◁/think▷45", "45"),
     ],
 )
 def test_thinking_is_dropped(reply, text):
@@ -26,74 +35,15 @@ def test_stops_apply_after_a_named_end_of_thinking():
     assert without_thinking("One.\nTwo.[/T]\nNile\nQ: More?", "[/T]", ["\n"]) == "Nile"
 
 
-def test_sections_come_best_first():
-    reply = "a</reasoning>b<answer>c</answer><answer>  d = '<answer>'"
-    assert answer_sections(reply) == ["  d = '<answer>'", "c", reply.partition("</reasoning>")[2], reply]
-
-
 @pytest.mark.parametrize(
-    ("reply", "letter"),
+    ("reason", "prompt", "end_token", "text"),
     [
-        ("Iron conducts, so the answer is $\\boxed{B}$", "B"),
-        ("\\boxed{\\text{(C) Mars}}", "C"),
-        ("A. wren", "A"),
-        ("B. Vitamin C", "B"),
-        ("b)", "B"),
-        ("Choices A, B and C are solids. The correct option is D.", "D"),
-        ("Choices A, B and C are solids, so D.", "D"),
-        ("Option C is correct, unlike D.", "C"),
-        ("A) wren is tempting, but B) iron is right.", "B"),
-        ("It's C, since DNA and vitamin D matter.", "C"),
-        ("It is B, not A.", "B"),
-        ("It must be C. A is wrong, and D is not a planet.", "C"),
-        ("A. is a star\nB. is a moon\nC. is a planet\nThat leaves C.", "C"),
-        ("The answer is A plant that grows, so (D).", "D"),
-        ("The answer is A because it floats.", "A"),
-        ("The answer is A. Wait, that sinks. The answer is (c).", "C"),
-        ("**Answer:** B. Iron conducts better than all of the others, even A.", "B"),
-        ("I would choose option D over A.", "D"),
-        ("<answer>C</answer>", "C"),
-        ("The answer is B.\n\nQuestion: Next?\nAnswer: C", "B"),
-        ("The answer is A or B.", "A, B"),
-        ("A. wren\nB. iron\nC. Mars", "A, B, C"),
-        ("I think that I do not know.", ""),
+        ("length", "Q", "[/T]", ""),
+        ("given", "Q", "[/T]", ""),
+        ("end", "Q", "[/T]", "Nile"),
+        ("end", "Q<think>\n", None, ""),
+        ("length", "Q<think>\n\n</think>\n\n", None, "Nile"),
     ],
 )
-def test_the_chosen_letter_is_read(reply, letter):
-    assert final_letter(reply) == letter
-
-
-@pytest.mark.parametrize(
-    ("accepted", "right", "wrong"),
-    [
-        (
-            ["2"],
-            ["The answer is 2.", "**2**", "2.", "1 + 1 = 2", "2.0", " 2\nQ: And 2 + 2?", "There are 2 moons."],
-            ["12", "2 or 3", "1, 2", "1 2", "2 3 4", "not 2", "2.5", "-2", "It is 2. Or maybe 3.", "Is it 2?", ""],
-        ),
-        (
-            ["Oslo", "Christiania"],
-            [
-                "oslo",
-                "The capital is **Oslo**.",
-                "Oslo is the capital.",
-                "Answer: Christiania",
-                "\\boxed{\\text{Oslo}}",
-            ],
-            ["Oslo or Bergen", "Bergen, Oslo", "Oslo, Bergen", "Oslo\nBergen", "It is not Oslo.", "Oslo is not it."],
-        ),
-        (
-            ["Oslo"],
-            ["Let me think. It is Oslo, which lies on a fjord.", "Norway is cold. So it is Oslo.", "It's:\n\nOslo"],
-            ["It is Bergen, which is far from Oslo.", "It is Bergen or it is Oslo.", "It is Bergen, and it is Oslo."],
-        ),
-        (["York"], ["It is York."], ["New York", "Yorkshire"]),
-        (["St. Louis"], ["The answer is St. Louis. It has an arch."], ["St. Paul"]),
-        (["C++"], ["It is written in C++."], ["C", "C#"]),
-        (["yes"], ["Yes, it is."], ["Yes or no", "No, yes is wrong."]),
-        (["007"], ["It is 007."], ["7"]),
-        (["B"], ["B. iron"], ["A or B"]),
-    ],
-)
-def test_a_short_answer_counts_only_when_it_is_the_one_given(accepted, right, wrong):
-    assert [reply for reply in (*right, *wrong) if states_answer(reply, accepted)] == right
+def test_thinking_that_the_prompt_opened_has_to_end(reason, prompt, end_token, text):
+    assert conclusion_of("Nile", reason, prompt, end_token, ()) == text

@@ -196,7 +196,7 @@ def test_cmmlu_loads_without_its_script(tmp_path, monkeypatch, downloaded):
     with zipfile.ZipFile(folder / "cmmlu_v1_0_1.zip", "w") as archive:
         for split in ("dev", "test"):
             archive.writestr(f"{split}/agronomy.csv", f",Question,A,B,C,D,Answer\n0,{split}问,1.50,NA,07,4,B\n")
-    monkeypatch.setattr(data, "hf_hub_download", lambda repo, name, repo_type: tmp_path / repo / name)
+    monkeypatch.setattr(data, "hf_hub_download", lambda repo, name, **_: tmp_path / repo / name)
     prompt = prompts(build("cmmlu_agronomy", num_fewshot=1, data_dir=tmp_path if downloaded else None))[0]
     choices = "\nA. 1.50\nB. NA\nC. 07\nD. 4\n答案\N{FULLWIDTH COLON}"
     assert prompt.endswith(f"dev问{choices} B\n\ntest问{choices}")

@@ -39,9 +39,9 @@ def test_tables_are_scored(tmp_path):
     results = run(sorted(tmp_path.iterdir()), tmp_path / "run")
     samples = tiny.read_lines(tmp_path / "run" / "samples.jsonl")
     assert results["primary_metrics"] == {
-        "accepted": "exact_match,none",
+        "accepted": "exact_match,tolerant",
         "colours": "acc,none",
-        "my sums": "exact_match,none",
+        "my sums": "exact_match,tolerant",
     }
     right = [sample["metrics"][results["primary_metrics"][sample["task"]]] for sample in samples]
     assert right == [0, 1, 1, 1, 0, 1, 0]
@@ -198,4 +198,21 @@ def test_a_table_has_a_tolerant_metric_after_the_exact_one(tmp_path):
     file = write_lines(tmp_path / "replies.jsonl", [{"doc_id": row, "reply": text} for row, text in enumerate(replies)])
     results = score_replies(file, Options(tasks=(str(tmp_path / "quiz.csv"),)))
     assert scores(results, "quiz") == {"exact_match,none": 0.25, "exact_match,tolerant": 0.75}
-    assert results["primary_metrics"] == {"quiz": "exact_match,none"}
+    assert results["primary_metrics"] == {"quiz": "exact_match,tolerant"}
+
+
+def test_thinking_in_a_reference_is_dropped_and_the_old_headline_can_be_asked_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"question": "4 + 5?", "answer": "<think>\nFrom 5.\n</think>\n\n9"},
+        {"question": "Bees?", "answer": "[THINK]Hm[/THINK]Honey"},
+    ]
+    Path("quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("replies.jsonl").write_text('{"doc_id": 0, "reply": "9"}\n{"doc_id": 1, "reply": "<think>So</think>Honey"}')
+    words = ["--task", "quiz.jsonl", "--replies", "replies.jsonl", "--primary-metric", "first", "--output", "run"]
+    assert main(["score", *words]) == 0
+    results = json.loads(Path("run/results.json").read_text())
+    assert (results["primary_metrics"], results["results"]["quiz"]["exact_match,none"]) == (
+        {"quiz": "exact_match,none"},
+        1,
+    )

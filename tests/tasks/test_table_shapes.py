@@ -8,6 +8,7 @@ import pytest
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
+from dllm_runner.tasks.tables.shapes import TURNS
 from dllm_runner.tasks.tables.task import read_documents
 
 PAIRS = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(11)]
@@ -65,16 +66,17 @@ def chat(**turns):
 
 def test_a_chats_last_message_is_its_answer(read):
     records = [{"messages": chat(user=pair["question"], assistant=pair["answer"])} for pair in PAIRS]
-    assert in_each_format(read, records) == [(PAIRS, "")] * 4
+    chats = [pair | {TURNS: chat(user=pair["question"])} for pair in PAIRS]
+    assert in_each_format(read, records) == [(chats, "")] * 4
     sharegpt = {"conversations": [{"from": "human", "value": "x"}, {"from": "gpt", "value": "y"}]}
-    assert read(json.dumps(sharegpt), "quiz.json") == ([{"question": "x", "answer": "y"}], "")
+    assert read(json.dumps(sharegpt), "quiz.json") == ([{"question": "x", "answer": "y", TURNS: chat(user="x")}], "")
 
 
 def test_no_message_is_dropped(read):
     record = {"messages": chat(system="Be brief.", user=[{"type": "text", "text": "Sky?"}]), "answer": "blue"}
     documents, warnings = read(json.dumps(record), "quiz.jsonl")
-    assert documents == [{"question": "Be brief.\n\nSky?", "answer": "blue"}]
-    assert "without their roles" in warnings
+    turns = chat(system="Be brief.", user="Sky?")
+    assert (documents, warnings) == ([{"question": "Be brief.\n\nSky?", "answer": "blue", TURNS: turns}], "")
     with pytest.raises(UserError, match="line 1: each message needs text"):
         read(json.dumps({"messages": chat(user=[{"type": "image"}], assistant="a cat")}), "quiz.jsonl")
 

@@ -17,6 +17,7 @@ from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, TaskIndex, load_yaml, task_files
 from dllm_runner.tasks.catalog.checks import check_readable
+from dllm_runner.user_files import check_yaml_size, read_yaml_bytes
 
 OWN_TASKS = Path(__file__).parents[1] / "shipped"
 _NAME = re.compile(rb"""^(?:\xef\xbb\xbf)?(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
@@ -37,6 +38,7 @@ def index_folder(folder: Path, *, recursive: bool = True) -> dict[str, Entry]:
     index: dict[str, Entry] = {}
     for path in task_files(folder) if recursive else sorted(folder.glob("*.yaml")):
         try:
+            check_yaml_size(read_yaml_bytes(path))
             TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, index)
         except Exception:  # Not every YAML file is a task. One that cannot be read is refused once it is asked for.
             try:

@@ -1,4 +1,4 @@
-"""From the names a user gives to the tasks and groups they stand for. No data is loaded, and no task's code runs."""
+"""From the names a user gives to the tasks and groups they stand for. No data is loaded."""
 
 import fnmatch
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -13,6 +13,7 @@ from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.lm_eval_internals import Entry, GroupExpander, Kind, TaskIndex, load_yaml
 from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
 from dllm_runner.tasks.catalog.index import build_index, index_folder
+from dllm_runner.tasks.catalog.trust import Trust
 from dllm_runner.tasks.tables.task import is_table
 
 _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
@@ -42,16 +43,19 @@ class Selection:
     groups: dict[str, Group] = field(default_factory=dict)  # Each before its subgroups.
 
 
-def select(names: Sequence[str], include_path: Sequence[str] = ()) -> Selection:
-    """Names may be tasks, groups, tags, globs, YAML files or tables. A task that is reached twice runs once."""
+def select(names: Sequence[str], include_path: Sequence[str] = (), trust: Trust | None = None) -> Selection:
+    """Names may be tasks, groups, tags, globs, YAML files or tables. A task that is reached twice runs once.
+
+    `trust` is for names and folders that are not all the user's own.
+    """
     if not names:
         raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
     index = build_index(include_path)
-    selection = Selection()
+    selection, expander = Selection(), GroupExpander(SelectedTask, _task_in_group, trust.check if trust else None)
     for name in names:
         registry = index.new_child()  # What one group file brings along must not change what another name means.
         for entry in _entries(name, registry):
-            built = GroupExpander(SelectedTask, _task_in_group).build(entry, registry=registry)
+            built = expander.build(entry, registry=registry)
             for item in built if isinstance(built, list) else [built]:
                 _collect(item, (entry.name,) if entry.kind is Kind.TAG else (), selection)
     return selection

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import yaml
 
 from dllm_runner.errors import UserError
+from dllm_runner.user_files import check_yaml_size, read_yaml_bytes
 
 
 class Key(NamedTuple):
@@ -22,13 +23,13 @@ class Key(NamedTuple):
 
     def functions(self) -> Iterator[tuple[str, Path, str]]:
         """Each `!function` under this key: its module's name, where that would lie beside the file, and its name."""
-        for node in _walk(self.value):
+        for node in walk(self.value):
             if node.tag == "!function":
                 module, _, function = str(node.value).rpartition(".")
                 yield module, self.path.parent / f"{module.replace('.', '/')}.py", function
 
     def texts(self) -> Iterator[str]:
-        return (node.value for node in _walk(self.value) if isinstance(node, yaml.ScalarNode))
+        return (node.value for node in walk(self.value) if isinstance(node, yaml.ScalarNode))
 
 
 def read_keys(path: Path, including: tuple[Path, ...] = ()) -> list[Key]:
@@ -50,7 +51,10 @@ def read_keys(path: Path, including: tuple[Path, ...] = ()) -> list[Key]:
 
 def _own_keys(path: Path) -> list[Key]:
     try:
-        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+        check_yaml_size(document := read_yaml_bytes(path))
+        root = yaml.compose(document, Loader=yaml.SafeLoader)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except yaml.MarkedYAMLError as error:
@@ -61,7 +65,7 @@ def _own_keys(path: Path) -> list[Key]:
         raise UserError(f"{path} holds no keys. A task file has lines such as `task: my_task`.")
     keys = [Key(path, str(name.value), name.start_mark.line + 1, value) for name, value in root.value]
     for key in keys:
-        for node in _walk(key.value):
+        for node in walk(key.value):
             if isinstance(node, yaml.MappingNode) and any(isinstance(name, yaml.MappingNode) for name, _ in node.value):
                 raise UserError(f"{key}: a template that starts with a brace needs quotes around it.")
             if node.tag not in (*yaml.SafeLoader.yaml_constructors, "!function"):
@@ -82,7 +86,7 @@ def _describe(error: yaml.MarkedYAMLError, path: Path) -> str:
     )
 
 
-def _walk(node: yaml.Node) -> Iterator[yaml.Node]:
+def walk(node: yaml.Node) -> Iterator[yaml.Node]:
     yield node
     for item in node.value if isinstance(node, yaml.CollectionNode) else ():
-        yield from _walk(item[1] if isinstance(item, tuple) else item)
+        yield from walk(item[1] if isinstance(item, tuple) else item)

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 from dllm_runner.tasks.tables.cells import Cell, Row, as_cell, as_cells
@@ -12,7 +12,9 @@ from dllm_runner.tasks.tables.choices import parse_list
 _CHAT_COLUMNS = ("messages", "conversations")
 _ARC_ANSWER = "answerkey"
 STAND_INS = {*_CHAT_COLUMNS, _ARC_ANSWER}  # Columns that can take the place of a required one.
-_REPLY_ROLES = ("assistant", "gpt")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system prompt")
+TURNS = "chat turns"  # The column that a chat's messages go to, with their roles.
 # pandas writes ARC's choices to a CSV as {'text': array([...], dtype=object), 'label': array([...], dtype=object)}.
 _ARC_KEY = r"""['"](text|label)['"]: """
 _ARC_FIELD = re.compile(rf"{_ARC_KEY}(?:array\()?(\[.*?\])(?=,\s*dtype=|\)?}}$|\)?, {_ARC_KEY})", re.DOTALL)
@@ -35,8 +37,8 @@ def frame_records(whole: dict[str, Cell], required: Collection[str]) -> list[Cel
     return None
 
 
-def plain_row(row: Row, question: str, answer: str, warn: Callable[[], None]) -> Row:
-    """`warn` is called for a chat whose question is several messages."""
+def plain_row(row: Row, question: str, answer: str, *, keep_roles: bool = True) -> Row:
+    """A chat's question is its messages joined, which is how it reads without the chat template."""
     cells = dict(row.cells)
     if answer not in cells and _ARC_ANSWER in cells:
         cells[answer] = cells.pop(_ARC_ANSWER)
@@ -49,12 +51,21 @@ def plain_row(row: Row, question: str, answer: str, warn: Callable[[], None]) ->
     source = question if question in cells else next((name for name in _CHAT_COLUMNS if name in cells), question)
     if turns := _turns(row, cells.get(source) if source == question else _objects(cells[source])):
         del cells[source]
-        if turns[-1][0] in _REPLY_ROLES:
+        if turns[-1][0] == "assistant":
             reply = turns.pop()[1]
             cells["last message" if answer in cells else answer] = reply
-        if len(turns) > 1:
-            warn()
         cells[question] = "\n\n".join(text for _, text in turns)
+    if not keep_roles:
+        return Row(row.place, cells)
+
+    column = next((name for name in _SYSTEM_COLUMNS if name in cells and name not in (question, answer)), None)
+    if column and isinstance(text := cells.get(question), str) and text and isinstance(system := cells[column], str):
+        turns = turns or [("user", text)]
+        del cells[column]
+        if system and turns[0][0] != "system":
+            turns, cells[question] = [("system", system), *turns], f"{system}\n\n{text}"
+    if turns:
+        cells[TURNS] = [{"role": role, "content": text} for role, text in turns]
     return Row(row.place, cells)
 
 
@@ -62,7 +73,7 @@ def _objects(cell: Cell | None) -> Cell | None:
     """A list of objects that a CSV holds as text: JSON, Python's, or NumPy's, which has no commas."""
     if isinstance(cell, str) and re.match(r"\[\s*{", cell):
         for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"}\s+{", "}, {", text))):
-            with suppress(ValueError, SyntaxError, TypeError):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 objects = parse(cell)
                 return as_cell(objects) if all(isinstance(item, dict) for item in objects) else cell
     return cell
@@ -89,5 +100,6 @@ def _turns(row: Row, cell: Cell | None) -> list[tuple[str, str]]:
         texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise row.error("each message needs text under `content`, and these models read nothing else.")
-        turns.append((str(message.get("role", message.get("from"))).lower(), "\n".join(map(str, texts))))
+        role = str(message.get("role", message.get("from"))).lower()
+        turns.append((_ROLES.get(role, role), "\n".join(map(str, texts))))
     return turns

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from lm_eval.api.task import Task
 
+from dllm_runner import upgrade
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
+from dllm_runner.scoring.reading import without_thinking
 from dllm_runner.tasks.tables.cells import Row, column_name
 from dllm_runner.tasks.tables.choices import (
     also_fit_as_numbers,
@@ -19,7 +22,7 @@ from dllm_runner.tasks.tables.choices import (
     read_labels,
 )
 from dllm_runner.tasks.tables.rows import SUFFIXES, Warn, read_table, require_columns, table_format
-from dllm_runner.tasks.tables.shapes import plain_row
+from dllm_runner.tasks.tables.shapes import TURNS, plain_row
 
 _OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
 _FLAT_FORMATS = (".csv", ".tsv", ".xlsx")  # Their cells can hold a list only as text.
@@ -33,6 +36,11 @@ def is_table(name: str) -> bool:
     return table_format(Path(name)) in SUFFIXES + _OTHER_WORKBOOKS
 
 
+def table_kind(task: Task) -> str | None:
+    """`chats` or `questions` for a task that was made from a table, and None for any other."""
+    return (task.config.metadata or {}).get("table")
+
+
 def table_task(path: Path, options: Options, warn: Warn) -> dict[str, Any]:
     """The task's config. The whole file is read and checked here, before any model loads."""
     if table_format(path) not in SUFFIXES:
@@ -43,13 +51,16 @@ def table_task(path: Path, options: Options, warn: Warn) -> dict[str, Any]:
             f"num_fewshot is {options.num_fewshot}, but examples come from the other rows of {path}, "
             f"and there are {len(documents) - 1}. Lower it, or add rows."
         )
-    return {
+    config = _choice_config() if "choices" in documents[0] else _generation_config(documents)
+    documents = [document | {"answer": _without_thinking(document["answer"])} for document in documents]
+    metadata = {"version": 1, "table": "chats" if TURNS in documents[0] else "questions", **config.get("metadata", {})}
+    return config | {
         "custom_dataset": lambda **_: datasets.DatasetDict(test=datasets.Dataset.from_list(documents)),
         "test_split": "test",
         "fewshot_split": "test",  # Naming it makes lm-eval keep a row out of its own examples.
-        "doc_to_text": "question" if options.apply_chat_template else "Q: {{question}}\nA:",
-        "metadata": {"version": 1},
-    } | (_choice_config() if "choices" in documents[0] else _generation_config(documents))
+        "doc_to_text": "Q: {{question}}\nA:",  # Under the chat template, `prompts.table_prompt` takes its place.
+        "metadata": metadata,
+    }
 
 
 def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
@@ -59,11 +70,11 @@ def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
     if len({question, answer, *named}) < 2 + len(named):
         raise UserError("question_column, answer_column and choice_columns must name different columns.")
     required = {question: "--question-column", answer: "--answer-column"} | dict.fromkeys(named, "--choice-columns")
-    joined = f"{path}: the messages before a chat's answer are joined into one question, without their roles."
-    rows = [plain_row(row, question, answer, lambda: warn(joined)) for row in read_table(path, required, warn)]
+    keep_roles = not upgrade.has_first_defaults(options)
+    rows = [plain_row(row, question, answer, keep_roles=keep_roles) for row in read_table(path, required, warn)]
     columns = list(dict.fromkeys(name for row in rows for name in row.cells))
     require_columns(columns, required, path)
-    others = [name for name in columns if name not in (question, answer)]
+    others = [name for name in columns if name not in (question, answer, TURNS)]
     choice_columns = named or find_choice_columns(others, str(path))
 
     questions = [_text(row, question) for row in rows]
@@ -79,6 +90,8 @@ def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
             "with --choice-columns. A passage belongs in the question."
         )
     kept = [name for name in others if name not in (*choice_columns, "question", "choices", *answers[0])]
+    if TURNS in columns:
+        answers = [fields | {TURNS: row.cells.get(TURNS, [])} for row, fields in zip(rows, answers, strict=True)]
     return [
         {"question": text} | fields | {name: _as_text(row.cells.get(name, "")) for name in kept}
         for row, text, fields in zip(rows, questions, answers, strict=True)
@@ -115,6 +128,13 @@ def _written_answers(rows: Sequence[Row], column: str, *, flat: bool) -> list[Do
     return fields
 
 
+def _without_thinking(answer: Any) -> Any:
+    """A reasoning model's training data holds its thinking, which is dropped from replies too."""
+    if isinstance(answer, list):
+        return list(map(_without_thinking, answer))
+    return without_thinking(answer) or answer
+
+
 def _text(row: Row, column: str) -> str:
     cell = row.cells.get(column)
     if not cell:
@@ -147,7 +167,7 @@ def _generation_config(documents: Sequence[Document]) -> dict[str, Any]:
     return {
         "output_type": "generate_until",
         "doc_to_target": "answer",
-        "metadata": {"version": 1, "tolerant": "answer"},
+        "metadata": {"tolerant": "answer"},
         "generation_kwargs": {"until": [stop], "max_gen_toks": canvas},
         "filter_list": [{"name": "none", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}],
         "metric_list": _mean_metrics("exact_match"),

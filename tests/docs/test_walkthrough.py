@@ -28,14 +28,14 @@ def substance(text):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """One for both pages, so that the README's runs resume from the walkthrough's."""
+    """One for all the pages, so that the README's runs resume from the walkthrough's."""
     folder = tmp_path_factory.mktemp("checkout")
     for name in ("tests", "examples"):
         (folder / name).symlink_to(ROOT / name)
     return folder
 
 
-@pytest.mark.parametrize("page", ["docs/walkthrough.md", "README.md"])
+@pytest.mark.parametrize("page", ["docs/walkthrough.md", "README.md", "docs/prompts.md"])
 def test_each_command_prints_what_is_shown(page, checkout, monkeypatch, capsys):
     monkeypatch.chdir(checkout)
     variables, checked = {}, 0

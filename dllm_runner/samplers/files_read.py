@@ -3,14 +3,15 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import source_from_cache
+from itertools import pairwise
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from dllm_runner.models.sources import digest_files
@@ -75,14 +76,12 @@ def _is_input(file: Path) -> bool:
 
 def _is_importing_a_library() -> bool:
     """A library that reads its settings or caches as it is imported does so once, for whoever imports it first."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        file = Path(frame.f_code.co_filename)
-        if file.is_relative_to(OUR_PACKAGE) and file != Path(__file__):  # That is what called the sampler.
-            return False
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__" and is_installed(file):
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    for file, caller in pairwise(file for file in files if file != __file__):
+        if Path(file).is_relative_to(OUR_PACKAGE):  # That is what called the sampler.
+            break
+        if caller.startswith("<frozen importlib") and is_installed(Path(file)):
             return True
-        frame = frame.f_back
     return False
 
 

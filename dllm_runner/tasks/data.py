@@ -1,11 +1,12 @@
 """Loading a task's data: from the files as they are on disk, and without a loading script."""
 
+import json
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pandas as pd
@@ -16,7 +17,7 @@ from dllm_runner.errors import TaskError
 from dllm_runner.models.sources import digest_files
 from dllm_runner.patching import patched
 
-_CMMLU, _CMMLU_ARCHIVE = "haonan-li/cmmlu", "cmmlu_v1_0_1.zip"
+Splits = dict[str, list[dict[str, Any]]]
 
 
 @contextmanager
@@ -55,21 +56,58 @@ def _builder(usual: Callable[..., datasets.DatasetBuilder], path: str, *others: 
     return builder
 
 
+def _read_cmmlu(file: Path, subject: str) -> Splits:
+    splits = {}
+    with zipfile.ZipFile(file) as archive:
+        for split in ("test", "dev"):
+            with archive.open(f"{split}/{subject}.csv") as table:
+                splits[split] = pd.read_csv(table, index_col=0, dtype=str, na_filter=False).to_dict("records")
+    return splits
+
+
+def _read_infilling(file: Path, _: str) -> Splits:
+    return {"test": [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]}
+
+
+class _DataFile(NamedTuple):
+    """The file that a data set's loading script would read."""
+
+    path: str  # In its repository on the Hub. {} stands for the task's `dataset_name`.
+    read: Callable[[Path, str], Splits]
+    revision: str | None = None
+
+
+_SCRIPTED = {
+    "haonan-li/cmmlu": _DataFile("cmmlu_v1_0_1.zip", _read_cmmlu),
+    "loubnabnl/humaneval_infilling": _DataFile(
+        "data/{}.jsonl", _read_infilling, revision="ad46002f24b153968a3d0949e6fa9576780530ba"
+    ),
+}
+
+
 def without_script(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that make a task read the data of its loading script directly. Of the recipes' tasks, CMMLU has one."""
-    path = config["dataset_path"]
-    local = Path(path, _CMMLU_ARCHIVE)  # In a download of the Hub's repository.
-    if not (local.is_file() if Path(path).is_dir() else path == _CMMLU):
+    """The keys that make a task read the data of its loading script directly. Other tasks get none."""
+    path, name = Path(config["dataset_path"]), str(config.get("dataset_name"))
+    # A download of the repository is known by its name, or under another name by its script.
+    repository = next((known for known in _SCRIPTED if path.match(known) or _has_script(path, known)), None)
+    if repository is None:
+        return {}
+    data = _SCRIPTED[repository]
+    file = data.path.format(name)
+    if path.is_dir() and not (path / file).is_file():  # A converted copy, which datasets can read.
         return {}
 
     def load(**_: Any) -> datasets.DatasetDict:
-        found = local if local.is_file() else hf_hub_download(_CMMLU, _CMMLU_ARCHIVE, repo_type="dataset")
-        splits = datasets.DatasetDict()
-        with zipfile.ZipFile(found) as archive:
-            for split in ("test", "dev"):
-                with archive.open(f"{split}/{config['dataset_name']}.csv") as file:
-                    rows = pd.read_csv(file, index_col=0, dtype=str, na_filter=False).to_dict("records")
-                splits[split] = datasets.Dataset.from_list(rows)
-        return splits
+        if path.is_dir():
+            found = path / file
+        else:
+            found = Path(hf_hub_download(repository, file, repo_type="dataset", revision=data.revision))
+        return datasets.DatasetDict(
+            {split: datasets.Dataset.from_list(rows) for split, rows in data.read(found, name).items()}
+        )
 
     return {"custom_dataset": load}
+
+
+def _has_script(folder: Path, repository: str) -> bool:
+    return (folder / f"{Path(repository).name}.py").is_file()

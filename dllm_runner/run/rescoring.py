@@ -16,7 +16,7 @@ from dllm_runner.prompts.preparation import add_task_settings, build_documents
 from dllm_runner.run.replies_file import read_replies
 from dllm_runner.scoring.code.task import CodeTask, WholeProgram
 from dllm_runner.scoring.documents import Document, PreparedTask
-from dllm_runner.scoring.judged_task import JudgedTask
+from dllm_runner.scoring.repeats import score_every_sample
 from dllm_runner.scoring.scorer import as_json
 from dllm_runner.tasks.catalog.selection import SelectedTask
 
@@ -47,13 +47,8 @@ def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> t
         prompts = {row: prompt for row, prompt in prompts.items() if row in docs}
     prepared.scorer.check_scoring()
 
-    fewest, most = min(map(len, replies.values())), max(map(len, replies.values()))
     if other := sum(str(task.doc_to_text(docs[row])).strip() not in prompt for row, prompt in prompts.items()):
         warnings.append(f"for {other} documents, the prompt in the file does not hold the task's. {_OTHER_PROMPTS}")
-    if isinstance(task, CodeTask) and fewest < most:
-        warnings.append(f"documents have {fewest} to {most} replies each, so pass@k goes up to k = {fewest}.")
-    if not isinstance(task, CodeTask | JudgedTask) and most > task.config.repeats:
-        warnings.append(f"it reads {task.config.repeats} of a document's replies, and the file has up to {most}.")
     if (absent := prepared.total_documents - len(replies)) > 0:
         warnings.append(f"{absent} of its {prepared.total_documents} documents have no reply, and are left out.")
     prepared.warnings += [f"{name}: {warning}" for warning in warnings]
@@ -170,6 +165,7 @@ def _answered(prepared: PreparedTask, by_row: dict[int, Answers]) -> tuple[Prepa
         labels = (Label(key, prepared.name, row, *divmod(number, repeats)) for number, key in enumerate(answers))
         documents.append(Document(prepared.name, row, instances, dict.fromkeys(labels, _NOTHING_TO_ASK)))
     prepared.documents = documents
-    prepared.task.set_config("repeats", min(document.instances[0].repeats for document in documents))
+    counts = [document.instances[0].repeats for document in documents]
+    score_every_sample(prepared.task, counts, prepared.options, prepared.warnings.append)
     prepared.warnings += prepared.scorer.scoring_warnings()
     return prepared, {key: answer for answers in by_row.values() for key, answer in answers.items()}

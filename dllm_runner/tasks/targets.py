@@ -1,10 +1,12 @@
 """Targets that lm-eval misreads: text that looks like a list, and lists or numbers where it expects text."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
+import jinja2
 from lm_eval.api.task import ConfigurableTask, Task
-from lm_eval.utils import apply_template
+from lm_eval.utils import env
 
 _TARGET_METHODS = ("doc_to_target", "process_results")
 
@@ -25,8 +27,12 @@ def mend_targets(task: Task) -> None:
         if not isinstance(target, list | tuple):
             return target
         template = task.config.doc_to_target if doc_to_target is None else doc_to_target
-        rendered = isinstance(template, str) and template not in task.features
-        return _listed_target(task, doc, target, apply_template(template, doc) if rendered else None)
+        if not isinstance(template, str) or template in task.features:
+            return _listed_target(task, doc, target, None)
+        text, pieces = _rendered(template, doc)
+        # Brackets that came from the data's own text make no list. A list in the data, or the template's own, does.
+        is_text = any(isinstance(piece, str) and piece.strip() == text for piece in pieces)
+        return text if is_text and task.config.doc_to_choice is None else _listed_target(task, doc, target, text)
 
     def process_results(doc: Mapping[str, Any], results: Any) -> Any:
         # lm-eval settles this by the first document, and then accepts any one letter of a target that is text.
@@ -40,6 +46,23 @@ def mend_targets(task: Task) -> None:
         task.doc_to_target, task.process_results = doc_to_target, process_results
 
 
+def _rendered(template: str, doc: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    """The template's text, and the value of each expression that it printed."""
+    pieces: list[Any] = []
+    return _compiled(template).render(doc, printed_pieces=pieces), pieces
+
+
+@cache
+def _compiled(template: str) -> jinja2.Template:
+    @jinja2.pass_context
+    def note(context: Mapping[str, Any], value: Any) -> Any:
+        context["printed_pieces"].append(value)
+        return value
+
+    # Not `from_string`, which the overlay would inherit in its cached form while prompts are built.
+    return jinja2.Environment.from_string(env.overlay(finalize=note), template)
+
+
 def _listed_target(task: Task, doc: Mapping[str, Any], items: Any, text: str | None) -> Any:
     """`text` is what a template gave, where lm-eval made `items` of it because it stands in brackets."""
     if task.config.doc_to_choice is not None:
@@ -47,11 +70,10 @@ def _listed_target(task: Task, doc: Mapping[str, Any], items: Any, text: str | N
         if text in choices:
             return choices.index(text)
         return [choices.index(item) if isinstance(item, str) and item in choices else item for item in items]
-    is_cell = text is not None and text in doc.values()
-    if not is_cell and any(callable(metric["metric"]) for metric in task.config.metric_list or ()):
+    if any(callable(metric["metric"]) for metric in task.config.metric_list or ()):
         return items  # Its own metric may expect them as they are.
     if text is None:
         return [str(item) for item in items]
     if task.OUTPUT_TYPE != "generate_until" or not items or not all(isinstance(item, str) for item in items):
         return text
-    return [*items, text] if is_cell else items  # As in a table, ["Oslo", "oslo"] accepts any item, or itself.
+    return items

@@ -138,7 +138,7 @@ def test_an_example_shows_its_answer_as_text(tmp_path, answer, keys, shown):
 
 def test_a_target_that_looks_like_a_list_is_right_as_written(tmp_path):
     cases = {
-        '["Oslo", "oslo"]': (["oslo", '["Oslo", "oslo"]'], ["Bergen"]),
+        '["Oslo", "oslo"]': (['["Oslo", "oslo"]'], ["oslo", "Bergen"]),
         "[5, 6, 8]": (["[5, 6, 8]"], ["5"]),
         "[[1,2],[3]]": (["[[1,2],[3]]"], ["[1, 2]"]),
         "[1], [2]": (["[1], [2]"], ["[1]"]),

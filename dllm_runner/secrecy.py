@@ -66,7 +66,9 @@ def _storable(name: str, value: Any) -> Any:
         return value
     if isinstance(value, int | float) and (abs(value) <= _LARGEST_HARMLESS or _A_COUNT.fullmatch(name)):
         return value
-    is_plain_text = isinstance(value, str) and "://" not in value and redact(value, hidden=False) == value
+    is_plain_text = (
+        isinstance(value, str) and not re.search("://|[?=@]", value) and redact(value, hidden=False) == value
+    )
     return value if is_plain_text and _HARMLESS_TEXT.fullmatch(name) else _digest(value)
 
 

@@ -22,8 +22,11 @@ FIRST_ALGORITHMS = {"generation": 1, "likelihood": 1}
 
 
 def has_first_defaults(options: Options) -> bool:
-    """Besides `first_defaults`, such a run joins a chat's turns, cuts long prompts from the left, keeps a baseline's
-    generation_config.json, takes task names literally, and allows repeats that are all the same."""
+    """Whether a run is to get the prompts and settings that 1.0.0 gave it.
+
+    Besides `first_defaults`, such a run joins a chat's turns, cuts long prompts from the left, keeps a baseline's
+    generation_config.json, takes task names literally, and allows repeats that are all the same.
+    """
     return options.defaults_version == FIRST_DEFAULTS
 
 
@@ -35,7 +38,7 @@ def first_defaults(block_length: int | None = None) -> Layer:
         "primary_metric": "first",
         "block_length": block_length or OFF,
     }
-    return Layer(SetBy.EARLIER_RELEASE, values, "release 1.0.0 began or recorded this run")
+    return Layer(SetBy.EARLIER_RELEASE, values, "that was the default of release 1.0.0")
 
 
 def first_block_length(family: str, name: str, config: Mapping[str, Any], *, from_hub: bool) -> int | None:

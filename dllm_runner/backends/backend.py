@@ -17,6 +17,7 @@ from dllm_runner.journal import FIRST_VERSIONS
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import Placement
+from dllm_runner.models.sources import telling_names
 from dllm_runner.models.training import tuning_by_name
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
@@ -85,7 +86,8 @@ class Backend(ABC):
         return [name for name in names if not _is_off(name, getattr(options, name))]
 
     def profile(self, options: Options) -> Profile:
-        return Profile(tuning=options.tuning or tuning_by_name([self.name]), names=[self.name])
+        names = telling_names(Path(self.name))
+        return Profile(tuning=options.tuning or tuning_by_name(names), names=names)
 
     def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
         self._chats.clear()

@@ -155,7 +155,7 @@ def is_chatting(tuning: Tuning, *, chat: bool) -> bool:
 
 def _for_the_reply(options: Options, task: Task | None, model: Profile) -> Iterator[Layer]:
     thinks, end_token = _thinking(options, task, model)
-    yield Layer(SetBy.MODEL, {"think_end_token": end_token}, "the chat template ends thinking with it")
+    yield Layer(SetBy.MODEL, {"think_end_token": end_token}, "that ends the model's thinking")
 
     is_chat_table = bool(task and table_kind(task) and options.apply_chat_template)
     own = _length_named_by(task) if task else None
@@ -163,7 +163,8 @@ def _for_the_reply(options: Options, task: Task | None, model: Profile) -> Itera
     if task and is_chat_table:
         yield Layer(SetBy.MODEL, {"until": ()}, "a chat reply ends with its turn")
         lengths += [(_room_in_table(task, options, model), "a chat reply needs room")]
-    if (is_chat_table or not own) and (thinks or model.length_is_free):
+    # Steps are shared out over the whole length, so with a set number of them a longer reply would be a worse one.
+    if (is_chat_table or not own) and (thinks or model.length_is_free) and not (model.family and options.steps):
         longest = (_FOR_THINKING if thinks else _GENEROUS) if model.length_is_free else _LONG_CANVAS
         share = (model.max_length or longest * 4) // (2 if thinks else 4)  # The rest is the prompt's.
         if (length := min(longest, share)) > DEFAULT_LENGTH:
@@ -196,6 +197,9 @@ def _length_named_by(task: Task) -> int | None:
 def _thinking(options: Options, task: Task | None, model: Profile) -> tuple[bool, str | None]:
     """Whether the model will think, and the end of its thinking where a reply alone would not show that."""
     by_name = bool(options.think_end_token or options.enable_thinking) or thinks_by_name(model.names)
+    ending = task and (task.config.gen_prefix or (not options.apply_chat_template and task.config.doc_to_text))
+    if isinstance(ending, str) and (owed := closing_owed(ending)) in MARKERS.values():  # The task opens the thinking.
+        return True, owed
     if not (options.apply_chat_template and model.renderer):
         return by_name and options.enable_thinking is not False, None
     if task and task.config.gen_prefix:  # The reply is begun for the model.

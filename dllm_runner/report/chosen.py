@@ -13,14 +13,17 @@ _WHOSE = {SetBy.RECIPE: "the recipe's", SetBy.TASK: "the task's own", SetBy.DEFA
 
 
 def chosen_lines(settings: ByTask, origins: ByTask, reasons: ByTask) -> Iterator[str]:
-    """Tasks with the same choices share a line. What the user set is not repeated; results.json has everything."""
-    lines = ((_line(settings[task], origins[task], reasons[task]), task) for task in origins)
-    for line, tasks in grouped(lines).items():
-        if line:
-            yield f"Chosen for {some_of(tasks)}: {line}."
+    """First what holds for every task, and then the rest. What the user set is not repeated."""
+    clauses = {task: _clauses(settings[task], origins[task], reasons[task]) for task in origins}
+    first = next(iter(clauses.values()), [])
+    if shared := [clause for clause in first if all(clause in own for own in clauses.values())]:
+        yield f"Chosen for {'every task' if len(clauses) > 1 else next(iter(clauses))}: {'; '.join(shared)}."
+    lines = (("; ".join(clause for clause in own if clause not in shared), task) for task, own in clauses.items())
+    yield from (f"Chosen for {some_of(tasks)}: {line}." for line, tasks in grouped(lines).items() if line)
 
 
-def _line(settings: Mapping[str, Any], origins: Mapping[str, str], reasons: Mapping[str, str]) -> str:
+def _clauses(settings: Mapping[str, Any], origins: Mapping[str, str], reasons: Mapping[str, str]) -> list[str]:
+    """Settings with the same reason share a clause."""
     shown = []
     for name, origin in origins.items():
         is_usual = name in _ALWAYS_SHOWN and (settings[name] or origin == SetBy.RECIPE)
@@ -30,7 +33,7 @@ def _line(settings: Mapping[str, Any], origins: Mapping[str, str], reasons: Mapp
         elif (is_usual or is_telling) and origin in _WHOSE:
             shown.append((f" ({_WHOSE[SetBy(origin)]})", _in_words(name, settings[name])))
     clauses = grouped(sorted(shown, key=lambda item: item[0].startswith(" (")))
-    return "; ".join(f"{' and '.join(parts)}{why}" for why, parts in clauses.items())
+    return [f"{' and '.join(parts)}{why}" for why, parts in clauses.items()]
 
 
 def _in_words(name: str, value: Any) -> str:

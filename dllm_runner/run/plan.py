@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dllm_runner import upgrade
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
 from dllm_runner.journal import defaults_begun_with
 from dllm_runner.log import RunLog
@@ -77,6 +78,8 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
             check_task(selected, task_options[name])
     model = choose_model(applied, live)
     _check_output(options, model)
+    if upgrade.has_first_defaults(options):
+        log.note("This run keeps the defaults of release 1.0.0, which its folder or its recipe was made with.")
     for note in model.notes:
         log.note(note)
     usable = {name: selected for name, selected in selection.tasks.items() if name not in log.failures}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from dllm_runner.thinking import CLOSING, OPENING, closing_owed
+from dllm_runner.thinking import CLOSING, MARKERS, OPENING, closing_owed
 
 # A program may hold a tag in a string, and prose may quote one. Those match here, without the group `tag`.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""
@@ -46,7 +46,8 @@ def conclusion_of(reply: str, finish_reason: str, prompt: str, end_token: str | 
     A reply that lacks the named end of its thinking may have answered without any, but only if it ended by itself.
     """
     is_unfinished = bool(end_token) and finish_reason not in ("end", "stop")
-    return without_thinking(reply, end_token, stops, opens_thinking=is_unfinished or bool(closing_owed(prompt)))
+    is_opened = closing_owed(prompt) in (*MARKERS.values(), end_token or "")
+    return without_thinking(reply, end_token, stops, opens_thinking=is_unfinished or is_opened)
 
 
 def _tags(pattern: re.Pattern[str], reply: str) -> list[re.Match[str]]:

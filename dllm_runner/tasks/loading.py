@@ -15,6 +15,7 @@ from lm_eval.api.task import Task
 from dllm_runner.errors import TaskError, UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
 from dllm_runner.models.sources import digest_files
+from dllm_runner.option_types import SetBy
 from dllm_runner.options import Options
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.repeats import add_repeats
@@ -62,7 +63,10 @@ def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], No
             if inspect.isfunction(part.get("process_docs")) and BUILTIN_TASKS not in selected.path.parents:
                 part["process_docs"] = _tied_to_its_source(part["process_docs"])
     if config.get("dataset_path"):
-        config["dataset_path"] = options.locate_dataset(config["dataset_path"])
+        name, arguments = config["dataset_path"], config.get("dataset_kwargs") or {}
+        config["dataset_path"] = options.locate_dataset(name)
+        if config["dataset_path"] != name and options.set_by("data_dir") != SetBy.USER:
+            arguments.pop("trust_remote_code", None)  # The task trusts the Hub's script, and not a recipe's folder.
         config = without_script(config) | config
     with loading_data():
         task = _build_from_its_splits(selected, config, options)

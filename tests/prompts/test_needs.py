@@ -121,6 +121,7 @@ def test_dream_chat_is_warm_also_on_a_greedy_task(named, tmp_path, name, options
         ("llada", {"apply_chat_template": True, "max_new_tokens": "off", "until": "off"}, 32, ["\n"]),
         ("sdar", {}, 1024, []),
         ("sdar", {"enable_thinking": True}, 2048, []),
+        ("sdar", {"steps": 128}, 256, []),
     ],
 )
 def test_a_reply_to_a_table_has_room(table, family, options, length, until):
@@ -156,6 +157,12 @@ def test_a_template_that_opens_thinking_says_what_ends_it(tmp_path, opening, clo
     prepared = prepare(tiny.model("llada"), ADD, chat_template=template)
     (request,) = prepared.documents[0].requests.values()
     assert (prepared.settings["think_end_token"], request.stops) == (closing, ())
+
+
+@pytest.mark.parametrize("change", [{"gen_prefix": "<think>"}, {"doc_to_text": "{{question}}\n<think>\n"}])
+def test_so_does_a_task_that_opens_it(tmp_path, change):
+    prepared = prepare(tiny.model("llada"), tiny.changed_task(tmp_path, "toy_add", **change))
+    assert prepared.settings["think_end_token"] == "</think>"
 
 
 def test_a_chat_file_keeps_its_roles_also_in_examples(table):

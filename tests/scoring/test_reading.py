@@ -42,6 +42,7 @@ def test_stops_apply_after_a_named_end_of_thinking():
         ("given", "Q", "[/T]", ""),
         ("end", "Q", "[/T]", "Nile"),
         ("end", "Q<think>\n", None, ""),
+        ("end", "Q<reasoning>", None, "Nile"),
         ("length", "Q<think>\n\n</think>\n\n", None, "Nile"),
     ],
 )

@@ -159,39 +159,52 @@ def _for_the_reply(options: Options, task: Task | None, model: Profile) -> Itera
 
     is_chat_table = bool(task and table_kind(task) and options.apply_chat_template)
     own = _length_named_by(task) if task else None
-    lengths: list[tuple[int, str]] = []
-    if task and is_chat_table:
+    lengths = [(0, "")]  # Each with its reason.
+    if task and is_chat_table:  # Its own length and stop string are fitted to answers in plain text.
         yield Layer(SetBy.MODEL, {"until": ()}, "a chat reply ends with its turn")
-        lengths += [(_room_in_table(task, options, model), "a chat reply needs room")]
-    # Steps are shared out over the whole length, so with a set number of them a longer reply would be a worse one.
-    if (is_chat_table or not own) and (thinks or model.length_is_free) and not (model.family and options.steps):
-        longest = (_FOR_THINKING if thinks else _GENEROUS) if model.length_is_free else _LONG_CANVAS
-        share = (model.max_length or longest * 4) // (2 if thinks else 4)  # The rest is the prompt's.
-        if (length := min(longest, share)) > DEFAULT_LENGTH:
-            lengths += [(length, "the model thinks first" if thinks else "unused length costs this model nothing")]
-    if lengths and max(lengths)[0] > (own or 0):
-        yield Layer(SetBy.MODEL, {"max_new_tokens": max(lengths)[0]}, max(lengths)[1])
+        lengths.append((_room_in_table(task, options, model), "a chat reply needs room"))
+    if is_chat_table or not own:
+        reason = "the model thinks first" if thinks else "unused length costs this model nothing"
+        lengths.append((_generous_length(options, model, thinks=thinks), reason))
+    length, reason = max(lengths)
+    if length > (own or 0):
+        yield Layer(SetBy.MODEL, {"max_new_tokens": length}, reason)
+    yield from _within_context(own or DEFAULT_LENGTH, model)
 
-    if model.max_length and (asked := own or DEFAULT_LENGTH) >= min(model.max_length, _NO_REAL_LIMIT):
-        half, reason = model.max_length // 2, f"the task's {asked:,} is more than the model can hold"
-        if model.length_is_free and asked >= model.max_length:
-            yield Layer(SetBy.MODEL, {"max_new_tokens": half}, reason)
-        elif model.length_is_free:
-            yield Layer(SetBy.MODEL, {"max_new_tokens": asked})
-        if model.family:  # This is not for `off` to pass over, since the task's length cannot run.
-            yield Layer(SetBy.DEFAULT, {"max_new_tokens": min(half, _LONG_CANVAS)}, reason)
+
+def _generous_length(options: Options, model: Profile, *, thinks: bool) -> int:
+    """More than the default, or else 0. Most of the context is left to the prompt."""
+    if model.family and options.steps:  # They are shared out over the whole length, so a longer reply would be worse.
+        return 0
+    if not model.length_is_free:
+        length = _LONG_CANVAS if thinks else 0
+    else:
+        length = _FOR_THINKING if thinks else _GENEROUS
+    if model.max_length:
+        length = min(length, model.max_length // (2 if thinks else 4))
+    return length if length > DEFAULT_LENGTH else 0
+
+
+def _within_context(asked: int, model: Profile) -> Iterator[Layer]:
+    """A task's limit, such as AIME's 32,768 tokens, may leave no room for a prompt, or fill every pass with masks."""
+    if not model.max_length or asked < min(model.max_length, _NO_REAL_LIMIT):
+        return
+    half, reason = model.max_length // 2, f"the task's {asked:,} tokens is more than the model can hold"
+    if model.length_is_free and asked < model.max_length:
+        yield Layer(SetBy.MODEL, {"max_new_tokens": asked}, "the task allows them, and they cost this model nothing")
+    elif model.length_is_free:
+        yield Layer(SetBy.MODEL, {"max_new_tokens": half}, reason)
+    if model.family:  # As a default, it holds under `off` too.
+        yield Layer(SetBy.DEFAULT, {"max_new_tokens": min(half, _LONG_CANVAS)}, reason)
 
 
 def _length_named_by(task: Task) -> int | None:
     """lm-eval fills in a length for a task without generation arguments. A task's own class may have others."""
     arguments = task.config.generation_kwargs or {}
     is_filled_in = arguments == default_gen_kwargs(task.config.fewshot_delimiter)
-    is_plain = type(task).construct_requests is ConfigurableTask.construct_requests
-    return (
-        None
-        if is_filled_in and is_plain
-        else SPECS["max_new_tokens"].parse("The task's max_new_tokens", length_in(arguments))
-    )
+    if is_filled_in and type(task).construct_requests is ConfigurableTask.construct_requests:
+        return None
+    return SPECS["max_new_tokens"].parse("The task's max_new_tokens", length_in(arguments))
 
 
 def _thinking(options: Options, task: Task | None, model: Profile) -> tuple[bool, str | None]:

@@ -74,7 +74,7 @@ def tuning_of(sources: Sequence[Source], family: Family | None) -> Tuning:
         return Tuning(True, "a chat template was saved with the fine-tuned weights")
     if tuned:
         return _UNKNOWN
-    if by_name.is_chat is None and family and family.chat_template and model.revision and not read_chat_template(model):
+    if family and family.chat_template and model.revision and not read_chat_template(model):
         return Tuning(False, "this is an encoder without a chat template")
     return by_name
 

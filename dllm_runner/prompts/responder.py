@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from dllm_runner.answers import Answer, Cost, describe_speed
 from dllm_runner.distributed.coordinator import open_runner
+from dllm_runner.distributed.local import LocalReplica
 from dllm_runner.distributed.worker import count_replicas, own_placements
-from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import UserError
@@ -126,8 +126,7 @@ class Responder:
     def _engine(self) -> Runner:
         if len(self.placements) > 1 and "," in (self.options.device or ""):
             raise UserError("This runs one replica. Name one device, or use `dllm-eval run` for a replica on each.")
-        denoiser = Loader().load(self.checkpoint, self.placements[0])
-        return Engine.for_checkpoint(denoiser, self.checkpoint, self.options.batch_size)
+        return LocalReplica(self.checkpoint, self.placements[0], Loader(), self.options.batch_size)
 
     def _groups(
         self, kind: str, questions: Sequence[Question], greedy: bool, waiting: dict[str, Request]

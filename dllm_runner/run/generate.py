@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.distributed.local import LocalReplica
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.engine.runner import Runner
@@ -74,7 +75,7 @@ def answer_prompts(
     else:
         requests = list(_from_document(applied, checkpoint, document))
     check_weights(checkpoint)
-    engine = Engine.for_checkpoint(Loader().load(checkpoint, placement), checkpoint, options.batch_size)
+    engine = LocalReplica(checkpoint, placement, Loader(), options.batch_size)
     return _run(engine, checkpoint, requests, watch)
 
 

@@ -5,13 +5,14 @@ The peer runs at the batch size that is fastest on the first documents. Loading 
 """
 
 import argparse
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
@@ -31,7 +32,7 @@ from dllm_runner.tasks.catalog.selection import select
 
 TINY = Path(__file__).parents[1] / "tests" / "tiny-models"
 MODEL = "answerdotai/ModernBERT-base"
-DRAWS, CANVAS, SEEDS = 32, 4, 2
+DRAWS, CANVAS, SEEDS = 32, 4, 3
 BLOCK_WEIGHTS = 110_297_088  # In its linear layers, without the head's.
 
 
@@ -100,7 +101,9 @@ def one_token_choices(bench: Bench, documents: int) -> str:
 
 
 def long_choices(bench: Bench, documents: int, *, task: str) -> str:
-    """Both sides are unbiased, so their error is their spread between seeds. Its square falls as the time grows."""
+    """The difference between two choices decides a question. Both sides are unbiased, so its error is its spread
+    between seeds, whose square falls as the time grows.
+    """
     groups = bench.requests(task, max_samples=documents, mc_num=DRAWS)
     spans = [request.spans[0] for group in groups for request in group]
     batch = fastest((8, 16, DRAWS), lambda size: [bench.peer.loglikelihood(span, DRAWS, size) for span in spans[:4]])
@@ -114,14 +117,19 @@ def long_choices(bench: Bench, documents: int, *, task: str) -> str:
         seconds, values = timed(lambda: [bench.peer.loglikelihood(span, DRAWS, batch) for span in spans])
         theirs += seconds / SEEDS
         their_values.append(values)
-    our_variance, their_variance = (
-        statistics.mean(map(statistics.variance, zip(*values, strict=True))) for values in (our_values, their_values)
-    )
+    sizes = list(map(len, groups))
+    our_variance, their_variance = (variance_of_differences(values, sizes) for values in (our_values, their_values))
     return (
         f"{bench.describe(ours, theirs, tokens)}, at {DRAWS} draws and batch {batch}; "
-        f"error {our_variance**0.5:.2f} against {their_variance**0.5:.2f}, "
+        f"error in a difference {our_variance**0.5:.2f} against {their_variance**0.5:.2f}, "
         f"so {theirs * their_variance / (ours * our_variance):.1f}x at equal error"
     )
+
+
+def variance_of_differences(values: list[list[float]], sizes: list[int]) -> float:
+    """Between seeds, of the difference between two choices of one question. `values` has a row for each seed."""
+    questions = np.split(np.transpose(values), np.cumsum(sizes)[:-1])
+    return float(np.mean([np.var(a - b, ddof=1) for choices in questions for a, b in combinations(choices, 2)]))
 
 
 def full_canvas(bench: Bench, documents: int) -> str:

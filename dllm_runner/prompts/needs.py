@@ -176,10 +176,8 @@ def _generous_length(options: Options, model: Profile, *, thinks: bool) -> int:
     """More than the default, or else 0. Most of the context is left to the prompt."""
     if model.family and options.steps:  # They are shared out over the whole length, so a longer reply would be worse.
         return 0
-    if not model.length_is_free:
-        length = _LONG_CANVAS if thinks else 0
-    else:
-        length = _FOR_THINKING if thinks else _GENEROUS
+    usual, for_thinking = (_GENEROUS, _FOR_THINKING) if model.length_is_free else (0, _LONG_CANVAS)
+    length = for_thinking if thinks else usual
     if model.max_length:
         length = min(length, model.max_length // (2 if thinks else 4))
     return length if length > DEFAULT_LENGTH else 0

@@ -1,13 +1,12 @@
 """Holding a run against the one that a release stored."""
 
 import json
+from itertools import compress
 from pathlib import Path
 
 import pytest
 
 from tests.tiny import read_lines
-
-ESTIMATES_AGREE_WITHIN = {"rel": 1, "abs": 1}  # Of two or three draws. The choice that wins is held exactly.
 
 
 def read_json(path):
@@ -22,10 +21,11 @@ def released_part(new, old):
 
 
 def assert_same_run(folder, released):
-    """Later releases may add keys. An estimated likelihood may come from other draws."""
+    """Later releases may add keys. An estimated likelihood has other draws now, so only its winner is held."""
     for sample, old in zip(read_lines(folder / "samples.jsonl"), read_lines(released / "samples.jsonl"), strict=True):
-        noise = ESTIMATES_AGREE_WITHIN if "estimated" in old["finish_reasons"] else {"abs": 1e-3}
-        assert released_part(sample, old) == old | {"replies": pytest.approx(old["replies"], **noise)}
+        exact = [reason != "estimated" for reason in old["finish_reasons"]]
+        sample["replies"], old["replies"] = (list(compress(line["replies"], exact)) for line in (sample, old))
+        assert released_part(sample, old) == old | {"replies": pytest.approx(old["replies"], abs=1e-3)}
     results, old = read_json(folder / "results.json"), read_json(released / "results.json")
     assert results.keys() >= old.keys()
     for task, scores in old["results"].items():

@@ -86,6 +86,7 @@ def _scores(baseline: Side, other: Side, shared: Shared, names: tuple[str, str])
                 "difference": change.other - change.baseline,
                 "interval": change.interval and list(change.interval),
                 "verdict": change.verdict(higher_is_better(baseline.results, task, metric)),
+                "documents_to_settle": change.documents_to_settle,
                 "method": change.method,
                 "documents": change.documents,
                 "gained": change.gained,

@@ -6,12 +6,28 @@ from typing import Any
 from dllm_runner.analysis.pairing import Side, shared_documents
 from dllm_runner.analysis.runs import Results
 from dllm_runner.analysis.scores import subtasks_of
+from dllm_runner.option_types import Trait
+from dllm_runner.options import SPECS
 
 # A score's marks say these, or else the documents do.
 _SAID_ELSEWHERE = {"seed", "exact", "exact_likelihood", "limit", "max_samples"}
 _OF_THE_MODEL = {"max_length", "chat_template_digest"}
 _OF_THE_PROMPT = {"apply_chat_template", "chat_template_digest", "enable_thinking", "fewshot_as_multiturn"}
 _OF_THE_PROMPT |= {"num_fewshot", "system_instruction"}
+# An option with one of these traits changes no score, or the results record what it led to.
+_RECORDED_OTHERWISE = Trait.NEUTRAL | Trait.PER_TASK | Trait.CHECKPOINT | Trait.PATH | Trait.THIS_CALL
+
+
+def run_wide_facts(results: Results) -> dict[str, Any]:
+    """What shapes a run's scores, besides its weights and its tasks' settings: `backend_args.top_p`, `mask_token`."""
+    model = results.get("model") or {}
+    resolved = {"tasks", "seed", *model, *(name for own in results.get("settings", {}).values() for name in own)}
+    facts = {name: model.get(name) for name in ("backend", "url")}
+    facts |= {f"backend_args.{name}": value for name, value in (model.get("backend_args") or {}).items()}
+    for name, value in results.get("options", {}).items():
+        if name in SPECS and name not in resolved and not SPECS[name].traits & _RECORDED_OTHERWISE:
+            facts[name] = value
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def unlike_settings(reference: Side, other: Side, name: str) -> list[str]:
@@ -41,6 +57,8 @@ def _differences(reference: Results, other: Results, task: str) -> dict[str, str
     """A phrase for each setting that differs."""
     ours, theirs = _facts(reference, task), _facts(other, task)
     models = [results.get("model") or {} for results in (reference, other)]
+    if _are_same(models):
+        ours, theirs = ours | run_wide_facts(reference), theirs | run_wide_facts(other)
     # lm-eval, a file of replies and another kind of model record less, and what is left out is unknown.
     same_record = (
         "format_version" in reference and "format_version" in other and ("steps" in ours) == ("steps" in theirs)

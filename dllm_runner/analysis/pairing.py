@@ -11,11 +11,13 @@ import numpy as np
 
 from dllm_runner.analysis import statistics
 from dllm_runner.analysis.runs import Results, Run, Sample
-from dllm_runner.analysis.scores import read_score, subtasks_of
+from dllm_runner.analysis.scores import Score, read_score, subtasks_of
 from dllm_runner.analysis.statistics import Interval, Values
 
 Documents = dict[str, dict[int, Sample]]  # By task, then by doc_id.
 Shared = dict[str, set[int]]  # By task, the ids of the documents that may be paired.
+
+TOO_FEW = "too few to tell"
 
 
 class Side(NamedTuple):
@@ -31,27 +33,47 @@ class Difference:
     other: float
     interval: Interval | None  # Of `other - baseline`.
     method: str
-    documents: int | None = None  # None when the runs could not be paired.
-    changed: int | None = None  # Documents whose value differs.
+    size: int  # The documents that it rests on: those that are paired, or else the smaller run's.
+    changed: int | None = None  # Documents whose value differs. None when the runs could not be paired.
     gained: int | None = None
     lost: int | None = None
+    needed: int | None = None  # About how many documents would show a true difference of this size.
+
+    @property
+    def documents(self) -> int | None:
+        """Those that are paired."""
+        return None if self.changed is None else self.size
+
+    @property
+    def is_significant(self) -> bool:
+        enough_changed = self.changed is None or self.changed >= statistics.FEWEST_CHANGES
+        return enough_changed and self.interval is not None and not self.interval.holds(0)
+
+    @property
+    def documents_to_settle(self) -> int | None:
+        return None if self.is_significant else self.needed
 
     def verdict(self, higher_wins: bool | None) -> str:
-        if self.changed is not None and self.changed < statistics.FEWEST_CHANGES:
-            return "within noise" if self.changed else "identical"
-        if self.interval is None:
-            return "not tested"
-        if self.interval.holds(0):
-            return "within noise"
-        rose = self.interval.low > 0
-        if higher_wins is None:
-            return "higher" if rose else "lower"
-        return "better" if rose == higher_wins else "worse"
+        if self.changed == 0:
+            return "identical"
+        if self.is_significant:
+            rose = self.other > self.baseline
+            if higher_wins is None:
+                return "higher" if rose else "lower"
+            return "better" if rose == higher_wins else "worse"
+        is_tested = self.interval is not None or (self.changed or math.inf) < statistics.FEWEST_CHANGES
+        # Documents that cannot tell a score from half of it cannot vouch for it either.
+        low, high = sorted([self.baseline, self.other])
+        if self.size < statistics.FEWEST_DOCUMENTS or (is_tested and 0 <= 2 * low <= high > 0):
+            return TOO_FEW
+        return "within noise" if is_tested else "not tested"
 
     def widened(self, other: Interval | None) -> "Difference":
+        """To hold an interval over seeds too. More documents do not settle what only the seeds leave open."""
         if self.interval is None or other is None:
             return self
-        return replace(self, interval=Interval(min(self.interval.low, other.low), max(self.interval.high, other.high)))
+        interval = Interval(min(self.interval.low, other.low), max(self.interval.high, other.high))
+        return replace(self, interval=interval, needed=self.documents_to_settle)
 
 
 def load_side(run: Run, fields: Sequence[str] = ()) -> Side:
@@ -171,12 +193,25 @@ def _difference(
                 terms = np.array([aggregation.terms(side.documents, ids) for side in sides])
                 return _paired(aggregation, terms[:split].mean(axis=0), terms[split:].mean(axis=0))
 
-    before, after, interval = fmean(values[:split]), fmean(values[split:]), None
-    if all(errors := [score.stderr or 0 for score in scores]):
-        # Runs on the same documents share their error, so averaging them does not shrink it.
-        stderr = math.hypot(fmean(errors[:split]), fmean(errors[split:]))
-        interval = statistics.stderr_interval(after - before, stderr, min(score.documents for score in scores))
-    return Difference(before, after, interval, "unpaired")
+    return _unpaired(scores[:split], scores[split:])
+
+
+def _unpaired(baselines: Sequence[Score], others: Sequence[Score]) -> Difference:
+    """From the standard errors. Runs on the same documents share their error, so averaging them does not shrink it."""
+    size = min(score.documents for score in (*baselines, *others))
+    before, after = (fmean(score.value or 0 for score in side) for side in (baselines, others))
+    on_log_scale = all(score.log_stderr for score in (*baselines, *others))
+    errors = [
+        [(score.log_stderr if on_log_scale else score.stderr) or 0 for score in side] for side in (baselines, others)
+    ]
+    if not all(map(all, errors)):
+        return Difference(before, after, None, "unpaired", size)
+    change, stderr = math.log(after / before) if on_log_scale else after - before, math.hypot(*map(fmean, errors))
+    interval = statistics.stderr_interval(change, stderr, size)
+    interval = statistics.change_from_log_ratio(before, interval) if on_log_scale else interval
+    return Difference(
+        before, after, interval, "unpaired", size, needed=statistics.documents_to_settle(change, stderr, size)
+    )
 
 
 def _formulas(sides: Sequence[Side], parts: tuple[tuple[str, str], ...]) -> list[_Formula]:
@@ -189,11 +224,11 @@ def _formulas(sides: Sequence[Side], parts: tuple[tuple[str, str], ...]) -> list
 
 
 def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Difference:
-    documents = len(before)
-    score = aggregation.score
+    documents, score = len(before), aggregation.score
     gained = lost = None
     changed = int((~np.isclose(before, after, rtol=1e-9, atol=0)).any(axis=1).sum())
     if aggregation.formula is not _MEAN or not aggregation.by_size:
+        # A percentile interval leaves out zero on the log scale exactly when it does on this one.
         method = "paired bootstrap"
         interval = statistics.resampled_interval(lambda rows: score(after[rows]) - score(before[rows]), documents)
     elif np.isin([before[:, 0], after[:, 0]], (0, 1)).all():
@@ -203,4 +238,11 @@ def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Differe
         method, interval = "paired t", statistics.paired_mean_interval(before[:, 0], after[:, 0])
     if changed < statistics.FEWEST_CHANGES and gained is None:
         interval = None  # Only the exact method's holds for so few.
-    return Difference(float(score(before)), float(score(after)), interval, method, documents, changed, gained, lost)
+
+    changes = np.stack([after[:, 0] - before[:, 0], before[:, 1]], axis=1)  # A document weighs alike in both runs.
+    change, stderr = changes[:, 0].sum() / changes[:, 1].sum(), statistics.ratio_stderr(changes) or 0
+    for_enough_changes = documents * statistics.FEWEST_CHANGES / max(changed, 1)
+    needed = statistics.documents_to_settle(change, stderr, documents, for_enough_changes)
+    return Difference(
+        float(score(before)), float(score(after)), interval, method, documents, changed, gained, lost, needed
+    )

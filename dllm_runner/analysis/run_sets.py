@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis.headlines import with_shared_headlines
+from dllm_runner.analysis.likeness import run_wide_facts
 from dllm_runner.analysis.runs import Results, Run, read_run, saved_sweep
 from dllm_runner.errors import UserError
 
@@ -81,6 +82,7 @@ def _identity(results: Results) -> list[Any]:
         *(part.get("digest") or part.get("name") for part in (model, adaptor)),
         *(model.get("dtype"), model.get("load_in_4bit"), results.get("options", {}).get("training_step")),
         results.get("versions"),
+        run_wide_facts(results),
         {task: _in_use(settings) for task, settings in results.get("settings", {}).items()},
     ]
 

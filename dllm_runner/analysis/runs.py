@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis import lm_eval_format
-from dllm_runner.analysis.scores import Results, add_metrics, metrics_of, subtasks_of
+from dllm_runner.analysis.scores import (
+    Results,
+    add_log_stderrs,
+    add_metrics,
+    metrics_of,
+    perplexities_of,
+    subtasks_of,
+    values_by_key,
+)
 from dllm_runner.analysis.totals import BY_SIZE, PLAIN, add_shared_totals
 from dllm_runner.errors import UserError
 from dllm_runner.journal import check_version
@@ -51,14 +59,22 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     if not isinstance(results.get("results"), dict):
         raise UserError(f"{file} holds no scores. Name the --output folder of a run.")
     run = Run(file.parent.name, file.parent, results)
+    _add_what_earlier_releases_lack(run)
+    return run
+
+
+def _add_what_earlier_releases_lack(run: Run) -> None:
+    """All of it follows from the run's own scores and samples. Its files are left as they are."""
+    results = run.results
     if "metrics" not in results:
         add_metrics(results, run.samples(), {}, {})
-    # Release 1.0.0 totalled only what a group's file names, which never includes the tolerant score.
+    if any("log_stderr" not in results["metrics"][task][key] for task, key in perplexities_of(results)):
+        add_log_stderrs(results, values_by_key(run.samples()))
+    # A group had only the totals that its file names, which never include the tolerant score.
     for group in results.get("group_subtasks", ()):
         aggregations = (record["aggregation"] for record in results["metrics"].get(group, {}).values())
         if (aggregation := next(aggregations, None)) in (BY_SIZE, PLAIN):
             add_shared_totals(results, group, aggregation)
-    return run
 
 
 def saved_sweep(folder: Path) -> dict[str, Any] | None:

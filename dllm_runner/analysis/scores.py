@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dllm_runner.analysis.scales import Scale, is_named_like_accuracy, scale_of
-from dllm_runner.analysis.statistics import Interval, share_interval, stderr_interval
+from dllm_runner.analysis.statistics import Interval, log_scale_interval, ratio_stderr, share_interval, stderr_interval
 
 Results = dict[str, Any]
 ByMetric = Mapping[str, Mapping[str, str]]  # By task, then by a metric's name without its filter.
@@ -22,9 +24,12 @@ class Score:
     marks: tuple[str, ...]  # Such as "partial", "approximate", "sampler klass" and "upper bound".
     scale: Scale
     aggregation: str | None  # None where the results do not say.
+    log_stderr: float | None = None  # Only a perplexity has one: the standard error of its logarithm.
 
     @property
     def interval(self) -> Interval | None:
+        if self.value is not None and self.log_stderr is not None:
+            return log_scale_interval(self.value, self.log_stderr, self.documents)
         if self.value is None or self.stderr is None or not self.documents:
             return None
         right = self.value * self.documents
@@ -70,7 +75,17 @@ def read_score(results: Results, task: str, metric: str) -> Score:
     value, stderr = _finite(values[metric]), _finite(values.get(stderr_key(metric)))
     recorded = results.get("metrics", {}).get(task, {}).get(metric, {})
     scale = Scale(recorded.get("scale") or scale_of(metric, value))
-    return Score(task, metric, value, stderr, documents, tuple(marks), scale, recorded.get("aggregation"))
+    aggregation, log_stderr = recorded.get("aggregation"), recorded.get("log_stderr")
+    if log_stderr is None and value and stderr and is_perplexity(metric, aggregation):
+        # A group's mean, or a log without samples. A log-normal score with this standard error has this spread.
+        log_stderr = math.sqrt(math.log((1 + math.hypot(1, 2 * stderr / value)) / 2))
+    return Score(task, metric, value, stderr, documents, tuple(marks), scale, aggregation, log_stderr)
+
+
+def is_perplexity(metric: str, aggregation: str | None) -> bool:
+    """Whether a score is the exponential of a mean, so that it is compared on the log scale."""
+    is_own_function = aggregation is not None and "perplexity" not in aggregation and "of tasks" not in aggregation
+    return not is_own_function and "perplexity" in f"{metric} {aggregation}"
 
 
 def scores_of(results: Results, task: str) -> list[Score]:
@@ -97,8 +112,11 @@ def subtasks_of(results: Results, name: str) -> list[str]:
 
 
 def add_metrics(results: Results, samples: Iterable[Any], aggregations: ByMetric, declared: ByMetric) -> None:
-    """Adds `metrics`: each score's scale and aggregation. `declared` has the scales that task files give."""
-    values = grouped(((sample["task"], key), value) for sample in samples for key, value in sample["metrics"].items())
+    """Adds `metrics`: each score's scale and aggregation, and the standard error of a perplexity's logarithm.
+
+    `declared` has the scales that task files give.
+    """
+    values = values_by_key(samples)
 
     def scale(name: str, key: str) -> Scale:
         if parts := results.get("summaries", {}).get(name):
@@ -117,6 +135,26 @@ def add_metrics(results: Results, samples: Iterable[Any], aggregations: ByMetric
         for name in results["results"]
         if (keys := metrics_of(results, name))
     }
+    add_log_stderrs(results, values)
+
+
+def add_log_stderrs(results: Results, values: Mapping[tuple[str, str], Sequence[Any]]) -> None:
+    """`values` are the documents', by task and key: a log-likelihood, alone or with its number of words or bytes."""
+    for task, key in perplexities_of(results):
+        terms = [value if isinstance(value, list) else [value, 1] for value in values.get((task, key), ())]
+        if all(len(term) == 2 and all(isinstance(part, int | float) for part in term) for term in terms):
+            results["metrics"][task][key]["log_stderr"] = ratio_stderr(np.array(terms, float))
+
+
+def perplexities_of(results: Results) -> list[tuple[str, str]]:
+    """The task and key of each."""
+    records = ((task, key, record) for task, own in results["metrics"].items() for key, record in own.items())
+    return [(task, key) for task, key, record in records if is_perplexity(key, record.get("aggregation"))]
+
+
+def values_by_key(samples: Iterable[Any]) -> dict[tuple[str, str], list[Any]]:
+    """The documents' values, by task and key."""
+    return grouped(((sample["task"], key), value) for sample in samples for key, value in sample["metrics"].items())
 
 
 def add_intervals(results: Results) -> None:

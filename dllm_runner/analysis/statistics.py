@@ -15,6 +15,9 @@ TAIL = (1 - LEVEL) / 2
 RESAMPLES = 2000
 FEWEST_CHANGES = 6  # Five documents all change the same way by chance 1 time in 16.
 FEWEST_TO_RESAMPLE = 10  # Below this, a bootstrap interval is far too narrow.
+FEWEST_DOCUMENTS = 30  # With fewer, even a loss of 15 points is within noise, so finding no difference says nothing.
+_ERRORS_TO_SETTLE = 1.96 + 0.84  # A true change of this many standard errors is significant 80% of the time.
+_LARGEST_LOG = 700.0  # Of a float.
 
 
 class Interval(NamedTuple):
@@ -34,6 +37,36 @@ def stderr_interval(value: float, stderr: float, documents: int) -> Interval | N
     if documents < 2 or stderr <= 0:
         return None
     return Interval(*map(float, scipy.stats.t.interval(LEVEL, documents - 1, value, stderr)))
+
+
+def log_scale_interval(value: float, log_stderr: float, documents: int) -> Interval | None:
+    """For a perplexity. Its logarithm is a mean over documents, and so has an interval like any mean's."""
+    interval = stderr_interval(math.log(value), log_stderr, documents) if value > 0 else None
+    return interval and Interval(*(max(1.0, math.exp(min(end, _LARGEST_LOG))) for end in interval))
+
+
+def change_from_log_ratio(baseline: float, log_ratio: Interval | None) -> Interval | None:
+    """The interval of a change from `baseline`, given that of the logarithm of the ratio to it."""
+    room = _LARGEST_LOG - math.log(baseline)
+    return log_ratio and Interval(*(baseline * math.expm1(min(end, room, _LARGEST_LOG)) for end in log_ratio))
+
+
+def ratio_stderr(terms: Values) -> float | None:
+    """Of sum(numerators) / sum(denominators), by the delta method. `terms` is [documents, 2]."""
+    if len(terms) < 2 or not np.isfinite(terms).all() or not terms[:, 1].sum():
+        return None
+    numerators, denominators = terms.T
+    residuals = numerators - denominators * numerators.sum() / denominators.sum()
+    return float(residuals.std(ddof=1) / math.sqrt(len(terms)) / denominators.mean())
+
+
+def documents_to_settle(change: float, stderr: float, documents: int, at_least: float = 0) -> int | None:
+    """About how many documents would show a true change of this size, four times in five. None for no change."""
+    if not 1e-12 < abs(change) < math.inf:
+        return None
+    needed = max(documents * (_ERRORS_TO_SETTLE * stderr / change) ** 2, at_least, documents + 1, FEWEST_DOCUMENTS)
+    step = 10 ** (len(str(int(needed))) - 2)  # Two significant digits.
+    return int(math.ceil(needed / step) * step)
 
 
 def flips_interval(gained: int, lost: int, documents: int) -> Interval:

@@ -9,7 +9,7 @@ from dllm_runner.analysis.aup import above_cut_off, aup
 from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.curves import Place, Values, conditions, decodes_plainly, label, places, varies_decoding
 from dllm_runner.analysis.pairing import Side, load_metrics
-from dllm_runner.analysis.ranking import AS_GOOD, Standing, has_finished, headline_metrics, rank
+from dllm_runner.analysis.ranking import AS_GOOD, Standing, has_finished, headline_metrics, is_undecided, rank
 from dllm_runner.analysis.runs import Run, read_run, saved_sweep
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.option_types import Trait
@@ -117,12 +117,14 @@ def _is_plain(values: Values, run: Run, task: str) -> bool:
     return decodes_plainly(values) and all(own.get(name) is None for own in resolved for name in shortcuts)
 
 
-def _rank(points: list[dict[str, Any]], candidates: list[list[Side]], task: str, metric: str) -> dict[str, str]:
+def _rank(points: list[dict[str, Any]], candidates: list[list[Side]], task: str, metric: str) -> dict[str, Any]:
     """Gives each point its verdict against the best."""
     standings = rank(candidates, task, metric, costs=[point["seconds"] for point in points])
     for point, standing in zip(points, standings, strict=True):
         point |= standing.as_json()
     best = next(point for point in points if point["verdict"] == "best")
+    if is_undecided([standing.verdict for standing in standings]):
+        return {"best": best["setting"], "fastest_within_noise": None}
     fastest = min((point for point in points if point["verdict"] in AS_GOOD), key=lambda point: point["seconds"])
     return {"best": best["setting"], "fastest_within_noise": fastest["setting"]}
 

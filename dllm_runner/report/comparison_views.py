@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.pairing import TOO_FEW
 from dllm_runner.analysis.samples import as_text, one_line
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import grouped, metric_label, some_of
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Plot, Table, Texts, to_lines
 from dllm_runner.report.pages import write_page
+from dllm_runner.report.verdict_words import to_settle
 
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.
@@ -23,6 +25,7 @@ _COSTS = {
 _VERDICTS = {
     "identical": "{other} and {baseline} score the same on every document",
     "within noise": "{other} is within noise of {baseline}",
+    TOO_FEW: "the documents are too few to tell {other} from {baseline}",
     "not tested": "{other} against {baseline} cannot be tested",
 }
 
@@ -95,7 +98,7 @@ def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
         if all(score["cost"].values()):
             facts += [f"{name} {other} against {baseline}" for name, baseline, other, _ in _cost_rows(score)]
         claim = claim.format(other=pair["other"], baseline=pair["baseline"], verdict=score["verdict"])
-        yield Paragraph(f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}.")
+        yield Paragraph(f"{score['task']} ({metric_label(metric)}): {claim}: {'; '.join(facts)}.{to_settle(score)}")
     warnings = pair["warnings"] if pair["same_prompts"] else pair["warnings"][1:]
     yield from (Paragraph(warning, warning=True) for warning in warnings)
 

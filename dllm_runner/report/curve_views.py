@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.analysis.pairing import TOO_FEW
+from dllm_runner.analysis.ranking import is_undecided
 from dllm_runner.analysis.scales import Scale
 from dllm_runner.analysis.scores import metric_label
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
 from dllm_runner.report.pages import write_page
 from dllm_runner.report.plots import Checkpoint, save_plots, training_curve
+from dllm_runner.report.verdict_words import to_settle_the_largest, verdict_cell
 
 _FLATTERED = (
     "Choosing a checkpoint on the test set flatters its score, since the highest of several is partly luck. "
@@ -47,7 +50,7 @@ def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block
                 f"{point['step']:,}" if point["step"] else "base",
                 write.score(point["score"]),
                 write.scores(point["interval"]),
-                ", ".join([point["verdict"], *point["marks"]]),
+                ", ".join([verdict_cell(point), *point["marks"]]),
             )
             for point in points
         ]
@@ -59,9 +62,15 @@ def _conclusion(found: dict[str, Any], write: Scale) -> str:
     score = write.score(next(point["score"] for point in found["points"] if point["step"] == found["best"]))
     if len(found["points"]) == 1:
         return f"Only {_named(found['best'])} has a score: {score}."
+    if is_undecided([point["verdict"] for point in found["points"]]):
+        highest = f"On these, {_named(found['best'])} leads with {score}."
+        return f"The documents are too few to tell which is best. {highest}{to_settle_the_largest(found['points'])}"
     sentence = f"The best is {_named(found['best'])}, with {score}."
     if found["within_noise"]:
-        return f"{sentence} Within its noise: {', '.join(map(_named, found['within_noise']))}."
+        sentence += f" Within its noise: {', '.join(map(_named, found['within_noise']))}."
+        if open_steps := [point["step"] for point in found["points"] if point["verdict"] == TOO_FEW]:
+            sentence += f" Too few documents to tell: {', '.join(map(_named, open_steps))}."
+        return sentence
     if any(point["verdict"] == "not tested" for point in found["points"]):
         return f"{sentence} Its lead cannot be tested."
     return f"{sentence} No other is within its noise."

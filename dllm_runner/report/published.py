@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from dllm_runner.analysis.pairing import TOO_FEW
 from dllm_runner.analysis.runs import Results
 from dllm_runner.analysis.scores import grouped, metric_label, read_score
+from dllm_runner.analysis.statistics import FEWEST_DOCUMENTS
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table
 
 _NOISE = {True: "within noise", False: "beyond noise", None: "not tested"}
@@ -17,9 +19,12 @@ def published_blocks(results: Results) -> Iterator[Block]:
     yield Heading(f"Against the recipe {recipe['name']}")
     rows = []
     for task, entry in recipe["scores"].items():
-        write = read_score(results, task, entry["metric"]).scale
+        score = read_score(results, task, entry["metric"])
+        write = score.scale
         figures = write.score(entry["score"]), write.score(entry["published"]), write.change(entry["gap"])
         verdict = _OTHER_VERSION if entry.get("other_version") else _NOISE[entry["within_noise"]]
+        if entry["within_noise"] and entry["gap"] and 0 < score.documents < FEWEST_DOCUMENTS:
+            verdict += f", but the documents are {TOO_FEW}"
         rows.append((task, metric_label(entry["metric"]), *figures, verdict))
     lines = ["{} {}: {} against the published {} ({}, {})".format(*row) for row in rows]
     yield Table(("Task", "Metric", "This run", "Published", "Gap", "Verdict"), rows, numeric=(2, 3, 4), log_lines=lines)

@@ -7,8 +7,8 @@ from statistics import fmean, stdev
 
 from dllm_runner.analysis.costs import cost_of
 from dllm_runner.analysis.likeness import unlike_settings
-from dllm_runner.analysis.pairing import Side, load_metrics
-from dllm_runner.analysis.ranking import AS_GOOD, gap_between, rank
+from dllm_runner.analysis.pairing import TOO_FEW, Side, load_metrics
+from dllm_runner.analysis.ranking import AS_GOOD, gap_between, is_undecided, rank
 from dllm_runner.analysis.run_sets import Runs, differ_only_in_seed, open_runs
 from dllm_runner.analysis.runs import Run
 from dllm_runner.analysis.scales import Scale
@@ -80,8 +80,10 @@ def build_table(
     columns = choose_columns(opened, tasks)
     sides = {run.name: load_metrics(run) for run in opened}
     rows = list(_rows(opened, names, columns))
+    undecided = []
     for column in columns:
-        _compare(column, [row for row in rows if column in row.cells], sides)
+        if _compare(column, [row for row in rows if column in row.cells], sides):
+            undecided.append(column.title)
     for recipe, scores in (published_in(opened) if published is None else published).items():
         if cells := dict(_published_cells(scores, columns, opened)):
             rows.append(Row(f"Published ({recipe})", cells))
@@ -90,6 +92,8 @@ def build_table(
     if published is None:
         _note_deviations(rows)
     table = ScoreTable(list(columns), rows, [_metrics_sentence(columns)])
+    if undecided:
+        table.legend.append(f"In {', '.join(undecided)}, the documents are too few to tell which row is best.")
     if mean:
         _add_mean(table, columns, sides)
     if cost:
@@ -129,8 +133,8 @@ def _notes(runs: list[Run], column: Column) -> Iterator[str]:
         yield "A mean over runs that do not differ in the seed option alone."
 
 
-def _compare(column: Column, rows: list[Row], sides: Mapping[str, Side]) -> None:
-    """Notes what is unlike the column's first row, and marks the best."""
+def _compare(column: Column, rows: list[Row], sides: Mapping[str, Side]) -> bool:
+    """Notes what is unlike the column's first row, and marks the best. Returns whether that is too early to tell."""
     references = _sides(rows[0], column, sides)
     for row in rows[1:]:
         # Each run is held against the nearest of the first row's, since a seed may draw its own documents.
@@ -144,7 +148,10 @@ def _compare(column: Column, rows: list[Row], sides: Mapping[str, Side]) -> None
         standings = rank([_sides(row, column, sides) for row in rows], column.task, column.metric)
         best = next(row for row, standing in zip(rows, standings, strict=True) if standing.verdict == BEST)
         for row, standing in zip(rows, standings, strict=True):
-            row.cells[column].standing = _standing(row.cells[column], best.cells[column], standing.verdict in AS_GOOD)
+            as_good = standing.verdict in (*AS_GOOD, TOO_FEW)
+            row.cells[column].standing = _standing(row.cells[column], best.cells[column], as_good)
+        return is_undecided([standing.verdict for standing in standings])
+    return False
 
 
 def _sides(row: Row, column: Column, sides: Mapping[str, Side]) -> list[Side]:

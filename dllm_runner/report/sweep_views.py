@@ -11,6 +11,7 @@ from dllm_runner.analysis.scores import grouped, metric_label
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
 from dllm_runner.report.pages import write_page
+from dllm_runner.report.verdict_words import to_settle, to_settle_the_largest, verdict_cell
 
 _AXES = {
     "passes_per_request": "Forward passes per request",
@@ -65,7 +66,7 @@ def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Blo
                 "" if point["passes_per_request"] is None else f"{point['passes_per_request']:,.1f}",
                 "" if point["tokens_per_forward"] is None else f"{point['tokens_per_forward']:.2f}",
                 f"{point['seconds']:,.2f}",
-                ", ".join([point["verdict"], *_further_marks(point)]),
+                ", ".join([verdict_cell(point), *_further_marks(point)]),
             )
             for point in points
         ]
@@ -99,6 +100,9 @@ def _seed_table(points: list[dict[str, Any]], write: Scale, *, folded: bool = Fa
 
 
 def _advice(found: dict[str, Any], points: list[dict[str, Any]], write: Scale) -> str:
+    if found["fastest_within_noise"] is None:
+        verdict = "The documents are too few to tell the settings apart, so none is recommended."
+        return verdict + to_settle_the_largest(points)
     by_setting = {point["setting"]: point for point in points}
     best, fastest = by_setting[found["best"]], by_setting[found["fastest_within_noise"]]
 
@@ -108,9 +112,8 @@ def _advice(found: dict[str, Any], points: list[dict[str, Any]], write: Scale) -
     if fastest is best:
         return f"The fastest setting within noise of the best is the best itself: {described(best)}."
     gap = write.changes(fastest["gap_interval"])
-    return f"The fastest setting within noise of the best is {described(fastest)}. The best is {described(best)}" + (
-        f"; the 95% interval of the gap is {gap}." if gap else "."
-    )
+    advice = f"The fastest setting within noise of the best is {described(fastest)}. The best is {described(best)}"
+    return advice + (f"; the 95% interval of the gap is {gap}." if gap else ".") + to_settle(fastest)
 
 
 def _plots(points: list[dict[str, Any]], task: str, metric: str, scale: Scale) -> Iterator[Block]:

@@ -36,9 +36,9 @@ def test_every_later_run_is_compared_with_the_first(make_run):
     comparison = compare([make_run(name, {"quiz": column}) for name, column in columns.items()])
     assert [(pair["other"], pair["scores"][0]["verdict"]) for pair in comparison["comparisons"]] == [
         ("b/run", "identical"),
-        ("c/run", "within noise"),
+        ("c/run", "too few to tell"),
     ]
-    assert "c/run is within noise of a/run: 100.0% against 66.7%" in verdict_lines(comparison)[1]
+    assert "too few to tell c/run from a/run: 100.0% against 66.7%" in verdict_lines(comparison)[1]
 
 
 def test_only_documents_that_both_runs_have_are_scored(make_run):

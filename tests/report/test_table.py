@@ -6,6 +6,7 @@ import pytest
 
 from dllm_runner.cli.main import main
 from dllm_runner.report.latex import escaped
+from dllm_runner.report.score_table import build_table
 
 
 def right(count, documents=100):
@@ -161,3 +162,24 @@ def test_the_latex_compiles_whatever_the_names(seeded, make_run, table, tmp_path
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "note"),
+    [
+        ({"backend_args": {"top_p": 0.5}}, {}, "backend_args.top_p 0.5, not 0.9"),
+        ({"backend_args": {"top_p": 0.9, "steps": 8}}, {}, "backend_args.steps 8, not off"),
+        ({"backend": "vllm"}, {}, "backend vllm, not hf"),
+        ({}, {"answer_column": "second"}, "answer_column second, not off"),
+        ({}, {"batch_size": 4, "output": "elsewhere", "backend_args": {"top_p": 0.9, "timeout": 5}}, None),
+    ],
+)
+def test_runs_that_differ_in_more_than_their_seed_are_not_averaged(make_run, model, options, note):
+    def run(seed, model, options):
+        model = {"name": "model", "backend": "hf", "backend_args": {"top_p": 0.9}} | model
+        settings = {"quiz": {"seed": seed}}
+        return make_run(f"run{seed}", {"quiz": [1, 0] * 20}, model=model, settings=settings, options=options)
+
+    rows = build_table([run(1, {}, {}), run(2, model, options)]).rows
+    notes = [cell.notes for row in rows for cell in row.cells.values()]
+    assert notes == ([[], [f"Unlike run1: {note}."]] if note else [[]])

@@ -7,10 +7,7 @@ from lm_eval.api.filter import Filter, FilterEnsemble
 from lm_eval.api.registry import register_filter
 from lm_eval.filters import build_filter_ensemble
 
-from dllm_runner.scoring.headline import SANITIZED, TOLERANT
 from dllm_runner.scoring.short_answers import final_letter
-
-__all__ = ["SANITIZED", "TOLERANT", "FinalLetter", "build_filter"]
 
 
 @register_filter("final_letter")

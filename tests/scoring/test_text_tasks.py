@@ -71,7 +71,8 @@ def test_a_failed_judgement_is_missing_and_only_it_is_asked_again(judged, judge_
     assert KEY not in "".join([*capsys.readouterr(), *(file.read_text() for file in (tmp_path / "run").iterdir())])
 
     answers["#0"], judge_server.requests = "Verdict: bad", []
-    assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 0
+    words = ["score", tmp_path / "run", "--output", tmp_path / "again", "--judge-url", judge_server.url]
+    assert main(list(map(str, words))) == 0
     assert scores(read_run(tmp_path / "again")[0], "open") == {"judge_score,none": 0.5, "judge_missing,none": 0}
     (request,) = judge_server.requests
     assert request["messages"][0]["content"].startswith(f"#0 What is 0 + 1? {samples[0]['replies'][0].rstrip()}")
@@ -174,7 +175,7 @@ def test_the_reversal_test_asks_both_ways(tmp_path, score):
     pairs = tmp_path / "pairs.csv"
     pairs.write_text("first,second\n春天来了,花都开了\nUp the hill,Down the dale\n", encoding="utf-8")
     tasks = ["reversal_forward", "reversal_backward"]
-    results = evaluate(tiny.model("llada"), tasks, tmp_path / "run", reversal_pairs=pairs)
+    results = evaluate(tiny.model("llada"), tasks, tmp_path / "run", reversal_pairs=pairs, apply_chat_template=False)
     assert [(sample["prompt"], sample["target"]) for sample in read_run(tmp_path / "run")[1]] == [
         ("春天来了的下一句是什么？ 直接输出句子即可。", "花都开了"),
         ('What is the line after "Up the hill"? Just output the line.', "Down the dale"),

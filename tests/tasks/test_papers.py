@@ -98,7 +98,7 @@ def test_aime_gets_a_canvas_that_the_model_can_hold(shared):
     options = {"data_dir": shared / "datasets", "limit": 1, "max_length": 64, "steps": 2, "show_progress": False}
     results = evaluate(tiny.model("llada"), "aime25", **options)
     assert results["settings"]["aime25"]["max_new_tokens"] == 32
-    assert any("32,768 tokens is more than the model can hold" in warning for warning in results["warnings"])
+    assert "32,768" in results["reasons"]["aime25"]["max_new_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,9 @@ def test_a_recipe_has_its_papers_settings(recipe, task, expected):
 
 @pytest.mark.parametrize(("task", "opens"), [("dream_sudoku", False), ("math500", True)])
 def test_dreams_planning_has_no_opening_token(shared, task, opens):
-    options = Options(model=tiny.model("dream"), data_dir=shared / "datasets", limit=1, max_new_tokens=8)
+    options = Options(
+        model=tiny.model("dream"), data_dir=shared / "datasets", limit=1, max_new_tokens=8, apply_chat_template=False
+    )
     checkpoint = open_checkpoint(options)
     (request,) = prepare_task(select([task]).tasks[task], options, checkpoint).documents[0].requests.values()
     assert (request.prompt[:1] == checkpoint.special("bos")) == opens

@@ -47,7 +47,7 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert (settings["apply_chat_template"], settings["mc_num"], job.results["partial"]) == (False, 128, False)
     documents = len(tiny.read_lines(tiny.TINY / "tasks" / "colour.jsonl"))
     assert job.log.count("] toy_colour #") == documents
-    assert job.log.count("mc_num=128") == 1
+    assert job.log.count("(llada, float32)") == 1
     assert "Warning" not in job.log
 
     chart, details, scores = job.tables

@@ -27,7 +27,7 @@ def scores(family, tasks, **options):
 def test_toy_scores(family, batch_size):
     *plain, chat = TOY_SCORES[family]
     found = scores(family, plain, batch_size=batch_size)
-    found |= scores(family, [chat], batch_size=batch_size, apply_chat_template=True)
+    found |= scores(family, [chat], batch_size=batch_size, temperature=0)  # As the reference, also for Dream.
     assert found == TOY_SCORES[family]
 
     adapted = scores(family, ["toy_colour", "toy_colour_word"], batch_size=batch_size, adaptor=tiny.adaptor(family))

@@ -77,6 +77,8 @@ def test_no_message_is_dropped(read):
     documents, warnings = read(json.dumps(record), "quiz.jsonl")
     turns = chat(system="Be brief.", user="Sky?")
     assert (documents, warnings) == ([{"question": "Be brief.\n\nSky?", "answer": "blue", TURNS: turns}], "")
+    with pytest.raises(UserError, match="line 1: a message has the role 'pupil'"):
+        read(json.dumps({"messages": chat(pupil="Sky?", assistant="blue")}), "quiz.jsonl")
     with pytest.raises(UserError, match="line 1: each message needs text"):
         read(json.dumps({"messages": chat(user=[{"type": "image"}], assistant="a cat")}), "quiz.jsonl")
 

@@ -12,7 +12,13 @@ from dllm_runner.tasks.tables.choices import parse_list
 _CHAT_COLUMNS = ("messages", "conversations")
 _ARC_ANSWER = "answerkey"
 STAND_INS = {*_CHAT_COLUMNS, _ARC_ANSWER}  # Columns that can take the place of a required one.
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
+_ROLE_NAMES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai"),
+    "tool": ("tool", "function", "observation"),
+}
+_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system prompt")
 TURNS = "chat turns"  # The column that a chat's messages go to, with their roles.
 # pandas writes ARC's choices to a CSV as {'text': array([...], dtype=object), 'label': array([...], dtype=object)}.
@@ -57,6 +63,8 @@ def plain_row(row: Row, question: str, answer: str, *, keep_roles: bool = True) 
         cells[question] = "\n\n".join(text for _, text in turns)
     if not keep_roles:
         return Row(row.place, cells)
+    if unknown := [role for role, _ in turns if role not in _ROLE_NAMES]:
+        raise row.error(f"a message has the role {unknown[0]!r}. Make it one of {', '.join(_ROLE_NAMES)}.")
 
     column = next((name for name in _SYSTEM_COLUMNS if name in cells and name not in (question, answer)), None)
     if column and isinstance(text := cells.get(question), str) and text and isinstance(system := cells[column], str):

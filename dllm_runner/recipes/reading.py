@@ -172,7 +172,8 @@ def _parse_yaml(path: Path) -> Any:
         check_yaml_size(text, _Loader)
         return yaml.load(text, _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"{' '.join(str(error).split())}. Correct the file.") from None
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UserError(f"{problem}. Correct the file.") from None
 
 
 def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from dllm_runner.analysis.runs import read_run
 from dllm_runner.atomic import replacing
 from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import Stopped, UserError, explain
+from dllm_runner.journal import JOURNAL, read_journal
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
@@ -26,7 +27,7 @@ from dllm_runner.report.curve_views import write_curve_page
 from dllm_runner.run.curve_checkpoints import Stage, find_stages
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
-from dllm_runner.run.plan import make_plan, resuming
+from dllm_runner.run.plan import Plan, make_plan, resuming
 from dllm_runner.run.series import with_prompts_of
 from dllm_runner.run.trackers import Trackers
 from dllm_runner.scoring.scorer import as_json
@@ -64,12 +65,14 @@ def curve(
         usable = [stage for stage in stages if stage.step in inputs]
         alike = with_prompts_of(usable[-1].options, [stage.options for stage in usable[:-1]])
         usable = [*(replace(stage, options=own) for stage, own in zip(usable, alike, strict=False)), usable[-1]]
-        work, settings = _describe_work(usable[-1].options, cancel)
+        work, settings, plan = _describe_work(usable[-1].options, cancel)
         for step, run in earlier.items():
             earlier[step] = upgrade.curve_point(run, read_run(folder / run["folder"]).results, work, settings)
         wanted = {stage.step: {"folder": stage.name, "work": work, "inputs": inputs[stage.step]} for stage in usable}
         # A trainer deletes its older checkpoints, and their scores stay on the curve.
         finished = {step: run for step, run in earlier.items() if run["work"] == work and wanted.get(step, run) == run}
+        for run in finished.values():
+            _refuse_changed_sampler_files(plan, folder / run["folder"])
         if dropped := [run["folder"] for step, run in earlier.items() if step not in finished.keys() | wanted.keys()]:
             log.warn(f"Left out: {', '.join(dropped)}. Their weights are gone, and their runs had other settings.")
         new = [stage for stage in usable if stage.step not in finished]
@@ -141,8 +144,8 @@ def _leave_out(stage: Stage, error: UserError, failures: dict[str, str], log: Ru
     log.warn(f"{stage.name} is left out. {error}")
 
 
-def _describe_work(options: Options, cancel: threading.Event) -> tuple[str, dict[str, Any]]:
-    """A digest of all that decides a score apart from the weights, and the settings by task.
+def _describe_work(options: Options, cancel: threading.Event) -> tuple[str, dict[str, Any], Plan]:
+    """A digest of all that decides a score apart from the weights, the settings by task, and their plan.
 
     Making them finds any mistake in the settings or the tasks.
     """
@@ -159,7 +162,15 @@ def _describe_work(options: Options, cancel: threading.Event) -> tuple[str, dict
         for task in plan.tasks
     ]
     digest = _digest([dllm_runner.__version__, [*plan.selection.tasks], [*plan.selection.groups], tasks])
-    return digest, as_json({task.name: task.reported_settings for task in plan.tasks})
+    return digest, as_json({task.name: task.reported_settings for task in plan.tasks}), plan
+
+
+def _refuse_changed_sampler_files(plan: Plan, run: Path) -> None:
+    """The digest of the work lacks the files that a sampler reads only as it decodes. Its answers name them."""
+    for task in plan.tasks:
+        if task.sampler and task.sampler.digest and (run / JOURNAL).is_file():
+            lines = (line for line in read_journal(run / JOURNAL) if "answer" in line and line["task"] == task.name)
+            task.sampler.refuse_changed_files((line["answer"].get("sampler_files") for line in lines), run)
 
 
 def _digest(value: Any) -> str:

@@ -122,3 +122,15 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, folder, more,
     with pytest.raises(UserError, match=message):
         curve(tmp_path / folder, options(tmp_path, **more))
     assert not (tmp_path / "runs").exists()
+
+
+def test_finished_steps_are_not_kept_once_a_file_that_the_sampler_read_has_changed(tmp_path):
+    save_adaptor(tmp_path / "sft", 20)
+    (tmp_path / "mine.py").write_text("def same(step, file): return step.tokens * 0 + int(open(file).read())")
+    (word := tmp_path / "word.txt").write_text("310")
+    sampler = {"sampler": f"{tmp_path}/mine.py:same", "sampler_args": {"file": str(word)}}
+    given = options(tmp_path, tasks=tiny.task("toy_add"), limit=1, max_new_tokens=2, **sampler)
+    curve(tmp_path / "sft", given)
+    word.write_text("361")
+    with pytest.raises(UserError, match=r"read .*word\.txt, and that file has changed"):
+        curve(tmp_path / "sft", given)

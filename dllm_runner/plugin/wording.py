@@ -17,7 +17,7 @@ _COMMANDS = {
     r"Choose another --output, or pass": "Pass",
     r"Read some in samples\.jsonl": "Read some in report.html",
     r"run the same command": "queue the task again",
-    r"The same command|Resuming the run": "Queuing the task again",
+    r"Resuming the run": "Queuing the task again",
     r"and resume(?: the run)?\.": "and queue the task again.",
 }
 

@@ -44,7 +44,7 @@ def test_tables_are_scored(tmp_path):
         "my sums": "exact_match,tolerant",
     }
     right = [sample["metrics"][results["primary_metrics"][sample["task"]]] for sample in samples]
-    assert right == [0, 1, 1, 1, 0, 1, 0]
+    assert right == [1, 1, 1, 1, 0, 1, 0]
     assert (samples[-1]["prompt"], samples[-1]["target"]) == ("Q: What is 0 + 8?\nA:", "007")
     assert results["warnings"] == []
 

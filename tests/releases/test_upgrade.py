@@ -71,7 +71,7 @@ def test_a_curve_keeps_the_step_whose_weights_are_gone():
     for step in (2, 3):
         shutil.copytree(tiny.adaptor("dream"), f"training/checkpoint-{step}")
     repeat("curve", "curve")
-    assert [point["step"] for point in read_json("curve/curve.json")["finished"]] == [0, 1, 2, 3]
+    assert [point["step"] for point in read_json("curve/curve.json")["runs"]] == [0, 1, 2, 3]
     assert kept("curve/checkpoint-3") == kept("curve/checkpoint-1")
 
 

@@ -55,6 +55,12 @@ def recipe(data: dict[str, Any], file: bytes) -> dict[str, Any]:
     return {"defaults_version": FIRST_DEFAULTS} | data if is_of_a_run else data
 
 
+def task_function(name: str) -> str:
+    """The present name of a function of ours that a copy of a shipped task names after `!function`."""
+    module, _, function = name.rpartition(".")
+    return f"dllm_runner.tasks.reversal.{function}" if module == "dllm_runner.harness.reversal" else name
+
+
 def journal_header(header: dict[str, Any]) -> dict[str, Any]:
     """1.0.0 named no version of the defaults, and stored a backend's arguments and address as they were typed."""
     first = {"defaults_version": FIRST_DEFAULTS, "algorithms": FIRST_ALGORITHMS}

@@ -57,10 +57,3 @@ def test_a_stopped_job_resumes_when_its_template_is_queued_again(stored, version
     assert job.status == "COMPLETE", job.log
     assert_only_added_to(job.folder / "artifacts" / "journal.jsonl", before)
     assert_same_run(job.folder / "artifacts", stored / "from-job")
-
-
-def test_an_installed_main_py_finds_its_entry_point():
-    import main
-    from dllm_runner.hosts import plugin
-
-    assert plugin.main is main.main

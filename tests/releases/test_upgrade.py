@@ -75,6 +75,11 @@ def test_a_curve_keeps_the_step_whose_weights_are_gone():
     assert kept("curve/checkpoint-3") == kept("curve/checkpoint-1")
 
 
+def test_a_copied_tasks_function_is_found_where_it_is_now():
+    assert upgrade.task_function("dllm_runner.harness.reversal.contains") == "dllm_runner.tasks.reversal.contains"
+    assert upgrade.task_function("harness.reversal.contains") == "harness.reversal.contains"  # The user's own module.
+
+
 def test_blocks_that_were_missed_stay_as_they_were():
     shutil.copytree(tiny.model("sdar"), "SDAR-b32-Thinking")
     repeat("finished", "finished", "--model", "SDAR-b32-Thinking")

@@ -8,11 +8,11 @@ holds each of these against that release.
 import logging
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import datasets
@@ -47,6 +47,45 @@ _NOISE = ("Custom kwargs can be passed", "is defined, but", "using preconfigured
 def filters_of(task: Task) -> list[FilterEnsemble]:
     """The task's own list. The public `apply_filters` takes all documents at once, and we score each as it ends."""
     return task._filters
+
+
+def apply_filter(ensemble: FilterEnsemble, by_request: list[list[Any]], doc: Mapping[str, Any]) -> list[Any]:
+    """The filter's output for each of one document's requests. lm-eval passes both through attributes of requests."""
+    requests = [SimpleNamespace(resps=responses, doc=doc, filtered_resps={}) for responses in by_request]
+    ensemble.apply(requests)
+    return [request.filtered_resps[ensemble.name] for request in requests]
+
+
+def declare_shares(task: Task, names: Sequence[str]) -> None:
+    """Adds metrics that are averaged, and for which higher is better. A task class may have no table to add them to."""
+    task.aggregation = (task.aggregation() | dict.fromkeys(names, metrics.mean)).copy
+    task.higher_is_better = (task.higher_is_better() | dict.fromkeys(names, True)).copy
+
+
+def counting_any_sign_in_ifeval(task: Task) -> AbstractContextManager[None]:
+    """Where a prompt asks for a character outside a to z, such as # or !, IFEval counts a random letter instead.
+
+    Within this block it counts that character. The checkers are found through the task's grader, so this holds for
+    every variant and copy of IFEval, and changes nothing for another task.
+    """
+    registry = getattr(task.config.process_results, "__globals__", {}).get("instructions_registry")
+    checkers = getattr(registry, "INSTRUCTION_DICT", {})
+    return patched(checkers, **{name: _sign_checker(checkers[name]) for name in checkers if "letter_frequency" in name})
+
+
+@cache
+def _sign_checker(letter_checker: Any) -> type:
+    class SignFrequencyChecker(letter_checker):
+        """Has the original checker count the letter a, in a text with one a for each occurrence of the sign."""
+
+        def build_description(self, *, letter: str | None = None, **others: Any) -> str:
+            self.sign = (letter or "").strip().lower()
+            return super().build_description(letter="a" if self.sign else None, **others)
+
+        def check_following(self, value: str) -> bool:
+            return super().check_following("a" * value.lower().count(self.sign) if self.sign else value)
+
+    return SignFrequencyChecker
 
 
 def aggregate(task: Task, values: dict[tuple[str, str], list[Any]], resamples: int) -> tuple[dict[str, Any], int]:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import random
+import string
 import sys
 from types import SimpleNamespace
 
@@ -15,7 +16,6 @@ import torch
 from jinja2 import Environment
 from lm_eval import utils
 from lm_eval.api import metrics
-from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
 from dllm_runner import lm_eval_internals as internals
@@ -31,10 +31,29 @@ def task(tmp_path_factory):
 
 
 def test_a_tasks_filters_apply_to_one_document(task):
-    request = Instance("generate_until", {}, (), 0, resps=["The answer is 5."])
-    for ensemble in internals.filters_of(task):
-        ensemble.apply([request])
-    assert request.filtered_resps == {"number": "5"}
+    (ensemble,) = internals.filters_of(task)
+    assert internals.apply_filter(ensemble, [["The answer is 5."], ["The answer is 7."]], {}) == ["5", "7"]
+
+
+def test_a_declared_share_is_averaged_without_a_warning(caplog):
+    task = SimpleNamespace(task_name="own", aggregation=dict, higher_is_better=dict)
+    internals.declare_shares(task, ["pass@2"])
+    assert internals.aggregate(task, {("pass@2", "none"): [1, 0]}, 10)[0]["pass@2,none"] == 0.5
+    assert (task.higher_is_better(), caplog.records) == ({"pass@2": True}, [])
+
+
+def test_ifeval_counts_a_sign_only_under_our_patch(monkeypatch):
+    monkeypatch.setattr("nltk.data.find", lambda _: None)  # Importing IFEval would download a sentence splitter.
+    grade = load_yaml(internals.BUILTIN_TASKS / "ifeval" / "ifeval.yaml")["process_results"]
+    asked = {"letter": "#", "let_relation": "at least", "let_frequency": 3}
+    doc = {"key": 0, "prompt": "Write.", "instruction_id_list": ["keywords:letter_frequency"], "kwargs": [asked]}
+
+    def verdicts():
+        return [grade(doc, [reply])["prompt_level_strict_acc"] for reply in ("###", string.ascii_lowercase * 3)]
+
+    with internals.counting_any_sign_in_ifeval(SimpleNamespace(config=SimpleNamespace(process_results=grade))):
+        assert verdicts() == [True, False]
+    assert verdicts() == [False, True]  # Once lm-eval counts the sign itself, the patch can go.
 
 
 def test_aggregate_gives_the_score_its_error_and_the_count(task):

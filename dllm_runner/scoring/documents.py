@@ -11,7 +11,6 @@ from lm_eval.api.task import Task
 
 from dllm_runner.engine.requests import Request
 from dllm_runner.journal import Label
-from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.options import SPECS, Options, is_approximate
 from dllm_runner.samplers.loading import Sampler
 from dllm_runner.scoring.headline import FIRST
@@ -53,7 +52,7 @@ class PreparedTask:
     def metric_names(self) -> set[str]:
         """Its declared metrics, alone and with each filter, and the word for the first of them."""
         metrics = self.task.aggregation()
-        with_filters = (f"{metric},{ensemble.name}" for metric in metrics for ensemble in filters_of(self.task))
+        with_filters = (f"{metric},{name}" for metric in metrics for name in self.scorer.pipelines)
         return {FIRST, *metrics, *with_filters}
 
     @property

@@ -1,58 +1,104 @@
-"""What a run asks of a task's scorer, beyond the filters and metrics that every lm-eval task has."""
+"""The interface between a run and whatever scores a task's documents.
 
-from collections.abc import Iterable, Mapping, Sequence
+A task is scored by one or more named pipelines. A pipeline is a function from one document's responses to a `Score`.
+Its name is the part after the comma in a key such as "exact_match,tolerant", where lm-eval has the name of a filter.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
+from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import Task
 
-from dllm_runner.answers import Answer
+from dllm_runner.lm_eval_internals import apply_filter, filters_of
+
+Doc = Mapping[str, Any]  # One row of a task's data.
 
 
-@runtime_checkable
-class Scorer(Protocol):
-    """A task that scores in its own way subclasses this, and overrides what it needs."""
+@dataclass(frozen=True, slots=True)
+class WrittenReply:
+    text: str  # The whole reply, with its thinking.
+    conclusion: str  # The text that follows the thinking.
+    is_cut_off: bool = False  # The reply filled the canvas, and has no end token.
+    is_whole_program: bool = False  # A file of replies gave a complete program, and not the continuation of a prompt.
 
-    scoring_threads: int = 0  # Documents scored at once, in a pool. With 0, they are scored on the calling thread.
-    scoring_settings: Mapping[str, Any] = MappingProxyType({})  # For `settings` in the results.
-    optional_values: tuple[tuple[str, str], ...] = ()  # The metrics, with their filters, that a document may lack.
-    scored_rows: Sequence[int] = ()  # In order, where the task is only some rows of its split. They keep their doc_id.
+
+@dataclass(frozen=True, slots=True)
+class Responses:
+    """Everything that the model answered for one document."""
+
+    doc_id: int
+    doc: Doc
+    by_request: list[list[Any]]  # For each request, one item per repeat: a WrittenReply, or a likelihood.
+
+    @property
+    def replies(self) -> list[WrittenReply]:
+        """The replies of a generative task, which has one request per document."""
+        return self.by_request[0]
+
+    def select(self, repeats: Sequence[int]) -> "Responses":
+        """Keeps only the repeats with these numbers."""
+        return replace(self, by_request=[[responses[repeat] for repeat in repeats] for responses in self.by_request])
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What one pipeline makes of one document."""
+
+    extracted: Any  # The answer that was read from the responses. samples.jsonl shows it.
+    metrics: Mapping[str, Any]
+    details: Mapping[str, Any] = field(default_factory=dict)  # For `details` in samples.jsonl.
+
+
+Pipeline = Callable[[Responses], Score]
+
+
+class Scorer:
+    """A task class that scores in its own way subclasses this, sets `pipelines`, and overrides what else it needs."""
+
+    scoring_threads: int = 0  # How many documents are scored at once, in a pool. With 0, the calling thread scores.
+    scoring_settings: Mapping[str, Any] = MappingProxyType({})  # Added to the task's `settings` in the results.
+    optional_values: tuple[tuple[str, str], ...] = ()  # The (metric, pipeline) pairs that a document may lack.
+    scored_rows: Sequence[int] = ()  # The sorted doc_ids to score, if the task uses only some rows of its split.
+
+    @cached_property
+    def pipelines(self) -> dict[str, Pipeline]:
+        """By name. The default is for a task class with filters and a `process_results` of its own."""
+        task: Task = self
+        return {one.name: partial(filter_and_grade, one, task.process_results) for one in filters_of(task)}
 
     def check_scoring(self) -> None:
-        """Raises UserError, before the weights load, if scoring cannot work."""
-        return
+        """Raises UserError if scoring cannot work. It is called before the weights load."""
 
     def scoring_warnings(self) -> Iterable[str]:
         return ()
 
-    def text_to_score(self, answer: Answer, conclusion: str) -> str:
-        """What the filters get of a written reply. `conclusion` is what follows its thinking."""
-        return conclusion
-
-    def sample_details(self, doc_id: int, doc: Mapping[str, Any], replies: list[Any]) -> dict[str, Any]:
-        """`details` in the document's line of samples.jsonl."""
+    def sample_details(self, doc_id: int, doc: Doc, replies: list[Any]) -> dict[str, Any]:
         return {}
 
     def is_finished(self, reply: str) -> bool:
-        """Whether a reply that filled the canvas was past its answer by then."""
+        """Whether a reply that filled the canvas had completed its answer before it was cut off."""
         return False
 
     def stop_scoring(self) -> None:
-        """Ends whatever the pool's threads wait for."""
-        return
-
-
-class _PlainScorer(Scorer):
-    """The defaults, under the members that a task's own class defines without subclassing `Scorer`."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        vars(self).update({name: getattr(task, name) for name in vars(Scorer) if name[0] != "_" and name in dir(task)})
-
-    def scoring_warnings(self) -> Iterable[str]:
-        if getattr(self._task, "UNSAFE_CODE", False):
-            yield f"{self._task.config.task}: it runs generated code in its own way, outside the sandbox."
+        """Interrupts whatever the pool's threads are waiting for."""
 
 
 def scorer_of(task: Task) -> Scorer:
-    return task if isinstance(task, Scorer) else _PlainScorer(task)
+    """The task itself if it is a Scorer, else the scorer that `build_task` attached to it."""
+    return task if isinstance(task, Scorer) else task.dllm_scorer
+
+
+def filter_and_grade(
+    ensemble: FilterEnsemble, grade: Callable[[Doc, list[Any]], Mapping[str, Any]], responses: Responses
+) -> Score:
+    """Scores as lm-eval does: the filter gets each request's responses, and `grade` gets the filter's outputs."""
+    by_request = [
+        [response.conclusion if isinstance(response, WrittenReply) else response for response in repeats]
+        for repeats in responses.by_request
+    ]
+    filtered = apply_filter(ensemble, by_request, responses.doc)
+    return Score(filtered[0], grade(responses.doc, list(filtered)))

@@ -1,37 +1,26 @@
 """Several replies to each document, scored one by one, with pass@k and a majority vote."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
-from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.metrics import mean
-from lm_eval.api.task import ConfigurableTask, Task
+from lm_eval.api.task import Task
 
 from dllm_runner.errors import TaskError, UserError
-from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.lm_eval_internals import declare_shares
 from dllm_runner.options import Options
 from dllm_runner.scoring.code.problems import USUAL_KS, pass_at_k
 from dllm_runner.scoring.code.task import CodeTask
-from dllm_runner.scoring.filters import build_filter
 from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.judged_task import JudgedTask
+from dllm_runner.scoring.protocol import Pipeline, Responses, Score, scorer_of
 from dllm_runner.scoring.repeats_vote import majority, stated_answer
+from dllm_runner.scoring.standard import has_own_grader
 from dllm_runner.scoring.tolerant import question_of
 
-Doc = Mapping[str, Any]
-
 _RIGHT_OR_WRONG = re.compile(r"acc|match|correct|solved|math_verify|^em$")
-
-
-class _Answers(list[Any]):
-    """What one filter made of each reply. lm-eval tells `process_results` nothing else."""
-
-    filter_name: str
-    replies: list[str]
-    of_the_task: Any  # What it makes of the replies that the task has without the option.
 
 
 def add_repeats(task: Task, options: Options, warn: Callable[[str], None]) -> None:
@@ -78,52 +67,50 @@ def _deciding_metric(task: Task, wanted: str | None) -> str | None:
 
 
 def _score_each_reply(task: Task, metric: str, count: int, used: int | None) -> None:
-    """A document's first `count` replies vote. pass@k is estimated from the first `used`, or from all that it has."""
-    own_results, own_count = task.process_results, task.config.repeats
-    reads_replies_itself = bool(task.config.process_results) or (
-        type(task).process_results is not ConfigurableTask.process_results
-    )
-    ks = sorted(k for k in {count, *USUAL_KS, *(2**power for power in range(count.bit_length()))} if k <= count)
-    added = [*(f"pass@{k}" for k in ks), f"maj@{count}"]
-
-    def extract(ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> _Answers:
-        if len(replies) < count:
-            raise TaskError(f"repeats is {count}, and a document has only {len(replies)} replies. Lower it.")
-        answers = _Answers(_filtered(ensemble, [reply] * own_count, doc) for reply in replies[:used])
-        answers.filter_name, answers.replies = ensemble.name, replies[:used]
-        answers.of_the_task = answers[0] if own_count == 1 else _filtered(ensemble, replies[:own_count], doc)
-        return answers
-
-    def vote(doc: Doc, answers: _Answers) -> list[int]:
-        pairs = list(zip(answers, answers.replies, strict=True))[:count]
-        is_unread = reads_replies_itself and all(str(answer).strip() == reply.strip() for answer, reply in pairs)
-        votes = [stated_answer(reply) if is_unread else answer for answer, reply in pairs]
-        may_be_sentences = is_unread or answers.filter_name == TOLERANT
-        return majority(votes, question_of(task, doc) if may_be_sentences else None)
-
-    def process_results(doc: Doc, results: list[_Answers]) -> dict[str, Any]:
-        own = own_results(doc, [answers.of_the_task for answers in results])
-        # A filter that is added to a task, as `tolerant` is, may report another metric than the task's own do.
-        if not (name := metric if metric in own else next(filter(_RIGHT_OR_WRONG.search, own), None)):
-            return own
-        right = [_is_right(own_results(doc, list(each))[name], name) for each in zip(*results, strict=True)]
-        voters = vote(doc, results[0])
-        # The winning answer's spellings may get unlike verdicts, as "Paris" and "paris" do. Most of them decide.
-        wins = 2 * sum(right[voter] for voter in voters) >= len(voters)
-        scores = [*(pass_at_k(len(right), sum(right), k) for k in ks), float(wins)]
-        return own | dict(zip(added, scores, strict=True))
-
+    repeated, pipelines = _RepeatedScoring(task, metric, count, used), scorer_of(task).pipelines
+    pipelines.update({name: partial(repeated.score, name, pipeline) for name, pipeline in pipelines.items()})
     task.set_config("repeats", count)
-    filters_of(task)[:] = [build_filter(ensemble.name, partial(extract, ensemble)) for ensemble in filters_of(task)]
-    task.process_results = process_results
-    task.aggregation = (task.aggregation() | dict.fromkeys(added, mean)).copy
-    task.higher_is_better = (task.higher_is_better() | dict.fromkeys(added, True)).copy
+    declare_shares(task, repeated.added_metrics)
 
 
-def _filtered(ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> Any:
-    instance = SimpleNamespace(resps=replies, doc=doc, filtered_resps={})
-    ensemble.apply([instance])
-    return instance.filtered_resps[ensemble.name]
+class _RepeatedScoring:
+    """Runs a pipeline on each reply alone, and adds pass@k and maj@N to the pipeline's own metrics.
+
+    A document's first `count` replies vote. pass@k is estimated from the first `used` replies, or from all if None.
+    """
+
+    def __init__(self, task: Task, metric: str, count: int, used: int | None) -> None:
+        self._task, self._metric, self._count, self._used = task, metric, count, used
+        self._own_count = task.config.repeats  # How many replies the task's own filters expect.
+        powers_of_two = (2**power for power in range(count.bit_length()))
+        self._ks = sorted(k for k in {count, *USUAL_KS, *powers_of_two} if k <= count)
+        self.added_metrics = [*(f"pass@{k}" for k in self._ks), f"maj@{count}"]
+
+    def score(self, name: str, pipeline: Pipeline, responses: Responses) -> Score:
+        if (available := len(responses.replies)) < self._count:
+            raise TaskError(f"repeats is {self._count}, and a document has only {available} replies. Lower it.")
+        scores = [pipeline(responses.select([repeat] * self._own_count)) for repeat in range(available)[: self._used]]
+        own = (scores[0] if self._own_count == 1 else pipeline(responses.select(range(self._own_count)))).metrics
+        answers = [score.extracted for score in scores]
+        # A task's pipelines may report different metrics, as those of d1's Sudoku do.
+        if not (metric := self._metric if self._metric in own else next(filter(_RIGHT_OR_WRONG.search, own), None)):
+            return Score(answers, own)
+        right = [_is_right(score.metrics[metric], metric) for score in scores]
+        voters = self._winning_voters(name, answers[: self._count], responses)
+        # Spellings of the winning answer may be graded differently, as "Paris" and "paris" are. Their majority decides.
+        wins = 2 * sum(right[voter] for voter in voters) >= len(voters)
+        added = [*(pass_at_k(len(right), sum(right), k) for k in self._ks), float(wins)]
+        return Score(answers, {**own, **dict(zip(self.added_metrics, added, strict=True))})
+
+    def _winning_voters(self, name: str, answers: list[Any], responses: Responses) -> list[int]:
+        # A grader may find the answer by itself, so that the pipeline extracts nothing but the whole reply.
+        are_whole_replies = has_own_grader(self._task) and all(
+            str(answer).strip() in (reply.conclusion.strip(), reply.text.strip())
+            for answer, reply in zip(answers, responses.replies, strict=False)
+        )
+        votes = [stated_answer(str(answer)) for answer in answers] if are_whole_replies else answers
+        may_be_sentences = are_whole_replies or name == TOLERANT
+        return majority(votes, question_of(self._task, responses.doc) if may_be_sentences else None)
 
 
 def _is_right(value: Any, metric: str) -> bool:

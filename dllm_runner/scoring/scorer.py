@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
+from lm_eval.api.instance import Instance
 
 from dllm_runner.answers import Answer
-from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.options import Options
 from dllm_runner.scoring import filters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
+from dllm_runner.scoring.code.task import WholeProgram
 from dllm_runner.scoring.documents import Document, PreparedTask
+from dllm_runner.scoring.protocol import Responses, WrittenReply
 from dllm_runner.scoring.reading import conclusion_of
 
 
@@ -31,35 +34,25 @@ def lm_eval_response(kind: str, answer: Answer) -> Any:
 
 
 def score_document(prepared: PreparedTask, document: Document, answers: list[Answer]) -> ScoredDocument:
-    """`answers` has each instance's repeats in a row."""
-    task, remaining = prepared.task, iter(answers)
-    instances = [copy(instance) for instance in document.instances]
-    for instance in instances:
-        own = [next(remaining) for _ in range(instance.repeats)]
-        instance.resps = [lm_eval_response(instance.request_type, answer) for answer in own]
-        instance.filtered_resps = {}
-        if instance.request_type == "generate_until":
-            context = instance.args[0], prepared.options.think_end_token, prepared.options.until or ()
-            conclusions = (conclusion_of(answer.text or "", answer.finish_reason, *context) for answer in own)
-            instance.resps = list(map(prepared.scorer.text_to_score, own, conclusions))
-    for ensemble in filters_of(task):
-        ensemble.apply(instances)
+    """`answers` is ordered by request, and within each request by repeat."""
+    task, instances, first = prepared.task, document.instances, document.instances[0]
+    remaining = iter(answers)
+    by_request = [
+        [_response(instance, answer, prepared.options) for answer in islice(remaining, instance.repeats)]
+        for instance in instances
+    ]
+    responses = Responses(document.doc_id, first.doc, by_request)
+    scores = {name: pipeline(responses) for name, pipeline in prepared.scorer.pipelines.items()}
+    values = {(metric, name): value for name, score in scores.items() for metric, value in score.metrics.items()}
 
-    first = instances[0]
-    values: dict[tuple[str, str], Any] = {}
-    for name in first.filtered_resps:
-        metrics = task.process_results(first.doc, [instance.filtered_resps[name] for instance in instances])
-        values |= {(metric, name): value for metric, value in metrics.items()}
-
-    replies = [answer.loglikelihood if answer.text is None else answer.text for answer in answers]
     sample = {
         "task": document.task,
         "doc_id": document.doc_id,
         "doc": first.doc,
         "prompt": first.args[0],
         "target": task.doc_to_target(first.doc),
-        "replies": replies,
-        "extracted": first.filtered_resps,
+        "replies": [answer.loglikelihood if answer.text is None else answer.text for answer in answers],
+        "extracted": {name: score.extracted for name, score in scores.items()},
         "metrics": {f"{metric},{name}": value for (metric, name), value in values.items()},
         "finish_reasons": [answer.finish_reason for answer in answers],
         "keys": [label.key for label in document.requests],
@@ -71,14 +64,27 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         if len({instance.args[0] for instance in scored}) > 1:
             sample["contexts"] = [instance.args[0] for instance in scored]
     if task.OUTPUT_TYPE == "multiple_choice":
-        choices = [instance for instance in instances if instance.args[0] or not first.args[0]]  # Not the baselines.
-        likeliest = int(np.argmax([instance.resps[0][0] for instance in choices]))
-        sample["extracted"] = dict.fromkeys(first.filtered_resps, likeliest)
-    texts = (reply for instance in instances for reply in instance.resps)
-    as_scored = [text if isinstance(text, str) else reply for text, reply in zip(texts, replies, strict=True)]
-    if details := prepared.scorer.sample_details(document.doc_id, first.doc, as_scored):
+        # For mutual information, each choice is also scored without a context. Those requests are left out here.
+        likelihoods = [
+            repeats[0][0]
+            for instance, repeats in zip(instances, by_request, strict=True)
+            if instance.args[0] or not first.args[0]
+        ]
+        sample["extracted"] = dict.fromkeys(scores, int(np.argmax(likelihoods)))
+    conclusions = [reply.conclusion for reply in responses.replies if isinstance(reply, WrittenReply)]
+    details = {key: value for score in scores.values() for key, value in score.details.items()}
+    if details := details or prepared.scorer.sample_details(document.doc_id, first.doc, conclusions):
         sample["details"] = details
     return ScoredDocument(document, answers, values, as_json(sample))
+
+
+def _response(instance: Instance, answer: Answer, options: Options) -> Any:
+    if instance.request_type != "generate_until":
+        return lm_eval_response(instance.request_type, answer)
+    text, prompt = answer.text or "", instance.args[0]
+    conclusion = conclusion_of(text, answer.finish_reason, prompt, options.think_end_token, options.until or ())
+    is_whole_program = isinstance(text, WholeProgram) and conclusion == text  # A program has no thinking before it.
+    return WrittenReply(text, conclusion, answer.finish_reason == "length", is_whole_program)
 
 
 def as_json(value: Any) -> Any:

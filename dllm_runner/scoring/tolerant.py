@@ -1,24 +1,22 @@
 """Adds `exact_match,tolerant` beside a task's own metrics: on maths, on written choices, and where metadata asks."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.errors import UserError
-from dllm_runner.lm_eval_internals import compiling_templates_once, filters_of
+from dllm_runner.lm_eval_internals import compiling_templates_once
 from dllm_runner.scoring.answer_finding import last_box
-from dllm_runner.scoring.filters import build_filter
 from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
+from dllm_runner.scoring.protocol import Doc, Pipeline, Responses, Score
 from dllm_runner.scoring.sections import fill_in
 from dllm_runner.scoring.short_answers import Reading, read_answer
 
-Doc = Mapping[str, Any]
 Reader = Callable[[str, Doc], Reading]
 
 # The benchmarks whose answers are numbers or formulas, by the name of their data set.
@@ -30,30 +28,16 @@ _FIRST_DOCUMENTS = 50  # These tell what kind of answer a task has.
 _METRIC = "exact_match"
 
 
-class _FinalAnswer(str):
-    """lm-eval does not tell `process_results` which filter made its input."""
+def tolerant_pipeline(task: Task) -> Pipeline | None:
+    """Scores the final answer of a document's first reply. None for a task whose kind of answer we cannot read."""
+    if not (read := _reader_of(task)):
+        return None
 
-    is_right: bool
+    def score(responses: Responses) -> Score:
+        answer, is_right = read(responses.replies[0].conclusion, responses.doc)
+        return Score(answer, {_METRIC: float(is_right)})
 
-
-def add_tolerant_metric(task: Task) -> None:
-    if any(ensemble.name == TOLERANT for ensemble in filters_of(task)) or not (read := _reader_of(task)):
-        return
-    own_results = task.process_results
-
-    def extract(replies: list[str], doc: Doc) -> _FinalAnswer:
-        reading = read(replies[0], doc)
-        answer = _FinalAnswer(reading.answer)
-        answer.is_right = reading.is_right
-        return answer
-
-    def process_results(doc: Doc, results: list[Any]) -> dict[str, Any]:
-        if isinstance(results[0], _FinalAnswer):
-            return {_METRIC: float(results[0].is_right)}
-        return own_results(doc, results)
-
-    task.process_results = process_results
-    filters_of(task).append(build_filter(TOLERANT, extract))
+    return score
 
 
 def question_of(task: Task, doc: Doc) -> str:

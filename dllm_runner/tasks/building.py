@@ -6,11 +6,10 @@ from lm_eval.api.task import Task
 
 from dllm_runner.lm_eval_internals import Entry, Kind, TaskFactory
 from dllm_runner.options import Options
-from dllm_runner.scoring.code.graders import ConfinedTask, confined
+from dllm_runner.scoring.code.graders import confined
 from dllm_runner.scoring.code.specs import code_task
 from dllm_runner.scoring.judged_task import judged_task
-from dllm_runner.scoring.repeatable import make_grader_repeatable
-from dllm_runner.scoring.tolerant import add_tolerant_metric
+from dllm_runner.scoring.standard import StandardScorer
 from dllm_runner.tasks.papers.task import paper_task
 from dllm_runner.tasks.reversal import load_pairs
 
@@ -28,10 +27,6 @@ def build_task(config: dict[str, Any], options: Options) -> Task:
     if config.get("custom_dataset") is load_pairs and options.reversal_pairs:
         config = config | {"dataset_kwargs": {"pairs": options.reversal_pairs}}
     config, sandbox = confined(config, options.sandbox, consent=options.allow_code_execution)
-    if sandbox and "class" not in config:
-        task = ConfinedTask(config, sandbox)
-    else:
-        task = TaskFactory().build(Entry(config["task"], Kind.TASK, None, cfg=config), registry={})
-    make_grader_repeatable(task)
-    add_tolerant_metric(task)
+    task = TaskFactory().build(Entry(config["task"], Kind.TASK, None, cfg=config), registry={})
+    task.dllm_scorer = StandardScorer(task, None if "class" in config else sandbox)  # A class may ignore its config.
     return task

@@ -8,14 +8,14 @@ import jinja2
 from lm_eval.api.task import ConfigurableTask, Task
 from lm_eval.utils import env
 
-_TARGET_METHODS = ("doc_to_target", "process_results")
+from dllm_runner.scoring.standard import has_own_grader
 
 
 def mend_targets(task: Task) -> None:
     """Overrides methods of this one task. A task that scores in its own way keeps its targets."""
     if not isinstance(task, ConfigurableTask):
         return
-    read, score, make_turn = task.doc_to_target, task.process_results, task.build_qa_turn
+    read, make_turn = task.doc_to_target, task.build_qa_turn
 
     def build_qa_turn(*, c: list[str] | None = None, a: Any = None, **others: Any) -> Any:
         """An example shows its first right answer."""
@@ -34,16 +34,9 @@ def mend_targets(task: Task) -> None:
         is_text = any(isinstance(piece, str) and piece.strip() == text for piece in pieces)
         return text if is_text and task.config.doc_to_choice is None else _listed_target(task, doc, target, text)
 
-    def process_results(doc: Mapping[str, Any], results: Any) -> Any:
-        # lm-eval settles this by the first document, and then accepts any one letter of a target that is text.
-        target = doc_to_target(doc)
-        task.multiple_target = len(target) if isinstance(target, list) else 0
-        return score(doc, results)
-
     task.build_qa_turn = build_qa_turn
-    overridden = any(getattr(type(task), name) is not getattr(ConfigurableTask, name) for name in _TARGET_METHODS)
-    if not (overridden or task.config.process_results):
-        task.doc_to_target, task.process_results = doc_to_target, process_results
+    if type(task).doc_to_target is ConfigurableTask.doc_to_target and not has_own_grader(task):
+        task.doc_to_target = doc_to_target
 
 
 def _rendered(template: str, doc: Mapping[str, Any]) -> tuple[str, list[Any]]:

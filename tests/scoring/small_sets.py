@@ -2,6 +2,7 @@
 
 import json
 
+from dllm_runner.scoring.protocol import Responses, WrittenReply, scorer_of
 from tests.tiny import read_lines
 
 HEADER = 'def double(x):\n    """Twice x."""\n'
@@ -56,3 +57,9 @@ def read_run(folder):
 
 def scores(results, task):
     return {key: value for key, value in results["results"][task].items() if "," in key and "_stderr" not in key}
+
+
+def exact_match(task, doc, reply):
+    """By the task's own filter, which is named `none`."""
+    responses = Responses(0, doc, [[WrittenReply(reply, reply)]])
+    return scorer_of(task).pipelines["none"](responses).metrics["exact_match"]

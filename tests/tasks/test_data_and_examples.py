@@ -16,7 +16,7 @@ from dllm_runner.prompts.preparation import build_documents
 from dllm_runner.tasks import data, nltk_data
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import load_task
-from tests.scoring.small_sets import write_lines
+from tests.scoring.small_sets import exact_match, write_lines
 
 SUMS = [{"q": f"What is {n} + 1?", "a": str(n + 1)} for n in range(12)]
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "options", "metric_list": [{"metric": "acc"}]}
@@ -147,7 +147,7 @@ def test_a_target_that_looks_like_a_list_is_right_as_written(tmp_path):
     }
     prepared = build(write_task(tmp_path, [{"q": "x", "a": answer} for answer in cases]))
     for doc, (right, wrong) in zip(docs(prepared), cases.values(), strict=True):
-        scores = [prepared.task.process_results(doc, [reply])["exact_match"] for reply in right + wrong]
+        scores = [exact_match(prepared.task, doc, reply) for reply in right + wrong]
         assert scores == [1] * len(right) + [0] * len(wrong), doc
 
 

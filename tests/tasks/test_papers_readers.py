@@ -4,19 +4,18 @@ from fractions import Fraction
 
 import pytest
 
+from dllm_runner.scoring.protocol import WrittenReply
 from dllm_runner.scoring.reading import without_thinking
 from dllm_runner.tasks.papers import d1, dream, sound
 from dllm_runner.tasks.papers.arithmetic import exact_value, python_value
-from dllm_runner.tasks.papers.verdicts import Reply
 
 STORED, OTHER = "1234341221434321", "1234341241232341"
 SUDOKU = {"Puzzle": "1234341200000000", "Solution": STORED}
 
 
 def scores(text, doc, *readers, cut_off=False):
-    reply = Reply(text)
-    reply.conclusion, reply.is_cut_off = without_thinking(text), cut_off
-    return tuple(read(reply, doc).score for read in readers)
+    reply = WrittenReply(text, without_thinking(text), cut_off)
+    return tuple(read(reply, doc)[1] for read in readers)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import yaml
 from dllm_runner.options import Options
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import load_task
-from tests.scoring.small_sets import write_lines
+from tests.scoring.small_sets import exact_match, write_lines
 
 TEXT = '["pear", "fig"]'
 ROW = {"q": "?", "text": TEXT, "padded": f" {TEXT}\n", "nested": {"texts": [TEXT]}, "fruit": ["pear", "fig"]}
@@ -33,5 +33,5 @@ def test_only_a_real_list_accepts_any_item(tmp_path, target, is_one_answer):
     config |= {"test_split": "test", "doc_to_text": "q", "doc_to_target": target}
     (tmp_path / "pick.yaml").write_text(yaml.safe_dump(config | {"metric_list": [{"metric": "exact_match"}]}))
     task = load_task(select([str(tmp_path / "pick.yaml")]).tasks["pick"], Options(), print)
-    verdicts = [task.process_results(ROW, [reply])["exact_match"] for reply in (TEXT, "fig", "f")]
+    verdicts = [exact_match(task, ROW, reply) for reply in (TEXT, "fig", "f")]
     assert verdicts == [is_one_answer, not is_one_answer, 0]

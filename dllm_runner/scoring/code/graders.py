@@ -4,12 +4,10 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS
@@ -18,22 +16,10 @@ from dllm_runner.scoring.code import builtin
 from dllm_runner.scoring.code.sandbox import Sandbox, Tests, Verdict, working_sandbox
 from dllm_runner.scoring.code.search import Reach, reach_of
 from dllm_runner.scoring.code.statements import error_line
-from dllm_runner.scoring.protocol import Scorer
 
 _SCORING_KEYS = ("process_results", "metric_list", "filter_list", "class")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _GRADER_CPU_SECONDS = 60  # The maths grader gives itself 10 for each of several attempts.
-
-
-class ConfinedTask(ConfigurableTask, Scorer):
-    """A task whose config came from `confined`. Its sandbox is never stopped, since aggregations may grade too."""
-
-    def __init__(self, config: dict[str, Any], sandbox: Sandbox) -> None:
-        super().__init__(config=config)
-        self._sandbox, self.scoring_settings = sandbox, {"sandbox": sandbox.kind}
-
-    def scoring_warnings(self) -> Iterator[str]:
-        return self._sandbox.warnings()
 
 
 def confined(

@@ -2,15 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from dllm_runner.scoring.code.sandbox import Tests
 from dllm_runner.scoring.code.sanitiser import sanitise, sanitise_fill
 from dllm_runner.scoring.code.statements import error_line, global_names
-
-Doc = Mapping[str, Any]
+from dllm_runner.scoring.protocol import Doc
 
 USUAL_KS = (10, 100)  # Papers give pass@k at these, beside pass@1.
 

@@ -12,9 +12,10 @@ from dllm_runner.options import Options
 from dllm_runner.scoring.code import problems
 from dllm_runner.scoring.code.builtin import benchmark_of, builtin_metric
 from dllm_runner.scoring.code.calls import missing_calls
-from dllm_runner.scoring.code.problems import Doc, Problem
+from dllm_runner.scoring.code.problems import Problem
 from dllm_runner.scoring.code.sandbox import Tests, working_sandbox
 from dllm_runner.scoring.code.task import CodeSpec, CodeTask
+from dllm_runner.scoring.protocol import Doc
 from dllm_runner.scoring.sections import fill_in, read_section
 
 _HUMANEVAL = "openai/openai_humaneval"

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -14,13 +13,12 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from dllm_runner.lm_eval_internals import filters_of
-from dllm_runner.scoring.code.problems import USUAL_KS, Doc, Problem, pass_at_k
+from dllm_runner.lm_eval_internals import apply_filter, filters_of
+from dllm_runner.scoring.code.problems import USUAL_KS, Problem, pass_at_k
 from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.code.statements import essence
-from dllm_runner.scoring.filters import build_filter
 from dllm_runner.scoring.headline import SANITIZED
-from dllm_runner.scoring.protocol import Scorer
+from dllm_runner.scoring.protocol import Doc, Responses, Score, Scorer
 
 _MOST_PROGRAMS = 16
 _NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that the tests call")
@@ -28,10 +26,6 @@ _NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that t
 
 class WholeProgram(str):
     """A reply that is a program already, as EvalPlus's `solution` is. lm-eval's score takes it as it stands."""
-
-
-class _Sanitised(list[str]):
-    """lm-eval does not tell `process_results` which filter made its input."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +56,10 @@ class CodeTask(ConfigurableTask, Scorer):
             "unsafe_code": True,
         }
         super().__init__(config=config | changes)
-        own = filters_of(self) if config.get("filter_list") else [build_filter("none", self._join)]
-        filters_of(self)[:] = [
-            *(build_filter(ensemble.name, partial(self._as_lm_eval, ensemble)) for ensemble in own),
-            build_filter(SANITIZED, self._sanitise),
-        ]
+        own_filters = filters_of(self) if config.get("filter_list") else []
+        self.pipelines = {ensemble.name: partial(self._score_as_lm_eval, ensemble) for ensemble in own_filters}
+        self.pipelines = self.pipelines or {"none": partial(self._score_as_lm_eval, None)}
+        self.pipelines[SANITIZED] = self._score_sanitised
 
     def scoring_warnings(self) -> Iterator[str]:
         yield from self._sandbox.warnings()
@@ -85,33 +78,6 @@ class CodeTask(ConfigurableTask, Scorer):
         if self.spec.masks_before_suffix:
             instance.arguments = (ctx, instance.arguments[1] | {"suffix": problem.suffix})
         return instance
-
-    def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
-        (programs,) = results
-        problem = self.spec.problem_of(doc)
-        first_name = None if isinstance(programs, _Sanitised) else self.spec.builtin_name
-        outcomes = [self._judge(program, problem) for program in programs]
-        scores = {}
-        for suffix, which in self._suites.items():
-            passed = sum(outcome[which].verdict is Verdict.PASSED for outcome in outcomes)
-            for k in (k for k in self._ks if k <= len(outcomes)):
-                name = first_name if first_name and k == 1 else f"pass@{k}"
-                scores[name + suffix] = pass_at_k(len(outcomes), passed, k)
-        return scores
-
-    def sample_details(self, doc_id: int, doc: Doc, replies: list[str]) -> dict[str, Any]:
-        problem = self.spec.problem_of(doc)
-        outcomes = [self._judge(program, problem) for program in self._sanitise(replies, doc)]
-        details: dict[str, Any] = {
-            "task_id": problem.task_id or doc_id,
-            "verdicts": [full.verdict.value for _, full in outcomes],
-            "reasons": [full.reason for _, full in outcomes],
-        }
-        if self.spec.extended:
-            details["base_verdicts"] = [base.verdict.value for base, _ in outcomes]
-        if any(whole := [isinstance(reply, WholeProgram) for reply in replies]):
-            details["whole_programs"] = whole
-        return details
 
     def is_finished(self, reply: str) -> bool:
         """Whether a reply that filled the canvas was past its answer by then. A gap is meant to be filled."""
@@ -135,6 +101,53 @@ class CodeTask(ConfigurableTask, Scorer):
         """The end of each metric's name, and which of a program's two outcomes it counts."""
         return {"": 1, "_base": 0} if self.spec.extended else {"": 1}
 
+    def _score_as_lm_eval(self, ensemble: FilterEnsemble | None, responses: Responses) -> Score:
+        """Runs what the task's own filter would extract, had decoding ended at the task's stop strings.
+
+        Without a filter, each reply is run as the continuation of the prompt's code.
+        """
+        problem = self.spec.problem_of(responses.doc)
+        stop = re.compile("|".join(map(re.escape, self._stops)) or r"\Z")
+        texts = [stop.split(reply.conclusion)[0] for reply in responses.replies]
+        if ensemble:
+            (filtered,) = apply_filter(ensemble, [texts], responses.doc)
+            extracted = [filtered] if isinstance(filtered, str) else filtered
+        else:
+            extracted = [problem.header + text + (problem.suffix or "") for text in texts]
+        programs = [
+            reply.text if reply.is_whole_program else program
+            for reply, program in zip(responses.replies, extracted, strict=False)
+        ]
+        outcomes = [self._judge(program, problem) for program in programs]
+        return Score(programs, self._pass_rates(outcomes, self.spec.builtin_name or "pass@1"))
+
+    def _score_sanitised(self, responses: Responses) -> Score:
+        problem = self.spec.problem_of(responses.doc)
+        is_infilling = problem.suffix is not None  # Then the fill cannot be told from the rest of a whole program.
+        programs = [
+            reply.text if is_infilling and reply.is_whole_program else problem.program_in(reply.conclusion)
+            for reply in responses.replies
+        ]
+        outcomes = [self._judge(program, problem) for program in programs]
+        details: dict[str, Any] = {
+            "task_id": problem.task_id or responses.doc_id,
+            "verdicts": [full.verdict.value for _, full in outcomes],
+            "reasons": [full.reason for _, full in outcomes],
+        }
+        if self.spec.extended:
+            details["base_verdicts"] = [base.verdict.value for base, _ in outcomes]
+        if any(are_whole := [reply.is_whole_program for reply in responses.replies]):
+            details["whole_programs"] = are_whole
+        return Score(programs, self._pass_rates(outcomes, "pass@1"), details)
+
+    def _pass_rates(self, outcomes: list[tuple[Outcome, Outcome]], name_at_1: str) -> dict[str, float]:
+        rates = {}
+        for suffix, which in self._suites.items():
+            passed = sum(outcome[which].verdict is Verdict.PASSED for outcome in outcomes)
+            for k in (k for k in self._ks if k <= len(outcomes)):
+                rates[(name_at_1 if k == 1 else f"pass@{k}") + suffix] = pass_at_k(len(outcomes), passed, k)
+        return rates
+
     def _judge(self, program: str, problem: Problem) -> tuple[Outcome, Outcome]:
         """The outcome on the base tests, and on all the tests."""
         base = self._run_once(program, problem.tests) if program.strip() else _NO_CODE
@@ -148,26 +161,6 @@ class CodeTask(ConfigurableTask, Scorer):
             if key not in self._outcomes:
                 self._outcomes[key] = self._sandbox.run(program, tests)
         return self._outcomes[key]
-
-    def _as_lm_eval(self, ensemble: FilterEnsemble, replies: list[str], doc: Doc) -> list[str]:
-        """What the task's own filter makes of the replies, had decoding ended at the task's stops."""
-        stop = re.compile("|".join(map(re.escape, self._stops)) or r"\Z")
-        instance = SimpleNamespace(resps=[stop.split(reply)[0] for reply in replies], doc=doc, filtered_resps={})
-        ensemble.apply([instance])
-        programs = instance.filtered_resps[ensemble.name]
-        programs = [programs] if isinstance(programs, str) else programs
-        return [reply if isinstance(reply, WholeProgram) else p for reply, p in zip(replies, programs, strict=False)]
-
-    def _join(self, replies: list[str], doc: Doc) -> list[str]:
-        problem = self.spec.problem_of(doc)
-        return [problem.header + reply + (problem.suffix or "") for reply in replies]
-
-    def _sanitise(self, replies: list[str], doc: Doc) -> _Sanitised:
-        problem = self.spec.problem_of(doc)
-        leave_whole = problem.suffix is not None  # There is no telling a whole program's fill from the rest.
-        return _Sanitised(
-            reply if leave_whole and isinstance(reply, WholeProgram) else problem.program_in(reply) for reply in replies
-        )
 
 
 def _parallel_programs() -> int:

@@ -4,8 +4,8 @@ import re
 
 from lm_eval.tasks.hendrycks_math.utils import is_equiv, last_boxed_only_string
 
+from dllm_runner.scoring.protocol import Doc, WrittenReply
 from dllm_runner.tasks.papers.arithmetic import python_value
-from dllm_runner.tasks.papers.verdicts import Doc, Reply, Verdict
 
 _END = "<|endoftext|>"
 _ENDS = r"<\|(?:eot_id|endoftext)\|>"
@@ -19,24 +19,24 @@ _GRID_PLACES = (
 )
 
 
-def gsm8k(reply: Reply, doc: Doc) -> Verdict:
+def gsm8k(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The first box with a number, else the <answer> block. 8,000 reads as 8, and no negative target can be met."""
-    in_boxes = (number for box in re.findall(r"\\boxed\{(.*?)\}", reply) for number in _numbers(box))
-    answer = next(in_boxes, "") or "".join(_numbers(_answer_block(reply))[-1:])
+    in_boxes = (number for box in re.findall(r"\\boxed\{(.*?)\}", reply.text) for number in _numbers(box))
+    answer = next(in_boxes, "") or "".join(_numbers(_answer_block(reply.text))[-1:])
     target = doc["answer"].rpartition("####")[2].strip().replace(",", "")
-    return Verdict(answer, bool(answer) and not target.startswith("-") and float(answer) == float(target))
+    return answer, bool(answer) and not target.startswith("-") and float(answer) == float(target)
 
 
-def math500(reply: Reply, doc: Doc) -> Verdict:
+def math500(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The last box, compared as text after MATH's own normaliser."""
-    answer = _last_box(reply) or _answer_block(reply)
-    return Verdict(answer, is_equiv(answer, doc["answer"]))
+    answer = _last_box(reply.text) or _answer_block(reply.text)
+    return answer, is_equiv(answer, doc["answer"])
 
 
-def countdown(reply: Reply, doc: Doc) -> Verdict:
+def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The last box uses each number once, and comes to the target. Powers and floor division pass."""
-    box = _last_box(reply)
-    expression = (_answer_block(reply) or reply) if box is None else box
+    box = _last_box(reply.text)
+    expression = (_answer_block(reply.text) or reply.text) if box is None else box
     expression = re.sub(r"\\times|\\cdot", "*", expression.replace(r"\div", "/"))
     if equation := re.search(r"(?<![-+*/()0-9 ])([-+*/()0-9 ]+)=[0-9. ]", expression):
         expression = equation[1]
@@ -46,16 +46,16 @@ def countdown(reply: Reply, doc: Doc) -> Verdict:
         and sorted(map(int, re.findall(r"\d+", expression))) == sorted(map(int, doc["input"].split(",")))
         and abs(value - int(doc["output"])) < 1e-5
     )
-    return Verdict(expression.strip(), is_right)
+    return expression.strip(), is_right
 
 
-def sudoku(reply: Reply, doc: Doc) -> Verdict:
+def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The share of blank cells that equal the stored solution's. All 4s gets a quarter."""
-    text = reply if reply.is_cut_off else reply + _END  # They keep the end token, and it closes an <answer>.
+    text = reply.text + ("" if reply.is_cut_off else _END)  # The authors keep the end token, which closes an <answer>.
     found = (re.search(place, text, re.DOTALL) for place in _GRID_PLACES)
     grid = next(filter(None, ("".join(match[1].split()) for match in found if match)), "")
     blanks = [cell for cell, given in enumerate(doc["Puzzle"]) if given == "0"]
-    return Verdict(grid, sum(grid[cell : cell + 1] == doc["Solution"][cell] for cell in blanks) / len(blanks))
+    return grid, sum(grid[cell : cell + 1] == doc["Solution"][cell] for cell in blanks) / len(blanks)
 
 
 def _numbers(text: str) -> list[str]:
@@ -75,6 +75,6 @@ def _answer_block(reply: str) -> str:
 def _last_box(reply: str) -> str | None:
     """What it holds. The whole reply if there is no box, and None if the box is never closed."""
     if not re.search(r"\\boxed|\\fbox", reply):
-        return str(reply)
+        return reply
     box = last_boxed_only_string(reply)
     return box and re.sub(r"\A\\boxed(?: (.*)|\{(.*)\})\Z", r"\1\2", box, flags=re.DOTALL)

@@ -3,27 +3,27 @@
 import re
 from collections import Counter
 
+from dllm_runner.scoring.protocol import Doc, WrittenReply
 from dllm_runner.tasks.papers.arithmetic import python_value
 from dllm_runner.tasks.papers.sound import solves_sudoku
-from dllm_runner.tasks.papers.verdicts import Doc, Reply, Verdict
 
 
-def countdown(reply: Reply, doc: Doc) -> Verdict:
+def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """Equations that use each number and result once. Numbers are compared as text, so a stray space fails."""
-    line = reply.partition("\n")[0]
+    line = reply.text.partition("\n")[0]
     *numbers, target = doc["input"].split(",")
     equations = line.split(",")
     results = [equation.rpartition("=")[2] for equation in equations]
     used = re.findall(r"(?<!\d)\d+(?=[-+*/.=])", line)
     is_balanced = Counter([*numbers, *results]) == Counter([*used, target])
-    return Verdict(line, is_balanced and results[-1] == target and all(map(_holds, equations)))
+    return line, is_balanced and results[-1] == target and all(map(_holds, equations))
 
 
-def sudoku(reply: Reply, doc: Doc) -> Verdict:
+def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The reply opens with a whole solution, in four lines."""
-    grid = reply.replace(" ", "")[: len(doc["input"])]
+    grid = reply.text.replace(" ", "")[: len(doc["input"])]
     has_four_lines = re.fullmatch(r"(?:\d{4}\n){3}\d{4}", grid)
-    return Verdict(grid, bool(has_four_lines) and solves_sudoku(grid.replace("\n", ""), doc["input"].replace("\n", "")))
+    return grid, bool(has_four_lines) and solves_sudoku(grid.replace("\n", ""), doc["input"].replace("\n", ""))
 
 
 def _holds(equation: str) -> bool:

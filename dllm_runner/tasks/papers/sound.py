@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from dllm_runner.scoring.answer_finding import answer_sections, last_box
 from dllm_runner.scoring.maths import final_answer, is_equivalent
+from dllm_runner.scoring.protocol import Doc, WrittenReply
 from dllm_runner.tasks.papers.arithmetic import exact_value
-from dllm_runner.tasks.papers.verdicts import Doc, Reply, Verdict
 
 _SPELLINGS = {
     r"\\left|\\right|\\[,;! ()\[\]]|[$`]": " ",
@@ -26,13 +26,13 @@ _COLUMNS = [range(start, 16, 4) for start in range(4)]
 _BOXES = [(corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)]
 
 
-def maths(reply: Reply, doc: Doc) -> Verdict:
+def maths(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """On GSM8K or MATH-500."""
     answer = final_answer(reply.conclusion, doc.get("question") or doc.get("problem", ""))
-    return Verdict(answer, is_equivalent(answer, doc["answer"].rpartition("####")[2].strip()))
+    return answer, is_equivalent(answer, doc["answer"].rpartition("####")[2].strip())
 
 
-def countdown_expression(reply: Reply, doc: Doc) -> Verdict:
+def countdown_expression(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """One expression of the four operations, which uses each number once and is exactly the target."""
     section = _answer_section(reply)
     lines = [line for line in section.splitlines() if re.search(r"\d", line)]
@@ -40,10 +40,10 @@ def countdown_expression(reply: Reply, doc: Doc) -> Verdict:
     sides = _plain(statement).split("=")
     expression = max(sides, key=lambda side: len(_NUMBER.findall(side))).strip()
     is_right = exact_value(expression) == int(doc["output"]) and _numbers(expression) == _numbers(doc["input"])
-    return Verdict(expression, is_right)
+    return expression, is_right
 
 
-def countdown_steps(reply: Reply, doc: Doc) -> Verdict:
+def countdown_steps(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """True equations, each on numbers that are at hand by then, which leave only the target."""
     line = reply.conclusion.strip().partition("\n")[0]
     numbers, _, target = doc["input"].rpartition(",")
@@ -52,16 +52,16 @@ def countdown_steps(reply: Reply, doc: Doc) -> Verdict:
         expression, _, result = equation.partition("=")
         value = exact_value(expression)
         if value is None or value != exact_value(result) or not _numbers(expression) <= at_hand:
-            return Verdict(line, False)
+            return line, False
         # A sign is written as an operation. Where the target is positive, that solves no further puzzle.
         at_hand = at_hand - _numbers(expression) + Counter([abs(value)])
-    return Verdict(line, value == int(target) and at_hand.total() == 1)
+    return line, value == int(target) and at_hand.total() == 1
 
 
-def sudoku(reply: Reply, doc: Doc) -> Verdict:
+def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
     """The last grid is a solution. A puzzle may have others than the stored one."""
     grid = re.sub(r"\D", "", "".join(_GRID.findall(_answer_section(reply))[-1:]))
-    return Verdict(grid, solves_sudoku(grid, doc["Puzzle"]))
+    return grid, solves_sudoku(grid, doc["Puzzle"])
 
 
 def solves_sudoku(grid: str, puzzle: str) -> bool:
@@ -73,7 +73,7 @@ def solves_sudoku(grid: str, puzzle: str) -> bool:
     )
 
 
-def _answer_section(reply: Reply) -> str:
+def _answer_section(reply: WrittenReply) -> str:
     return next((section for section in answer_sections(reply.conclusion) if re.search(r"\d", section)), "")
 
 

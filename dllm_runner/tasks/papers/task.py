@@ -1,6 +1,6 @@
 """A task with a `metadata.paper_protocol` section, which names the authors' files and the readers of its replies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,21 +8,21 @@ import datasets
 import numpy as np
 from lm_eval.api.task import ConfigurableTask
 
-from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
-from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.lm_eval_internals import declare_shares
 from dllm_runner.options import Options
-from dllm_runner.scoring.filters import build_filter
 from dllm_runner.scoring.headline import AUTHORS, TOLERANT
-from dllm_runner.scoring.protocol import Scorer
+from dllm_runner.scoring.protocol import Doc, Responses, Score, Scorer, WrittenReply
 from dllm_runner.scoring.sections import read_section
 from dllm_runner.tasks.papers import d1, dream, sound
 from dllm_runner.tasks.papers.files import read_constant, read_rows
-from dllm_runner.tasks.papers.verdicts import Doc, Reader, Reply
+
+# Returns the answer that a reply states, or empty text if it states none, and that answer's credit from 0 to 1.
+PaperReader = Callable[[WrittenReply, Doc], tuple[str, float]]
 
 _AUTHORS, _SOUND = ("exact_match", AUTHORS), ("exact_match", TOLERANT)
 # Readers by metric and filter.
-_SCORINGS: dict[str, dict[tuple[str, str], Reader]] = {
+_SCORINGS: dict[str, dict[tuple[str, str], PaperReader]] = {
     "d1_gsm8k": {_AUTHORS: d1.gsm8k, _SOUND: sound.maths},
     "d1_math500": {_AUTHORS: d1.math500, _SOUND: sound.maths},
     "d1_countdown": {_AUTHORS: d1.countdown, _SOUND: sound.countdown_expression},
@@ -41,12 +41,6 @@ _KEYS = {
 _SAMPLE_SEED = 42
 
 
-class _ScoredAnswer(str):
-    """lm-eval does not tell `process_results` which filter made its input."""
-
-    scores: dict[str, float]
-
-
 class PaperTask(ConfigurableTask, Scorer):
     def __init__(self, config: dict[str, Any], paper: dict[str, Any], options: Options) -> None:
         readers = _SCORINGS[paper["scoring"]]
@@ -59,23 +53,15 @@ class PaperTask(ConfigurableTask, Scorer):
             config = config | {"custom_dataset": lambda **_: splits}
         elif not config.get("dataset_path"):
             raise UserError("The task names no data. Add dataset_path, or metadata.paper_protocol.data.")
-        names = dict.fromkeys(metric for metric, _ in readers)
-        metrics = [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in names]
-        super().__init__(config=config | {"metric_list": metrics, "process_results": _scores})
-        filters_of(self)[:] = [
-            build_filter(name, partial(_read, reader, metric)) for (metric, name), reader in readers.items()
-        ]
+        super().__init__(config=config | {"metric_list": []})
+        declare_shares(self, [metric for metric, _ in readers])
+        self.pipelines = {name: partial(_score, reader, metric) for (metric, name), reader in readers.items()}
         if 0 < (size := paper.get("sample", 0)) < len(self.task_docs):
             drawn = np.random.RandomState(_SAMPLE_SEED).choice(len(self.task_docs), size, replace=False)
             self.scored_rows = sorted(drawn.tolist())
 
     def doc_to_text(self, doc: Doc, doc_to_text: Any = None) -> str:
         return self._opening + super().doc_to_text(doc, doc_to_text)
-
-    def text_to_score(self, answer: Answer, conclusion: str) -> str:
-        reply = Reply(answer.text)
-        reply.conclusion, reply.is_cut_off = conclusion, answer.finish_reason == "length"
-        return reply
 
 
 def paper_task(config: dict[str, Any], options: Options) -> PaperTask | None:
@@ -89,12 +75,6 @@ def _splits(rows: list[dict[str, str]], examples: int) -> dict[str, datasets.Dat
     return {"train": datasets.Dataset.from_list(rows[:examples]), "test": datasets.Dataset.from_list(rows[examples:])}
 
 
-def _read(reader: Reader, metric: str, replies: list[Reply], doc: Doc) -> _ScoredAnswer:
-    verdict = reader(replies[0], doc)
-    answer = _ScoredAnswer(verdict.answer)
-    answer.scores = {metric: float(verdict.score)}
-    return answer
-
-
-def _scores(doc: Doc, answers: Sequence[_ScoredAnswer]) -> dict[str, float]:
-    return answers[0].scores
+def _score(reader: PaperReader, metric: str, responses: Responses) -> Score:
+    answer, credit = reader(responses.replies[0], responses.doc)
+    return Score(answer, {metric: float(credit)})

@@ -1,0 +1,66 @@
+"""The scorer of an ordinary lm-eval task: the task's own filters and metrics, and `tolerant` where that applies."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import langdetect
+import numpy as np
+from lm_eval.api.task import ConfigurableTask, Task
+
+from dllm_runner.lm_eval_internals import counting_any_sign_in_ifeval, filters_of
+from dllm_runner.scoring.code.sandbox import Sandbox
+from dllm_runner.scoring.headline import TOLERANT
+from dllm_runner.scoring.protocol import Doc, Scorer, filter_and_grade
+from dllm_runner.scoring.tolerant import tolerant_pipeline
+
+_SEED = 0
+
+
+class StandardScorer(Scorer):
+    def __init__(self, task: Task, sandbox: Sandbox | None = None) -> None:
+        """`sandbox` is where the task's graders run replies. It is never stopped, since aggregations may grade too."""
+        self._task, self._sandbox = task, sandbox
+        self.scoring_settings = {"sandbox": sandbox.kind} if sandbox else {}
+        self.pipelines = {one.name: partial(filter_and_grade, one, self._grade) for one in filters_of(task)}
+        if TOLERANT not in self.pipelines and (tolerant := tolerant_pipeline(task)):
+            self.pipelines[TOLERANT] = tolerant
+
+    def scoring_warnings(self) -> Iterator[str]:
+        if self._sandbox:
+            yield from self._sandbox.warnings()
+        elif getattr(self._task, "UNSAFE_CODE", False):
+            yield f"{self._task.config.task}: it runs generated code in its own way, outside the sandbox."
+
+    def _grade(self, doc: Doc, filtered: list[Any]) -> Mapping[str, Any]:
+        task = self._task
+        if not has_own_grader(task):
+            # lm-eval decides from the first document whether targets are lists. If a later target is text, it would
+            # then accept any one letter of that text.
+            target = task.doc_to_target(doc)
+            task.multiple_target = len(target) if isinstance(target, list) else 0
+        with _fixed_seeds(), counting_any_sign_in_ifeval(task):
+            return task.process_results(doc, filtered)
+
+
+def has_own_grader(task: Task) -> bool:
+    """Whether anything other than lm-eval's standard comparison with the target scores the task."""
+    is_overridden = type(task).process_results is not ConfigurableTask.process_results
+    return isinstance(task, Scorer) or is_overridden or bool(task.config.process_results)
+
+
+@contextmanager
+def _fixed_seeds() -> Iterator[None]:
+    """Some graders draw random numbers, as IFEval's does. With one seed, a reply always gets the same score."""
+    python_state, numpy_state, language_seed = random.getstate(), np.random.get_state(), langdetect.DetectorFactory.seed
+    random.seed(_SEED)
+    np.random.seed(_SEED)
+    langdetect.DetectorFactory.seed = _SEED
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        langdetect.DetectorFactory.seed = language_seed

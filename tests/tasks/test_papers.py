@@ -51,6 +51,7 @@ def test_every_real_reply_gets_its_authors_verdict(shared, tmp_path, name, perce
     assert {sample["doc_id"]: sample["metrics"][metric] for sample in run.samples()} == theirs
     assert round(100 * headline(tmp_path, task), 1) == percent
     assert run.results["partial"] == (name == "gsm8k")
+    assert not [warning for warning in run.results["warnings"] if warning.startswith("lm-eval")]
 
 
 def test_all_4s_fills_a_quarter_of_d1s_cells_and_solves_nothing(shared, tmp_path, capsys):

@@ -74,7 +74,7 @@ parameters:
     max: 32768
   block_length:
     title: Block length
-    description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; 4 for SDAR; one block for plain Dream and MDLM.'
+    description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; 4 for SDAR and Stable-DiffCoder; one block for plain Dream and MDLM.'
     type: int
     min: 0
     max: 32768

@@ -149,7 +149,7 @@ class Options:
     )
     enable_thinking: bool | None = _prompts(
         "switch", "Let the model think before it answers, where its chat template has that switch.",
-        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off for MDLM and BD3LM, else the template's own",
+        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off for MDLM, BD3LM and Nemotron, else the template's own",
     )
     chat_template: str | None = _prompts(
         "text", "A Jinja file to use as the chat template.",
@@ -166,7 +166,13 @@ class Options:
     )
     block_length: int | None = _decoding(
         "integer", "The reply is filled in blocks of this many tokens, from left to right.",
-        Trait.COMMON, unset="32; 4 for SDAR; one block for plain Dream and MDLM", minimum=1, maximum=MAX_CANVAS,
+        Trait.COMMON, unset="32; 4 for SDAR and Stable-DiffCoder; one block for plain Dream and MDLM",
+        minimum=1, maximum=MAX_CANVAS,
+    )
+    mode: str | None = _decoding(
+        "choice", "For Nemotron: decode by diffusion, one token at a time, or by diffusion drafts that are verified.",
+        Trait.FAMILY, unset="diffusion", choices=("diffusion", "autoregressive", "self_speculation"),
+        aliases={"ar": "autoregressive", "self-speculation": "self_speculation"},
     )
     sub_block_length: int | None = _decoding(
         "integer", "For Fast-dLLM v2: each block is filled in parts of this many tokens, from left to right.",
@@ -218,11 +224,11 @@ class Options:
         Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="none", choices=("none", "prefix", "dual"),
     )
     editing_threshold: float | None = _decoding(
-        "number", "For LLaDA2.1: replace a token of the block when another is more probable than this.",
-        Trait.FAMILY, unset="0.9", minimum=0, maximum=1,
+        "number", "For LLaDA2.1 and 2.2: replace a token of the block when another is more probable than this.",
+        Trait.FAMILY, unset="0.9; 0 for LLaDA2.2", minimum=0, maximum=1,
     )
     max_post_steps: int | None = _decoding(
-        "integer", "For LLaDA2.1: the most passes that only edit a full block.",
+        "integer", "For LLaDA2.1 and 2.2: the most passes that only edit a full block.",
         Trait.FAMILY, unset="16", minimum=0, maximum=MAX_CANVAS,
     )
     entropy_bound: float | None = _decoding(
@@ -320,7 +326,7 @@ class Options:
         Trait.SWEEP | Trait.NEUTRAL, unset="automatic", minimum=1, aliases={"auto": ""},
     )
     experimental: tuple[str, ...] = _hardware(
-        "names", "Speed-ups for a GPU that have never run on one: any of graphs, compile, overlap and attention.",
+        "names", "Speed-ups for a GPU that have not been run on one yet: graphs, overlap, or both.",
         Trait.WEIGHTS | Trait.NEUTRAL, default=(),
     )
 

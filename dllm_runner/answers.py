@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["end", "stop", "length", "exact", "estimated", "given"]
+# A reply ends at the model's end token, a stop string or its length limit. A likelihood is exact or estimated. A reply
+# that was given to us has no known reason. A served reply may be filtered, refused by the model, or null.
+FinishReason = Literal["end", "stop", "length", "exact", "estimated", "given", "filtered", "refused", "null"]
 
 
 @dataclass(slots=True)
@@ -59,6 +61,11 @@ class Answer:
     loglikelihood: float | None = None
     is_greedy: bool | None = None
     sampler_files: dict[str, str] | None = None  # The digest of each file that a user's sampler had read.
+    # How the request differed from the plan, because a server refused it as planned. A field that was dropped maps to
+    # None, and one that was renamed to its new name. `max_new_tokens` is the length limit, if that was lowered.
+    sent_instead: dict[str, Any] | None = None
+    is_whole_program: bool = False  # From a file of replies: the text is a whole program, as EvalPlus's `solution` is.
+    rejection: str | None = None  # Why a server gave no reply at all. Such an answer is never saved or scored.
 
     @property
     def algorithm(self) -> str:
@@ -68,8 +75,8 @@ class Answer:
         common = {"finish_reason": self.finish_reason, "cost": _as_dict(self.cost)}
         if self.text is None:
             return common | {"loglikelihood": self.loglikelihood, "is_greedy": self.is_greedy}
-        files = {"sampler_files": self.sampler_files} if self.sampler_files else {}
-        return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)} | files
+        rare = {name: value for name in ("sampler_files", "sent_instead") if (value := getattr(self, name))}
+        return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)} | rare
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Answer":
@@ -82,6 +89,7 @@ class Answer:
             loglikelihood=record.get("loglikelihood"),
             is_greedy=record.get("is_greedy"),
             sampler_files=record.get("sampler_files"),
+            sent_instead=record.get("sent_instead"),
         )
 
 

@@ -19,6 +19,7 @@ from dllm_runner.backends.model_class import ModelClass
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError, explain
 from dllm_runner.log import RunLog
+from dllm_runner.models.adaptor import Adaptor
 from dllm_runner.models.checkpoint import compare_bases, locate_both
 from dllm_runner.models.detection import choose_family
 from dllm_runner.models.hub_kernels import import_bitsandbytes
@@ -31,7 +32,9 @@ from dllm_runner.options import Options
 from dllm_runner.prompts.needs import Profile
 from dllm_runner.thinking import is_marker
 
-_OPTION_OF = {"pretrained": "model", "peft": "adaptor", "revision": "revision"}  # By its name in lm-eval.
+# The option that each of lm-eval's arguments stands for.
+_OPTION_OF = {"pretrained": "model", "peft": "adaptor", "lora_local_path": "adaptor", "revision": "revision"}
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank that vLLM takes, from its default up.
 _TOKEN_IDS = ("bos", "eos", "pad", "decoder_start", "forced_bos")  # What a generation config must keep.
 
 
@@ -41,8 +44,7 @@ class Baseline(ModelClass):
         super().__init__(backend, replace(options, model=None))
         self._source, self._adaptor = locate_both(options)
         self._source.require("config.json", "a model")
-        if self._adaptor and "peft" not in self._parameters:
-            raise UserError(f"The backend {backend} takes no adaptor. Merge it into its base, or use --backend hf.")
+        self._adaptor_arguments = self._arguments_for(self._adaptor) if self._adaptor else {}
         self.name = self._source.name
         self.honoured |= {*_OPTION_OF.values(), "enable_thinking"}
         self._keeps_generation_config = upgrade.has_first_defaults(options)
@@ -175,10 +177,24 @@ class Baseline(ModelClass):
         place = (
             {"pretrained": source.name, "revision": source.revision} if by_name else {"pretrained": str(source.folder)}
         )
-        adaptor = {"peft": str(self._adaptor.source.folder)} if self._adaptor else {}
         # Otherwise transformers 5 downloads kernels from the Hub, and runs them.
         no_kernels = {"use_kernels": False} if issubclass(self._class, HFLM) else {}
-        return no_kernels | self._adaptors_tokenizer | self.arguments | place | adaptor
+        return no_kernels | self._adaptors_tokenizer | self._adaptor_arguments | self.arguments | place
+
+    def _arguments_for(self, adaptor: Adaptor) -> dict[str, Any]:
+        folder, config = str(adaptor.source.folder), adaptor.config
+        if "peft" in self._parameters:
+            return {"peft": folder}
+        remedy = "Merge it into its base, or use --backend hf."
+        if "lora_local_path" not in self._parameters:
+            raise UserError(f"The backend {self.backend} takes no adaptor. {remedy}")
+        if config.get("init_lora_weights") in ("pissa", "olora") or config["rank_pattern"] or config["alpha_pattern"]:
+            raise UserError(
+                f"The backend {self.backend} applies plain LoRA, and {adaptor.source.name} changes its base on loading "
+                f"or has a rank or an alpha for each layer. {remedy}"
+            )
+        rank = config.get("r", 0)
+        return {"lora_local_path": folder, "max_lora_rank": next((most for most in _VLLM_RANKS if most >= rank), rank)}
 
     def _render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
         if not self.chat_template:

@@ -73,22 +73,27 @@ class ModelClass(Backend):
         name = str(arguments.get("model") or arguments.get("pretrained") or backend)
         super().__init__(storable_address(name) if is_address(name) else name, backend, arguments)
         self.honoured |= taken.keys()
+        self._seed = {"seed": options.seed} if options.seed is not None and "seed" in self._parameters else {}
+        self._is_vllm = any(parent.__name__ == "VLLM" for parent in self._class.__mro__)  # It may not be installed.
 
     def open_runner(self, loader: Loader, log: RunLog) -> Runner:
         log.note(f"Starting {self.title}")
-        arguments = self._arguments_to_load()
+        arguments = self._seed | self._arguments_to_load()
         try:
             self._model = self._class.create_from_arg_obj(arguments)
         except Exception as error:  # Each class has its own.
             raise UserError(f"Cannot start {self.title} ({explain(error)}). Check --backend-args.") from error
         size = str(arguments.get("batch_size") or getattr(self._model, "batch_size", 1))
-        self._documents = (int(size) if size.isdigit() else _DOCUMENTS_FOR_AUTO) * arguments.get("num_concurrent", 1)
+        documents = (int(size) if size.isdigit() else _DOCUMENTS_FOR_AUTO) * arguments.get("num_concurrent", 1)
+        # With data parallelism, lm-eval's vllm class loads the model again for each list of requests.
+        reloads = self._is_vllm and self._model.data_parallel_size > 1
+        self._documents_at_once = None if reloads else documents
         return self
 
     def run(self, groups: Iterable[Any], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         """A batch of documents at a time, since a class answers a whole list or nothing."""
         remaining = iter(groups)
-        while batch := list(itertools.islice(remaining, self._documents)):
+        while batch := list(itertools.islice(remaining, self._documents_at_once)):
             calls: dict[str, Call] = {key: call for group in batch for key, call in group.items()}
             for kind in dict.fromkeys(call.kind for call in calls.values()):
                 if cancel and cancel.is_set():
@@ -130,8 +135,9 @@ class ModelClass(Backend):
         prompt, *rest = call.arguments
         if call.chat:
             prompt = self._model.apply_chat_template(call.chat, call.chat[-1]["role"] != "assistant")
-        if call.is_sampled and isinstance(self._model, LocalCompletionsAPI):
-            rest = [rest[0] | {"seed": call.seed}]  # It would send one seed always, and every sample would be the same.
+        if call.is_sampled and (self._is_vllm or isinstance(self._model, LocalCompletionsAPI)):
+            # With only the class's one seed, a server or a replica would give the same sample again and again.
+            rest = [rest[0] | {"seed": (call.seed + int(self.arguments.get("seed", 0))) % 2**31}]
         return Instance(call.kind, {}, (prompt, *rest), 0)
 
     def _read(self, call: Call, response: Any, seconds: float) -> Answer:

@@ -5,31 +5,25 @@ lm-eval's clients drop the reason that a reply ended, and return nothing until a
 
 import os
 import queue
-import re
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
-
-import requests
-from requests.adapters import HTTPAdapter, Retry
 
 from dllm_runner.answers import Answer, Cost
 from dllm_runner.backends.backend import Backend
 from dllm_runner.backends.calls import Call, further_arguments
 from dllm_runner.engine.runner import Runner, Update
-from dllm_runner.errors import Stopped, UserError, did_you_mean, redact
+from dllm_runner.errors import Stopped, UserError, did_you_mean
 from dllm_runner.log import RunLog
 from dllm_runner.models.loading import Loader
-from dllm_runner.option_types import Spec
+from dllm_runner.openai_client import Changes, Client, Endpoint, RequestRefused, ServerFailure
+from dllm_runner.option_types import SetBy, Spec
 from dllm_runner.options import Options
 from dllm_runner.prompts.needs import Profile
 from dllm_runner.scoring.documents import PreparedTask
-from dllm_runner.secrecy import storable_address
 from dllm_runner.thinking import is_only_thinking, up_to_stop
 
 KEY_VARIABLE = "MODEL_API_KEY"
@@ -40,9 +34,12 @@ _ARGUMENTS = {
     "timeout": Spec(section="", kind="number", help="Seconds for one reply.", default=600, minimum=0.001),
     "extra_body": Spec(section="", kind="pairs", help="Further fields of each request."),
 }
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+# The request field that each option becomes. `until` is missing because we apply stop strings to the reply anyway.
+_FIELD_OF = {"max_new_tokens": "max_tokens", "enable_thinking": "chat_template_kwargs"} | {
+    name: name for name in ("temperature", "top_p", "top_k", "seed")
+}
 _MOST_STOPS = 4  # The API's limit. All are applied to the reply.
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 
 
 class Server(Backend):
@@ -53,24 +50,25 @@ class Server(Backend):
                 f"A server has no argument {name!r}.{did_you_mean(name, _ARGUMENTS)} It has {', '.join(_ARGUMENTS)}, "
                 f"and its key is read from the environment variable {KEY_VARIABLE}."
             )
-        self._settings = {name: spec.parse(name, given.get(name)) for name, spec in _ARGUMENTS.items()}
-        address = urlsplit(url)
-        self._address = address._replace(path=re.sub(r"(/chat)?/completions$", "", address.path.rstrip("/")))
-        self._url = storable_address(self._address.geturl())  # For messages and results.
-        self._context: int | None = None  # In tokens, where the server says.
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not re.fullmatch(r"[!-~]*", self._key):
-            raise UserError(f"{KEY_VARIABLE} holds a space or a character that no key has. Set it again.")
-        name = self._settings["model"] or self._only_model()
-        super().__init__(name, "server", {name: value for name, value in given.items() if name != "model"})
+        self._settings = settings = {name: spec.parse(name, given.get(name)) for name, spec in _ARGUMENTS.items()}
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        endpoint = Endpoint(url, settings["model"] or "", key, settings["timeout"], settings["max_retries"] + 1)
+        self._client = Client(endpoint, "model", KEY_VARIABLE)
+        listed = self._find_model(settings["model"])
+        super().__init__(listed["id"], "server", {name: value for name, value in given.items() if name != "model"})
         self.title = "the server"
         self.honoured.add("enable_thinking")
+        context = listed.get("max_model_len")  # vLLM and SGLang list it.
+        self._context = context if isinstance(context, int) and context > 0 else None
+        set_by_user = (name for name in _FIELD_OF if options.set_by(name) == SetBy.USER and not options.is_off(name))
+        self._fixed = [*map(_FIELD_OF.__getitem__, set_by_user), *(settings["extra_body"] or ())]
+        self._changes: dict[str | None, Changes] = defaultdict(dict)  # By task.
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"family": "served", "url": self._url}
+        return super().describe() | {"family": "served", "url": self._client.url}
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | {"url": self._url}
+        return super().fingerprint() | {"url": self._client.url}
 
     def profile(self, options: Options) -> Profile:
         return replace(super().profile(options), max_length=self._context)
@@ -79,48 +77,57 @@ class Server(Backend):
         return self
 
     def run(self, groups: Iterable[Any], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
+        """After an error no more requests are sent, and it is raised once those in flight have their answers."""
         calls = deque(item for group in groups for item in group.items())
-        replies: queue.SimpleQueue[tuple[str, Answer] | Exception] = queue.SimpleQueue()
-        waiting, last = len(calls), time.monotonic()
+        answers: queue.SimpleQueue[tuple[str, Answer]] = queue.SimpleQueue()
+        errors: list[Exception] = []
+        halt, last = threading.Event(), time.monotonic()
 
         def work() -> None:
-            while True:
+            while not halt.is_set():
                 try:
                     key, call = calls.popleft()
                 except IndexError:
                     return
                 try:
-                    replies.put((key, self._complete(call)))
-                except Exception as error:  # Raised again below.
-                    replies.put(error)
-                    return
+                    answers.put((key, self._answer(call, halt)))
+                except Exception as error:
+                    errors.append(error)
+                    halt.set()
 
         # An executor's threads would hold up a stop until the server had replied.
-        for _ in range(min(self._settings["num_concurrent"], waiting)):
-            threading.Thread(target=work, name="dllm-client", daemon=True).start()
+        count = min(self._settings["num_concurrent"], len(calls))
+        threads = [threading.Thread(target=work, name="dllm-client", daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
         try:
-            while waiting:
+            while any(thread.is_alive() for thread in threads) or not answers.empty():
                 if cancel and cancel.is_set():
                     raise Stopped
                 try:
-                    reply = replies.get(timeout=_POLL_SECONDS)
+                    key, answer = answers.get(timeout=_POLL_SECONDS)
                 except queue.Empty:
                     continue
-                if isinstance(reply, Exception):
-                    raise reply
-                # The time since the last reply, so that concurrent requests add up to the time that they took.
-                key, answer = reply
+                # Each answer is charged the time since the last, so that concurrent ones add up to the real time.
                 now = time.monotonic()
-                answer.cost.seconds, last, waiting = now - last, now, waiting - 1
+                answer.cost.seconds, last = now - last, now
                 yield Update({key: answer}, {})
         finally:
-            calls.clear()
+            halt.set()
+        if errors:
+            raise errors[0]
 
     def _fit(self, call: Call) -> tuple[Call, bool]:
         if call.kind != "generate_until":
             raise UserError(
                 "It needs likelihoods, and a server gives only replies. Use a form that generates, such as "
                 "mmlu_letter; or for an autoregressive model, --backend local-completions."
+            )
+        length = call.arguments[1]["max_gen_toks"]
+        if self._context and length >= self._context and "max_tokens" in self._fixed:
+            raise UserError(
+                f"A reply of {length:,} tokens leaves no room for a prompt in the server's {self._context:,}. "
+                "Lower --max-new-tokens, or leave it out."
             )
         return call, False
 
@@ -130,39 +137,43 @@ class Server(Backend):
         if prepared.settings["temperature"]:
             yield "a server may ignore the temperature: SGLang decodes LLaDA2 greedily. Check that the samples differ."
 
-    def _only_model(self) -> str:
-        listing = self._send("models", None, retries=0)
+    def _find_model(self, name: str | None) -> dict[str, Any]:
+        """The model's entry in the server's list. A model that the user named need not be listed."""
         try:
-            names = [str(model["id"]) for model in listing["data"]]
-            self._context = int(listing["data"][0].get("max_model_len") or 0) or None  # vLLM's and SGLang's.
-        except (LookupError, TypeError, ValueError):
-            names = []
-        if len(names) != 1:
-            raise UserError(
-                f"{self._url} lists {', '.join(names[:10]) or 'no model'}. Name one with --backend-args model=NAME."
-            )
-        return names[0]
+            models = self._client.list_models()
+        except ServerFailure as failure:
+            if not name:
+                raise self._explain(failure, None) from None
+            models = []
+        if name:
+            return next((model for model in models if model["id"] == name), {"id": name})
+        if len(models) != 1:
+            names = ", ".join(model["id"] for model in models[:10]) or "no model"
+            raise UserError(f"{self._client.url} lists {names}. Name one with --backend-args model=NAME.")
+        return models[0]
 
-    def _complete(self, call: Call) -> Answer:
+    def _answer(self, call: Call, halt: threading.Event) -> Answer:
         """A server applies stop strings to thinking too, and any chat may begin with some. So we apply them here."""
-        answer = self._ask(call.without_stops() if call.chat else call)
-        if call.stops and not call.chat and answer.finish_reason == "stop" and is_only_thinking(answer.text or ""):
-            answer = self._ask(call.without_stops())
+        try:
+            answer = self._ask(call.without_stops() if call.chat else call, halt)
+            if call.stops and not call.chat and answer.finish_reason == "stop" and is_only_thinking(answer.text or ""):
+                answer = self._ask(call.without_stops(), halt)
+        except RequestRefused as refusal:
+            return Answer("refused", rejection=str(refusal))
+        except ServerFailure as failure:
+            raise self._explain(failure, call) from None
         text = up_to_stop(answer.text or "", call.stops)
         return answer if text == answer.text else replace(answer, text=text, finish_reason="stop")
 
-    def _ask(self, call: Call) -> Answer:
-        path = "chat/completions" if call.chat else "completions"
-        reply = self._send(path, self._body(call), self._settings["max_retries"], call)
-        try:
-            choice = reply["choices"][0]
-            text = _text_of(choice["message"], call.chat[-1]) if call.chat else "" + choice["text"]
-            reason, tokens = choice.get("finish_reason"), (reply.get("usage") or {}).get("completion_tokens") or 0
-        except (AttributeError, LookupError, TypeError):
-            raise UserError(f"{self._url} sent no reply, but {self._quote(str(reply))}. Check its log.") from None
-        if reason in ("abort", "error"):  # As SGLang and vLLM end the requests in flight when they shut down.
-            raise UserError(f"The server gave up on document {call.origin.doc_id}. Check its log.")
-        return Answer("length" if reason == "length" else "stop", Cost(reply_tokens=tokens), text)
+    def _ask(self, call: Call, halt: threading.Event) -> Answer:
+        reply = self._client.complete(self._body(call), self._changes[call.origin.task], halt, self._fixed)
+        text = reply.text
+        if call.chat and call.chat[-1]["role"] == "assistant":
+            text = text.removeprefix(call.chat[-1]["content"])  # llama.cpp repeats the start that it was given.
+        if reply.thinking:
+            text = f"<think>{reply.thinking}</think>{text}" if text else f"<think>{reply.thinking}"
+        cost = Cost(reply_tokens=reply.tokens)
+        return Answer(reply.finish_reason, cost, text, sent_instead=dict(reply.sent_instead) or None)
 
     def _body(self, call: Call) -> dict[str, Any]:
         prompt, arguments = call.arguments
@@ -183,50 +194,16 @@ class Server(Backend):
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         return body | (self._settings["extra_body"] or {})
 
-    def _send(self, path: str, body: dict[str, Any] | None, retries: int, call: Call | None = None) -> Any:
-        url = self._address._replace(path=f"{self._address.path}/{path}").geturl()
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        retry = Retry(
-            retries, allowed_methods=None, status_forcelist=_WORTH_RETRYING, backoff_factor=1, raise_on_status=False
-        )
-        with requests.Session() as session:
-            session.adapters.update(dict.fromkeys(session.adapters, HTTPAdapter(max_retries=retry)))
-            try:
-                method = "POST" if body else "GET"
-                response = session.request(method, url, json=body, headers=headers, timeout=self._settings["timeout"])
-            except requests.RequestException as error:
-                raise UserError(
-                    f"{self._url} does not answer ({type(error).__name__}). Check the address, and that the server "
-                    "is running."
-                ) from None
-        if response.ok:
-            with suppress(ValueError):
-                return response.json()
-        if response.status_code in (401, 403):
+    def _explain(self, failure: ServerFailure, call: Call | None) -> UserError:
+        if failure.status is None:
+            remedy = "Check the address, and that the server is running."
+        elif failure.status in (401, 403):
             remedy = f"Put its key in the environment variable {KEY_VARIABLE}."
-        elif call and not call.chat and response.status_code in (404, 405):
+        elif call and not call.chat and failure.status in (404, 405):
             remedy = "Check the model's name and the address. If it serves only chats, pass --apply-chat-template."
-        elif response.ok or response.status_code in (404, 405):
-            remedy = "Check the model's name and the address, which usually ends in /v1."
+        elif failure.status in (404, 405) or not call:
+            remedy = "Check the address, which usually ends in /v1, and name the model with --backend-args model=NAME."
         else:
-            remedy = "Mend that, and resume."
-        asked = f" for document {call.origin.doc_id} of {call.origin.task}" if call else ""
-        answered = f"{self._url} answered HTTP {response.status_code}{asked}"
-        raise UserError(f"{answered}: {self._quote(response.text)}. {remedy}")
-
-    def _quote(self, text: str) -> str:
-        """Servers quote a key that they refuse."""
-        return repr(redact(text.replace(self._key, "***") if len(self._key) > 4 else text)[:300].strip())
-
-
-def _text_of(message: dict[str, Any], last_sent: dict[str, str]) -> str:
-    """With its thinking, which a server with a reasoning parser moves to another field."""
-    content, thinking = message.get("content") or "", message.get("reasoning_content") or message.get("reasoning")
-    if isinstance(content, list):  # Mistral's API sends parts, and those of thinking hold parts in turn.
-        thinking = thinking or "".join(inner["text"] for part in content for inner in part.get("thinking", ()))
-        content = "".join(part.get("text", "") for part in content)
-    if last_sent["role"] == "assistant":
-        content = content.removeprefix(last_sent["content"])  # llama.cpp repeats the start that it was given.
-    if not thinking:
-        return "" + content
-    return f"<think>{thinking}</think>{content}" if content else f"<think>{thinking}"
+            remedy = "Check the server's log and your quota, and then resume."
+        asked = f" document {call.origin.doc_id} of {call.origin.task}" if call else ""
+        return UserError(f"{self._client.url} does not answer{asked}: {failure}. {remedy}")

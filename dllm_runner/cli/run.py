@@ -1,6 +1,7 @@
 """Evaluate a model on some tasks."""
 
 import argparse
+import secrets
 import shlex
 import sys
 import time
@@ -61,7 +62,8 @@ def evaluate_and_report(options: Options, command_line: list[str]) -> int:
 
 
 def default_output() -> str:
-    return str(Path("runs") / time.strftime("%Y-%m-%d-%H%M%S"))
+    """A new folder's name. Its random end keeps apart runs that start in one second, even on several machines."""
+    return str(Path("runs") / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}")
 
 
 def exit_status(results: dict[str, Any], options: Options) -> int:

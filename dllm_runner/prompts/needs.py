@@ -229,8 +229,10 @@ def _thinking(options: Options, task: Task | None, model: Profile) -> tuple[bool
 
 def _room_in_table(task: Task, options: Options, model: Profile) -> int:
     """The usual length, or what the longest row leaves of a short context. It leaves at least a quarter."""
-    if not (model.max_length and model.count_tokens and model.renderer) or model.max_length >= 4 * DEFAULT_LENGTH:
+    if not model.max_length or model.max_length >= 4 * DEFAULT_LENGTH:
         return DEFAULT_LENGTH
+    if not (model.count_tokens and model.renderer):  # Only a server knows how long the prompts are.
+        return min(DEFAULT_LENGTH, model.max_length // 2)
     shots, style = task.config.num_fewshot, Style.of(options, model.renderer(options))
     rows = heapq.nlargest(_ROWS_MEASURED + shots, task.eval_docs, key=lambda row: len(row["question"].encode()))
     prompts = (table_prompt(row, rows[:shots], options.system_instruction).render(style) for row in rows)

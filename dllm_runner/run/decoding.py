@@ -83,7 +83,7 @@ class Decoder(threading.Thread):
         whole = []
         for key, answer in finished.items():
             label, document = self._owners.pop(key)
-            if self._journal:
+            if self._journal and not answer.rejection:  # A resumed run asks again.
                 self._journal.append(label, answer)
             self._answers[key] = replace(answer, trace=None) if answer.trace else answer
             self._done_work += self._work[key]

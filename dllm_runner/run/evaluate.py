@@ -64,9 +64,13 @@ def run_evaluation(
     cancel: threading.Event | None = None,
     checks: Iterable[Check] = (),
     loader: Loader | None = None,
+    track: bool = True,
 ) -> dict[str, Any]:
-    """`checks` add warnings once the settings are resolved. A `loader` can keep a base model between runs."""
-    return _run(options, listeners, cancel, checks, loader or Loader())
+    """`checks` add warnings once the settings are resolved. A `loader` can keep a base model between runs.
+
+    Without `track`, the run sends nothing to the history file, TensorBoard or Weights & Biases.
+    """
+    return _run(options, listeners, cancel, checks, loader or Loader(), track=track)
 
 
 def _run(
@@ -76,10 +80,11 @@ def _run(
     checks: Iterable[Check],
     loader: Loader,
     live: LiveModel | None = None,
+    track: bool = True,
 ) -> dict[str, Any]:
     cancel = cancel or threading.Event()
     with ExitStack() as stack:
-        trackers = stack.enter_context(Trackers(options))
+        trackers = stack.enter_context(Trackers(options if track else Options()))
         log = stack.enter_context(open_log(options, [*listeners, trackers]))
         if live and options.output and _holds_live_run(Path(options.output).expanduser()):
             options = replace(options, overwrite=True)

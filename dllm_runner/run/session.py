@@ -18,6 +18,7 @@ from typing import Any
 from dllm_runner import events
 from dllm_runner.answers import Answer
 from dllm_runner.engine.runner import Runner
+from dllm_runner.errors import TaskError
 from dllm_runner.journal import Journal
 from dllm_runner.lm_eval_internals import compiling_templates_once
 from dllm_runner.log import RunLog
@@ -133,8 +134,11 @@ class Session:
     def _score(self, document: Document) -> None:
         if not (tally := self.tallies.get(document.task)):
             return
-        task = tally.prepared
-        score = partial(score_document, task, document, [self._answers[label.key] for label in document.requests])
+        task, answers = tally.prepared, [self._answers[label.key] for label in document.requests]
+        if rejection := next((answer.rejection for answer in answers if answer.rejection), None):
+            self._leave_out(tally, document, rejection)
+            return
+        score = partial(score_document, task, document, answers)
         if not (threads := task.scorer.scoring_threads):
             self._awaiting_turn.append((document, score))
             return
@@ -162,6 +166,20 @@ class Session:
         self._done += 1
         if document not in self._resumed:
             self.log.emit(events.Scored(scored.sample, tally.primary, tally.running_score, self._progress()))
+        self._warn(tally)
+
+    def _leave_out(self, tally: Tally, document: Document, rejection: str) -> None:
+        self._done += 1
+        self.log.note(f"{document.task}: the server refused document {document.doc_id} ({rejection})")
+        try:
+            tally.leave_out(document.doc_id, rejection)
+        except TaskError as error:
+            del self.tallies[document.task]
+            self.log.fail(document.task, error)
+        else:
+            self._warn(tally)
+
+    def _warn(self, tally: Tally) -> None:
         for warning in tally.diagnosis.new_warnings(finished=tally.complete):
             self.log.emit(events.Warned(warning))
 

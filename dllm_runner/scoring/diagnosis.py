@@ -23,6 +23,12 @@ _ADVICE = {
     ),
 }
 _STILL_THINKING = "end before their thinking does, and so hold no answer. Try a larger --max-new-tokens."
+# By finish reason: the ways in which a server holds back a reply. Even one is worth a warning.
+_WITHHELD = {
+    "filtered": "were ended by the server's content filter",
+    "refused": "were refused by the model",
+    "null": "had no content, as when a model uses up --max-new-tokens on thinking that the server hides",
+}
 
 
 class Diagnosis:
@@ -35,14 +41,17 @@ class Diagnosis:
 
     @property
     def counts(self) -> dict[str, int]:
-        return {name: self._counts[name] for name in ("replies", *_ADVICE)}
+        withheld = (name for name in _WITHHELD if self._counts[name])
+        return {name: self._counts[name] for name in ("replies", *_ADVICE, *withheld)}
 
     def add(self, sample: dict[str, Any], filter_name: str) -> None:
         # A filter keeps either a value for each reply, or one for them all.
         extracted = (sample["extracted"].get(name, []) for name in (filter_name, SANITIZED, TOLERANT))
         extracts = [values if isinstance(values, list) else [values] for values in extracted]
         for index, (reply, reason) in enumerate(zip(sample["replies"], sample["finish_reasons"], strict=True)):
-            if isinstance(reply, str):
+            if reason in _WITHHELD:
+                self._counts.update(("replies", reason))
+            elif isinstance(reply, str):
                 text = conclusion_of(reply, reason, sample.get("prompt", ""), self._think_end_token, ()).strip()
                 found_nothing = any(values[index : index + 1] in _NOTHING for values in extracts)
                 self._counts["replies"] += 1
@@ -64,5 +73,8 @@ class Diagnosis:
         for kind, advice in (_ADVICE | {"thinking": _STILL_THINKING}).items():
             if self._counts[kind] > _COMMON * replies and (finished or replies >= _FIRST_LOOK):
                 self.note(kind, f"{self._counts[kind]} of the first {replies} replies {advice}")
+        for kind, what in _WITHHELD.items():
+            if finished and self._counts[kind]:
+                self.note(kind, f"{self._counts[kind]} of {replies} replies {what}. They are scored as they came.")
         new, self._reported = list(self._warnings.values())[self._reported :], len(self._warnings)
         return [f"{self._task_name}: {warning}" for warning in new]

@@ -10,17 +10,10 @@ from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import filters_of
+from dllm_runner.openai_client import Endpoint
 from dllm_runner.options import Options
 from dllm_runner.scoring.filters import build_filter
-from dllm_runner.scoring.judge import (
-    KEY_VARIABLE,
-    MISSING_VERDICT,
-    NO_JUDGE,
-    SAVED_VERDICTS,
-    Endpoint,
-    Judge,
-    Judgement,
-)
+from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, NO_JUDGE, SAVED_VERDICTS, Judge, Judgement
 from dllm_runner.scoring.protocol import Scorer
 from dllm_runner.scoring.sections import fill_in, read_section
 

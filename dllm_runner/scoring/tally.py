@@ -8,6 +8,7 @@ from typing import Any
 from lm_eval.api import metrics
 
 from dllm_runner.answers import Cost
+from dllm_runner.errors import TaskError
 from dllm_runner.lm_eval_internals import aggregate
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
@@ -26,6 +27,8 @@ class Tally:
     def __init__(self, prepared: PreparedTask) -> None:
         self.prepared = prepared
         self.scored: list[ScoredDocument] = []
+        self._refused: dict[int, str] = {}  # The server's reason for each document that it refused, by doc_id.
+        self._lowered_limits: list[int] = []  # The max_new_tokens of each reply that a server had less room for.
         self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished, prepared.options.think_end_token)
         self.keys: list[str] = []  # Of its scores, such as "acc,none", in the order of the task's metrics.
         self.primary = ""
@@ -35,7 +38,8 @@ class Tally:
 
     @property
     def complete(self) -> bool:
-        return len(self.scored) == len(self.prepared.documents)
+        """Whether every document has been scored, or else refused by the server."""
+        return len(self.scored) + len(self._refused) == len(self.prepared.documents)
 
     @property
     def benchmark(self) -> str:
@@ -51,8 +55,10 @@ class Tally:
 
     @property
     def counts(self) -> dict[str, int]:
-        truncated = {"truncated_prompts": sum(scored.document.truncated for scored in self.scored)}
-        return truncated | (self.diagnosis.counts if self.prepared.generates else {})
+        counts = {"truncated_prompts": sum(scored.document.truncated for scored in self.scored)}
+        of_a_server = {"refused_documents": len(self._refused), "shortened": len(self._lowered_limits)}
+        counts |= {name: count for name, count in of_a_server.items() if count}
+        return counts | (self.diagnosis.counts if self.prepared.generates else {})
 
     @property
     def cost(self) -> dict[str, Any]:
@@ -73,8 +79,22 @@ class Tally:
         self.diagnosis.add(scored.sample, filter_name)
         if (metric, filter_name) in scored.values:
             self._update_running_score(metric, scored.values[metric, filter_name])
-        if self.complete and self.prepared.generates and self.prepared.task.higher_is_better().get(metric):
-            self.diagnosis.note("mismatch", mismatch_warning([done.sample for done in self.in_order()], self.primary))
+        for answer in scored.answers:
+            if answer.sent_instead:
+                self._record_what_ran(answer.sent_instead)
+        if self.complete:
+            self._conclude()
+
+    def leave_out(self, doc_id: int, rejection: str) -> None:
+        """Counts a document that the server refused. Raises TaskError once it has refused most of them."""
+        self._refused[doc_id] = rejection
+        if 2 * len(self._refused) > len(self.prepared.documents):
+            raise TaskError(
+                f"The server refused most of the task's documents, such as document {doc_id}: {rejection}. "
+                "Mend that, and run the same command again."
+            )
+        if self.complete:
+            self._conclude()
 
     def in_order(self) -> list[ScoredDocument]:
         return sorted(self.scored, key=lambda scored: scored.document.doc_id)
@@ -92,6 +112,39 @@ class Tally:
         for key in self.prepared.scorer.optional_values:
             scores.setdefault(",".join(key), math.nan)
         return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}
+
+    def _record_what_ran(self, sent_instead: dict[str, Any]) -> None:
+        """Corrects the settings that the results report. The journal keeps the planned ones, so the run resumes."""
+        changes, settings = dict(sent_instead), self.prepared.settings
+        if limit := changes.pop("max_new_tokens", None):
+            self._lowered_limits.append(limit)
+        if changes:
+            settings["refused_fields"] = sorted({*settings.get("refused_fields", ()), *changes})
+            settings |= {name: None for name in ("temperature", "top_p", "top_k") if name in changes}
+        if dropped := [name for name, new_name in changes.items() if not new_name and name != "stop"]:
+            warning = f"the server refuses the request's {', '.join(dropped)}, so its own defaults applied instead."
+            self.diagnosis.note(warning, warning)
+
+    def _conclude(self) -> None:
+        """Adds the warnings that need every document."""
+        prepared, limits = self.prepared, self._lowered_limits
+        if prepared.generates and prepared.task.higher_is_better().get(self.primary.rpartition(",")[0]):
+            self.diagnosis.note("mismatch", mismatch_warning([done.sample for done in self.in_order()], self.primary))
+        if self._refused:
+            first = min(self._refused)
+            self.diagnosis.note(
+                "refused_documents",
+                f"the server refused {len(self._refused)} of {len(prepared.documents)} documents, which are left out "
+                f"of the score. Resuming the run asks for them again. Document {first}: {self._refused[first]}.",
+            )
+        if limits:
+            self.diagnosis.note(
+                "shortened",
+                f"the server had no room for the whole of max_new_tokens, so {len(limits)} replies had a lower limit. "
+                f"The lowest was {min(limits):,} tokens.",
+            )
+            if len(limits) == self.diagnosis.counts["replies"]:
+                prepared.settings["max_new_tokens"] = max(limits)
 
     def _update_running_score(self, metric: str, value: Any) -> None:
         aggregation = self.prepared.task.aggregation().get(metric, metrics.mean)

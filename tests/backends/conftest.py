@@ -1,9 +1,24 @@
 import json
 import shutil
+import threading
+from functools import partial
 
 import pytest
 
+from dllm_runner.openai_client import Endpoint
 from tests import tiny
+from tests.backends.stand_in_server import KEY, StandInServer
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("MODEL_API_KEY", KEY)
+    monkeypatch.setattr("dllm_runner.backends.server.Endpoint", partial(Endpoint, first_pause=0.001))
+    with StandInServer() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

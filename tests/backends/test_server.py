@@ -4,66 +4,14 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import requests
-from urllib3 import Retry
 
-import dllm_runner
 from dllm_runner.errors import OtherRunError, UserError
 from tests import tiny
-
-ADD, KEY = tiny.task("toy_add"), "sk-0123456789abcdef"
-
-
-def evaluate(model, tasks=ADD, output=None, **options):
-    return dllm_runner.evaluate(model, tasks, output, **{"limit": 4, "show_progress": False} | options)
-
-
-def samples(folder, field="replies"):
-    return [sample[field] for sample in tiny.read_lines(folder / "samples.jsonl")]
-
-
-def reply(text, reason="stop", **message):
-    choice = {"text": text, "message": {"content": text, **message}, "finish_reason": reason}
-    return 200, {"choices": [choice], "usage": {"completion_tokens": 3}}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send(200, {"data": [{"id": name} for name in self.server.models]})
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append(body | {"path": self.path, "key": self.headers["Authorization"]})
-        if response := self.server.respond(body):  # Otherwise the connection drops.
-            self.send(*response)
-
-    def send(self, status, body):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """A stand-in, for the faults that a real server does not show on demand."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("MODEL_API_KEY", KEY)
-    monkeypatch.setattr(Retry, "sleep", lambda *_: None)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        host, port = server.server_address
-        assert host == "127.0.0.1"
-        server.url, server.models, server.asked = f"http://{host}:{port}/v1", ["served"], []
-        server.respond = lambda body: reply(" The answer is 7")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+from tests.backends.stand_in_server import KEY, evaluate, reply, samples
 
 
 def test_requests_are_concurrent_and_each_reply_finds_its_document(server, tmp_path):
@@ -95,21 +43,23 @@ def test_a_chat_goes_as_messages_with_a_seed_for_each_sample(server, tmp_path):
 
 
 def test_passing_trouble_is_retried(server):
-    trouble = [(429, {}), None, (503, {})]
+    cut_off = json.dumps(reply("7")[1]).encode()[:30]
+    trouble = [(429, {}), None, (503, {}), (200, cut_off), (200, cut_off, {"Content-Length": "200"})]
     server.respond = lambda body: trouble.pop() if trouble else reply("7")
 
     assert evaluate(server.url, backend_args="num_concurrent=1")["status"] == "complete"
-    assert len(server.asked) == 4 + 3
+    assert len(server.asked) == 4 + 5
 
 
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
         (None, "does not answer"),
-        ((500, {"error": "CUDA"}), "HTTP 500 for document 2 of toy_add.*CUDA"),
+        ((500, {"error": "CUDA"}), "document 2 of toy_add: HTTP 500.*CUDA"),
         ((401, {"error": f"Bad key {KEY}"}), "MODEL_API_KEY"),
-        ((200, {"error": "overloaded"}), "sent no reply.*overloaded"),
-        (reply("The ans", "abort"), "gave up"),
+        ((200, {"error": "overloaded"}), "no whole reply.*overloaded"),
+        (reply("The ans", "abort"), "no whole reply.*abort"),
+        ((400, {"error": "Your credit balance is too low"}), "credit balance"),
     ],
 )
 def test_a_failing_server_fails_the_run_which_resumes(server, tmp_path, failure, message):
@@ -189,7 +139,7 @@ def test_no_key_is_stored_or_shown_whatever_its_name(server, tmp_path, capsys, a
 
 
 def test_a_query_in_the_address_is_sent_and_never_quoted(server):
-    server.respond = lambda body: (400, {"error": f"Cannot serve {server.asked[0]['path']}"})
+    server.respond = lambda body: (404, {"error": f"Cannot serve {server.asked[0]['path']}"})
     with pytest.raises(UserError, match="Cannot serve") as error:
         evaluate(f"{server.url}?code=open-sesame")
     assert server.asked[0]["path"] == "/v1/completions?code=open-sesame"
@@ -265,3 +215,16 @@ def is_up(url):
         return requests.get(url, timeout=5).ok
     except requests.RequestException:
         return False
+
+
+@pytest.mark.parametrize("key", [KEY, ""])
+def test_nothing_that_is_meant_for_openai_reaches_the_server(server, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: private\nuser-agent: private")
+    monkeypatch.setenv("MODEL_API_KEY", key)
+
+    assert evaluate(server.url)["status"] == "complete"
+    assert "private" not in str([server.headers, server.asked])
+    assert {dict(headers).get("authorization") for headers in server.headers} == {f"Bearer {key}" if key else None}

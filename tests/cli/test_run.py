@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,6 +43,13 @@ def test_a_terminal_gets_a_bar_and_a_table(tmp_path, monkeypatch):
         os.close(reader)
         shown = screen.stdout.read().decode()
     assert all(part in shown for part in ("100%", "2/2 documents", "Std. error", "───", "Complete"))
+
+
+def test_runs_that_start_in_one_second_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("dllm_runner.cli.run.time", SimpleNamespace(strftime=lambda _: "2030-01-01-120000"))
+    assert main([*RUN, "--seed", "1"]) == main([*RUN, "--seed", "2"]) == 0
+    assert len(list(tmp_path.glob("runs/2030-01-01-120000*/results.json"))) == 2
 
 
 def test_demo(tmp_path):

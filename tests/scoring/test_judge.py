@@ -5,7 +5,8 @@ import pytest
 
 from dllm_runner.cli.main import main
 from dllm_runner.errors import Stopped, UserError
-from dllm_runner.scoring.judge import Endpoint, Judge, read_verdict
+from dllm_runner.openai_client import Endpoint
+from dllm_runner.scoring.judge import Judge, read_verdict
 from tests import tiny
 
 KEY = "sk-made-up-for-this-test"
@@ -55,10 +56,10 @@ def test_passing_trouble_is_tried_again(judge_server, trouble):
 
 @pytest.mark.parametrize(("header", "pause"), [("7", 7), ("7.0", 7), ("86400", 120)])
 def test_a_rate_limit_is_waited_out(judge_server, monkeypatch, header, pause):
-    pauses = []
-    monkeypatch.setattr(Judge, "_pause", lambda _, seconds: pauses.append(seconds))
+    judge, pauses = judge_of(judge_server), []
+    monkeypatch.setattr(judge._stopped, "wait", pauses.append)
     judge_server.script = [(429, "", {"Retry-After": header})]
-    assert judge_of(judge_server).judge("?", VERDICTS).verdict == "correct"
+    assert judge.judge("?", VERDICTS).verdict == "correct"
     assert pause in pauses
 
 
@@ -70,11 +71,15 @@ def test_a_stop_ends_a_pause(judge_server):
     assert len(judge_server.requests) == 1
 
 
-@pytest.mark.parametrize(("trouble", "requests"), [((500, "", {}), 3), ((400, "too long", {}), 1), ("Hmm.", 2)])
-def test_lasting_trouble_gives_no_verdict_and_is_not_saved(judge_server, tmp_path, trouble, requests):
-    judge_server.rule = lambda _: trouble
-    assert judge_of(judge_server, tmp_path / "saved").judge("?", VERDICTS).verdict is None
-    assert len(judge_server.requests) == requests
+@pytest.mark.parametrize(
+    ("trouble", "requests"), [((500, "", {}), 3), ((400, "too long", {}), 1), ((403, "flagged", {}), 1), ("Hmm.", 2)]
+)
+def test_lasting_trouble_with_one_question_gives_no_verdict_and_is_not_saved(judge_server, tmp_path, trouble, requests):
+    judge = judge_of(judge_server, tmp_path / "saved")
+    judge_server.rule = lambda question: trouble if question.startswith("?") else "OK"
+    judge.check()
+    assert judge.judge("?", VERDICTS).verdict is None
+    assert sum(request["messages"][0]["content"].startswith("?") for request in judge_server.requests) == requests
     assert not (tmp_path / "saved").exists()
 
 
@@ -105,12 +110,14 @@ def test_a_refused_key_is_reported_without_the_key(judge_server, quoted):
         ((401, "", {}), 1),
         ((429, '{"error": {"code": "insufficient_quota"}}', {}), 1),
         ((429, "Daily limit", {}), 3),
-        ((400, "Your credit balance is too low", {}), 1),
-        ((503, "", {}), 16 * 3),
+        ((400, "Your credit balance is too low", {}), 1 + 1),  # With the control request.
+        ((503, "", {}), 3 + 1),
     ],
 )
 def test_a_judge_that_is_gone_is_asked_no_more(judge_server, trouble, requests):
-    judge, judge_server.rule = judge_of(judge_server), lambda _: trouble
+    judge = judge_of(judge_server)
+    judge.check()
+    judge_server.rule, judge_server.requests = lambda _: trouble, []
     for _ in range(2):
         with pytest.raises(UserError, match=f"stopped answering: HTTP {trouble[0]}, .{re.escape(trouble[1])}"):
             [judge.judge(f"Question {number}", VERDICTS) for number in range(20)]
@@ -131,8 +138,9 @@ def test_parts_and_refusals_are_read(judge_server, message, verdict, explanation
 
 
 def test_a_bad_address_or_key_is_refused(judge_server):
-    with pytest.raises(UserError, match="not a web address"):
-        judge_of(judge_server, url="127.0.0.1/v1")
+    for url in ("127.0.0.1/v1", "http://127.0.0.1:port/v1", "http://[::1/v1", "http:///v1"):
+        with pytest.raises(UserError, match="judge_url is not a web address"):
+            judge_of(judge_server, url=url)
     with pytest.raises(UserError, match="JUDGE_API_KEY holds"):
         judge_of(judge_server, key="two\nlines")
 

@@ -138,7 +138,8 @@ class Client:
                 if failure.status not in _INVALID:
                     raise
                 failures.append(failure)
-                if not (suspect := self._suspect(failure, body.keys() - trial.keys(), fixed)):
+                untried = {name: value for name, value in body.items() if name not in trial}
+                if not (suspect := self._suspect(failure, untried, fixed)):
                     raise
                 trial[suspect] = _REMEDIES.get(suspect)
         for name in (name for name in fixed if name in trial and not trial[name]):
@@ -146,13 +147,15 @@ class Client:
         changes |= trial
         return completion
 
-    def _suspect(self, failure: ServerFailure, untried: Collection[str], fixed: Collection[str]) -> str | None:
+    def _suspect(self, failure: ServerFailure, untried: Body, fixed: Collection[str]) -> str | None:
         """The next field to change. A fixed field is tried last, and only to tell the user that it is at fault."""
         fields = [name for name in (*_REMEDIES, *fixed) if name in untried]
         named = [name for name in fields if re.search(rf"\b{re.escape(name)}\b", failure.body, re.IGNORECASE)]
         suspects = [name for name in named if name not in fixed or _REMEDIES.get(name)]
-        if not self._last_answered:  # Then any field may be at fault, named or not.
-            suspects += [name for name in fields if name not in fixed and not _REMEDIES[name]]
+        # A server may not say which field it refuses. Any value that it has not just accepted is then worth a try.
+        accepted = self._last_answered or {}
+        droppable = (name for name in fields if name not in fixed and not _REMEDIES[name])
+        suspects += [name for name in droppable if accepted.get(name) != untried[name]]
         return next(iter([*suspects, *named]), None)
 
     def _fit_length(self, body: Body, changes: Changes, stop: threading.Event, *, may_shorten: bool) -> Completion:

@@ -17,6 +17,7 @@ _WINDOW = 600  # Characters: the longest answer.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""
 _SECTION_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>|</answer\b|</reasoning>)", re.IGNORECASE)
 
+_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|</?\w+>|[*`${}\"“”]")
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|Mt)\.) +(?! |Or\b|Maybe\b|Perhaps\b)|\n+|(?<=[。।\uff1f])"
 )
@@ -90,6 +91,11 @@ def sentences(text: str) -> list[str]:
     """Without questions and closing pleasantries, which state no answer."""
     parts = (part.strip()[-_WINDOW:] for part in _SENTENCE_END.split(text))
     return [part for part in parts if part and not part.endswith("?") and not _PLEASANTRY.search(part)]
+
+
+def without_markup(text: str) -> str:
+    """Removes Markdown's emphasis, LaTeX's delimiters and text commands, HTML tags, and double quotes."""
+    return _MARKUP.sub("", text)
 
 
 def last_box(solution: str) -> str:

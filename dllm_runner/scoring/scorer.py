@@ -11,7 +11,7 @@ from lm_eval.api.instance import Instance
 
 from dllm_runner.answers import Answer
 from dllm_runner.options import Options
-from dllm_runner.scoring import filters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
+from dllm_runner.scoring import letters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
 from dllm_runner.scoring.code.task import WholeProgram
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.protocol import Responses, WrittenReply

@@ -10,14 +10,15 @@ from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import compiling_templates_once
-from dllm_runner.scoring.answer_finding import last_box
+from dllm_runner.scoring.answer_finding import find_answer, last_box
 from dllm_runner.scoring.headline import TOLERANT
+from dllm_runner.scoring.letters import final_letter
 from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
 from dllm_runner.scoring.protocol import Doc, Pipeline, Responses, Score
 from dllm_runner.scoring.sections import fill_in
-from dllm_runner.scoring.short_answers import Reading, read_answer
+from dllm_runner.scoring.short_answers import CheckedAnswer, normalised, read_answer
 
-Reader = Callable[[str, Doc], Reading]
+_Check = Callable[[str, Doc], CheckedAnswer]
 
 # The benchmarks whose answers are numbers or formulas, by the name of their data set.
 _MATHS_DATA = re.compile(
@@ -45,7 +46,7 @@ def question_of(task: Task, doc: Doc) -> str:
     return str(doc.get("question") or task.doc_to_text(doc))
 
 
-def _reader_of(task: Task) -> Reader | None:
+def _reader_of(task: Task) -> _Check | None:
     matches_text = task.OUTPUT_TYPE == "generate_until" and _METRIC in task.aggregation()
     if (column := (task.config.metadata or {}).get(TOLERANT)) is not None:
         if not (matches_text and isinstance(column, str)):
@@ -56,6 +57,8 @@ def _reader_of(task: Task) -> Reader | None:
         return None
     docs = list(islice(task.task_docs, _FIRST_DOCUMENTS))
     data = f"{Path(task.config.dataset_path or '').name} {task.config.dataset_name}"
+    if Path(task.config.dataset_path or "").name == "bbh" and task.config.num_fewshot:
+        return partial(_read_bbh, task)  # Its examples show the model how to state an answer.
     with compiling_templates_once():
         # A task may also have rewritten the documents, and left no answer that we know how to find.
         if _MATHS_DATA.search(data) and all(_right_value(task, doc) for doc in docs):
@@ -65,19 +68,40 @@ def _reader_of(task: Task) -> Reader | None:
     return None
 
 
-def _read_short_answer(task: Task, column: str, reply: str, doc: Doc) -> Reading:
+def _read_short_answer(task: Task, column: str, reply: str, doc: Doc) -> CheckedAnswer:
     accepted = doc[column] if isinstance(doc.get(column), list) else [fill_in(column, doc)]
     return read_answer(reply, list(map(str, accepted)), question_of(task, doc))
 
 
-def _read_choice(task: Task, reply: str, doc: Doc) -> Reading:
+def _read_choice(task: Task, reply: str, doc: Doc) -> CheckedAnswer:
     target = _target(task, doc)
     return read_answer(reply, [letter[1] if (letter := _CHOICE_LETTER.fullmatch(target)) else target])
 
 
-def _read_maths(task: Task, reply: str, doc: Doc) -> Reading:
+def _read_bbh(task: Task, reply: str, doc: Doc) -> CheckedAnswer:
+    """BIG-Bench Hard has three kinds of answer that other tasks lack. The rest are numbers and single words."""
+    target = _target(task, doc)
+    if re.fullmatch(r"\([A-R]\)", target):  # It has up to 18 choices.
+        letter = final_letter(reply, last="R")
+        return CheckedAnswer(letter, letter == target[1])
+    if re.fullmatch(r"[])}> ]+", target):  # The brackets that close a Dyck word.
+        brackets = _final_brackets(reply)
+        return CheckedAnswer(brackets, brackets == target)
+    answer, is_right = read_answer(reply, [target])
+    return CheckedAnswer(answer, is_right or normalised(answer).replace(",", "") == target)  # A list of sorted words.
+
+
+def _final_brackets(reply: str) -> str:
+    def read(statement: str) -> str:
+        found = re.match(r"""[*`"']*([][(){}<>][][(){}<>\s,]*)""", statement)
+        return " ".join(re.sub(r"[\s,]", "", found[1])) if found else ""
+
+    return find_answer(reply, read, read)
+
+
+def _read_maths(task: Task, reply: str, doc: Doc) -> CheckedAnswer:
     answer = final_answer(reply, question_of(task, doc))
-    return Reading(answer, is_equivalent(answer, _right_value(task, doc)))
+    return CheckedAnswer(answer, is_equivalent(answer, _right_value(task, doc)))
 
 
 def _right_value(task: Task, doc: Doc) -> str:

@@ -1,7 +1,8 @@
 import pytest
 
 from dllm_runner.scoring.answer_finding import answer_sections
-from dllm_runner.scoring.short_answers import final_letter, states_answer
+from dllm_runner.scoring.letters import final_letter
+from dllm_runner.scoring.short_answers import states_answer
 
 
 def test_sections_come_best_first():

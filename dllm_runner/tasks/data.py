@@ -1,6 +1,7 @@
 """Loading a task's data: from the files as they are on disk, and without a loading script."""
 
 import json
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -111,3 +112,23 @@ def without_script(config: dict[str, Any]) -> dict[str, Any]:
 
 def _has_script(folder: Path, repository: str) -> bool:
     return (folder / f"{Path(repository).name}.py").is_file()
+
+
+def check_sentence_splitter(config: dict[str, Any]) -> None:
+    """Downloads the NLTK data that IFEval needs. If that fails, IFEval itself would go on, and fail only in scoring.
+
+    In `config`, each `!function` is still a path.
+    """
+    module = Path(str(config.get("process_results")).rpartition(".")[0] + ".py")
+    if not (module.is_file() and b"ifeval import instructions_registry" in module.read_bytes()):
+        return
+    import nltk  # Slow to import, and few tasks need it.
+
+    try:
+        nltk.data.find("tokenizers/punkt_tab")
+    except (LookupError, zipfile.BadZipFile):
+        if not nltk.download("punkt_tab", quiet=True):
+            raise TaskError(
+                f"It needs NLTK's punkt_tab, which could not be downloaded. Run `{sys.executable} -m nltk.downloader "
+                "punkt_tab`, or copy a folder that has it from another machine and name that folder in NLTK_DATA."
+            ) from None

@@ -22,8 +22,7 @@ from dllm_runner.scoring.repeats import add_repeats
 from dllm_runner.tasks.building import build_task
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_file
-from dllm_runner.tasks.data import loading_data, without_script
-from dllm_runner.tasks.nltk_data import check_sentence_splitter
+from dllm_runner.tasks.data import check_sentence_splitter, loading_data, without_script
 from dllm_runner.tasks.tables.task import table_task
 from dllm_runner.tasks.targets import mend_targets
 

@@ -1,7 +1,6 @@
 """What a task gets from its data: the rows on disk, targets as they are meant, and examples other than itself."""
 
 import os
-import threading
 import zipfile
 
 import datasets
@@ -13,7 +12,7 @@ from lm_eval.api.task import ConfigurableTask
 from dllm_runner.errors import TaskError
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import build_documents
-from dllm_runner.tasks import data, nltk_data
+from dllm_runner.tasks import data
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import load_task
 from tests.scoring.small_sets import exact_match, write_lines
@@ -211,11 +210,10 @@ def test_another_script_gets_a_remedy(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ifeval", "leaderboard_ifeval"])
-def test_a_download_of_punkt_that_hangs_fails_that_task(monkeypatch, name):
-    released = threading.Event()
+def test_a_failed_download_of_punkt_fails_that_task(monkeypatch, name):
+    asked = []
     monkeypatch.setattr(nltk.data, "path", [])
-    monkeypatch.setattr(nltk, "download", lambda _: released.wait(60))
-    monkeypatch.setattr(nltk_data, "SECONDS_TO_CONNECT", 0.01)
+    monkeypatch.setattr(nltk, "download", lambda package, **_: asked.append(package) or False)
     with pytest.raises(TaskError, match=r"nltk\.downloader punkt_tab"):
         build(name)
-    released.set()
+    assert asked == ["punkt_tab"]

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
@@ -141,6 +141,35 @@ class Spec:
         return choice
 
 
+def split_pairs(text: str, separator: Literal[",", ";"], *, dotted_names: bool = False) -> Iterator[tuple[str, str]]:
+    """The names and values in text such as `count=4 order="left to right"`. Values are as written, with any quotes.
+
+    A value that is quoted, or is a JSON list or object, ends where it closes. Any other ends with its line, or where
+    white space or the `separator` stands before the next `name=`. Use ";" where values may hold pairs or lists.
+    """
+    name = rf"(?:--)?([A-Za-z_][\w{'.' if dotted_names else ''}-]*)[ \t]*="
+    after_closed_value = re.compile(rf"[\s,;]*(?:{name}|\Z)")
+    following = rf"{name}|\Z" if separator == ";" else name  # A last comma may be a value, as in `delimiter=,`.
+    bare_value = re.compile(rf"[^\n]*?(?=(?:[,;]?\s|{separator})[\s{separator}]*(?:{following})|\n|\Z)")
+    while text := re.sub(r"\A[\s,;]+", "", text):
+        if not (start := re.match(name, text)):
+            raise UserError(f"cannot read {text.splitlines()[0]!r} as name=value.")
+        text = text[start.end() :]
+        end = next((end for end in _closings(text) if after_closed_value.match(text, end)), None)
+        end = end or bare_value.match(text).end()  # type: ignore[union-attr]  # It matches any text.
+        yield start[1], text[:end].strip()
+        text = text[end:]
+
+
+def _closings(text: str) -> Iterator[int]:
+    """Where the quotes or the JSON value that open the text may end."""
+    if quoted := re.match(r"""[ \t]*(?:"[^"]*"|'[^']*'|“[^”]*”)""", text):
+        yield quoted.end()
+    if padding := re.match(r'[ \t]*(?=[\[{"])', text):
+        with suppress(ValueError):
+            yield json.JSONDecoder().raw_decode(text, padding.end())[1]
+
+
 def _text(value: Any) -> str:
     return os.fspath(value)  # Takes text and paths, and nothing else.
 
@@ -194,8 +223,7 @@ def _pairs(value: Any) -> dict[str, Any] | None:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _literal(value)
     elif isinstance(value, str):
-        pairs = (part.split("=", 1) for part in re.split(r"[,\s]+(?=\w+=)", value.strip()))
-        value = {name.strip(): _literal(text.strip()) for name, text in pairs}
+        value = {name: _literal(text) for name, text in split_pairs(value, ",")}
     return json.loads(json.dumps(dict(value), allow_nan=False)) or None  # As the results and the replicas will have it.
 
 

@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.cuda)])
 def gpu(request):
-    """Runs the test twice: with a stand-in H100, whose machine it gives, and with the real card, where it is None."""
+    """Runs the test twice: on a stand-in H100, where the value is the stand-in machine, and on a real GPU (None)."""
     if request.param == "real":
         yield None
     else:
@@ -34,17 +34,19 @@ def gpu(request):
 
 @pytest.fixture
 def port():
-    """A free one, on loopback."""
+    """A free port on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of benchmark data and Hub files beside the repository, where there is one."""
+    """The folder of benchmark data and Hub files beside the repository. Only its absence skips a test."""
     folder = Path(os.environ.get("DLLM_SHARED", SHARED))
-    if not (folder / "datasets").is_dir():
+    if not folder.exists() and "DLLM_SHARED" not in os.environ:
         pytest.skip("needs ../shared")
+    if missing := [name for name in ("datasets", "hub-files", "real-replies") if not (folder / name).is_dir()]:
+        pytest.fail(f"{folder} lacks {', '.join(missing)}")
     return folder
 
 

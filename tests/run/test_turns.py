@@ -1,129 +1,115 @@
-"""The model and the scorers take turns."""
+"""The model and the scorers take turns. A run shows that to the user's own code: a sampler, and a task's grader."""
 
-import threading
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.engine import engine, forward, turns
-from dllm_runner.run import session
-from dllm_runner.run.decoding import Decoder
+from dllm_runner.engine.forward import Transfer
 from tests import tiny
 
 DOCUMENTS = 12
+SLOW = 0.1  # Seconds. One such document uses up more than the scorers' share of a short run.
+
+
+def one_token_a_step(step):
+    sys.modules["watcher"].history.append("step")  # Not through a variable, whose value would change its digest.
+    return step.with_proposals(step.propose(), [0])
+
+
+class WatchedRun:
+    """Notes each step of decoding, and the start and end of each document's grading. `grading` is the work between."""
+
+    def __init__(self, task):
+        self.task, self.history, self.grading = task, [], lambda: None
+
+    def __call__(self, **options):
+        self.history.clear()
+        usual = {"limit": DOCUMENTS, "max_new_tokens": 8, "logits_eos_inf": True, "until": [], "batch_size": 1}
+        results = evaluate(
+            tiny.model("llada"), self.task, sampler=one_token_a_step, show_progress=False, **usual | options
+        )
+        assert results["status"] == "complete"
+        return results
+
+    def grade(self, doc, replies):
+        self.history.append("grading")
+        self.grading()
+        self.history.append("graded")
+        return {"exact_match": float(doc["answer"] in replies[0])}
+
+    @property
+    def graded_while_decoding(self):
+        last_step = len(self.history) - self.history[::-1].index("step")
+        return self.history[:last_step].count("graded")
 
 
 @pytest.fixture
-def history(monkeypatch):
-    """In order, the starts and ends of passes and of scoring, and the end of decoding."""
-    history = []
-
-    def noting(name, work):
-        def noted(*arguments):
-            history.append(f"{name} begins")
-            result = work(*arguments)
-            history.append(f"{name} ends")
-            return result
-
-        return noted
-
-    monkeypatch.setattr(engine, "Pass", noting("pass", engine.Pass))
-    monkeypatch.setattr(session, "score_document", noting("scoring", session.score_document))
-    monkeypatch.setattr(Decoder, "_accept", noting("saving", Decoder._accept))
-    return history
+def run(tmp_path, monkeypatch):
+    watched = WatchedRun(tiny.changed_task(tmp_path, "toy_add"))
+    module = SimpleNamespace(history=watched.history, grade=lambda *arguments: watched.grade(*arguments))
+    monkeypatch.setitem(sys.modules, "watcher", module)
+    with open(watched.task, "a") as file:  # noqa: PTH123
+        file.write("process_results: !function watcher.grade\n")
+    return watched
 
 
-def run(**options):
-    return evaluate(
-        tiny.model("llada"), tiny.task("toy_add"), batch_size=1, show_progress=False, **{"limit": DOCUMENTS} | options
-    )
+@pytest.fixture
+def busy(monkeypatch):
+    """Sleeping counts as computing, so a grader is as busy on a loaded machine as on an idle one."""
+    monkeypatch.setattr(time, "thread_time", time.monotonic)
 
 
-def slow_down(monkeypatch, wait):
-    score = session.score_document
-    monkeypatch.setattr(session, "score_document", lambda *arguments: wait() or score(*arguments))
+def wait_until(condition):
+    deadline = time.monotonic() + 2
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return condition()
 
 
-def spin():
-    end = time.thread_time() + 0.02
-    while time.thread_time() < end:
-        pass
-
-
-def scored_while_decoding(history):
-    last_pass = len(history) - history[::-1].index("pass begins")
-    return history[:last_pass].count("scoring ends")
-
-
-def test_no_document_is_scored_during_a_pass(history, monkeypatch):
-    monkeypatch.setattr(turns, "_SHARE", 1)
-    monkeypatch.setattr(session._Effort, "mostly_waits", False)  # As it may seem to on a busy machine.
-    slow_down(monkeypatch, spin)
-    run()
-
-    events = [event for event in history if "saving" not in event]
-    assert all(end == begin.replace("begins", "ends") for begin, end in zip(events[::2], events[1::2], strict=True))
-    assert scored_while_decoding(history) >= DOCUMENTS // 2
-
-
-def test_a_scorer_that_has_had_its_share_waits_for_the_model(history, monkeypatch):
+@pytest.mark.usefixtures("busy")
+def test_a_slow_grader_never_runs_beside_the_model_and_leaves_most_documents_to_the_end(run):
     expected = run()["results"]
-    history.clear()
-    monkeypatch.setattr(turns, "_SHARE", 0)
-    monkeypatch.setattr(session._Effort, "mostly_waits", False)
-    slow_down(monkeypatch, spin)
+    run.grading = lambda: time.sleep(SLOW)
 
     assert run()["results"] == expected
-    assert scored_while_decoding(history) >= 1  # The allowance.
-
-    history.clear()
-    monkeypatch.setattr(turns, "_ALLOWANCE_SECONDS", 0)
-    assert run()["results"] == expected
-    assert (scored_while_decoding(history), history.count("scoring ends")) == (0, DOCUMENTS)
+    assert "grading step" not in " ".join(run.history)
+    assert 1 <= run.graded_while_decoding <= DOCUMENTS // 2
 
 
-def test_scoring_is_free_while_the_model_waits_for_its_device(history, monkeypatch):
-    monkeypatch.setattr(turns, "_SHARE", 0)
-    wait = forward.Transfer.wait
+@pytest.mark.usefixtures("busy")
+def test_grading_is_free_while_the_model_waits_for_its_device(run, monkeypatch):
+    """Each reply takes one pass, and the device takes as long as the grading of the earlier replies."""
+    kept_up, wait = [], Transfer.wait
 
-    def wait_until_all_is_scored(transfer):
-        deadline = time.monotonic() + 5
-        while history.count("scoring ends") < len(answered) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        time.sleep(0.002)
+    def slow_device(transfer):
+        kept_up.append(wait_until(lambda: run.history.count("graded") == run.history.count("step")))
+        time.sleep(0.02)
         return wait(transfer)
 
-    answered, accept = [], Decoder._accept
-    monkeypatch.setattr(Decoder, "_accept", lambda decoder, done: accept(decoder, done) or answered.extend(done))
-    monkeypatch.setattr(forward.Transfer, "wait", wait_until_all_is_scored)
-    monkeypatch.setattr(turns, "_ALLOWANCE_SECONDS", 0.15)  # Less than the scoring takes.
-    slow_down(monkeypatch, spin)
-    run(max_new_tokens=4)
+    monkeypatch.setattr(Transfer, "wait", slow_device)
+    run.grading = lambda: time.sleep(SLOW / 4)
+    run(max_new_tokens=1)
 
-    assert scored_while_decoding(history) == DOCUMENTS - 1
+    assert len(kept_up) == DOCUMENTS
+    assert kept_up.count(False) <= 2  # A loaded machine may stall a thread.
 
 
-def test_a_scorer_that_waits_for_a_server_needs_no_turn(history, monkeypatch):
-    calls, passed = [], threading.Event()
+def test_a_grader_that_waits_for_a_server_runs_beside_the_model(run, monkeypatch):
+    wait = Transfer.wait
+    monkeypatch.setattr(Transfer, "wait", lambda transfer: time.sleep(0.005) or wait(transfer))
+    run.grading = lambda: time.sleep(SLOW)
+    run(limit=6, max_new_tokens=16)
 
-    def wait_for_a_pass():
-        calls.append(len(history))
-        time.sleep(0.1)
-        if len(calls) > 1 and "pass ends" in history[calls[-1] :]:
-            passed.set()
-
-    monkeypatch.setattr(turns, "_SHARE", 0)
-    slow_down(monkeypatch, wait_for_a_pass)
-    run(max_new_tokens=64, logits_eos_inf=True, until=[], limit=8)
-    assert passed.is_set()
+    assert "grading step" in " ".join(run.history)
 
 
-def test_resumed_documents_are_scored_at_once(history, monkeypatch, tmp_path):
-    run(output=tmp_path, limit=DOCUMENTS - 4)
-    history.clear()
-    monkeypatch.setattr(turns, "_SHARE", 0)
-    slow_down(monkeypatch, spin)
-    run(output=tmp_path)
+@pytest.mark.usefixtures("busy")
+def test_resumed_documents_are_graded_at_once(run, tmp_path):
+    run(output=tmp_path / "run", limit=DOCUMENTS - 4)
+    run.grading = lambda: time.sleep(SLOW)
+    run(output=tmp_path / "run")
 
-    assert scored_while_decoding(history) >= DOCUMENTS - 4
+    assert run.graded_while_decoding >= DOCUMENTS - 4

@@ -34,6 +34,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from dllm_runner import upgrade
 from dllm_runner.patching import patched
 
 __all__ = ["Entry", "HarnessCLI", "Kind", "TaskFactory", "TaskIndex", "load_yaml"]
@@ -161,6 +162,12 @@ def loading_modules_with(load: Callable[[Path], ModuleType | None]) -> AbstractC
     return patched(_yaml_loader, _load_module_with_cache=lambda path: load(path) or usual(path))
 
 
+def upgrading_function_names() -> AbstractContextManager[None]:
+    """A user's copy of one of our tasks may name a `!function` by the module that it had in an earlier release."""
+    usual = _yaml_loader._import_func_in_yml
+    return patched(_yaml_loader, _import_func_in_yml=lambda name, folder: usual(upgrade.task_function(name), folder))
+
+
 def compiling_templates_once() -> AbstractContextManager[None]:
     """lm-eval compiles a Jinja template anew for each use, which is nearly all the time that building prompts takes.
 
@@ -188,7 +195,8 @@ def configuring_tasks_with(change: Callable[[dict[str, Any]], dict[str, Any]]) -
 
     class Factory(TaskFactory):
         def _load_full_config(self, entry: Entry, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-            config = super()._load_full_config(entry, overrides)
+            with upgrading_function_names():
+                config = super()._load_full_config(entry, overrides)
             return config if entry.kind is Kind.GROUP else change(config)
 
     return patched(manager, TaskFactory=Factory)

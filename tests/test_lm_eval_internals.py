@@ -6,6 +6,7 @@ import os
 import random
 import string
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -21,6 +22,7 @@ from lm_eval.tasks import TaskManager
 from dllm_runner import lm_eval_internals as internals
 from dllm_runner.lm_eval_internals import Entry, Kind, TaskFactory, TaskIndex, load_yaml
 from dllm_runner.patching import patched
+from dllm_runner.tasks.reversal import ask_next
 from tests import tiny
 
 
@@ -112,6 +114,18 @@ def test_we_get_the_first_say_on_a_tasks_modules(tmp_path):
     assert (config["first"](), config["second"]()) == ("ours", "plain")
     with pytest.raises(RuntimeError, match="imported"):
         load_yaml(tmp_path / "task.yaml")
+
+
+def test_a_function_that_a_task_names_by_its_earlier_module_is_found(tmp_path):
+    path = Path(tiny.changed_task(tmp_path, "toy_add", doc_to_text=None))
+    path.write_text(path.read_text() + "doc_to_text: !function dllm_runner.harness.reversal.ask_next\n")
+    with internals.upgrading_function_names():
+        assert load_yaml(path)["doc_to_text"] is ask_next
+
+    seen = []  # Under lm-eval's command line, too.
+    with internals.configuring_tasks_with(lambda config: seen.append(config) or config | {"doc_to_text": "question"}):
+        TaskManager(include_path=str(tmp_path), include_defaults=False).load(["toy_add"])
+    assert seen[0]["doc_to_text"] is ask_next
 
 
 def test_lm_evals_command_line_uses_our_index_and_our_evaluation(monkeypatch):

@@ -83,7 +83,7 @@ def _response(instance: Instance, answer: Answer, options: Options) -> Any:
         return lm_eval_response(instance.request_type, answer)
     text, prompt = answer.text or "", instance.args[0]
     conclusion = conclusion_of(text, answer.finish_reason, prompt, options.think_end_token, options.until or ())
-    is_whole_program = isinstance(text, WholeProgram) and conclusion == text  # A program has no thinking before it.
+    is_whole_program = (answer.is_whole_program or isinstance(text, WholeProgram)) and conclusion == text
     return WrittenReply(text, conclusion, answer.finish_reason == "length", is_whole_program)
 
 

@@ -13,7 +13,7 @@ from lm_eval import defaults
 from lm_eval.api.task import Task
 
 from dllm_runner.errors import TaskError, UserError
-from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml, upgrading_function_names
 from dllm_runner.models.sources import digest_files
 from dllm_runner.option_types import SetBy
 from dllm_runner.options import Options
@@ -53,7 +53,7 @@ def read_config(selected: SelectedTask, *, resolve_functions: bool) -> dict[str,
 
 def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], None]) -> Task:
     check_sentence_splitter(read_config(selected, resolve_functions=False))
-    with builtin_code_defused():
+    with builtin_code_defused(), upgrading_function_names():
         config = read_config(selected, resolve_functions=True)
     if selected.path:
         config |= table_task(selected.path, options, warn) if selected.is_table else {}

@@ -36,4 +36,5 @@ def checkpoint_curve(runs: Mapping[int, Path]) -> dict[str, Any]:
             "within_noise": [p["step"] for p in points if p["verdict"] in AS_GOOD and p["step"] != best],
         }
     described = [{"step": step, "folder": run.name, "status": run.results["status"]} for step, run in opened.items()]
-    return {"runs": described, "tasks": tasks}
+    bases = (run.results["model"]["name"] for step, run in opened.items() if step == 0 or run.results.get("adaptor"))
+    return {"base": next(bases, None), "runs": described, "tasks": tasks}

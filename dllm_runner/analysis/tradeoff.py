@@ -33,7 +33,14 @@ def read_sweep(folder: Path) -> dict[str, Any] | None:
         Setting(values[run["setting"]], folder / run["folder"]) for run in saved["runs"] if run["setting"] in values
     ]
     y_maxes = {found["y_max"] for found in saved["tasks"].values()} - {None}  # All alike if the user set it.
-    return saved | {"tasks": tradeoffs(settings, y_maxes.pop() if len(y_maxes) == 1 else None)}
+    return {"failures": {}} | saved | summarise_sweep(settings, y_maxes.pop() if len(y_maxes) == 1 else None)
+
+
+def summarise_sweep(settings: list[Setting], y_max: float | None) -> dict[str, Any]:
+    """The parts of sweep.json that follow from its runs."""
+    results = [read_run(setting.folder).results for setting in settings]
+    weights = (" + ".join(own[part]["name"] for part in ("model", "adaptor") if own.get(part)) for own in results)
+    return {"weights": list(dict.fromkeys(weights)), "tasks": tradeoffs(settings, y_max)}
 
 
 def tradeoffs(settings: list[Setting], y_max: float | None) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Score the base and each checkpoint of a training, and draw score against step."""
 
 import argparse
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,17 +21,15 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
-    # The same command has to find the same folder, to do only what is new.
+    # Unlike a run's, the default folder has no date in its name, so that the same command resumes.
     output = options.output or str(Path("runs") / f"{arguments.folder.expanduser().resolve().name}-curve")
     from dllm_runner.report.curve_views import curve_blocks
     from dllm_runner.report.layout import print_blocks
     from dllm_runner.run.curve import PAGE, curve
 
     summary = curve(arguments.folder, replace(options, output=output), plots=arguments.plots)
-    if not summary:  # Under a launcher, only rank 0 has one.
+    if not summary:  # Under a launcher, only rank 0 has the summary.
         return EXIT_STATUS["complete"]
     print_blocks(curve_blocks(summary))
     print(printable(f"Plots: {Path(output) / PAGE}"))
-    for name, cause in summary["failures"].items():
-        print(printable(f"dllm-eval: {name} is left out. {cause}"), file=sys.stderr)
     return EXIT_STATUS[summary["status"]]

@@ -1,8 +1,7 @@
-"""The run of an adaptor's base: its options, and the answers that earlier jobs already have for it."""
+"""The run of an adaptor's base, and the answers that earlier jobs already have for it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,9 @@ from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
 from dllm_runner.events import Listener, Note
 from dllm_runner.journal import FIRST_VERSIONS, JOURNAL, Journal, Label, read_journal
-from dllm_runner.option_types import OFF
-from dllm_runner.options import SPECS, Options
 
 BASE_FOLDER = "base"  # Inside the adaptor's run folder.
 BASE_NAME = "adaptor=none"  # As a sweep would name its run.
-
-
-def base_options(options: Options, adapted: Run) -> Options:
-    """The same run without the adaptor. It is kept out of the trackers, where it would pass for a checkpoint."""
-    from dllm_runner.run.series import with_prompts_of  # Imports torch.
-
-    untracked: dict[str, Any] = {name: None for name, spec in SPECS.items() if spec.section == "Tracking"}
-    model, folder = adapted.results["model"]["name"], adapted.folder / BASE_FOLDER
-    options = replace(options, defaults_version=adapted.results["defaults_version"])
-    (base,) = with_prompts_of(options, [replace(options, model=model, adaptor=OFF, output=str(folder), **untracked)])
-    return base
 
 
 def reuse_answers(adapted: Run, journals: Iterable[Path], emit: Listener) -> None:

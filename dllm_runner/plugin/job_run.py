@@ -5,14 +5,12 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from dllm_runner.analysis.runs import Run, read_run
-from dllm_runner.errors import WORDED, OtherRunError, Stopped, TaskError, UserError, explain
+from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, explain
 from dllm_runner.events import Note, Warned
-from dllm_runner.options import Options
-from dllm_runner.plugin.base_run import BASE_FOLDER, BASE_NAME, base_options, reuse_answers
+from dllm_runner.plugin.base_run import BASE_FOLDER, BASE_NAME
 from dllm_runner.plugin.chart import chart_rows
 from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
@@ -20,8 +18,8 @@ from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
 from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
-from dllm_runner.plugin.training import check_training, with_training
-from dllm_runner.plugin.wording import field_name, name_fields, whose
+from dllm_runner.plugin.training import with_training
+from dllm_runner.plugin.wording import name_fields, whose
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.csv_tables import write_csv
 from dllm_runner.secrecy import storable_options
@@ -49,15 +47,19 @@ def _run(job: LabJob) -> None:
             job.name_weights(whose(storable_options(given.options.given()).get("model"), given.options.adaptor))
             if not any(text.startswith("adaptor=") for text in given.vary):
                 given = replace(given, options=with_training(workspace, given.options))
-            status = _evaluate(given, given.options, job, workspace, monitor)
-            baselines = {f"job {name}": folder for name, folder in given.baselines.items()}
-            if status == "complete" and given.with_base and (adapted := read_run(given.folder)).results["adaptor"]:
-                status = _evaluate_base(given, adapted, job, workspace, monitor)
-                baselines = {"the base": given.folder / BASE_FOLDER} | baselines
+            monitor(Note("Starting the evaluator"))
+            # This takes seconds to import, and a mistake in the form should not wait for it.
+            from dllm_runner.plugin.job_series import evaluate_job
+
+            summary = evaluate_job(given, job, workspace, monitor)
+            status, base = summary["status"], given.folder / BASE_FOLDER
+            baselines = {"the base": base} if given.with_base and base in monitor.written else {}
+            baselines |= {f"job {name}": folder for name, folder in given.baselines.items()}
             pairs = list(_compare(given.folder, baselines, monitor)) if status == "complete" else []
     finally:
-        # Only what this job wrote: until then, the folder's files are an earlier job's.
-        if runs := [replace(read_run(folder), name=_run_name(folder, given)) for folder in monitor.written]:
+        # Only the runs that this job wrote. The folder may also hold results that an earlier job left.
+        folders = dict.fromkeys(monitor.written)
+        if runs := [replace(read_run(folder), name=_run_name(folder, given)) for folder in folders]:
             own_runs = runs if given.is_series else runs[:1]
             pages = _attach(runs, whose_runs(own_runs), given.folder, job)
             workspace.keep_run(given.folder)
@@ -65,7 +67,8 @@ def _run(job: LabJob) -> None:
     if status == "stopped":
         raise Stopped
     if status == "failed":
-        causes = [f"{task}: {cause}" for run in runs for task, cause in run.results["failures"].items()]
+        causes = [f"{label} is left out. {cause}" for label, cause in summary["failures"].items()]
+        causes = causes or [f"{task}: {cause}" for run in runs for task, cause in run.results["failures"].items()]
         raise TaskError(
             f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
         )
@@ -77,52 +80,6 @@ def _run(job: LabJob) -> None:
     message = " ".join([summary_line(own_runs, pairs), *_remarks(given, runs, job)])
     job.log("\n".join([message, *job.page_links(pages)]))
     job.complete(message, row_scores(runs), chips(runs))
-
-
-def _evaluate(given: JobInput, options: Options, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
-    """Returns the status of the run or the sweep."""
-    monitor.runs = given.run_count
-    monitor(Note("Starting the evaluator"))
-    # These take seconds to import, and a mistake in the form should not wait for them.
-    from dllm_runner.plugin.curve_job import run_curve
-    from dllm_runner.report.sweep_views import sweep_lines
-    from dllm_runner.run.evaluate import Check, run_evaluation
-    from dllm_runner.run.sweep import sweep
-
-    checks: list[Check] = [lambda _: job.warnings(), partial(check_training, workspace, options)]
-
-    def start(options: Options) -> str:
-        if given.is_curve:
-            return run_curve(options, workspace, monitor, checks)
-        if not given.vary:
-            return run_evaluation(options, listeners=[monitor], cancel=monitor.cancel, checks=checks)["status"]
-        summary = sweep(
-            options, given.vary, y_max=given.y_max, listeners=[monitor], cancel=monitor.cancel, checks=checks
-        )
-        for line in sweep_lines(summary):
-            monitor(Note(line))
-        return summary["status"]
-
-    earlier = len(monitor.written)
-    try:
-        return start(options)
-    except OtherRunError:
-        del monitor.written[earlier:]
-        monitor(Note("The weights or the tasks changed since the saved answers were made, so this run starts afresh."))
-        return start(replace(options, overwrite=True))
-
-
-def _evaluate_base(given: JobInput, adapted: Run, job: LabJob, workspace: Workspace, monitor: Monitor) -> str:
-    monitor(Note("Scoring the base, without the adaptor"))
-    if not given.options.overwrite:
-        reuse_answers(adapted, workspace.journals(), monitor)
-    try:
-        return _evaluate(given, base_options(given.options, adapted), job, workspace, monitor)
-    except UserError as error:
-        raise UserError(
-            f"The base cannot be scored. {error} The adaptor's answers are kept: mend that or turn off "
-            f"{field_name('compare_with_base')}, and queue the task again."
-        ) from error
 
 
 def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iterator[Pair]:
@@ -142,7 +99,7 @@ def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iter
 
 
 def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
-    """What the row must say besides the scores."""
+    """The sentences that follow the scores in the job's row."""
     yield from job.warnings()
     if given.with_base and len(runs) == 1:
         yield "There is no adaptor to compare with the base."
@@ -153,14 +110,14 @@ def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
 
 
 def _run_name(folder: Path, given: JobInput) -> str:
-    """A sweep's runs go by their folders' names. The job's own run needs no name."""
+    """What tells a run from the job's other runs: its step, its setting, or that it is the base."""
     if given.is_curve:
         return f"step={0 if folder.name == BASE_FOLDER else int(folder.name.removeprefix('checkpoint-'))}"
     return folder.name if given.vary else BASE_NAME if folder.name == BASE_FOLDER else ""
 
 
 def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[str]:
-    """Returns where the pages went."""
+    """Gives the job its tables, and the run's files as artifacts. Returns the paths of the pages among those."""
     with tempfile.TemporaryDirectory() as scratch:
         # The app shows the file's name above the chart. Its Compare refuses files whose columns differ, so the
         # weights get no column.

@@ -33,6 +33,11 @@ def write_curve_page(curve: dict[str, Any], path: Path, plots: str | None = None
 
 
 def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+    if training := curve.get("training"):
+        on_base = f", from the base {curve['base']}" if curve["base"] else ""
+        yield Paragraph(f"Weights: the checkpoints in {training}{on_base}.")
+    for name, cause in (curve.get("failures", {}) | curve.get("dropped", {})).items():
+        yield Paragraph(f"{name} is left out. {cause}", warning=True)
     for run in curve["runs"]:
         if run["status"] != "complete":
             yield Paragraph(f"The run of {_named(run['step'])}: {run['status']}.", warning=True)

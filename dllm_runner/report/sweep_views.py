@@ -36,8 +36,12 @@ def write_sweep_page(summary: dict[str, Any], path: Path, plot_format: str | Non
 
 
 def sweep_blocks(summary: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+    if weights := summary.get("weights"):
+        yield Paragraph(f"Weights: {'; '.join(weights)}.")
     for run in summary["runs"]:
-        if run["status"] != "complete":
+        if cause := summary.get("failures", {}).get(run["setting"]):
+            yield Paragraph(f"{run['setting']} is left out. {cause}", warning=True)
+        elif run["status"] != "complete":
             yield Paragraph(f"{run['setting']}: {run['status']}.", warning=True)
     for task, found in summary["tasks"].items():
         metric, points = found["metric"], found.get("over_seeds") or found["points"]

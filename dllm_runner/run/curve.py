@@ -1,193 +1,240 @@
-"""A curve: a run for the base and for each checkpoint of one training, and their scores against the step."""
+"""A curve: a run for the base and for each checkpoint of one training, and their scores against the step.
 
-import json
-import re
-import threading
-from collections.abc import Iterable, Sequence
+A trainer deletes its older checkpoints. Their run folders remain, and they are scored from the answers saved there.
+"""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-import dllm_runner
 from dllm_runner import events, upgrade
 from dllm_runner.analysis.checkpoints import checkpoint_curve
 from dllm_runner.analysis.runs import read_run
-from dllm_runner.atomic import replacing
+from dllm_runner.answers import Answer
 from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.errors import Stopped, UserError, explain
+from dllm_runner.errors import OtherRunError, UserError
 from dllm_runner.journal import JOURNAL, read_journal
-from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader
-from dllm_runner.option_types import Trait
-from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.models.checkpoint import open_checkpoint
+from dllm_runner.models.loading import check_weights
+from dllm_runner.models.sources import locate
+from dllm_runner.options import Options
 from dllm_runner.report.curve_views import write_curve_page
-from dllm_runner.run.curve_checkpoints import Stage, find_stages
-from dllm_runner.run.evaluate import Check, run_evaluation
-from dllm_runner.run.finish import open_log
+from dllm_runner.run.finish import open_log, run_and_finish
+from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import Plan, make_plan, resuming
-from dllm_runner.run.series import with_prompts_of
-from dllm_runner.run.trackers import Trackers
-from dllm_runner.scoring.scorer import as_json
+from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
+from dllm_runner.run.session import Session
+from dllm_runner.run.training import (
+    base_options,
+    checkpoint_options,
+    find_checkpoints,
+    is_adaptor,
+    numbered_folders,
+    training_facts,
+)
 
-FORMAT_VERSION = 1
 SUMMARY, PAGE = "curve.json", "curve.html"
-
-Finished = dict[int, dict[str, Any]]  # By step: its run's `folder`, and digests of its `work` and its `inputs`.
+BASE = "base"
+# In a checkpoint's run folder. It holds the checkpoint's `training_facts`, or says that a new training has replaced it.
+_TRAINING_RECORD = "training.json"
 
 
 @coordinated
 def curve(
-    training: Path,
-    options: Options,
-    *,
-    plots: str | None = None,
-    listeners: Iterable[events.Listener] = (),
-    cancel: threading.Event | None = None,
-    checks: Sequence[Check] = (),
+    training: Path, options: Options, *, plots: str | None = None, caller: Caller | None = None
 ) -> dict[str, Any]:
-    """Returns curve.json as a dict. `training` is the trainer's output folder. Listeners hear every run in turn."""
+    """Returns curve.json as a dict.
+
+    `training` is the trainer's output folder. `plots` is a format in which the plots are saved beside the page.
+    """
     if not options.output:
         raise UserError("A curve needs a folder for its runs. Pass --output.")
-    training, folder, listeners = training.expanduser(), Path(options.output).expanduser(), list(listeners)
+    if options.adaptor or options.training_step is not None:
+        raise UserError(
+            "A curve takes each adaptor and its step from the folder. Leave out --adaptor and --training-step."
+        )
+    training, folder = training.expanduser(), Path(options.output).expanduser()
     if folder.resolve() == training.resolve():
         raise UserError(f"{folder} holds the checkpoints, which are never written to. Choose another --output.")
-    cancel = cancel or threading.Event()
-    options = resuming(options, *folder.glob("*/"))
-    failures: dict[str, str] = {}
-    with open_log(options, listeners) as log:
-        earlier = {} if options.overwrite else _read_finished(folder, training)
-        stages = find_stages(training, options, log)
-        log.note(f"Checking the weights of {len(stages)} steps")
-        inputs = _check_all(stages, failures, log)
-        usable = [stage for stage in stages if stage.step in inputs]
-        alike = with_prompts_of(usable[-1].options, [stage.options for stage in usable[:-1]])
-        usable = [*(replace(stage, options=own) for stage, own in zip(usable, alike, strict=False)), usable[-1]]
-        work, settings, plan = _describe_work(usable[-1].options, cancel)
-        for step, run in earlier.items():
-            earlier[step] = upgrade.curve_point(run, read_run(folder / run["folder"]).results, work, settings)
-        wanted = {stage.step: {"folder": stage.name, "work": work, "inputs": inputs[stage.step]} for stage in usable}
-        # A trainer deletes its older checkpoints, and their scores stay on the curve.
-        finished = {step: run for step, run in earlier.items() if run["work"] == work and wanted.get(step, run) == run}
-        for run in finished.values():
-            _refuse_changed_sampler_files(plan, folder / run["folder"])
-        if dropped := [run["folder"] for step, run in earlier.items() if step not in finished.keys() | wanted.keys()]:
-            log.warn(f"Left out: {', '.join(dropped)}. Their weights are gone, and their runs had other settings.")
-        new = [stage for stage in usable if stage.step not in finished]
-        if finished:
-            log.note(f"{len(finished)} steps are scored already, and {len(new)} are to do")
+    series = _Curve(resuming(options, *folder.glob("*/")), caller or Caller(), training, plots)
+    return series.run(series.points)
 
-    runs = {step: folder / run["folder"] for step, run in finished.items()}
-    loader, left = Loader(keep_base=any(stage.options.adaptor for stage in new)), len(new)
 
-    def write_summary() -> dict[str, Any]:
-        summary = checkpoint_curve(runs)
-        statuses = {run["status"] for run in summary["runs"]}
-        status = "failed" if failures or "failed" in statuses else "stopped" if left else "complete"
-        summary = {"format_version": FORMAT_VERSION, "status": status, "training": str(training.resolve()), **summary}
-        summary |= {"failures": failures, "finished": [{"step": step, **finished[step]} for step in sorted(finished)]}
-        with replacing(folder / SUMMARY) as file:
-            file.write(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-        write_curve_page(summary, folder / PAGE, plots)
+class _Curve(Series):
+    shares_wandb_run = True
+
+    def __init__(self, options: Options, caller: Caller, training: Path, plots: str | None) -> None:
+        super().__init__(options, caller)
+        self._training, self._folder, self._plots = training, Path(str(options.output)).expanduser(), plots
+        self._dropped: dict[str, str] = {}  # By label, why a deleted checkpoint is not on the curve.
+        checkpoints, scored = find_checkpoints(training, self._warn), self._scored_steps()
+        deleted = {step: training / run.name for step, run in scored.items() if step not in checkpoints}
+        points = self._make_points(checkpoints, {} if options.overwrite else deleted)
+
+        loadable = self._loadable([point for point in points if _step(point) in checkpoints])
+        self._latest = loadable[-1]
+        self._latest_facts = self._facts_of(training / self._latest.label)
+        self.check(self._latest)
+        # A run of the first release reads each checkpoint's own template, which a deleted or broken one cannot give.
+        earlier = [point for point in points if point.label == BASE or point in loadable[:-1]]
+        prompted = {point.label: point for point in with_prompts_of(self._latest.options, earlier)}
+        self.points = [prompted.get(point.label, point) for point in points]
+
+        if options.overwrite:
+            for step in deleted:
+                with claim_folder(scored[step], overwrite=True):  # That discards the run.
+                    pass
+        elif scored:
+            self._mark_replaced_training(loadable, scored)
+
+    def _make_points(self, checkpoints: dict[int, Path], deleted: dict[int, Path]) -> list[Point]:
+        adaptors = list(filter(is_adaptor, checkpoints.values()))
+        base = base_options(self.options, adaptors)
+        steps = {
+            step: (path.name, checkpoint_options(path, self.options, base if adaptors else None))
+            for step, path in (deleted | checkpoints).items()
+        }
+        if base:
+            steps.setdefault(0, (BASE, base))
+        else:
+            self._warn(
+                "Whole checkpoints do not record their base, so the curve has no step 0. To add it, name it as --model."
+            )
+        return [
+            Point(name, replace(options, training_step=step, output=str(self._folder / name)))
+            for step, (name, options) in sorted(steps.items())
+        ]
+
+    def _loadable(self, points: list[Point]) -> list[Point]:
+        """The points whose weights are whole. The others are refused again, and reported, when their turn comes."""
+        self.emit(events.Note(f"Checking the weights of {len(points)} checkpoints"))
+        loadable, errors = [], []
+        for point in points:
+            try:
+                check_weights(open_checkpoint(point.options))
+                loadable.append(point)
+            except UserError as error:
+                errors.append(error)
+        if not loadable:
+            raise errors[0]
+        return loadable
+
+    def _scored_steps(self) -> dict[int, Path]:
+        return {step: run for step, run in numbered_folders(self._folder).items() if (run / "results.json").is_file()}
+
+    def _mark_replaced_training(self, loadable: list[Point], scored: dict[int, Path]) -> None:
+        """Notices that a new training has begun in the same folder, and notes that in the run folders of the old one.
+
+        One training only ever adds later steps. So a new one has begun if a scored step now has other weights, or if
+        a checkpoint has appeared before the last scored step. Its next checkpoints would no longer show that.
+        """
+        runs = {step: _weights_of(run) for step, run in scored.items() if not _training_record(run).get("replaced")}
+        digests = {step: saved["digest"] for step, saved in runs.items() if self._is_in_training_folder(saved)}
+        known = [point for point in loadable if _step(point) <= max(digests, default=-1)]
+        unchanged = [_step(point) for point in known if digests.get(_step(point)) == _digest(point)]
+        last_unchanged = max(unchanged, default=-1)
+        if any(_step(point) > last_unchanged for point in known):
+            for step in digests:
+                if step > last_unchanged:
+                    write_json(scored[step] / _TRAINING_RECORD, {"replaced": True})
+
+    def _is_in_training_folder(self, weights: dict[str, Any]) -> bool:
+        return Path(weights["path"]).parent == self._training.resolve()
+
+    def run_point(self, point: Point) -> str | None:
+        checkpoint = self._training / point.label
+        if point.label == BASE:
+            return super().run_point(point)
+        if not checkpoint.exists() and (point.folder / "results.json").is_file():
+            try:
+                self._refuse_other_training(point)
+                return self._score_saved_answers(point)
+            except OtherRunError as error:
+                self._dropped[point.label] = f"Its weights are gone. {error}"
+                self._warn(f"{point.label} is left out. {self._dropped[point.label]}")
+                return None
+        facts = self._facts_of(checkpoint)
+        status = super().run_point(point)
+        write_json(point.folder / _TRAINING_RECORD, {"facts": facts})
+        return status
+
+    def _refuse_other_training(self, deleted: Point) -> None:
+        if not self._is_in_training_folder(weights := _weights_of(deleted.folder)):
+            raise OtherRunError(f"They were in another training's folder, {Path(weights['path']).parent}.")
+        if _step(deleted) > _step(self._latest):
+            raise OtherRunError("It lies beyond every checkpoint that now exists, so it may be of another training.")
+        record = _training_record(deleted.folder)
+        if record.get("replaced"):
+            raise OtherRunError("A new training has since begun in their folder.")
+        for name, value in record.get("facts", {}).items():
+            if self._latest_facts.get(name, value) != value:
+                raise OtherRunError(f"They were of another training than {self._latest.label}: the {name} differs.")
+
+    def _facts_of(self, checkpoint: Path) -> dict[str, str]:
+        try:
+            return training_facts(checkpoint)
+        except UserError as error:  # Its weights may be whole even so.
+            self._warn(f"It cannot be told which training {checkpoint.name} belongs to. {error}")
+            return {}
+
+    def _score_saved_answers(self, deleted: Point) -> str:
+        """Scores a deleted checkpoint from its journal. The latest checkpoint lends its tokenizer for the prompts."""
+        latest = self._latest.options
+        with open_log(deleted.options, self.caller.listeners) as log, claim_folder(deleted.folder, overwrite=False):
+            plan = make_plan(replace(latest, output=deleted.options.output), log, self.caller.cancel)
+            answers = _saved_answers(plan, deleted.folder)
+            saved = upgrade.results(read_run(deleted.folder).results)
+            about = {part: saved[part] for part in ("model", "adaptor", "environment")}
+            plan = replace(plan, applied=replace(plan.applied, given=deleted.options))
+            log.note("The checkpoint is gone, so its saved answers are scored")
+            return run_and_finish(Session(plan, log, answers), about, deleted.folder, None, self.caller.cancel)[
+                "status"
+            ]
+
+    def write_summary(self) -> dict[str, Any]:
+        runs = {_step(point): point.folder for point in self.points if point.label in self.statuses}
+        summary = super().write_summary() | {"training": str(self._training.resolve()), "dropped": self._dropped}
+        summary |= checkpoint_curve(runs)
+        write_json(self._folder / SUMMARY, summary)
+        write_curve_page(summary, self._folder / PAGE, self._plots)
         return summary
 
-    with Trackers(options) as trackers:
-        if new:
-            trackers.hold_wandb_run()
-        for number, stage in enumerate(new, start=1):
-            with open_log(options, listeners) as log:
-                log.note(f"Step {stage.step:,} ({number} of {len(new)}): {stage.name}")
-            own = replace(stage.options, output=str(folder / stage.name))
-            try:
-                status = run_evaluation(own, listeners=listeners, cancel=cancel, checks=checks, loader=loader)["status"]
-            except Stopped:
-                status = "stopped"
-            except UserError as error:  # Such as the NaN of a training that diverged.
-                with open_log(options, listeners) as log:
-                    _leave_out(stage, error, failures, log)
-                status = "refused"
-            if status == "stopped":
-                break
-            left -= 1
-            if status != "refused":
-                runs[stage.step] = folder / stage.name
-                finished |= {stage.step: wanted[stage.step]} if status == "complete" else {}
-                if left:  # So that a killed job keeps its curve, and a long one shows it early.
-                    write_summary()
-    if not runs:
-        raise Stopped if left else UserError(f"No step could be scored. {new[0].name}: {failures[new[0].name]}")
-    return write_summary()
+    def _warn(self, text: str) -> None:
+        self.emit(events.Warned(text))
 
 
-def _check_all(stages: list[Stage], failures: dict[str, str], log: RunLog) -> dict[int, str]:
-    """By usable step, a digest of its files and of the trackers that are to hear of it."""
-    inputs, errors = {}, []
-    for stage in stages:
-        trackers = [getattr(stage.options, name) for name, spec in SPECS.items() if spec.section == "Tracking"]
-        try:
-            inputs[stage.step] = _digest([stage.check(), trackers])
-        except UserError as error:
-            errors.append((stage, error))
-    if not inputs.keys() - {0} and errors:
-        raise errors[0][1]
-    for stage, cause in errors:
-        _leave_out(stage, cause, failures, log)
-    return inputs
-
-
-def _leave_out(stage: Stage, error: UserError, failures: dict[str, str], log: RunLog) -> None:
-    if stage.options.fail_on_error:
-        raise UserError(f"{stage.name}: {error}") from error
-    failures[stage.name] = str(error)
-    log.warn(f"{stage.name} is left out. {error}")
-
-
-def _describe_work(options: Options, cancel: threading.Event) -> tuple[str, dict[str, Any], Plan]:
-    """A digest of all that decides a score apart from the weights, the settings by task, and their plan.
-
-    Making them finds any mistake in the settings or the tasks.
-    """
-    log = RunLog([], fail_on_error=options.fail_on_error)
-    with quiet_lm_eval(log.warn):
-        plan = make_plan(options, log, cancel)
-    ignored = names_with(Trait.NEUTRAL | Trait.CHECKPOINT)
-    tasks = [
-        [
-            {name: value for name, value in task.options.given().items() if name not in ignored},
-            re.sub(r" at 0x\w+", "", str(task.task.dump_config())),  # It has the source of the task's functions.
-            _digest([[[label.key for label in doc.requests], doc.instances[0].doc] for doc in task.documents]),
-        ]
-        for task in plan.tasks
-    ]
-    digest = _digest([dllm_runner.__version__, [*plan.selection.tasks], [*plan.selection.groups], tasks])
-    return digest, as_json({task.name: task.reported_settings for task in plan.tasks}), plan
-
-
-def _refuse_changed_sampler_files(plan: Plan, run: Path) -> None:
-    """The digest of the work lacks the files that a sampler reads only as it decodes. Its answers name them."""
+def _saved_answers(plan: Plan, folder: Path) -> dict[str, Answer]:
+    """A journal's answers, by key. Refuses a journal that lacks some, or whose model differs in more than weights."""
+    if not (records := list(read_journal(folder / JOURNAL)) if (folder / JOURNAL).is_file() else []):
+        raise OtherRunError("Its run has no journal.")
+    trained = "adaptor" if plan.options.adaptor else "model"
+    for name, value in plan.model.fingerprint().items():
+        if name != trained and records[0]["fingerprint"].get(name) != value:
+            raise OtherRunError(f"Its run had another {name}.")
+    answers = {line["key"]: Answer.from_dict(line["answer"] | {"trace": None}) for line in records if "answer" in line}
     for task in plan.tasks:
-        if task.sampler and task.sampler.digest and (run / JOURNAL).is_file():
-            lines = (line for line in read_journal(run / JOURNAL) if "answer" in line and line["task"] == task.name)
-            task.sampler.refuse_changed_files((line["answer"].get("sampler_files") for line in lines), run)
+        keys = [label.key for document in task.documents for label in document.requests]
+        if not answers.keys() >= set(keys):
+            raise OtherRunError(f"Its run lacks answers to {task.name} under these settings.")
+        if task.sampler:
+            task.sampler.refuse_changed_files((answers[key].sampler_files for key in keys), folder)
+    return answers
 
 
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(as_json(value)).encode())
+def _step(point: Point) -> int:
+    return point.options.training_step or 0
 
 
-def _read_finished(folder: Path, training: Path) -> Finished:
-    """What an earlier call finished for this training, as far as its runs are still there."""
-    if not (folder / SUMMARY).exists():
-        return {}
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-        finished = {run.pop("step"): run for run in summary["finished"]}
-        if summary["training"] != str(training.resolve()):  # Each run's journal tells if the weights only moved.
-            return {}
-        return {step: run for step, run in finished.items() if (folder / run["folder"] / "results.json").is_file()}
-    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"Cannot read {folder / SUMMARY} as a curve ({explain(error)}). Move it away, and its runs resume."
-        ) from error
+def _digest(point: Point) -> str:
+    checkpoint = open_checkpoint(point.options)
+    return (checkpoint.adaptor or checkpoint).digest
+
+
+def _weights_of(run: Path) -> dict[str, Any]:
+    """What a run's results say of the checkpoint that it scored, such as its `path` and its `digest`."""
+    results = read_run(run).results
+    return results["adaptor"] or results["model"]
+
+
+def _training_record(run: Path) -> dict[str, Any]:
+    return locate(str(run), "run").read_json(_TRAINING_RECORD)

@@ -1,24 +1,197 @@
-"""What the runs of a sweep, a curve, or an adaptor and its base must have alike."""
+"""A series of runs, such as a sweep's settings, a training's checkpoints, or an adaptor and its base.
 
-from dataclasses import replace
+Each point of a series is an ordinary run in a folder of its own, and resumes from that folder's journal. The series
+keeps no other record of what is done.
+"""
 
-from dllm_runner import upgrade
-from dllm_runner.options import Options
+import json
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from dllm_runner import events, upgrade
+from dllm_runner.analysis.runs import read_run
+from dllm_runner.atomic import replacing
+from dllm_runner.errors import OtherRunError, Stopped, UserError
+from dllm_runner.lm_eval_internals import quiet_lm_eval
+from dllm_runner.log import RunLog
+from dllm_runner.models.loading import Loader
+from dllm_runner.options import SPECS, Options
 from dllm_runner.prompts.needs import Profile
 from dllm_runner.recipes.applying import apply_recipe
+from dllm_runner.run.evaluate import Check, run_evaluation
+from dllm_runner.run.finish import open_log
 from dllm_runner.run.model import choose_model
+from dllm_runner.run.plan import make_plan
+from dllm_runner.run.trackers import Trackers
+
+FORMAT_VERSION = 1
+TRACKING_OPTIONS = tuple(name for name, spec in SPECS.items() if spec.section == "Tracking")
 
 
-def with_prompts_of(tuned: Options, runs: list[Options]) -> list[Options]:
-    """The runs, each asked as the tuned weights are: as a chat model or not, and in their chat template.
+@dataclass(frozen=True)
+class Point:
+    """One run of a series."""
 
-    Otherwise the difference between a base and its adaptor would partly be one of prompts.
+    label: str
+    options: Options  # Their `output` is the point's run folder.
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.options.output)).expanduser()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    """What the program that starts a series gives to each of its runs."""
+
+    listeners: Sequence[events.Listener] = ()
+    cancel: threading.Event = field(default_factory=threading.Event)
+    checks: Sequence[Check] = ()
+    # Whether a folder that holds answers of other weights or settings is started afresh. If not, its point is left out.
+    restarts_changed_runs: bool = False
+
+
+class Series:
+    """Runs points one after another. A subclass adds a summary of their results.
+
+    A point that is refused is left out, and the others still run. The series itself is refused only if no point could
+    be run, or under `fail_on_error`.
+    """
+
+    shares_wandb_run = False  # Whether all points go to one W&B run, where they draw one line.
+
+    def __init__(self, options: Options, caller: Caller) -> None:
+        self.options, self.caller = options, caller
+        self.statuses: dict[str, str] = {}  # By label, for the points that have written their results.
+        self.failures: dict[str, str] = {}  # By label, why a point was left out.
+        self._points_left = 0
+
+    @property
+    def status(self) -> str:
+        if self.failures or "failed" in self.statuses.values():
+            return "failed"
+        return "stopped" if self._points_left else "complete"
+
+    def run(self, points: Sequence[Point]) -> dict[str, Any]:
+        """Returns the summary, which is written however the series ends."""
+        self._points_left, self._loader = len(points), Loader(keep_base=len(points) > 1)
+        try:
+            with Trackers(self.options) as self._trackers:
+                self._run_points(points)
+        except Stopped:  # Between two runs.
+            if not self.statuses:
+                raise
+        finally:
+            summary = self.write_summary() if self.statuses else None
+        if summary is None:
+            label, cause = next(iter(self.failures.items()))
+            raise UserError(f"Nothing could be scored. {label}: {cause}")
+        return summary
+
+    def _run_points(self, points: Sequence[Point]) -> None:
+        for number, point in enumerate(points, start=1):
+            if len(points) > 1:
+                self.emit(events.Note(f"Run {number} of {len(points)}: {point.label}"))
+            is_new = not (point.folder / "results.json").exists()
+            try:
+                if status := self.run_point(point):
+                    self.statuses[point.label] = status
+            except UserError as error:  # Such as the NaN of a training that diverged.
+                if len(points) == 1:
+                    raise
+                self._leave_out(point, error)
+            if self.statuses.get(point.label) == "stopped":
+                return
+            self._points_left -= 1
+            if is_new and self._points_left and self.statuses:
+                self.write_summary()  # A long series shows its first results early, and keeps them if it is killed.
+
+    def _leave_out(self, point: Point, error: UserError) -> None:
+        if self.options.fail_on_error:
+            raise UserError(f"{point.label}: {error}") from error
+        remedy = " To discard this run alone, delete its folder." if isinstance(error, OtherRunError) else ""
+        self.failures[point.label] = f"{error}{remedy}"
+        self.emit(events.Warned(f"{point.label} is left out. {self.failures[point.label]}"))
+
+    def run_point(self, point: Point) -> str | None:
+        """Returns the status of the point's run. A subclass returns None for a point that it passes over."""
+        try:
+            return self._evaluate_and_track(point)
+        except OtherRunError:
+            if not self.caller.restarts_changed_runs:
+                raise
+        self.emit(events.Note("The weights or the tasks changed since the saved answers, so this run starts afresh."))
+        return self._evaluate_and_track(replace(point, options=replace(point.options, overwrite=True)))
+
+    def _evaluate_and_track(self, point: Point) -> str:
+        """Resuming a series passes through its finished points. The trackers must not get their scores twice."""
+        if (tracked := _tracked_scores(point)) is not None:
+            results = self._evaluate(point.options, track=False)
+            if results["status"] == "stopped" or results["results"] == tracked:
+                return results["status"]
+        if self.shares_wandb_run:
+            self._trackers.hold_wandb_run()
+        return self._evaluate(point.options, track=True)["status"]
+
+    def _evaluate(self, options: Options, *, track: bool) -> dict[str, Any]:
+        listeners, cancel, checks = self.caller.listeners, self.caller.cancel, self.caller.checks
+        return run_evaluation(
+            options, listeners=listeners, cancel=cancel, checks=checks, loader=self._loader, track=track
+        )
+
+    def check(self, point: Point) -> dict[str, str]:
+        """Plans a point on one document, and raises what its run would refuse. Returns the tasks that cannot load."""
+        log = RunLog([], fail_on_error=point.options.fail_on_error)
+        with quiet_lm_eval(log.warn):
+            plan = make_plan(replace(point.options, limit=1, max_samples=None), log, self.caller.cancel)
+        plan.model.check_weights(log)
+        return log.failures
+
+    def write_summary(self) -> dict[str, Any]:
+        """Returns what the points have come to so far. A subclass adds to it, and writes it to its folder."""
+        return {"format_version": FORMAT_VERSION, "status": self.status, "failures": self.failures}
+
+    def emit(self, event: events.Event) -> None:
+        with open_log(self.options, self.caller.listeners) as log:
+            log.emit(event)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def _tracked_scores(point: Point) -> dict[str, Any] | None:
+    """The scores that an earlier call sent to this point's trackers. None if there are no such scores."""
+    trackers = {name: getattr(point.options, name) for name in TRACKING_OPTIONS}
+    if point.options.overwrite or not any(value for name, value in trackers.items() if name != "training_step"):
+        return None
+    try:
+        earlier = read_run(point.folder).results
+    except UserError:  # There are no results yet, or the run is about to replace damaged ones.
+        return None
+    has_same_trackers = all(earlier["options"].get(name) == value for name, value in trackers.items())
+    return earlier["results"] if has_same_trackers and earlier["status"] == "complete" else None
+
+
+def with_prompts_of(tuned: Options, points: Iterable[Point]) -> list[Point]:
+    """Gives each point the prompts of the tuned weights: a chat or plain text, and the same chat template.
+
+    Otherwise the difference between a base and its adaptor would partly come from their prompts.
     """
     model = _profile(tuned)
     reason = f"the tuned weights get the same prompts ({model.tuning.reason})"
-    lent = replace(model.tuning, reason=reason, chat_template=model.chat_template)
-    keeps_own = upgrade.has_first_defaults(apply_recipe(tuned).options)
-    return [run if keeps_own and _profile(run).can_chat else replace(run, tuning=lent) for run in runs]
+    tuning = replace(model.tuning, reason=reason, chat_template=model.chat_template)
+    is_from_first_release = upgrade.has_first_defaults(apply_recipe(tuned).options)
+    return [
+        point
+        if is_from_first_release and _profile(point.options).can_chat  # That release lent only a missing template.
+        else replace(point, options=replace(point.options, tuning=tuning))
+        for point in points
+    ]
 
 
 def _profile(options: Options) -> Profile:

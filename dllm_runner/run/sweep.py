@@ -1,30 +1,32 @@
 """A sweep: a run for each combination of some options' values, on a model that is loaded once."""
 
 import itertools
-import json
-import threading
-from collections.abc import Iterable, Sequence
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events
-from dllm_runner.analysis.tradeoff import Setting, label, tradeoffs
-from dllm_runner.atomic import replacing
-from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.errors import Stopped, UserError
-from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader
-from dllm_runner.options import Options
-from dllm_runner.report.sweep_views import write_sweep_page
-from dllm_runner.run.evaluate import Check, run_evaluation
-from dllm_runner.run.finish import open_log
-from dllm_runner.run.plan import make_plan, resuming
-from dllm_runner.run.series import with_prompts_of
-from dllm_runner.run.sweep_settings import options_of, settings_of, shortened
+import xxhash
 
-FORMAT_VERSION = 1
+from dllm_runner import events
+from dllm_runner.analysis.curves import Values, label
+from dllm_runner.analysis.tradeoff import Setting, summarise_sweep
+from dllm_runner.distributed.coordinator import coordinated
+from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.option_types import OFF, Trait
+from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.report.sweep_views import write_sweep_page
+from dllm_runner.run.plan import resuming
+from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
+from dllm_runner.samplers.loading import load_sampler
+
+SUMMARY, PAGE = "sweep.json", "sweep.html"
+MOST_SETTINGS = 1000
+VARIABLE = names_with(Trait.SWEEP)
+_ARGUMENT = "sampler_args."
+_THRESHOLDS = "threshold=0.9,0.7,0.5"
 
 
 @coordinated
@@ -34,92 +36,156 @@ def sweep(
     *,
     curves: Sequence[Sequence[str]] = (),
     y_max: float | None = None,
-    listeners: Iterable[events.Listener] = (),
-    cancel: threading.Event | None = None,
-    checks: Sequence[Check] = (),
+    plots: str | None = None,
+    caller: Caller | None = None,
 ) -> dict[str, Any]:
-    """Returns sweep.json as a dict. Each of `vary` is like "threshold=0.5,0.9". Listeners hear every run in turn."""
+    """Returns sweep.json as a dict.
+
+    Each of `vary` is like "threshold=0.5,0.9". Each of `curves` is a sampler, followed by arguments like "count=2,4".
+    `plots` is a format in which the plots are saved beside the page.
+    """
     if not options.output:
         raise UserError("A sweep needs a folder for its runs. Pass --output.")
     if y_max is not None and not 1 < y_max <= 100:
         raise UserError(f"y_max is an accuracy in percent, above 1 and up to 100, not {y_max}.")
-    folder, listeners = Path(options.output).expanduser(), list(listeners)
     if curves and (options.sampler or options.sampler_args):
         raise UserError("--curve names its own sampler and arguments. Leave --sampler and --sampler-args out.")
-    combinations = settings_of(vary, curves)
-    labels = shortened(shortened(combinations, "adaptor"), "sampler")
-    options = resuming(options, *folder.glob("*/"))
-    runs = _with_bases_alike([options_of(values, options, folder) for values in combinations])
-    settings = [Setting(values, Path(str(run.output))) for values, run in zip(labels, runs, strict=True)]
-
-    def note(text: str) -> None:
-        with open_log(options, listeners) as log:
-            log.note(text)
-
-    note(f"Checking all {len(runs)} settings")
-    _check_all(settings, runs, cancel or threading.Event())
-
-    loader = Loader(keep_base=True)
-    statuses: list[str] = []
-    try:
-        for number, (setting, run) in enumerate(zip(settings, runs, strict=True), start=1):
-            note(f"Setting {number} of {len(settings)}: {label(setting.values)}")
-            results = run_evaluation(run, listeners=listeners, cancel=cancel, checks=checks, loader=loader)
-            statuses.append(results["status"])
-            if statuses[-1] == "stopped":
-                break
-    except Stopped:  # Between two runs.
-        if not statuses:
-            raise
-    finally:
-        if statuses:  # Whatever went wrong, what was finished is written.
-            summary = _finish(folder, settings, statuses, y_max)
-    return summary
+    if not (vary or curves):
+        raise UserError("Nothing is varied. Pass --vary, as in --vary threshold=0.5,0.9, or --curve SAMPLER.")
+    settings = _with_sampler_curves(vary, curves) if curves else _combinations(vary)
+    series = _Sweep(options, caller or Caller(), settings, y_max, plots)
+    series.check_all()
+    return series.run(series.points)
 
 
-def _with_bases_alike(runs: list[Options]) -> list[Options]:
-    """Where adaptors are varied, the runs without one get the prompts of the first."""
-    tuned, bases = next((run for run in runs if run.adaptor), None), [run for run in runs if not run.adaptor]
+class _Sweep(Series):
+    def __init__(
+        self, options: Options, caller: Caller, settings: list[Values], y_max: float | None, plots: str | None
+    ) -> None:
+        self._folder, self._y_max, self._plots = Path(str(options.output)).expanduser(), y_max, plots
+        super().__init__(resuming(options, *self._folder.glob("*/")), caller)
+        self._shown = _with_short_paths(_with_short_paths(settings, "adaptor"), "sampler")
+        points = [
+            Point(label(shown), _options_of(values, self.options, self._folder))
+            for shown, values in zip(self._shown, settings, strict=True)
+        ]
+        self.points = _with_bases_prompted_alike(points)
+
+    def check_all(self) -> None:
+        """Refuses a mistake in any setting now, so that it does not show only after the other settings have run."""
+        self.emit(events.Note(f"Checking all {len(self.points)} settings"))
+        unloadable = {}
+        for point in self.points:
+            try:
+                unloadable[point.label] = self.check(point)
+            except UserError as error:
+                raise UserError(f"With {point.label}: {error}") from error
+        for setting, tasks in unloadable.items():
+            for task, cause in tasks.items():
+                # A task that fails under every setting is no setting's fault. It fails alone, as in any run.
+                if not all(task in others for others in unloadable.values()):
+                    raise UserError(f"With {setting}: {task} cannot load. {cause}")
+
+    def write_summary(self) -> dict[str, Any]:
+        runs = [
+            {
+                "setting": point.label,
+                "folder": point.folder.name,
+                "status": self.statuses.get(point.label, "unfinished"),
+            }
+            for point in self.points
+        ]
+        scored = [
+            Setting(values, point.folder)
+            for values, point in zip(self._shown, self.points, strict=True)
+            if point.label in self.statuses
+        ]
+        summary = super().write_summary() | {"runs": runs} | summarise_sweep(scored, self._y_max)
+        write_json(self._folder / SUMMARY, summary)
+        write_sweep_page(summary, self._folder / PAGE, self._plots)
+        return summary
+
+
+def _with_bases_prompted_alike(points: list[Point]) -> list[Point]:
+    """Where adaptors are varied, the points without an adaptor get the prompts of the first adaptor."""
+    tuned = next((point for point in points if point.options.adaptor), None)
+    bases = [point for point in points if not point.options.adaptor]
     if not (tuned and bases):
-        return runs
-    alike = iter(with_prompts_of(tuned, bases))
-    return [run if run.adaptor else next(alike) for run in runs]
+        return points
+    prompted = {point.label: point for point in with_prompts_of(tuned.options, bases)}
+    return [prompted.get(point.label, point) for point in points]
 
 
-def _check_all(settings: list[Setting], runs: list[Options], cancel: threading.Event) -> None:
-    """Plans each run on its first documents, so that a mistake in the last does not wait for the others to finish."""
-    failures, checked = [], set()
-    for setting, run in zip(settings, runs, strict=True):
-        log = RunLog([], fail_on_error=run.fail_on_error)
-        try:
-            with quiet_lm_eval(log.warn):
-                plan = make_plan(replace(run, limit=1, max_samples=None), log, cancel)
-            if plan.options.adaptor not in checked:
-                checked.add(plan.options.adaptor)
-                plan.model.check_weights(log)
-        except UserError as error:
-            raise UserError(f"With {label(setting.values)}: {error}") from error
-        failures.append(log.failures)
-    # A task that fails whatever the setting fails alone, as in any run.
-    for setting, failed in zip(settings, failures, strict=True):
-        for task, cause in failed.items():
-            if not all(task in other for other in failures):
-                raise UserError(f"With {label(setting.values)}: {task} cannot load. {cause}")
+def _with_sampler_curves(vary: Sequence[str], curves: Sequence[Sequence[str]]) -> list[Values]:
+    """The settings of each sampler's curve, after those of plain decoding and of a few thresholds to compare with."""
+    if any(text.startswith("sampler") for text in vary):
+        raise UserError("--curve names the samplers and their arguments. Take them out of --vary.")
+    thresholds = [text for text in vary if text.startswith("threshold")]
+    vary = [text for text in vary if text not in thresholds]
+    settings = _combinations(vary) + _combinations([*(thresholds or [_THRESHOLDS]), *vary])
+    for sampler, *arguments in curves:
+        default = load_sampler(sampler).declared.curve
+        if default and not any("," in text or text.startswith(default.partition("=")[0]) for text in arguments):
+            arguments.append(default)
+        of_sampler = _combinations([*(_ARGUMENT + text for text in arguments), *vary])
+        settings += [{"sampler": sampler, **values} for values in of_sampler]
+    return list({_folder_name(values): values for values in settings}.values())
 
 
-def _finish(folder: Path, settings: list[Setting], statuses: list[str], y_max: float | None) -> dict[str, Any]:
-    runs = [
-        {"setting": label(setting.values), "folder": setting.folder.name, "status": status}
-        for setting, status in zip(settings, itertools.chain(statuses, itertools.repeat("unfinished")), strict=False)
-    ]
-    stopped = "stopped" in statuses or len(statuses) < len(settings)
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "status": "failed" if "failed" in statuses else "stopped" if stopped else "complete",
-        "runs": runs,
-        "tasks": tradeoffs(settings[: len(statuses)], y_max),
-    }
-    with replacing(folder / "sweep.json") as file:
-        file.write(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-    write_sweep_page(summary, folder / "sweep.html")
-    return summary
+def _combinations(vary: Sequence[str]) -> list[Values]:
+    """Every combination of the values that `vary` lists, still as text."""
+    choices: dict[str, list[str]] = {}
+    for text in vary:
+        name, _, listed = text.partition("=")
+        name, values = name.strip().replace("-", "_"), [value.strip() for value in listed.split(",")]
+        if name == _ARGUMENT.rstrip("."):
+            raise UserError("Vary one of the sampler's arguments at a time, as in sampler_args.count=1,2,4.")
+        if name not in VARIABLE and not name.startswith(_ARGUMENT):
+            advice = did_you_mean(name, VARIABLE) or f" Choose from {', '.join(VARIABLE)}."
+            raise UserError(f"Cannot vary {name!r}.{advice}")
+        if not all(values):
+            raise UserError(f"{text!r} lacks a value. Write it as threshold=0.5,0.9, with `off` for no value.")
+        parsed = values if name not in SPECS else [SPECS[name].parse(name, _as_option(name, value)) for value in values]
+        if name in choices or len(set(map(repr, parsed))) < len(values):
+            raise UserError(f"{text!r} repeats an option or a value. Name each once.")
+        choices[name] = values
+    if (count := math.prod(map(len, choices.values()))) > MOST_SETTINGS:
+        raise UserError(f"That is {count:,} runs, and a sweep has at most {MOST_SETTINGS:,}. Vary less.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def _options_of(setting: Values, options: Options, folder: Path) -> Options:
+    values: dict[str, Any] = {name: _as_option(name, text) for name, text in setting.items() if name in SPECS}
+    arguments = [f"{name.removeprefix(_ARGUMENT)}={text}" for name, text in setting.items() if name not in SPECS]
+    is_plain = "sampler" in values and SPECS["sampler"].is_off(values["sampler"])
+    values["sampler_args"] = None if is_plain else [options.sampler_args or {}, *arguments]
+    return replace(options, **values, output=str(folder / _folder_name(setting)))
+
+
+def _as_option(name: str, value: str) -> str | None:
+    """A varied value in the form that its option takes. In a sweep, any option can be `off`, or equally `none`."""
+    if SPECS[name].kind in ("switch", "choice") or value.lower() not in (OFF, "none"):
+        return value
+    return OFF if SPECS[name].is_off(OFF) else None
+
+
+def _folder_name(setting: Values) -> str:
+    """The name depends on this setting alone, so that a sweep over more values finds the runs of an earlier one."""
+
+    def safe(value: str) -> str:
+        if re.fullmatch(r"[\w.-]{1,32}", value):
+            return value
+        ending = re.sub(r"[^\w.-]", "_", Path(value).name)[-24:]
+        return f"{ending}-{xxhash.xxh32_hexdigest(value.encode())}"
+
+    return "+".join(f"{name}={safe(value)}" for name, value in sorted(setting.items())) or "plain"
+
+
+def _with_short_paths(settings: list[Values], name: str) -> list[Values]:
+    """For labels: cuts the paths that are one option's values to the fewest last parts that tell them apart."""
+    paths = {values[name] for values in settings if name in values}
+    for depth in range(1, max((len(Path(path).parts) for path in paths), default=0) + 1):
+        ends = {path: "/".join(Path(path).parts[-depth:]) or path for path in paths}
+        if len(set(ends.values())) == len(paths):
+            return [{**values, name: ends[values[name]]} if name in values else values for values in settings]
+    return settings

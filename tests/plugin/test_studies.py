@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.run.test_curve import save_adaptor
 
 
 def artifacts(job):
@@ -91,7 +92,9 @@ def test_a_sweep_puts_each_settings_headline_on_the_row(current):
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])
 
 
-def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current, tmp_path):
+@pytest.fixture
+def curve_form(current, tmp_path):
+    """The form of a curve job, for an adaptor whose training left two checkpoints in `tmp_path / "sft"`."""
     for step in (5, 10):
         shutil.copytree(tiny.adaptor("llada"), tmp_path / f"sft/checkpoint-{step}")
     form = {"model": current.add_model("llada"), "adaptor": "swap", "limit": 0.2}
@@ -105,13 +108,32 @@ def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current
     record = {"status": "COMPLETE", "job_data": {"config": trained, "tensorboard_output_dir": str(tmp_path / "sft")}}
     (current.workspace / "jobs/1").mkdir(parents=True)
     (current.workspace / "jobs/1/index.json").write_text(json.dumps(record))
+    return form | {"tasks": tiny.task("toy_colour"), "more_options": "checkpoints=on apply_chat_template=off"}
 
-    job = current.run_here(**form, tasks=tiny.task("toy_colour"), more_options="checkpoints=on apply_chat_template=off")
+
+def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current, curve_form):
+    job = current.run_here(**curve_form)
 
     assert job.status == "COMPLETE", job.log
     assert "at step=0 100.0%; toy_colour at step=5 0.0%" in job.data["completion_details"]
     assert artifacts(job) >= {"curve.html", "table.md", "table.tex", "base", "checkpoint-10"}
     assert "checkpoint-10" in next(Path(path) for path in job.data["artifacts"] if "table.md" in path).read_text()
+
+
+def test_a_curve_job_starts_afresh_after_retraining_and_keeps_the_bases_answers(current, curve_form, tmp_path):
+    diverged = save_adaptor(tmp_path / "sft", 15, strength=float("nan"))
+    failed = current.run_here(**curve_form)  # A job that fails keeps its answers for the next.
+    assert failed.status == "FAILED"
+    assert "checkpoint-15 is left out" in failed.data["completion_details"]
+
+    shutil.rmtree(diverged)
+    shutil.rmtree(tmp_path / "sft/checkpoint-5")
+    save_adaptor(tmp_path / "sft", 10, strength=0.01)
+    job = current.run_here(**curve_form)
+
+    assert job.status == "COMPLETE", job.log
+    assert "tiny-llada: toy_colour at step=0 100.0%; toy_colour at step=10 100.0%." in job.data["completion_details"]
+    assert (job.log.count("starts afresh"), job.log.count("Loading the weights")) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ from dllm_runner.cli.main import main
 from dllm_runner.models import loading
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
+from dllm_runner.run.series import Caller
 from dllm_runner.run.sweep import sweep
 from tests import tiny
+from tests.run.test_curve import save_adaptor
 
 
 def options(folder, task="toy_add", **more):
@@ -24,9 +26,8 @@ def options(folder, task="toy_add", **more):
 
 def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     vary, cancel = ["threshold=off,0.9", "cache=none,dual"], threading.Event()
-    first = sweep(
-        options(tmp_path), vary, cancel=cancel, listeners=[lambda e: isinstance(e, events.Finished) and cancel.set()]
-    )
+    stopping = Caller(cancel=cancel, listeners=[lambda event: isinstance(event, events.Finished) and cancel.set()])
+    first = sweep(options(tmp_path), vary, caller=stopping)
     assert (first["status"], [run["status"] for run in first["runs"]]) == ("stopped", ["complete"] + ["unfinished"] * 3)
     journal = tmp_path / first["runs"][0]["folder"] / "journal.jsonl"
     saved = journal.read_bytes()
@@ -54,6 +55,27 @@ def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
     assert [(point["score"], point["verdict"]) for point in found["points"]] == [(0, "worse"), (1, "best")]
     assert found["points"][0]["setting"] == "adaptor=tiny-llada-lora"
     assert (found["fastest_within_noise"], found["aup"]) == ("adaptor=none", {})
+    named = f"Weights: {tiny.model('llada')} + {tiny.adaptor('llada')}; {tiny.model('llada')}."
+    assert named in (tmp_path / "sweep.html").read_text()
+
+
+def test_a_retrained_adaptor_costs_only_its_own_setting(tmp_path):
+    adaptor, folder = save_adaptor(tmp_path, 1), tmp_path / "sweep"
+    given, vary = options(folder, "toy_colour", history_csv=tmp_path / "history.csv"), [f"adaptor={adaptor},none"]
+    sweep(given, vary)
+    journal = (folder / "adaptor=none/journal.jsonl").read_bytes()
+    save_adaptor(tmp_path, 1, strength=0.01)
+
+    refused = sweep(given, vary)
+    assert (refused["status"], [run["status"] for run in refused["runs"]]) == ("failed", ["unfinished", "complete"])
+    assert "another model" in refused["failures"]["adaptor=checkpoint-1"]
+    assert main(["report", str(folder)]) == 0
+    assert "adaptor=checkpoint-1 is left out" in (folder / "sweep.html").read_text()
+
+    restarted = sweep(given, vary, caller=Caller(restarts_changed_runs=True))
+    assert [point["score"] for point in restarted["tasks"]["toy_colour"]["points"]] == [1, 1]
+    assert (folder / "adaptor=none/journal.jsonl").read_bytes() == journal
+    assert len((tmp_path / "history.csv").read_text().splitlines()) == 1 + 3
 
 
 @pytest.mark.parametrize(
@@ -81,7 +103,7 @@ def test_off_beats_the_recipe_and_the_task(tmp_path):
     (tmp_path / "recipe.yaml").write_text("options: {threshold: 0.8}")
     heard = []
     run = options(tmp_path / "sweep", tasks=task, recipe=tmp_path / "recipe.yaml", limit=1)
-    sweep(run, ["threshold=off,0.5"], listeners=[heard.append])
+    sweep(run, ["threshold=off,0.5"], caller=Caller(listeners=[heard.append]))
     assert [e.settings["toy_add"]["threshold"] for e in heard if isinstance(e, events.Started)] == [None, 0.5]
 
 

@@ -1,0 +1,91 @@
+"""The runs of one job: a single run that its base may follow, a sweep, or a curve over a training's checkpoints."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dllm_runner.analysis.runs import Run, read_run
+from dllm_runner.errors import UserError
+from dllm_runner.events import Note
+from dllm_runner.option_types import OFF
+from dllm_runner.options import Options
+from dllm_runner.plugin.base_run import BASE_FOLDER, reuse_answers
+from dllm_runner.plugin.job_input import JobInput
+from dllm_runner.plugin.jobs import LabJob
+from dllm_runner.plugin.monitor import Monitor
+from dllm_runner.plugin.training import check_training, checkpoint_folder
+from dllm_runner.plugin.wording import field_name, name_fields
+from dllm_runner.plugin.workspace import Workspace
+from dllm_runner.report.curve_views import curve_lines
+from dllm_runner.report.score_table import build_table
+from dllm_runner.report.sweep_views import sweep_lines
+from dllm_runner.report.table_formats import FORMATS
+from dllm_runner.run.curve import curve
+from dllm_runner.run.series import TRACKING_OPTIONS, Caller, Point, Series, with_prompts_of
+from dllm_runner.run.sweep import sweep
+from dllm_runner.run.training import numbered_folders
+
+_TABLES = {"table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
+
+
+def evaluate_job(given: JobInput, job: LabJob, workspace: Workspace, monitor: Monitor) -> dict[str, Any]:
+    """Returns the summary of the job's series, with its `status` and its `failures`."""
+    options, monitor.runs = given.options, given.run_count
+    caller = Caller(
+        listeners=[monitor],
+        cancel=monitor.cancel,
+        checks=[lambda _: job.warnings(), partial(check_training, workspace, options)],
+        restarts_changed_runs=True,  # The app's users train again under the same name, and cannot choose a folder.
+    )
+    if given.is_curve:
+        return _curve(given, workspace, monitor, caller)
+    if given.vary:
+        summary = sweep(options, given.vary, y_max=given.y_max, caller=caller)
+        _log(sweep_lines(summary), monitor)
+        return summary
+
+    series = Series(options, caller)
+    summary = series.run([Point("the job's own run", options)])
+    if not (given.with_base and summary["status"] == "complete"):
+        return summary
+    if not (adapted := read_run(given.folder)).results["adaptor"]:
+        return summary
+    monitor(Note("Scoring the base, without the adaptor"))
+    if not options.overwrite:
+        reuse_answers(adapted, workspace.journals(), monitor)
+    try:
+        return series.run([_base_of(adapted, options)])
+    except UserError as error:
+        raise UserError(
+            f"The base cannot be scored. {error} The adaptor's answers are kept: mend that or turn off "
+            f"{field_name('compare_with_base')}, and queue the task again."
+        ) from error
+
+
+def _base_of(adapted: Run, options: Options) -> Point:
+    """The same run without the adaptor. It is kept out of the trackers, where it would look like a checkpoint."""
+    options = replace(options, defaults_version=adapted.results["defaults_version"])
+    untracked: dict[str, Any] = dict.fromkeys(TRACKING_OPTIONS)
+    model, folder = adapted.results["model"]["name"], adapted.folder / BASE_FOLDER
+    base = Point("the base", replace(options, model=model, adaptor=OFF, output=str(folder), **untracked))
+    return with_prompts_of(options, [base])[0]
+
+
+def _curve(given: JobInput, workspace: Workspace, monitor: Monitor, caller: Caller) -> dict[str, Any]:
+    """Also leaves the table of scores in the job's folder, in three formats."""
+    training = checkpoint_folder(workspace, Path(str(given.options.adaptor)))
+    monitor(Note(f"Scoring the checkpoints in {training}"))
+    monitor.runs = 1 + len(numbered_folders(training) | numbered_folders(given.folder))
+    summary = curve(training, replace(given.options, adaptor=None), caller=caller)
+    _log(curve_lines(summary), monitor)
+    if summary["tasks"]:
+        table = build_table([given.folder / run["folder"] for run in summary["runs"]])
+        for name, kind in _TABLES.items():
+            (given.folder / name).write_text(FORMATS[kind](table), encoding="utf-8")
+    return summary
+
+
+def _log(lines: list[str], monitor: Monitor) -> None:
+    for line in lines:
+        monitor(Note(name_fields(line)))

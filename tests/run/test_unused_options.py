@@ -28,7 +28,11 @@ def outcome(folder, family, task, options):
         ("llada", "toy_add", {"block_length": 1}, "steps", 4),
         ("dream", "toy_add", {"block_length": 1}, "cache", "dual"),
         ("llada", "toy_add", {"block_length": 1}, "threshold", 0.5),
-        ("llada", "toy_add", {"steps": 1}, "remasking", "entropy"),
+        ("llada", "toy_add", {"threshold": 0.9}, "remasking", "entropy"),
+        ("llada", "toy_add", {"sampler": "entropy_bounded"}, "threshold", 0.5),
+        ("llada", "toy_add", {}, "sub_block_length", 2),
+        ("llada", "toy_add", {}, "enable_thinking", True),
+        ("sdar", "toy_add", {}, "cache", "prefix"),
         ("llada", "toy_add", {}, "steps", 64),
         ("llada", "toy_add", {}, "block_length", 64),
         ("llada", "toy_add", {"threshold": 0.9}, "steps", 2),
@@ -39,6 +43,7 @@ def outcome(folder, family, task, options):
         ("llada", "toy_add", {}, "mc_num", 2),
         ("llada", "toy_add", {"num_fewshot": 1}, "fewshot_as_multiturn", True),
         ("llada", "toy_colour", {}, "steps", 2),
+        ("llada", "toy_colour", {}, "temperature", 1),
     ],
     ids=str,
 )
@@ -55,6 +60,8 @@ def test_an_option_that_is_said_to_have_no_effect_has_none(tmp_path, family, tas
         ("dream", {"top_p": 0.5, "steps": 16, "max_new_tokens": 8}),  # Its confidences and its time grid use both.
         ("llada", {"temperature": 1, "top_k": 3, "seed": 1, "steps": 4, "block_length": 16, "cache": "dual"}),
         ("llada", {"block_length": 1, "cache": "none", "temperature": 0}),
+        ("llada", {"max_new_tokens": 8, "block_length": 2, "steps": 6, "until": "x", "system_instruction": "Add."}),
+        ("sdar", {"max_new_tokens": 8, "threshold": 0.9, "steps": 4, "enable_thinking": True, "think_end_token": "x"}),
     ],
     ids=str,
 )

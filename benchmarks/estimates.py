@@ -1,7 +1,8 @@
-"""`--dry-run`'s estimates against five unlike real runs: python -m benchmarks.estimates [NAME ...]
+"""`--dry-run`'s estimates against real runs of different kinds: python -m benchmarks.estimates [NAME ...]
 
-Each has a process of its own, and is timed in CPU seconds on one thread, so a busy machine matters little. It fails if
-an estimate is off by more than 30%, or where replies may stop early, if the run is outside the range by as much.
+Each run has a process of its own, and is timed in CPU seconds on one thread, so a busy machine matters little. The
+benchmark fails if an estimate is off by more than 30%. Where replies may stop early, the estimate is a range, and the
+run may lie anywhere in it.
 """
 
 import json
@@ -26,8 +27,7 @@ from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
-from dllm_runner.run.estimate import Estimator
-from dllm_runner.run.estimate_network import Shortened
+from dllm_runner.run.estimate import CostMeter, RandomNetwork
 from dllm_runner.run.plan import make_plan
 
 BERT, TOLERANCE = "answerdotai/ModernBERT-base", 0.3
@@ -36,6 +36,10 @@ RUNS: dict[str, tuple[str, int, int, int, dict[str, Any]]] = {
     "llada-plain": ("100M", 3, 50, 0, {"max_new_tokens": 32}),
     "llada-dual-cache": ("100M", 5, 200, 0, {"max_new_tokens": 64, "block_length": 16, "cache": "dual"}),
     "sdar-sampled": ("SDAR-100M", 12, 80, 0, {"max_new_tokens": 48, "block_length": 4, "temperature": 1}),
+    "llada-prefix-cache": ("100M", 3, 120, 0, {"max_new_tokens": 48, "block_length": 16, "cache": "prefix"}),
+    "llada-guided": ("100M", 2, 40, 0, {"max_new_tokens": 32, "steps": 16, "cfg_scale": 1}),
+    "llada-one-token-choices": ("100M", 40, 150, 1, {}),
+    "sdar-choices": ("SDAR-100M", 12, 80, 6, {}),
     "bert-choices": (BERT, 7, 25, 3, {"mc_num": 8}),
     "bert-replies": (BERT, 2, 15, 0, {"max_new_tokens": 32}),
 }
@@ -97,11 +101,11 @@ def check(name: str, folder: Path) -> bool:
     options = Options.parse({"model": model, "tasks": task, "device": "cpu", **settings})
     plan = make_plan(options, RunLog([], fail_on_error=True), threading.Event())
     checkpoint, placement = plan.model.checkpoint, plan.model.placements[0]
-    shortened = Shortened(checkpoint, placement)
+    network = RandomNetwork(checkpoint, placement)
     program, began = psutil.Process().memory_info().rss, time.process_time()
-    estimate = Estimator(checkpoint, shortened, None, time.process_time).estimate(plan.tasks)
+    estimate = CostMeter(network, None, time.process_time).estimate(plan.tasks)
     spent = time.process_time() - began
-    memory = program + shortened.weight_bytes(placement.dtype, False) + estimate.working_bytes + estimate.cache_bytes
+    memory = program + network.loaded_bytes() + estimate.working_bytes + estimate.cache_bytes
 
     engine = Engine.for_checkpoint(Loader().load(checkpoint, placement), checkpoint)
     groups = [document.requests.values() for document in plan.tasks[0].documents]

@@ -10,7 +10,6 @@ from dllm_runner.log import RunLog
 from dllm_runner.options import Options
 from dllm_runner.run import estimate
 from dllm_runner.run.dry_run import dry_run
-from dllm_runner.run.estimate_network import Shortened
 from dllm_runner.run.plan import make_plan
 from tests import tiny
 from tests.models.test_experts import needs_gemma
@@ -28,22 +27,21 @@ def printed(**options):
         ("llada", "toy_add", {"cfg_scale": 1}),
         ("dream", "toy_add", {"cache": "prefix", "block_length": 4}),
         ("sdar", "toy_add", {}),
+        ("llada", "toy_colour", {"cfg_scale": 1}),
+        ("sdar", "toy_colour_word", {}),
         ("bert", "toy_colour_word", {"mc_num": 4}),
     ],
 )
-def test_a_sample_stands_for_the_tokens_that_the_whole_run_feeds(monkeypatch, family, task, options):
-    """With a second for each token, and for each reading of the weights none, seconds are tokens."""
-    monkeypatch.setattr(estimate, "_TOKENS_PER_READING", 0)
-    monkeypatch.setattr(estimate, "_MOST_REHEARSED", 4)
-    monkeypatch.setattr(estimate.Estimator, "_seconds_of_pass", lambda _self, feeds, _query: estimate._tokens(feeds))
+def test_the_count_from_some_documents_is_near_the_tokens_that_the_whole_run_feeds(monkeypatch, family, task, options):
+    monkeypatch.setattr(estimate, "_DOCUMENTS_COUNTED", 5)
     options |= {"model": tiny.model(family), "tasks": tiny.task(task), "limit": 10, "max_new_tokens": 4}
     plan = make_plan(Options(**options), RunLog([], fail_on_error=True), threading.Event())
-    shortened = Shortened(plan.model.checkpoint, plan.model.placements[0])
-    found = estimate.Estimator(plan.model.checkpoint, shortened, None, clock=lambda: 0).estimate(plan.tasks)
+    network = estimate.RandomNetwork(plan.model.checkpoint, plan.model.placements[0])
+    counted = estimate.count_passes(plan.tasks, plan.model.checkpoint.conventions(network.vocabulary))
     fed = evaluate(**options, show_progress=False)["cost"][task]["tokens_fed"]
-    assert found.seconds == pytest.approx(fed, rel=0.2)
+    assert sum(passes.number * passes.tokens for passes in counted) == pytest.approx(fed, rel=0.2)
     whole = tiny.load(tiny.model(family))[1].network
-    assert shortened.weight_bytes(plan.model.placements[0].dtype, False) == sum(p.nbytes for p in whole.parameters())
+    assert network.weight_bytes(plan.model.placements[0].dtype, False) == sum(p.nbytes for p in whole.parameters())
 
 
 @pytest.mark.parametrize(
@@ -68,6 +66,6 @@ def test_a_model_that_is_far_too_large_gets_its_size_and_no_time(tmp_path):
 
 
 @needs_gemma
-def test_a_family_that_cannot_be_shortened_says_so():
+def test_a_family_that_cannot_be_timed_says_so():
     text = printed(model=tiny.model("diffusion-gemma"), tasks=tiny.task("toy_add"))
     assert "Time and memory cannot be estimated" in text

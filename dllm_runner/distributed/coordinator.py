@@ -196,4 +196,4 @@ def _dismiss(
 
 
 def _died(rank: int, cause: str) -> ReplicaError:
-    return ReplicaError(f"Rank {rank} has died ({cause}). The same command resumes the run.")
+    return ReplicaError(f"Rank {rank} has died ({cause}). The run can be resumed.")

@@ -67,7 +67,7 @@ def serve_launched(launch: Launch, prefix: str) -> None:
         serve(Channel(launchers_store(launch), prefix), launch.rank, launch.local_rank)
     except torch.distributed.DistError as error:
         raise ReplicaError(
-            f"Rank {launch.rank} has lost rank 0 ({explain(error).splitlines()[0]}). The same command resumes the run."
+            f"Rank {launch.rank} has lost rank 0 ({explain(error).splitlines()[0]}). The run can be resumed."
         ) from error
 
 

@@ -82,7 +82,7 @@ class _Dispatch:
             self._looked = time.monotonic()
             self._begin(self._actors.fill_new_nodes())
         if not self._accounts:
-            raise ReplicaError(f"No replica is left. {self._last_death} The same command resumes the run.")
+            raise ReplicaError(f"No replica is left. {self._last_death} The run can be resumed.")
         if self._looked > self._explain_at:
             self._explain_at = float("inf")
             if not any(account.ready for account in self._accounts.values()):

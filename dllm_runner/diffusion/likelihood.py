@@ -41,9 +41,9 @@ def _parts(span: Span, conventions: Conventions, block_length: int | None) -> It
 class Estimator:
     """Sums the bound over spans: one for a likelihood request, or the windows of a rolling one.
 
-    Requests with one seed unmask the tokens that they have in common in the same order. The choices of a question then
-    share much of their noise, which cancels when they are compared, and share a pass wherever the mask hides all that
-    differs.
+    Requests with one seed and one length try the same masks, and those of unequal length unmask their beginnings and
+    their ends in the same order. The choices of a question then share much of their noise, which cancels when they are
+    compared, and share a pass wherever the mask hides all that differs.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Estimator:
         for number, part in enumerate(self._parts):
             span = part.span
             # A stream for each part, so that choices stay in step however many numbers their earlier parts drew.
-            plan = plan_masks(span.answer, self._mc_num, np.random.default_rng([self._seed, number]))
+            plan = plan_masks(len(span.answer), self._mc_num, np.random.default_rng([self._seed, number]))
             rows = {mask: sorted(weights) for mask, weights in plan.items()}
             if self.is_greedy:  # Asked for with the others, the first greedy step shares their pass.
                 rows[frozenset(range(len(span.answer)))] = list(range(len(span.answer)))

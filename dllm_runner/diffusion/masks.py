@@ -5,12 +5,11 @@ log-probability. That is the sum, over k from 1 to n, of the mean log-probabilit
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import combinations, islice, pairwise
 
 import numpy as np
-import xxhash
 
 Mask = frozenset[int]
 MaskWeights = dict[Mask, dict[int, float]]  # By mask, the weight of each position that it scores.
@@ -20,9 +19,8 @@ def is_exact(length: int, budget: int) -> bool:
     return 2**length - 1 <= budget
 
 
-def plan_masks(answer: Sequence[int], budget: int, rng: np.random.Generator) -> MaskWeights:
+def plan_masks(length: int, budget: int, rng: np.random.Generator) -> MaskWeights:
     """At most `budget` masks whose weighted log-probabilities sum to the bound: exactly, or on average."""
-    length = len(answer)
     if is_exact(length, budget):
         return {
             frozenset(mask): dict.fromkeys(mask, 1 / (size * math.comb(length, size)))
@@ -33,9 +31,9 @@ def plan_masks(answer: Sequence[int], budget: int, rng: np.random.Generator) -> 
     # Walking an order scores each token once, and a consistent model gives every order the same sum, so little noise
     # is left. Most of that is about which of two neighbours comes first, and walking the reverse order cancels it.
     if budget >= 2 * length - 1:
-        orders, strides = _whole_walks(answer, budget, rng), length
+        orders, strides = _whole_walks(length, budget, rng), length
     else:
-        order = _random_order(answer, rng)
+        order = _random_order(length, rng)
         orders = [order, order[::-1]][:budget]
         strides = budget // len(orders)
 
@@ -52,36 +50,33 @@ def plan_masks(answer: Sequence[int], budget: int, rng: np.random.Generator) -> 
     return plan
 
 
-def _random_order(answer: Sequence[int], rng: np.random.Generator) -> list[int]:
-    """The positions, sorted by a salted hash of each token's id and of how often that id came before.
+def _random_order(length: int, rng: np.random.Generator) -> list[int]:
+    """The positions, each ranked by a random number that depends only on its distance from the nearer end.
 
-    No two tokens of an answer have the same such name, so every order is equally likely. But two answers that draw the
-    same salt take the tokens that they have in common in the same order, wherever those stand.
+    Every order is equally likely. But two answers of any lengths, given generators in one state, take their beginnings
+    and their ends in the same order, and those are what the choices of a question tend to share. Ranking by the tokens
+    would align more, but would give choices of one length different masks, and so make their difference noisier.
     """
-    salt, seen, ranks = int(rng.integers(2**63)), Counter[int](), []
-    for token in answer:
-        ranks.append(xxhash.xxh3_64_intdigest(f"{salt} {token} {seen[token]}".encode()))
-        seen[token] += 1
-    return sorted(range(len(answer)), key=ranks.__getitem__)
+    ranks = rng.spawn(1)[0].random(length)  # From a stream of their own, so that `rng` stays in step at any length.
+    return np.concatenate([ranks[::2], ranks[1::2][::-1]]).argsort().tolist()
 
 
-def _whole_walks(answer: Sequence[int], budget: int, rng: np.random.Generator) -> list[list[int]]:
+def _whole_walks(length: int, budget: int, rng: np.random.Generator) -> list[list[int]]:
     """Orders and their reverses, while their distinct masks fit. The rule favours no position, so it adds no bias."""
     orders: list[list[int]] = []
     masks: set[Mask] = set()
-    for order in islice(_orders(answer, budget, rng), budget):
-        masks.update(frozenset(walk[step:]) for walk in (order, order[::-1]) for step in range(len(answer)))
+    for order in islice(_orders(length, budget, rng), budget):
+        masks.update(frozenset(walk[step:]) for walk in (order, order[::-1]) for step in range(length))
         if len(masks) > budget:
             break
         orders += [order, order[::-1]]
     return orders
 
 
-def _orders(answer: Sequence[int], budget: int, rng: np.random.Generator) -> Iterator[list[int]]:
+def _orders(length: int, budget: int, rng: np.random.Generator) -> Iterator[list[int]]:
     # All the rotations of an order, with their reverses, take every token at every step and need only the n(n - 1) + 1
     # arcs of a circle as masks. A few rotations alone are too much alike.
-    length = len(answer)
     turns = length if length * (length - 1) < budget else 1
     while True:
-        order = _random_order(answer, rng)
+        order = _random_order(length, rng)
         yield from (order[turn:] + order[:turn] for turn in range(turns))

@@ -24,7 +24,7 @@ options:
   max_new_tokens: 16
 tasks:
   toy_add: {{steps: 4, primary_metric: exact_match, published: 90}}
-  toy_colour: {{mc_num: 3, primary_metric: acc, published: 20, deviations: [Their prompts differ.]}}
+  toy_colour: {{mc_num: 15, primary_metric: acc, published: 20, deviations: [Their prompts differ.]}}
 """
 
 
@@ -46,7 +46,7 @@ def test_a_recipe_runs_its_whole_table_and_weighs_each_gap(recipe, capsys):
     results = evaluate(recipe=recipe, cache="none", cfg_scale=0)  # Spelling out a default changes nothing.
     settings = results["settings"]
     assert (settings["toy_add"]["max_new_tokens"], settings["toy_add"]["steps"]) == (16, 4)
-    assert (settings["toy_colour"]["mc_num"], settings["toy_colour"]["seed"]) == (3, 3)
+    assert (settings["toy_colour"]["mc_num"], settings["toy_colour"]["seed"]) == (15, 3)
     add, colour = results["recipe"]["scores"].values()
     assert (add["published"], add["within_noise"], add["source"]) == (0.9, True, "a paper")
     assert (colour["gap"], colour["within_noise"]) == (0.8, False)

@@ -116,7 +116,8 @@ def _passes_of_likelihoods(requests: list[Likelihood], conventions: Conventions)
                 stop = grid.stop_of(start) if grid else len(known)
                 before, part = known[:start], known[start:stop]
                 tokens, cached = (grid.length, start) if grid else (len(known) + len(suffix), 0)
-                for mask, scored in plan_masks(part, request.mc_num, np.random.default_rng(request.seed)).items():
+                masks = plan_masks(len(part), request.mc_num, np.random.default_rng(request.seed))
+                for mask, scored in masks.items():
                     masked = tuple(-1 if position in mask else token for position, token in enumerate(part))
                     passes[before, masked] = Passes(_sequences_per_pass(request), tokens, len(scored), cached)
                 start = stop

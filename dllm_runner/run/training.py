@@ -81,5 +81,5 @@ def training_facts(checkpoint: Path) -> dict[str, str]:
         for key, value in source.read_json(ADAPTOR_CONFIG).items()
         if key not in _NOT_OF_THE_TRAINING
     }
-    log = source.read_json("trainer_state.json").get("log_history", [])
+    log = source.read_json("trainer_state.json").get("log_history") or []
     return config | {f"loss at step {entry.get('step')}": str(entry["loss"]) for entry in log if "loss" in entry}

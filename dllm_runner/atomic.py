@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from dllm_runner.errors import UserError
+from dllm_runner.wording import run_again
 
 TEMPORARY_SUFFIX = ".dllm-tmp"
 
@@ -22,6 +23,7 @@ def replacing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Make room or grant access, and run again.") from error
+        remedy = f"Make room or grant access, and {run_again()}."
+        raise UserError(f"Cannot write {path}: {error.strerror}. {remedy}") from error
     finally:
         temporary.unlink(missing_ok=True)

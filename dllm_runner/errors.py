@@ -5,17 +5,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from dllm_runner.wording import run_again
+
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 # A Hub token, a URL's user and password, and a key or signature in its query.
 _SECRET_TEXT = re.compile(
     r"\bhf_[A-Za-z\d]{30,}|(?<=://)[^/\s]+(?=@)|(?i:(?<=token=)|(?<=key=)|(?<=signature=))[\w%.-]{8,}"
 )
-# By name, since the Hub's client uses httpx or requests by its version, and datasets keeps only the name of some.
-_OFFLINE = re.compile(r"OfflineModeIsEnabled|Offline mode is enabled")
-_DROPPED = re.compile(
-    r"RemoteProtocolError|ChunkedEncodingError|IncompleteRead|RemoteDisconnected|ConnectionResetError|ReadError"
-    r"|ReadTimeout|Consistency check failed"
-)
+# The Hub's client runs on requests, httpx or httpx2, depending on its version. Their errors for a cut-off body:
+_DROPPED_BY_CLIENT = {"ChunkedEncodingError", "RemoteProtocolError", "ReadError", "ReadTimeout"}
 _hidden: set[str] = set()
 
 
@@ -43,41 +41,43 @@ class Stopped(Exception):
     """The cancel flag was set."""
 
 
-WORDED = (UserError, TaskError, ReplicaError)  # Their messages stand alone, with no type and no traceback.
+WORDED = (UserError, TaskError, ReplicaError)  # These are shown as their message alone, without a traceback.
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known names, led by a space; empty when none is near."""
+    """Suggests the nearest known names, in a sentence that starts with a space. It is empty when no name is near."""
     nearest = difflib.get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
 def explain(error: BaseException) -> str:
-    """An error as a message. One that we did not word needs its type to make sense."""
+    """An error's message, without secrets. An error that is not one of ours is given with its type."""
     return redact(str(error) if isinstance(error, WORDED) else f"{type(error).__name__}: {error}")
 
 
 def hub_trouble(error: BaseException) -> str | None:
-    """Why a download failed and what to do, where the cause is not the name that was asked for."""
+    """Why a download failed and what to do, or None if the cause may be the name that was asked for."""
+    from datasets.config import HF_HUB_OFFLINE  # These are too slow to import for `--help`.
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
     causes = list(_causes(error))
-    text = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-    of_the_hub = (cause for cause in causes if type(cause).__name__ == "HfHubHTTPError" or "/resolve/" in str(cause))
-    responses = (getattr(cause, "response", None) for cause in of_the_hub)
-    status = max((getattr(response, "status_code", 0) for response in responses), default=0)
-    if _OFFLINE.search(text):
+    responses = (cause.response for cause in causes if isinstance(cause, HfHubHTTPError))
+    status = max((response.status_code for response in responses if response is not None), default=0)
+    # datasets replaces OfflineModeIsEnabled with a plain ConnectionError, and drops its cause.
+    if any(isinstance(cause, ConnectionError if HF_HUB_OFFLINE else OfflineModeIsEnabled) for cause in causes):
         return (
             "Offline mode is on, and the files are not all in the cache. "
             "Unset HF_HUB_OFFLINE, HF_DATASETS_OFFLINE and TRANSFORMERS_OFFLINE, or use a local copy."
         )
     if status == 429:
         return (
-            "The Hub is limiting your requests (HTTP 429). Wait a few minutes, and run the same command. "
+            f"The Hub is limiting your requests (HTTP 429). Wait a few minutes, and {run_again()}. "
             "The limit is higher with HF_TOKEN set."
         )
     if status >= 500:
-        return f"The Hub is failing (HTTP {status}). Run the same command later."
-    if _DROPPED.search(text):
-        return "The connection dropped during the download. Run the same command again; finished files are kept."
+        return f"The Hub is failing (HTTP {status}). Wait a while, and {run_again()}."
+    if any(isinstance(cause, ConnectionResetError) or type(cause).__name__ in _DROPPED_BY_CLIENT for cause in causes):
+        return f"The connection dropped during the download. Finished files are kept, so {run_again()}."
     return None
 
 
@@ -96,7 +96,10 @@ def hide(secret: str) -> None:
 
 
 def redact(text: str, *, hidden: bool = True) -> str:
-    """Libraries quote the request that failed, credentials included. `hidden` includes what `hide` was given."""
+    """Replaces credentials with ***, since libraries quote them with the request that failed.
+
+    With `hidden`, that includes the texts that were passed to `hide`.
+    """
     secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
     for secret in sorted(secrets | _hidden if hidden else secrets, key=len, reverse=True):
         if len(secret) >= 8:

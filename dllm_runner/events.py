@@ -28,7 +28,7 @@ class Started:
     settings: dict[str, dict[str, Any]]  # By task, as resolved.
     documents: int
     origins: dict[str, dict[str, str]] = field(default_factory=dict)  # By task, who set each setting.
-    reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # By task, why we chose a setting.
+    reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # By task, why a setting was chosen for the user.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Progress:
 
     documents_done: int
     documents: int
-    fraction: float  # Of all the work, counting the finished part of the documents in flight.
+    fraction: float  # The share of all the work that is done, including the done part of unfinished documents.
     furthest: float | None  # How far along the furthest request in flight is, from 0 to 1.
     seconds_left: float | None
 
@@ -46,7 +46,7 @@ class Progress:
 class Scored:
     """One document has its result."""
 
-    sample: dict[str, Any]  # Its line in samples.jsonl.
+    sample: dict[str, Any]  # The document's line in samples.jsonl.
     metric: str  # The task's primary metric.
     running_score: float | None
     progress: Progress

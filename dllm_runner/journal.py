@@ -1,10 +1,11 @@
-"""The append-only record of a run's answers. docs/run-folder.md describes the format."""
+"""The journal: an append-only record of a run's answers. docs/run-folder.md describes the format."""
 
 import json
 import os
 import re
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,25 +14,23 @@ from dllm_runner import upgrade
 from dllm_runner.answers import Answer
 from dllm_runner.errors import OtherRunError, UserError
 from dllm_runner.options import DEFAULTS_VERSION
+from dllm_runner.results.differences import changed_settings
+from dllm_runner.wording import advice, flag, run_again
 
-FORMAT_VERSION = 1
 JOURNAL = "journal.jsonl"
-SYNC_SECONDS = 1.0  # A killed process loses nothing; a machine that loses power, at most this much.
-START_AFRESH = "Choose another --output, or pass --overwrite to discard it."
+SYNC_SECONDS = 1.0  # A machine that loses power loses at most this much work. A killed process loses none.
 FIRST_VERSIONS = upgrade.FIRST_ALGORITHMS
-_OPENING = b'{"format_version":'
-_OURS = re.compile(rb'\{"key":"\w+","task":|\{"task":"[^"]*","settings":\{')  # How later lines start.
-_SAMPLE_BYTES = 2**16
-# Each kind of line, by the field that marks it.
-_LINES: dict[str, dict[str, type]] = {
-    "answer": {"task": str, "key": str},
-    "settings": {"task": str, "settings": dict},
-    "algorithms": {"algorithms": dict},
-}
+START_AFRESH = advice(
+    "Choose another --output, or pass --overwrite to discard it.", app="Set overwrite=on in More options to discard it."
+)
+
+_FIRST_LINE = b'{"format_version":'
+_LATER_LINE = re.compile(rb'\{"key":"\w+","task":|\{"task":"[^"]*","settings":\{')
+_BYTES_TO_RECOGNISE = 2**16
 
 
 class Label(NamedTuple):
-    """Which request an answer belongs to."""
+    """Says which request an answer belongs to."""
 
     key: str
     task: str
@@ -40,81 +39,107 @@ class Label(NamedTuple):
     repeat: int
 
 
-def check_version(version: Any, path: Path) -> None:
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by dllm-eval: it has no format version. Choose another folder.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade dllm-eval."
+class SavedAnswer(NamedTuple):
+    label: Label
+    answer: Answer  # Without its trace, since BBH's traces alone take 150 MB. See `SavedJournal.with_trace`.
+    version: int  # The version of the algorithm that gave the answer.
+    offset: int  # Where its line starts in the file.
+
+
+@dataclass
+class SavedJournal:
+    """What a journal holds. Nothing else parses the file."""
+
+    path: Path
+    fingerprint: dict[str, Any] = field(default_factory=dict)  # Identifies the model that gave the answers.
+    defaults_version: int = DEFAULTS_VERSION
+    algorithms: dict[str, int] = field(default_factory=dict)  # Each algorithm's version, as of the last line.
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # By task.
+    answers: list[SavedAnswer] = field(default_factory=list)  # Oldest first. A key that was answered again recurs.
+    length: int = 0  # In bytes, without a last line that is torn or damaged.
+
+    @classmethod
+    def read(cls, path: Path, *, first_answer_only: bool = False, skip_damaged: bool = False) -> "SavedJournal":
+        """A file that is absent is an empty journal. A damaged line is refused, unless no answer is lost with it."""
+        journal = cls(path)
+        if not path.exists():
+            return journal
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n") or (first_answer_only and journal.answers):
+                    break  # A line without its end was torn by a crash or a full disk.
+                try:
+                    (journal._take_header if number == 1 else journal._take_line)(dict(json.loads(line)))
+                except UserError:
+                    raise
+                except (KeyError, TypeError, ValueError):
+                    if not skip_damaged:
+                        later_lines = chain([line], file) if number == 1 else file
+                        if any(number > 1 or b'"answer":' in text for text in later_lines):
+                            raise UserError(_damage(path, number)) from None
+                        break
+                journal.length += len(line)
+        return journal
+
+    def with_trace(self, saved: SavedAnswer) -> Answer:
+        """Reads one answer again, whole."""
+        with self.path.open("rb") as file:
+            file.seek(saved.offset)
+            return Answer.from_dict(json.loads(file.readline())["answer"])
+
+    def _take_header(self, line: dict[str, Any]) -> None:
+        upgrade.check_version(line["format_version"], self.path)
+        header = upgrade.journal_header(line)
+        self.fingerprint, self.defaults_version = header["fingerprint"], int(header["defaults_version"])
+        self.algorithms = FIRST_VERSIONS | header["algorithms"]
+
+    def _take_line(self, line: dict[str, Any]) -> None:
+        """Fields that this release does not know are ignored."""
+        match line:
+            case {"key": str(), "task": str(), "answer": dict(record)}:
+                label = Label(*(line[name] for name in Label._fields))
+                answer = Answer.from_dict(record | {"trace": None})
+                self.answers.append(SavedAnswer(label, answer, self.algorithms.get(answer.algorithm, 1), self.length))
+            case {"task": str(task), "settings": dict(settings)}:
+                self.settings[task] = settings
+            case {"algorithms": dict(versions)}:
+                self.algorithms |= versions
+            case _:
+                raise ValueError
+
+
+def _damage(path: Path, line_number: int) -> str:
+    start_afresh = f"run again with {flag('overwrite', True)} to start afresh"
+    if line_number == 1:
+        return (
+            f"The first line of {path} is damaged or gone, and only it says which model gave the answers. "
+            f"Put it back from a copy, or {start_afresh}."
         )
+    return f"Line {line_number} of {path} is damaged. Delete that line to keep the other answers, or {start_afresh}."
 
 
 def is_journal(path: Path) -> bool:
-    """Whether the file is one of ours, even if its first line is cut short or gone."""
+    """Whether the file is a journal of ours, even if its first line is cut short or gone."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        start = file.read(_SAMPLE_BYTES)
+        start = file.read(_BYTES_TO_RECOGNISE)
     first_line = start.partition(b"\n")[0].rstrip(b"\r\0")
-    is_only_line = start.rstrip(b"\r\n\0") == first_line
-    return start.startswith(_OPENING) or (is_only_line and _OPENING.startswith(first_line)) or bool(_OURS.search(start))
-
-
-def read_journal(path: Path) -> Iterator[dict[str, Any]]:
-    """Every whole line of a journal, the header first."""
-    return (record for record, _ in _read_lines(path))
+    is_torn_header = start.rstrip(b"\r\n\0") == first_line and _FIRST_LINE.startswith(first_line)
+    return start.startswith(_FIRST_LINE) or is_torn_header or bool(_LATER_LINE.search(start))
 
 
 def defaults_begun_with(folder: Path) -> int:
-    """The version of the defaults that the answers in a run folder were made with. Today's, if it has none."""
-    records = read_journal(folder / JOURNAL) if is_journal(folder / JOURNAL) else iter(())
-    header = next(records, {})
-    return int(header["defaults_version"]) if any("answer" in record for record in records) else DEFAULTS_VERSION
-
-
-def _read_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each record, with the offset at which its line ends."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):
-                return  # Torn by a crash or a full disk.
-            try:
-                record = dict(json.loads(line))
-                if number > 1:
-                    _check_record(record)
-                elif "format_version" not in record:
-                    raise KeyError
-            except (KeyError, TypeError, ValueError):
-                if number == 1 and any(b'"answer":' in text for text in chain([line], file)):
-                    raise UserError(
-                        f"The first line of {path} is damaged or gone, and only it says which model gave the answers. "
-                        "Put it back from a copy, or run again with --overwrite to start afresh."
-                    ) from None
-                if number == 1 or not file.read(1):
-                    return  # No answer follows, so nothing is lost.
-                raise UserError(
-                    f"Line {number} of {path} is damaged. Delete that line to keep the other answers, "
-                    "or pass --overwrite to start afresh."
-                ) from None
-            if number == 1:
-                check_version(record.get("format_version"), path)
-                record = upgrade.journal_header(record)
-            yield record, file.tell()
-
-
-def _check_record(record: dict[str, Any]) -> None:
-    """Fields that this release does not know are left alone."""
-    if "answer" in record:
-        Answer.from_dict(record["answer"] | {"trace": None})
-    kinds = next((kinds for name, kinds in _LINES.items() if name in record), None)
-    if not kinds or not all(isinstance(record[name], kind) for name, kind in kinds.items()):
-        raise TypeError
+    """The version of the defaults that a run folder's answers were made with, or today's if it has no answers."""
+    saved = SavedJournal.read(folder / JOURNAL, first_answer_only=True) if is_journal(folder / JOURNAL) else None
+    return saved.defaults_version if saved and saved.answers else DEFAULTS_VERSION
 
 
 class Journal:
-    """Opens a journal for a run, refusing one that another model or other settings wrote.
+    """A journal that is open for a run to add to. It refuses a file that another model or other settings wrote.
 
-    `algorithms` has the version of each algorithm. An answer from another version is `outdated`, and is not `saved`.
+    `algorithms` has the present version of each algorithm. An answer from another version is not in `saved`, and its
+    key is in `outdated`.
     """
 
     def __init__(
@@ -126,45 +151,32 @@ class Journal:
         defaults_version: int = DEFAULTS_VERSION,
     ) -> None:
         self.path = path
-        self.saved: dict[str, Answer] = {}
-        self.outdated: set[str] = set()
-        header: dict[str, Any] | None = None
-        saved_settings: dict[str, dict[str, Any]] = {}
-        answered: set[str] = set()
-        versions, end = dict(FIRST_VERSIONS), 0
-        for record, end in _read_lines(path) if path.exists() else ():  # noqa: B007
-            header = header or record
-            versions |= record.get("algorithms", {})
-            if "answer" in record:
-                # The trace is bulky, and plays no part in a score.
-                answer = Answer.from_dict(record["answer"] | {"trace": None})
-                answered.add(record["task"])
-                is_current = versions[answer.algorithm] == algorithms[answer.algorithm]
-                if is_current and not upgrade.was_cut_while_thinking(header, answer):
-                    self.saved[record["key"]] = answer
-                else:
-                    self.outdated.add(record["key"])
-            elif "settings" in record:
-                saved_settings[record["task"]] = record["settings"]
-        self.outdated -= self.saved.keys()
-
-        if header is None or not answered:  # With no answer to protect, a corrected command may simply start.
-            header, saved_settings, end = None, {}, 0
-        else:
-            self._refuse_changes("another model", header["fingerprint"], fingerprint)
-            for task in sorted(settings.keys() & saved_settings.keys() & answered):
-                self._refuse_changes(f"other settings for {task}", saved_settings[task], settings[task])
+        earlier = SavedJournal.read(path)
+        if earlier.answers:
+            self._refuse_changes("another model", earlier.fingerprint, fingerprint)
+            answered = {saved.label.task for saved in earlier.answers}
+            for task in sorted(settings.keys() & earlier.settings.keys() & answered):
+                self._refuse_changes(f"other settings for {task}", earlier.settings[task], settings[task])
+        else:  # With no answer to protect, a corrected command may simply start over.
+            earlier = SavedJournal(path)
+        self.saved = {
+            label.key: answer
+            for label, answer, version, _ in earlier.answers
+            if version == algorithms[answer.algorithm]
+            and not upgrade.was_cut_while_thinking(earlier.defaults_version, answer)
+        }
+        self.outdated = {saved.label.key for saved in earlier.answers} - self.saved.keys()
 
         self._file = path.open("ab", buffering=0)
-        self._file.truncate(end)
+        self._file.truncate(earlier.length)
         self._synced = time.monotonic()
-        if header is None:
+        if not earlier.answers:
             made_with = {"algorithms": dict(algorithms), "defaults_version": defaults_version}
-            self._write({"format_version": FORMAT_VERSION, "fingerprint": fingerprint, **made_with})
-        elif any(versions.get(name) != version for name, version in algorithms.items()):
+            self._write({"format_version": upgrade.FORMAT_VERSION, "fingerprint": fingerprint, **made_with})
+        elif any(earlier.algorithms.get(name) != version for name, version in algorithms.items()):
             self._write({"algorithms": dict(algorithms)})
         for task, values in settings.items():
-            if task not in saved_settings or _changes(saved_settings[task], values):
+            if task not in earlier.settings or _changes(earlier.settings[task], values):
                 self._write({"task": task, "settings": values})
 
     def append(self, label: Label, answer: Answer) -> None:
@@ -183,7 +195,7 @@ class Journal:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Make room, and resume the run.") from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Make room, and {run_again()}.") from error
 
     def _refuse_changes(self, what: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
         if changes := _changes(saved, current):
@@ -191,11 +203,10 @@ class Journal:
 
 
 def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """A field that one side lacks comes from a later release, and is no change while it is None or False."""
-    current = json.loads(json.dumps(current))
-    off = {name for name in saved.keys() ^ current.keys() if (saved | current)[name] is False}
-    return [
-        f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
-        for name in saved | current
-        if saved.get(name) != current.get(name) and name not in off
-    ]
+    as_saved = json.loads(json.dumps(current))  # A tuple becomes a list.
+    return [f"{name} was {before!r} and is now {now!r}" for name, before, now in changed_settings(saved, as_saved)]
+
+
+def read_journal(path: Path) -> Iterator[dict[str, Any]]:  # SHIM
+    for number, line in enumerate(path.read_bytes()[: SavedJournal.read(path).length].splitlines()):
+        yield json.loads(line) if number else upgrade.journal_header(json.loads(line))

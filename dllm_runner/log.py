@@ -1,4 +1,8 @@
-"""Sends a run's events to its listeners, and keeps the warnings and failures for the results."""
+"""Sends a run's events to its listeners, and keeps its warnings and failures for the results.
+
+Every warning ends in `RunLog.emit`. Code that has the log calls `warn`. Other code warns through
+`logging.getLogger(__name__)`, which `capturing_warnings` leads here during a run.
+"""
 
 import logging
 from collections import deque
@@ -23,8 +27,9 @@ class RunLog:
         self._unsent: deque[events.Event] = deque()
 
     def emit(self, event: events.Event) -> None:
-        """From another thread, the event waits for the next one from the run's own."""
+        """Listeners are called only on the run's thread. An event from another thread waits for the next one there."""
         if isinstance(event, events.Warned):
+            event = events.Warned(redact(event.text))
             if event.text in self.warnings:
                 return
             self.warnings.append(event.text)
@@ -38,19 +43,24 @@ class RunLog:
         self.emit(events.Note(text))
 
     def warn(self, text: str) -> None:
-        self.emit(events.Warned(redact(text)))
+        self.emit(events.Warned(text))
 
     @contextmanager
-    def taking_warnings_of(self, logger: logging.Logger) -> Iterator[None]:
-        """For code that is too far down to be handed this log."""
-        warn = self.warn
+    def capturing_warnings(self) -> Iterator[None]:
+        """Takes in whatever any module of this package logs as a warning, whichever level the program has set."""
+        warn, logger = self.warn, logging.getLogger(__name__.partition(".")[0])
 
         class Forward(logging.Handler):
             def emit(self, record: logging.LogRecord) -> None:
                 warn(record.getMessage())
 
-        with patched(logger, handlers=[Forward(logging.WARNING)], propagate=False):
-            yield
+        level = logger.level
+        logger.setLevel(logging.WARNING)
+        try:
+            with patched(logger, handlers=[Forward(logging.WARNING)], propagate=False):
+                yield
+        finally:
+            logger.setLevel(level)
 
     def fail(self, task_name: str, error: Exception) -> None:
         self.record_failure(task_name, error)

@@ -1,1 +1,1 @@
-"""Numbers from finished runs: opening them, intervals, pairing and trade-offs."""
+"""Statistics over finished runs: pairing their documents, ranking them, and trade-offs."""

@@ -4,18 +4,17 @@ import json
 import re
 from typing import Any
 
-from dllm_runner.analysis.runs import Sample
+from dllm_runner.results import Sample
 
-LINE = 200
+LINE = 200  # The most characters of a text that a list shows.
 
 
-def question_of(sample: Sample, *, whole: bool = False) -> str:
+def question_of(sample: Sample) -> str:
     """The document's own part of the prompt, without the examples and markup around it."""
     prompt, doc = as_text(sample["prompt"]), sample.get("doc")
     fields = [text.strip() for text in doc.values() if isinstance(text, str)] if isinstance(doc, dict) else []
     asked = max((text for text in fields if text in prompt), key=len, default="")
-    question = asked if len(asked) > 12 else prompt[-LINE:]
-    return question if whole else one_line(question)
+    return asked if len(asked) > 12 else prompt[-LINE:]
 
 
 def answer_of(sample: Sample, metric: str) -> str:
@@ -40,12 +39,12 @@ def reply_of(sample: Sample, metric: str) -> str:
 
 
 def target_of(sample: Sample) -> str:
-    """The right choice's text, where the target is only its number."""
+    """The target as text. Where it is only the index of a choice, this is the text of that choice."""
     return " | ".join(_choice_text(sample, index) for index in right_choices(sample)) or as_text(sample["target"])
 
 
 def right_choices(sample: Sample) -> list[int]:
-    """Which of several choices are right. Empty where the sample does not tell."""
+    """The indices of the right choices. The list is empty where the sample does not tell."""
     choices, target = [choice.strip() for choice in sample.get("choices", ())], sample["target"]
     if len(choices) < 2:
         return []
@@ -62,7 +61,7 @@ def right_choices(sample: Sample) -> list[int]:
         return named if len(named) < len(choices) else []
     if 0 < len(named) < len(choices) and scores[0] == (taken in named):
         return named
-    # As in WinoGrande, where the contexts differ and the target is their common ending: the verdict tells.
+    # In WinoGrande the contexts differ and the target is their common ending. The score tells if the choice was right.
     return [taken] if scores[0] == 1 else [1 - taken] if scores[0] == 0 and len(choices) == 2 else []
 
 
@@ -72,7 +71,7 @@ def _choice_text(sample: Sample, index: int) -> str:
 
 def _chosen(sample: Sample, metric: str) -> int:
     likelihoods = [float("-inf" if value is None else value) for value in sample["replies"][: len(sample["choices"])]]
-    if metric.startswith("acc_norm,") and "contexts" not in sample:  # Per character, as lm-eval does.
+    if metric.startswith("acc_norm,") and "contexts" not in sample:  # lm-eval divides by the length.
         lengths = (len(choice.removeprefix(" ")) or 1 for choice in sample["choices"])
         likelihoods = [value / length for value, length in zip(likelihoods, lengths, strict=True)]
     return likelihoods.index(max(likelihoods))

@@ -1,63 +1,38 @@
-"""95% intervals for a score, and for the difference between two."""
+"""95% intervals for the difference between two scores, and for a mean of scores."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
-import scipy  # Loads `stats` when first used, which takes most of a second.
+import scipy  # It imports `stats` only when that is first used, which takes most of a second.
 from numpy.typing import NDArray
+
+from dllm_runner.results.scores import CONFIDENCE, LARGEST_LOG, Interval
 
 Values = NDArray[np.float64]
 
-LEVEL = 0.95
-TAIL = (1 - LEVEL) / 2
+TAIL = (1 - CONFIDENCE) / 2
 RESAMPLES = 2000
 FEWEST_CHANGES = 6  # Five documents all change the same way by chance 1 time in 16.
-FEWEST_TO_RESAMPLE = 10  # Below this, a bootstrap interval is far too narrow.
+FEWEST_TO_RESAMPLE = 10  # With fewer documents, a bootstrap interval is far too narrow.
 FEWEST_DOCUMENTS = 30  # With fewer, even a loss of 15 points is within noise, so finding no difference says nothing.
 _ERRORS_TO_SETTLE = 1.96 + 0.84  # A true change of this many standard errors is significant 80% of the time.
-_LARGEST_LOG = 700.0  # Of a float.
 
 
-class Interval(NamedTuple):
-    low: float
-    high: float
-
-    def holds(self, value: float) -> bool:
-        return self.low <= value <= self.high
-
-
-def share_interval(right: int, documents: int) -> Interval:
-    """Wilson's interval, which keeps its width at 0% and 100%."""
-    return Interval(*map(float, scipy.stats.binomtest(right, documents).proportion_ci(LEVEL, "wilson")))
-
-
-def stderr_interval(value: float, stderr: float, documents: int) -> Interval | None:
-    if documents < 2 or stderr <= 0:
-        return None
-    return Interval(*map(float, scipy.stats.t.interval(LEVEL, documents - 1, value, stderr)))
-
-
-def log_scale_interval(value: float, log_stderr: float, documents: int) -> Interval | None:
-    """For a perplexity. Its logarithm is a mean over documents, and so has an interval like any mean's."""
-    interval = stderr_interval(math.log(value), log_stderr, documents) if value > 0 else None
-    return interval and Interval(*(max(1.0, math.exp(min(end, _LARGEST_LOG))) for end in interval))
+def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    """Groups (key, value) pairs into {key: [values]}."""
+    groups: dict[Any, list[Any]] = {}
+    for key, member in pairs:
+        groups.setdefault(key, []).append(member)
+    return groups
 
 
 def change_from_log_ratio(baseline: float, log_ratio: Interval | None) -> Interval | None:
-    """The interval of a change from `baseline`, given that of the logarithm of the ratio to it."""
-    room = _LARGEST_LOG - math.log(baseline)
-    return log_ratio and Interval(*(baseline * math.expm1(min(end, room, _LARGEST_LOG)) for end in log_ratio))
-
-
-def ratio_stderr(terms: Values) -> float | None:
-    """Of sum(numerators) / sum(denominators), by the delta method. `terms` is [documents, 2]."""
-    if len(terms) < 2 or not np.isfinite(terms).all() or not terms[:, 1].sum():
-        return None
-    numerators, denominators = terms.T
-    residuals = numerators - denominators * numerators.sum() / denominators.sum()
-    return float(residuals.std(ddof=1) / math.sqrt(len(terms)) / denominators.mean())
+    """Turns the interval of log(other / baseline) into the interval of other - baseline."""
+    room = LARGEST_LOG - math.log(baseline)
+    return log_ratio and Interval(*(baseline * math.expm1(min(end, room, LARGEST_LOG)) for end in log_ratio))
 
 
 def documents_to_settle(change: float, stderr: float, documents: int, at_least: float = 0) -> int | None:
@@ -96,32 +71,29 @@ def _lowest_change(gained: int, lost: int, documents: int) -> float:
 
 
 def paired_mean_interval(before: Values, after: Values) -> Interval | None:
-    """The paired t interval. Changes that are all alike say nothing about their spread."""
+    """The paired t interval. There is none if all the changes are equal, since their spread is then unknown."""
     if np.ptp(after - before) < 1e-12:
         return None
-    return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(LEVEL)))
+    return Interval(*map(float, scipy.stats.ttest_rel(after, before).confidence_interval(CONFIDENCE)))
 
 
 def unpaired_mean_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
     """Welch's interval for the change in a mean over a few runs."""
-    if min(len(before), len(after)) < 2:
+    if min(len(before), len(after)) < 2 or max(np.ptp(before), np.ptp(after)) < 1e-12:
         return None
-    variances = [float(np.var(values, ddof=1)) / len(values) for values in (before, after)]
-    if sum(variances) < 1e-24:
-        return None
-    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(before) - 1) + variances[1] ** 2 / (len(after) - 1))
-    change = np.mean(after) - np.mean(before)
-    return Interval(*map(float, scipy.stats.t.interval(LEVEL, freedom, change, math.sqrt(sum(variances)))))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # SciPy warns if one side never varies.
+        test = scipy.stats.ttest_ind(after, before, equal_var=False)
+    return Interval(*map(float, test.confidence_interval(CONFIDENCE)))
 
 
 def mean_interval(values: Sequence[float], intervals: Sequence[Sequence[float]]) -> Interval:
-    """Of the plain mean of independent scores. On each side, their intervals' reaches add in squares."""
+    """The interval of the plain mean of independent scores. On each side, their margins add in squares."""
     below, above = np.linalg.norm(np.array(intervals) - np.array(values)[:, None], axis=0) / len(values)
     return Interval(float(np.mean(values) - below), float(np.mean(values) + above))
 
 
 def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents: int) -> Interval | None:
-    """A paired bootstrap. `change` takes rows of document numbers, and gives the difference on each row."""
+    """A paired bootstrap. `change` takes resamples of the documents' indices, and gives the difference on each."""
     if documents < FEWEST_TO_RESAMPLE:
         return None
     low, high = scipy.stats.bootstrap(
@@ -129,7 +101,7 @@ def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents:
         lambda rows, axis: change(rows.astype(np.int64)),
         n_resamples=RESAMPLES,
         batch=100,
-        confidence_level=LEVEL,
+        confidence_level=CONFIDENCE,
         method="percentile",
         random_state=0,
     ).confidence_interval

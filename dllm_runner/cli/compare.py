@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.cli.report import add_plots
+from dllm_runner.report.plain_text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from dllm_runner.analysis.comparison import compare
-    from dllm_runner.report.comparison_views import comparison_blocks, comparison_plots, write_comparison_page
-    from dllm_runner.report.layout import print_blocks, to_markdown
+    from dllm_runner.report.comparison_views import comparison_elements, comparison_plots, write_comparison_page
+    from dllm_runner.report.layout import print_elements, to_markdown
     from dllm_runner.report.plots import save_plots
 
     comparison = compare(arguments.runs)
@@ -32,9 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
         beside = arguments.html.expanduser().parent if arguments.html else Path()
         save_plots(comparison_plots(comparison), beside, arguments.plots)
     if arguments.json:
-        print(json.dumps(comparison, indent=2))
+        show(json.dumps(comparison, indent=2))
     elif arguments.markdown:
-        print(to_markdown(comparison_blocks(comparison)), end="")
+        show(to_markdown(comparison_elements(comparison)).removesuffix("\n"))
     else:
-        print_blocks(comparison_blocks(comparison))
+        print_elements(comparison_elements(comparison))
     return EXIT_STATUS["complete"]

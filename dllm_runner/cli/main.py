@@ -9,23 +9,22 @@ from types import ModuleType
 import dllm_runner
 from dllm_runner import cli
 from dllm_runner.cli.flags import Parser
-from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.outcome import EXIT_STATUS, listing
 from dllm_runner.errors import WORDED, Stopped, UserError, did_you_mean, explain
-from dllm_runner.report.plain_text import printable
-from dllm_runner.run.closed_pipes import ignoring_closed_pipes
+from dllm_runner.report.plain_text import open_missing_streams, show
 
 
-@ignoring_closed_pipes()
 def main(words: list[str] | None = None) -> int:
-    # A scheduler's SIGTERM acts as Ctrl-C does, so that what was finished is written.
+    open_missing_streams()
+    # A scheduler's SIGTERM acts as Ctrl-C does, so that the finished work is written.
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _dispatch(sys.argv[1:] if words is None else words) or EXIT_STATUS["complete"]
     except WORDED as error:
-        print("dllm-eval:", "\n".join(map(printable, explain(error).splitlines())), file=sys.stderr)
+        show(f"dllm-eval: {explain(error)}", to_stderr=True)
         return EXIT_STATUS["refused" if isinstance(error, UserError) else "failed"]
     except (KeyboardInterrupt, Stopped):
-        print("dllm-eval: stopped.", file=sys.stderr)
+        show("dllm-eval: stopped.", to_stderr=True)
         return EXIT_STATUS["stopped"]
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
@@ -49,11 +48,11 @@ def _dispatch(words: list[str]) -> int | None:
     if command in known:
         return known[command].run(parser_for(command).parse(words[1:]))
     if command == "--version":
-        print(dllm_runner.__version__)
+        show(dllm_runner.__version__)
     elif command in ("-h", "--help"):
-        print("usage: dllm-eval COMMAND [OPTIONS]\n\nBenchmark text-diffusion models. Start with `demo`, then `run`.\n")
-        print(*(f"  {name:<16}{module.__doc__}" for name, module in known.items()), sep="\n")
-        print("\nEach command has its own --help.")
+        show("usage: dllm-eval COMMAND [OPTIONS]\n\nBenchmark text-diffusion models. Start with `demo`, then `run`.\n")
+        show(listing({name: str(module.__doc__) for name, module in known.items()}))
+        show("\nEach command has its own --help.")
     else:
         raise UserError(f"Unknown command {command!r}.{did_you_mean(command, known)} See `dllm-eval --help`.")
     return None

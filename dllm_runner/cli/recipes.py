@@ -2,6 +2,9 @@
 
 import argparse
 
+from dllm_runner.cli.outcome import listing
+from dllm_runner.report.plain_text import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="Check this recipe and print it, to read or to copy.")
@@ -10,12 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from dllm_runner.recipes.reading import load_recipe, recipe_names, recipe_text
     from dllm_runner.recipes.suites import SUITES
-    from dllm_runner.report.plain_text import printable
 
     if arguments.name:
-        print(*map(printable, recipe_text(arguments.name).splitlines()), sep="\n")
+        show("\n".join(recipe_text(arguments.name).splitlines()))
     else:
-        print("Recipes, for --recipe:")
-        print(*(f"  {name:<26}{load_recipe(name).description}" for name in recipe_names()), sep="\n")
-        print("\nSuites, for --tasks:")
-        print(*(f"  {name:<26}{', '.join(suite.tasks)}" for name, suite in SUITES.items()), sep="\n")
+        show("Recipes, for --recipe:")
+        show(listing({name: load_recipe(name).description for name in recipe_names()}))
+        show("\nSuites, for --tasks:")
+        show(listing({name: ", ".join(suite.tasks) for name, suite in SUITES.items()}))

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.report.plain_text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,5 +34,5 @@ def run(arguments: argparse.Namespace) -> int:
         write_sweep_page(summary, path, arguments.plots)
     else:
         path = write_report(folder, path, arguments.plots)
-    print(path)
+    show(path)
     return EXIT_STATUS["complete"]

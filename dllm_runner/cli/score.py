@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from dllm_runner.cli.flags import add_options, given_options
-from dllm_runner.cli.run import default_output, exit_status
+from dllm_runner.cli.outcome import conclude
+from dllm_runner.cli.run import default_output
 from dllm_runner.errors import UserError
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
@@ -35,5 +36,5 @@ def run(arguments: argparse.Namespace) -> int:
     from dllm_runner.run.score import score_replies, score_run
 
     if arguments.run:
-        return exit_status(score_run(arguments.run.expanduser(), given), options)
-    return exit_status(score_replies(arguments.replies.expanduser(), options), options)
+        return conclude(score_run(arguments.run.expanduser(), given), options)
+    return conclude(score_replies(arguments.replies.expanduser(), options), options)

@@ -4,6 +4,7 @@ import argparse
 
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.option_types import OFF
+from dllm_runner.report.plain_text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from dllm_runner.recipes.reading import load_recipe
-    from dllm_runner.report.score_table import build_table
-    from dllm_runner.report.table_axes import PublishedScore, recipe_titles
-    from dllm_runner.report.table_formats import FORMATS
+    from dllm_runner.report.paper_table import PublishedScore, build_table, recipe_titles
 
     published = arguments.recipe and {
         title: [
-            PublishedScore(task, entry.metric, entry.published, True, _caveat(entry.origin.measured_with))
+            PublishedScore(task, entry.metric, entry.published, True, _caveat(entry.publication.measured_with))
             for task, entry in load_recipe(name).entries.items()
             if entry.published is not None
         ]
@@ -59,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         cost=arguments.cost,
         published=published,
     )
-    print(FORMATS[arguments.format](table, intervals=not arguments.no_intervals), end="")
+    show(table.render(arguments.format, intervals=not arguments.no_intervals).removesuffix("\n"))
     return EXIT_STATUS["complete"]
 
 

@@ -9,7 +9,7 @@ _OUR_FIELDS = FIELDS.keys() - {"model", "adaptor", TYPED_TASKS, *BUILTIN_FIELDS}
 
 
 def is_builtin_template(saved: dict[str, Any]) -> bool:
-    """That plugin saved every one of its fields. Ours saves further ones, also when it edits such a template."""
+    """The built-in plugin saved all its fields and no others. Our form adds its own, even to such a template."""
     return saved.keys() >= set(BUILTIN_FIELDS) and saved["model_type"] in _FAMILIES and not saved.keys() & _OUR_FIELDS
 
 
@@ -31,7 +31,7 @@ def keep_builtin_meaning(saved: dict[str, Any], family: str) -> tuple[dict[str, 
 def lost_builtin_meaning(saved: dict[str, Any]) -> str | None:
     """A warning for a built-in template that was saved again in our form, where its 0 shots now mean none."""
     was_builtin = saved.get("model_type") in _FAMILIES and isinstance(saved.get("apply_chat_template"), bool)
-    if was_builtin and _is_zero(saved.get("num_fewshot")):
+    if was_builtin and not is_builtin_template(saved) and _is_zero(saved.get("num_fewshot")):
         return '"Few-shot examples" 0 means none. For each task\'s own number, as in the built-in plugin, empty it.'
     return None
 

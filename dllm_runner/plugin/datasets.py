@@ -7,12 +7,12 @@ from dllm_runner.errors import UserError, explain
 from dllm_runner.plugin.workspace import Workspace, read_record
 from dllm_runner.tasks.tables.rows import SUFFIXES, table_format
 
-# A model has seen its training split, so any of these comes first.
+# The names of held-out splits, best first. A model may have seen the training split.
 _HELD_OUT = ("test", "eval", "validation", "valid", "val", "dev")
 
 
 def dataset_tasks(workspace: Workspace, name: str, downloads: Path) -> list[Path]:
-    """Its held-out files if it has any, else all. A data set from the Hub is written to `downloads` first."""
+    """The data set's held-out files, or all its files if it has none. One from the Hub is saved in `downloads`."""
     folder = workspace.dataset_folder(name)
     files = [
         file for file in sorted(folder.glob("[!.]*")) if table_format(file) in SUFFIXES and file.name != "index.json"

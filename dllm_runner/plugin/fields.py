@@ -117,6 +117,15 @@ def title(name: str) -> str:
     return FIELDS[name].title or name.replace("_", " ").capitalize()
 
 
+def field_titles() -> dict[str, str]:
+    """By option, what a message calls its field in the form."""
+    return {name: title(name).partition(" (")[0] for name in SHOWN}
+
+
+def field_name(name: str) -> str:
+    return f'"{field_titles()[name]}"'
+
+
 def is_tristate(spec: Spec) -> bool:
     """Whether a field is a switch or a choice that may be left to the recipe, the task or the model."""
     return spec.kind in ("switch", "choice") and spec.default is None

@@ -10,12 +10,37 @@ import yaml
 from dllm_runner.option_types import Spec
 from dllm_runner.plugin.bundle import PLUGIN_ID, plugin_files
 from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, TYPED_TASKS, is_tristate, title
-from dllm_runner.plugin.task_menu import TASK_MENU
 from dllm_runner.recipes.suites import SUITES
 
 REGENERATE = "python -m dllm_runner.plugin.forms"
 NAME = "Diffusion LLM Evaluator"
 LIMIT_STEP = 0.05
+
+# The tasks that the classic form offers to pick. Any other can be typed.
+_BENCHMARKS = """
+arc_easy arc_challenge arc_challenge_chat hellaswag piqa winogrande truthfulqa_mc1 truthfulqa_mc2
+gpqa_main_zeroshot gpqa_main_n_shot gpqa_diamond_zeroshot gpqa_diamond_generative_n_shot
+mmlu mmlu_generative mmlu_pro cmmlu ceval-valid bbh leaderboard_bbh
+gsm8k gsm8k_cot minerva_math hendrycks_math ifeval lambada_openai race wikitext
+humaneval humaneval_instruct humaneval_plus mbpp mbpp_instruct mbpp_plus
+math500 minerva_math500 aime24 aime25 d1_gsm8k d1_math500 d1_countdown d1_sudoku dream_countdown dream_sudoku
+"""
+
+_MMLU_SUBJECTS = """
+abstract_algebra anatomy astronomy business_ethics clinical_knowledge college_biology college_chemistry
+college_computer_science college_mathematics college_medicine college_physics computer_security
+conceptual_physics econometrics electrical_engineering elementary_mathematics formal_logic global_facts
+high_school_biology high_school_chemistry high_school_computer_science high_school_european_history
+high_school_geography high_school_government_and_politics high_school_macroeconomics high_school_mathematics
+high_school_microeconomics high_school_physics high_school_psychology high_school_statistics
+high_school_us_history high_school_world_history human_aging human_sexuality international_law jurisprudence
+logical_fallacies machine_learning management marketing medical_genetics miscellaneous moral_disputes
+moral_scenarios nutrition philosophy prehistory professional_accounting professional_law
+professional_medicine professional_psychology public_relations security_studies sociology us_foreign_policy
+virology world_religions
+"""
+
+TASK_MENU = (*_BENCHMARKS.split(), *(f"mmlu_{subject}" for subject in _MMLU_SUBJECTS.split()))
 
 _PICKERS = {"model": "lab_model_select", "dataset_name": "lab_dataset_select"}
 

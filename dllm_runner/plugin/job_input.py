@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, redact
-from dllm_runner.events import Listener, Note, Warned
+from dllm_runner.events import Listener, Note
 from dllm_runner.option_types import OFF, Trait
 from dllm_runner.options import Options, names_with
-from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
+from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning
 from dllm_runner.plugin.datasets import dataset_tasks
+from dllm_runner.plugin.fields import field_name
 from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
-from dllm_runner.plugin.wording import field_name
-from dllm_runner.plugin.workspace import Model, Workspace
+from dllm_runner.plugin.workspace import AppModel, Workspace
 from dllm_runner.secrecy import storable_options
 
 NO_ADAPTOR = ("", "none", OFF)
@@ -24,7 +24,7 @@ NO_ADAPTOR = ("", "none", OFF)
 class JobInput:
     options: Options
     folder: Path  # The run folder.
-    model: Model | None  # None where an adaptor finds its own base.
+    model: AppModel | None  # None where an adaptor finds its own base.
     with_base: bool  # Whether to score the base too.
     baselines: dict[str, Path]  # By job id, the run folders to compare with.
     vary: list[str]  # For a sweep, each like "threshold=0.5,0.9".
@@ -33,7 +33,7 @@ class JobInput:
 
     @property
     def is_series(self) -> bool:
-        """Whether it has several runs that stand alike, each in a folder of its own."""
+        """Whether the job is a sweep or a curve, whose runs each have a subfolder."""
         return bool(self.vary) or self.is_curve
 
     @property
@@ -57,8 +57,6 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
         saved, notes = keep_builtin_meaning(saved, open_checkpoint(Options.parse(weights)).family.name)
         for note in notes:
             emit(Note(note))
-    elif warning := lost_builtin_meaning(saved):
-        emit(Warned(warning))
     if hidden := hidden_values(saved):
         emit(
             Note(
@@ -84,7 +82,7 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
             raise UserError("With checkpoints=on, the steps are compared with each other. Empty vary and compare_with.")
         if weights["adaptor"] in (None, OFF):
             raise UserError("checkpoints=on scores an adaptor's checkpoints. Pick the adaptor.")
-        with_base = False  # It is the curve's first point.
+        with_base = False  # The base is the curve's first point anyway.
     if vary and job_ids:
         raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")
     if vary and with_base:
@@ -104,8 +102,8 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, emi
     )
 
 
-def _read_vary(text: str, workspace: Workspace, model: Model | None) -> list[str]:
-    """A semicolon or a space comes between two options. Adaptors may go by their names in the app."""
+def _read_vary(text: str, workspace: Workspace, model: AppModel | None) -> list[str]:
+    """Splits the text at semicolons or spaces into one part for each option. Adaptors may have their app names."""
 
     def locate(adaptor: str) -> str:
         return adaptor if adaptor.lower() in NO_ADAPTOR else workspace.find_adaptor(adaptor, model)
@@ -120,7 +118,7 @@ def _read_vary(text: str, workspace: Workspace, model: Model | None) -> list[str
     return vary
 
 
-def _find_weights(saved: dict[str, Any], workspace: Workspace) -> tuple[Model | None, dict[str, Any]]:
+def _find_weights(saved: dict[str, Any], workspace: Workspace) -> tuple[AppModel | None, dict[str, Any]]:
     model_name, adaptor_name = (str(saved.get(name) or "").strip() for name in ("model", "adaptor"))
     has_adaptor = adaptor_name.lower() not in NO_ADAPTOR
     if not model_name and not has_adaptor:

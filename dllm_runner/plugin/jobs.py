@@ -17,13 +17,14 @@ from urllib.parse import quote
 from lab import Experiment, lab
 
 from dllm_runner.errors import UserError
-from dllm_runner.plugin.label_widths import fit_under_chart
+from dllm_runner.plugin.builtin_template import lost_builtin_meaning
+from dllm_runner.plugin.labels import MARK_SYMBOLS, fit_under_chart, whose
 from dllm_runner.plugin.saved_form import read_more_options
-from dllm_runner.plugin.wording import MARK_SYMBOLS, whose
+from dllm_runner.report.plain_text import printable
 
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 APP_ADDRESS = "http://localhost:8338"  # The classic app's pages expect its server on this port.
-_LONGEST_CAUSE = 400  # On the row. The log has it whole.
+_LONGEST_CAUSE = 400  # The characters of an error that the row shows. The log has the whole message.
 
 Scores = dict[str, float]
 
@@ -48,8 +49,12 @@ class LabJob(ABC):
         """Says on the job's row whose scores these are, also while it runs and if it fails."""
 
     @abstractmethod
-    def page_links(self, pages: list[str]) -> Iterator[str]:
-        """Lines for the log that say how to open these artifacts."""
+    def log_pages(self, pages: list[str]) -> None:
+        """Says in the log how to open these artifacts."""
+
+    def page_links(self, pages: list[str]) -> Iterator[str]:  # SHIM
+        self.log_pages(pages)
+        return iter(())
 
     @abstractmethod
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:
@@ -60,9 +65,14 @@ class LabJob(ABC):
         """Neither app shows `completion_details` on a failed row."""
 
     def warnings(self) -> list[str]:
-        return []
+        """Warnings about the saved form. They go into the results and onto the job's row."""
+        return list(filter(None, [lost_builtin_meaning(self.saved_form())]))
 
     def log(self, text: str) -> None:
+        """The apps show the log in a terminal, so control characters are spelled out."""
+        self._write("\n".join(map(printable, text.split("\n"))))
+
+    def _write(self, text: str) -> None:
         print(text, flush=True)
         if not self._prints_reach_the_log:
             lab.log(text)
@@ -96,7 +106,7 @@ class LabJob(ABC):
         self._end("STOPPED", completion_details=message)
 
     def _end(self, status: str, **fields: str) -> None:
-        """In place of `lab.error`, which in the older SDK leaves a job COMPLETE."""
+        """Ends the job without `lab.error`, which in the older SDK leaves a job COMPLETE."""
         for key, value in (fields | {"end_time": time.strftime(TIME_FORMAT, time.gmtime())}).items():
             self._set(key, value)
         asyncio.run(lab.job.update_status(status))
@@ -126,6 +136,9 @@ class ClassicJob(LabJob):
         return config | {"model": config["model_name"], "adaptor": config.get("adaptor") or config["model_adapter"]}
 
     def warnings(self) -> list[str]:
+        return super().warnings() + self._foundation_warnings()
+
+    def _foundation_warnings(self) -> list[str]:
         """A task keeps the model and the adaptor that Foundation had when it was first saved."""
         form, now = self.saved_form(), self._input.get("experiment", {}).get("config", {})
         if not now.get("foundation"):
@@ -142,14 +155,14 @@ class ClassicJob(LabJob):
     def name_weights(self, name: str) -> None:
         self._set("evaluator", f"{self._input['config'].get('template_name', 'Task')}: {name}")
 
-    def page_links(self, pages: list[str]) -> Iterator[str]:
+    def log_pages(self, pages: list[str]) -> None:
         for page in map(Path, pages):
             address = f"{APP_ADDRESS}/experiment/{quote(self.experiment)}/jobs/{self.id}/artifact/{quote(page.name)}"
-            # The log is shown in a terminal, where this escape sequence makes a link.
-            yield f"Click to download {page.name}: \x1b]8;;{address}\x1b\\{address}\x1b]8;;\x1b\\"
+            link = f"\x1b]8;;{address}\x1b\\{address}\x1b]8;;\x1b\\"  # A terminal's escape sequence for a link.
+            self._write(f"Click to download {printable(page.name)}: {link}")
             if page.is_absolute():
                 opener = "open" if sys.platform == "darwin" else "xdg-open"
-                yield f"  or, on the app's machine: {opener} {shlex.quote(page.as_uri())}"
+                self.log(f"  or, on the app's machine: {opener} {shlex.quote(page.as_uri())}")
 
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:
         row = json.dumps([{"type": label, "score": value} for label, value in chips.items()])
@@ -170,20 +183,22 @@ class CurrentJob(LabJob):
     def __init__(self) -> None:
         super().__init__(None)
         self._task_name = lab.get_job_data().get("task_name", "Task")
+        self._config = lab.get_config()  # Read now, since another thread may be writing the record later.
         self._weights = ""
 
     def saved_form(self) -> dict[str, Any]:
         # A launch through the API passes a field's whole declaration where it has no value.
         return {
-            name: value.get("default") if isinstance(value, dict) else value for name, value in lab.get_config().items()
+            name: value.get("default") if isinstance(value, dict) else value for name, value in self._config.items()
         }
 
     def name_weights(self, name: str) -> None:
         self._weights = f"{name}: "
-        self._set("task_name", f"{self._task_name}: {name}")  # All that the Evals page says of a job.
+        self._set("task_name", f"{self._task_name}: {name}")  # The Evals page shows nothing else about a job.
 
-    def page_links(self, pages: list[str]) -> Iterator[str]:
-        yield f"To open {' or '.join(Path(page).name for page in pages)}, download it under Artifacts on the job's row."
+    def log_pages(self, pages: list[str]) -> None:
+        names = " or ".join(Path(page).name for page in pages)
+        self.log(f"To open {names}, download it under Artifacts on the job's row.")
 
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:
         lab.finish(message, score=scores)

@@ -20,7 +20,7 @@ class Monitor:
         self.cancel = threading.Event()
         self.written: list[Path] = []  # The run folders that are written so far.
         self._job = job
-        self.runs = 1  # How many the progress counts towards.
+        self.runs = 1  # How many runs the job has, for its progress.
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._log = PlainLog(self._lines.put)
         self._percent = self._percent_sent = 0
@@ -38,7 +38,7 @@ class Monitor:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Progress | Finished | Scored):
-            # Only once there is something to save. Imports and downloads watch no flag, so SIGTERM must end them.
+            # From here on, Stop saves the work. Before, SIGTERM had to kill: imports and downloads watch no flag.
             signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))

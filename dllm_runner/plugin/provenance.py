@@ -10,26 +10,25 @@ from typing import Any
 from filelock import FileLock
 from werkzeug.utils import secure_filename
 
-from dllm_runner.analysis.runs import Run
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import explain
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.jobs import TIME_FORMAT
-from dllm_runner.plugin.row import weights_of
 from dllm_runner.plugin.scores import headlines, label, row_scores
-from dllm_runner.plugin.workspace import Model, Workspace, read_record
+from dllm_runner.plugin.workspace import AppModel, Workspace, read_record
+from dllm_runner.results import Results
 
 PROVENANCE = "_tlab_provenance.json"
 
-# Without a record the app mishandles the next model in its list. With one that has no model_id, it lists nothing.
+# The app mishandles the next model in its list after a folder without index.json. It skips one that has no model_id.
 _NOT_A_MODEL = {"json_data": {"description": "An adaptor's scores, for its Provenance view. This is not a model."}}
 
 
 def record_evaluation(
-    runs: Sequence[Run], job_id: str, model: Model | None, workspace: Workspace, *, adaptor_view: bool
+    runs: Sequence[Results], job_id: str, model: AppModel | None, workspace: Workspace, *, adaptor_view: bool
 ) -> Iterator[str]:
-    """Adds a complete job, which is one run and perhaps its base's. Yields lines for the log."""
-    name, adaptor = weights_of(runs[0])
+    """Records a complete job, whose runs are its own and perhaps its base's. Yields lines for the log."""
+    name, adaptor = runs[0].weights
     places = {model.home: model.names[0]} if model and model.home else {}
     # An adaptor that came from the Hub is in a cache, which is no place for our records.
     if adaptor and Path(adaptor).is_dir() and not places:
@@ -38,7 +37,7 @@ def record_evaluation(
         # The view asks for a model of this name, and looks for it in a folder named after the last part.
         view = f"{model.names[0]}_{Path(adaptor).name}"
         folder = workspace.root / "models" / secure_filename(view.rpartition("/")[2])
-        if read_record(folder / PROVENANCE).get("model_name", view) in (view, folder.name):  # Else another base's.
+        if read_record(folder / PROVENANCE).get("model_name", view) in (view, folder.name):  # Or it is another base's.
             places[folder] = view
     if not places:
         yield f"No provenance is written, as {name} is not among the app's models. This job holds the scores."
@@ -53,25 +52,26 @@ def record_evaluation(
             yield f"Added the scores to the provenance of {known_as}, in {file}."
 
 
-def _evaluation(runs: Sequence[Run], job_id: str) -> dict[str, Any]:
-    results = runs[0].results
-    # A view lists these under one name, where an adaptor's score could pass for the base's, or the reverse.
+def _evaluation(runs: Sequence[Results], job_id: str) -> dict[str, Any]:
+    results = runs[0]
+    # The view lists all scores under one model's name, so each label says whether it is the adaptor's or the base's.
     summary: dict[str, Any] = {}
     for run in runs:
-        adaptor = weights_of(run)[1]
+        adaptor = run.weights[1]
         suffix = f" with {Path(adaptor).name}" if adaptor else " of the base" if run.name else ""
-        scores = (score for score in headlines(run.results) if score.value is not None)
+        scores = (score for _, score in headlines([run]) if score.value is not None)
         summary |= {label(replace(run, name=""), score) + suffix: score.value for score in scores}
-    started = datetime.fromisoformat(results["started"])
+    settings = {task.name: task.settings for task in results.tasks_run}
+    started = datetime.fromisoformat(str(results.started))
     return {
         "job_id": job_id,
-        "model_name": results["model"]["name"],
+        "model_name": results.model["name"],
         "evaluation_type": PLUGIN_ID,
         "metrics_summary": summary,
-        "parameters": {"adaptor": weights_of(runs[0])[1], "settings": results["settings"], "scores": row_scores(runs)},
-        "total_test_cases": sum(size["effective"] for size in results["n-samples"].values()),
+        "parameters": {"adaptor": results.weights[1], "settings": settings, "scores": row_scores(runs)},
+        "total_test_cases": sum(task.scored_documents for task in results.tasks_run),
         "start_time": started.strftime(TIME_FORMAT),
-        "end_time": (started + timedelta(seconds=results["seconds"])).strftime(TIME_FORMAT),
+        "end_time": (started + timedelta(seconds=results.seconds)).strftime(TIME_FORMAT),
     }
 
 

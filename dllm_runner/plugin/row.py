@@ -5,35 +5,38 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from dllm_runner.analysis.runs import Run
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import Score, metric_label, metrics_of
 from dllm_runner.errors import redact
-from dllm_runner.plugin.label_widths import CHART_WIDTH, CHIP_WIDTH, SHORTEST_WORD, fit_under_chart, shorten, text_width
+from dllm_runner.plugin.labels import (
+    CHART_LENGTH,
+    CHIP_LENGTH,
+    SHORTEST_WORD,
+    fit_under_chart,
+    short_metric,
+    shorten,
+    symbols,
+    whose,
+)
 from dllm_runner.plugin.saved_form import as_pairs
-from dllm_runner.plugin.scores import by_task, headlines, other_metrics
-from dllm_runner.plugin.wording import short_metric, symbols, whose
+from dllm_runner.plugin.scores import RunScore, by_task, headlines, other_metrics
+from dllm_runner.results import Results, Scale, Score
+from dllm_runner.results.scores import metric_label
 
 _MOST_CHIPS_WITH_OTHER_METRICS = 4
 _MOST_IN_SUMMARY = 8
-_LONGEST_SETTINGS = 200  # The log has them all.
+_LONGEST_SETTINGS = 200  # In characters. The log has all the settings.
 
 Pair = dict[str, Any]  # One of a comparison's `comparisons`.
 
 
-def weights_of(run: Run) -> tuple[str, str | None]:
-    return run.results["model"]["name"], (run.results["adaptor"] or {}).get("name")
-
-
-def whose_runs(runs: Sequence[Run]) -> str:
-    """Only the model, where the runs have different adaptors."""
-    weights = list(dict.fromkeys(map(weights_of, runs)))
+def whose_runs(runs: Sequence[Results]) -> str:
+    """Names the runs' weights. If the runs have different adaptors, it names only the model."""
+    weights = list(dict.fromkeys(run.weights for run in runs))
     return whose(*weights[0]) if len(weights) == 1 else PurePath(weights[0][0]).name
 
 
-def settings_line(given: Mapping[str, Any], runs: Sequence[Run]) -> str:
-    """The options that the form set. Where every task resolved one alike, such as `steps`, it is the value that ran."""
-    resolved = [settings for run in runs for settings in run.results["settings"].values()]
+def settings_line(given: Mapping[str, Any], runs: Sequence[Results]) -> str:
+    """The options that the form set. One that every task resolved to the same value is given with that value."""
+    resolved = [task.settings for run in runs for task in run.tasks_run]
     values = dict(given)
     for name in given:
         ran = [settings[name] for settings in resolved if name in settings]
@@ -42,12 +45,12 @@ def settings_line(given: Mapping[str, Any], runs: Sequence[Run]) -> str:
     return textwrap.shorten(redact(as_pairs(values)), _LONGEST_SETTINGS, placeholder=" …")
 
 
-def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
+def summary_line(runs: Sequence[Results], pairs: Sequence[Pair] = ()) -> str:
     """Each score in words, with its verdict against each baseline. Unlike a chip, this line wraps."""
     parts = []
     shown = _shown(runs, _MOST_IN_SUMMARY)
     common = {score.marks for _, score in shown}
-    marks = common.pop() if len(common) == 1 and len(shown) > 1 else ()  # Said once, where every score has them.
+    marks = common.pop() if len(common) == 1 and len(shown) > 1 else ()  # Marks on every score are said once.
     for run, score in shown:
         words = [score.task]
         if len(siblings := {other.metric for _, other in shown if other.task == score.task}) > 1:
@@ -64,23 +67,23 @@ def summary_line(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
     return f"{whose_runs(runs)}: {'; '.join(parts)}." + (f" All: {', '.join(marks)}." if marks else "")
 
 
-def chips(runs: Sequence[Run]) -> dict[str, float]:
+def chips(runs: Sequence[Results]) -> dict[str, float]:
     """Rounded scores, under labels that fit on a chip and, if they stay legible, under the chart."""
     shown = [(run, score) for run, score in _shown(runs, _MOST_CHIPS_WITH_OTHER_METRICS) if score.value is not None]
-    several_adaptors = len(set(map(weights_of, runs))) > 1
+    several_adaptors = len({run.weights for run in runs}) > 1
     needs_task = len(runs) == 1 or len({score.task for _, score in shown}) > 1
 
-    def label(number: int, run: Run, score: Score, *, charted: bool, numbered: bool) -> str:
-        """What tells this score from the others. The first also names the weights, for the chart's sake."""
-        model, adaptor = weights_of(run)
+    def label(number: int, run: Results, score: Score, *, charted: bool, numbered: bool) -> str:
+        """Says what tells this score from the others. The first label also names the weights, as the chart does not."""
+        model, adaptor = run.weights
         weights = PurePath(adaptor or ("base" if several_adaptors else model)).name
         words = [weights] if several_adaptors or number == 1 else []
         words += [score.task if needs_task else "", _short_setting(run, with_name=not words), _short_metric(run, score)]
-        room = CHIP_WIDTH - text_width(f": {score.value:.5f}")
+        room = CHIP_LENGTH - len(f": {score.value:.5f}")
         return shorten(
             words,
-            min(room, CHART_WIDTH / len(shown)) if charted else room,
-            shortest=SHORTEST_WORD if charted and CHART_WIDTH / len(shown) < room else 1,
+            min(room, CHART_LENGTH / len(shown)) if charted else room,
+            shortest=SHORTEST_WORD if charted and CHART_LENGTH / len(shown) < room else 1,
             prefix=f"{number} " if numbered else "",
             suffix=symbols(score.marks),
         )
@@ -93,34 +96,33 @@ def chips(runs: Sequence[Run]) -> dict[str, float]:
     return {text: round(score.value or 0.0, 4) for text, (_, score) in zip(labels, shown, strict=True)}
 
 
-def _shown(runs: Sequence[Run], room: int) -> list[tuple[Run, Score]]:
+def _shown(runs: Sequence[Results], room: int) -> list[RunScore]:
     """Every headline, and the other metrics too if there is room for all."""
-    shown = [(run, score) for run in runs for score in headlines(run.results)]
-    others = [(run, score) for run in runs for score in other_metrics(run.results)]
+    shown, others = headlines(runs), other_metrics(runs)
     return by_task(shown + others if len(shown + others) <= room else shown)
 
 
 def _verdict(pair: Pair, score: Score) -> str:
     for compared in pair["scores"]:
         if (compared["task"], compared["metric"]) == (score.task, score.metric):
-            write = Scale(compared["scale"])
-            change = write.change(compared["difference"]) + (" points" if write is Scale.SHARE else "")
-            baseline = f"{write.score(compared['baseline'])} for {pair['baseline']}"
+            scale = Scale(compared["scale"])
+            change = scale.change(compared["difference"]) + (" points" if scale is Scale.SHARE else "")
+            baseline = f"{scale.score(compared['baseline'])} for {pair['baseline']}"
             return f" against {baseline} ({change}, {compared['verdict']})"
     return ""
 
 
-def _setting(run: Run) -> dict[str, str]:
-    """A sweep's run is named after its folder, as in adaptor=mine-1f2e3d4c+cache=dual."""
+def _setting(run: Results) -> dict[str, str]:
+    """The varied options of a sweep's run. Its name is its folder's, such as adaptor=mine-1f2e3d4c+cache=dual."""
     values = dict(part.partition("=")[::2] for part in run.name.split("+") if part)
-    return values | {"adaptor": PurePath(weights_of(run)[1] or "none").name} if "adaptor" in values else values
+    return values | {"adaptor": PurePath(run.weights[1] or "none").name} if "adaptor" in values else values
 
 
-def _short_setting(run: Run, *, with_name: bool) -> str:
+def _short_setting(run: Results, *, with_name: bool) -> str:
     values = {name: value for name, value in _setting(run).items() if name != "adaptor"}
     return ",".join(f"{name}={value}" if with_name and len(values) == 1 else value for name, value in values.items())
 
 
-def _short_metric(run: Run, score: Score) -> str:
-    headline = metrics_of(run.results, score.task)[0]
+def _short_metric(run: Results, score: Score) -> str:
+    headline = run.tasks[score.task].keys[0]
     return "" if score.metric == headline else short_metric(score.metric, [headline])

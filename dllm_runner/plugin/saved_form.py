@@ -10,8 +10,7 @@ from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF
 from dllm_runner.options import SPECS
-from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, is_tristate
-from dllm_runner.plugin.wording import field_name
+from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, field_name, is_tristate
 
 _NAME = r"(?:--)?([A-Za-z][\w-]*)[ \t]*="
 _SEPARATOR = r"(?:[,;]?\s|;)[\s;]*"  # Not a comma alone, which belongs to values such as count=4,window=2.
@@ -26,6 +25,7 @@ def read_form(saved: dict[str, Any]) -> dict[str, Any]:
     values = _read_fields(saved, skip=(*more, "more_options"))
     values |= SPEEDS.get(more.get("speed") or values.get("speed", ""), {}) | more
     values = {name: value for name, value in values.items() if name != "speed" and value is not None}
+    values = upgrade.experiments(values)
     if further := (*values.pop("other_tasks", ()), *values.pop(TYPED_TASKS, ())):
         values["tasks"] = (*values.get("tasks", ()), *further)
     if recipe_file := values.pop("recipe_file", None):
@@ -42,11 +42,11 @@ def hidden_values(saved: dict[str, Any]) -> dict[str, Any]:
     """The saved values that still apply, though the form has no field for them."""
     overridden = read_more_options(saved.get("more_options") or "")
     overridden |= SPEEDS.get(overridden.get("speed") or _read_field("speed", saved.get("speed")), {})
-    return _read_fields(saved, skip=(*SHOWN, *overridden))
+    return upgrade.experiments(_read_fields(saved, skip=(*SHOWN, *overridden)))
 
 
 def read_more_options(text: str) -> dict[str, Any]:
-    """Each value means what it does after a flag. An empty one is None, which drops a saved value."""
+    """Each value means what it would after a flag. An empty value gives None, which drops a saved value."""
     texts: dict[str, str] = {}
     for name, value in _pairs(text):
         if name not in FIELDS or name == "more_options":
@@ -61,7 +61,7 @@ def read_more_options(text: str) -> dict[str, Any]:
 
 
 def as_pairs(values: dict[str, Any]) -> str:
-    """Options as More options takes them."""
+    """Writes options in the syntax of More options."""
 
     def write(value: Any) -> str:
         if isinstance(value, bool):
@@ -91,7 +91,7 @@ def _pairs(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _json_length(text: str) -> int:
-    """Of the JSON list or object that the text starts with; 0 if there is none."""
+    """The length of the JSON list or object that the text starts with, or 0 if it starts with none."""
     start = re.match(r"[ \t]*(?=[\[{])", text)
     try:
         return json.JSONDecoder().raw_decode(text, start.end())[1] if start else 0

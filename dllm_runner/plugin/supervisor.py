@@ -4,6 +4,7 @@ The classic app sends no signal, and calls any job COMPLETE whose process has en
 """
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -14,7 +15,9 @@ from lab import dirs, storage
 
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import PACKAGE
+from dllm_runner.plugin.fields import field_titles
 from dllm_runner.plugin.jobs import open_job
+from dllm_runner.wording import FORM_FIELDS
 
 POLL_SECONDS = 0.5
 
@@ -48,7 +51,7 @@ def main() -> int:
 
 def _child_environment() -> dict[str, str]:
     search_path = filter(None, (str(PACKAGE.parent), os.environ.get("PYTHONPATH")))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), FORM_FIELDS: json.dumps(field_titles())}
     # The classic app names the team's workspace in a context variable, which no child or thread inherits.
     if not storage.is_remote_path(workspace := asyncio.run(dirs.get_workspace_dir())):
         environment["TFL_WORKSPACE_DIR"] = workspace

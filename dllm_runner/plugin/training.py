@@ -11,12 +11,13 @@ from dllm_runner.events import Started
 from dllm_runner.options import Options
 from dllm_runner.plugin.provenance import PROVENANCE
 from dllm_runner.plugin.workspace import Workspace, read_record
+from dllm_runner.wording import flag
 
 Training = dict[str, Any]  # The trainer's form.
 
 
 def with_training(workspace: Workspace, options: Options) -> Options:
-    """Only the app's records say how an adaptor was trained. A whole model has its record in its own folder."""
+    """Adds how the adaptor was trained, which only the app's job records say. A whole model has its own record."""
     if not options.adaptor:
         return options
     from dllm_runner.models.training import tuning_of_lab_trainer  # Imports torch.
@@ -42,7 +43,8 @@ def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Trai
 def training_mismatches(training: Training, started: Started, chat_template: str | None) -> Iterator[str]:
     trained = f"The {'adaptor' if started.adaptor else 'model'} was trained"
     if chat_template:
-        yield f"{trained} with its own chat template, and this job uses {chat_template}. Drop --chat-template to match."
+        remedy = f"Drop {flag('chat_template')} to match."
+        yield f"{trained} with its own chat template, and this job uses {chat_template}. {remedy}"
 
     # The trainer adds its system turn only to conversations that it builds from these two templates.
     builds_turns = training.get("input_template") or training.get("output_template")
@@ -50,13 +52,14 @@ def training_mismatches(training: Training, started: Started, chat_template: str
     chats = (settings for settings in started.settings.values() if settings["apply_chat_template"])
     used = {(settings.get("system_instruction") or "").strip() for settings in chats}
     if other := sorted(used - {system}):
-        yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. Set --system-instruction to match."
+        remedy = f"Set {flag('system_instruction')} to match."
+        yield f"{trained} with {_turn(system)}, and this job has {_turn(other[0])}. {remedy}"
 
     in_4bit = _is_on(training.get("load_in_4bit"))
     if in_4bit != bool(started.model.get("load_in_4bit")):
         yield (
             f"{trained} {'in' if in_4bit else 'without'} 4-bit loading, and this job runs "
-            f"{'without' if in_4bit else 'with'} it. Pass --{'' if in_4bit else 'no-'}load-in-4bit to match."
+            f"{'without' if in_4bit else 'with'} it. {flag('load_in_4bit', in_4bit, verb='Pass')} to match."
         )
 
     method, family = training.get("training_method", "bert"), started.model["family"]
@@ -80,7 +83,7 @@ def _job_that_trained(workspace: Workspace, adaptor: Path) -> dict[str, Any]:
 
 
 def _finished_jobs(workspace: Workspace) -> Iterator[dict[str, Any]]:
-    """Newest first. A stopped training saves its adaptor too, and deleting a job leaves its record."""
+    """The trainer's jobs, newest first. A stopped training saves its adaptor too, and a deleted job has a record."""
     for record in workspace.job_records():
         form = record.get("job_data", {}).get("config")
         if record.get("status") in ("COMPLETE", "STOPPED", "DELETED") and _is_the_trainers(form):

@@ -1,13 +1,9 @@
 """Words for the app's users, who have fields in place of flags and commands."""
 
 import re
-from collections.abc import Iterable
-from pathlib import PurePath
 
 from dllm_runner.plugin.fields import FIELDS, SHOWN, title
-
-# For labels that have no room for the words.
-MARK_SYMBOLS = {"partial": "*", "approximate": "~", "upper bound": "≤", "lower bound": "≥", "as noted": "†"}
+from dllm_runner.plugin.labels import whose as whose  # SHIM
 
 _FLAG = re.compile(r"(?P<verb>\b[Pp]ass )?(?<![\w-])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?P<word> [\w-]+)?")
 _COMMANDS = {
@@ -20,22 +16,6 @@ _COMMANDS = {
     r"Resuming the run": "Queuing the task again",
     r"and resume(?: the run)?\.": "and queue the task again.",
 }
-
-
-def whose(model: str | None, adaptor: str | None) -> str:
-    """A short name for the weights that a score belongs to."""
-    names = " + ".join(PurePath(name).name for name in (model, adaptor) if name)
-    return names if adaptor else f"{names}, no adaptor"
-
-
-def symbols(marks: Iterable[str]) -> str:
-    return "".join(MARK_SYMBOLS.get(mark, MARK_SYMBOLS["as noted"]) for mark in marks)
-
-
-def short_metric(metric: str, beside: Iterable[str]) -> str:
-    """Its name, unless the others share that: then "flexible" stands for exact_match,flexible-extract."""
-    name, _, filter_name = metric.partition(",")
-    return filter_name.partition("-")[0] if all(other.startswith(f"{name},") for other in beside) else name
 
 
 def field_name(name: str) -> str:

@@ -22,7 +22,9 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Model:
+class AppModel:
+    """A model as the app knows it."""
+
     source: str  # A folder or a Hub id.
     names: tuple[str, ...]  # Every name under which the app may have filed its adaptors.
     home: Path | None = None  # The app's own folder for it. For a Hub model, that holds only a record.
@@ -36,30 +38,30 @@ class Workspace:
         self.is_remote = storage.is_remote_path(self._location)
         self.root = Path.cwd() / "workspace-mirror" if self.is_remote else Path(self._location)
 
-    def find_model(self, name: str) -> Model:
+    def find_model(self, name: str) -> AppModel:
         """`name` is a folder, the id of one of the app's models, or a Hub id."""
         if (folder := Path(name).expanduser()).is_absolute():
             home = self._home_of(folder)
             known_as = read_record(home / "index.json").get("model_id") if home else None
-            return Model(str(folder), (known_as or folder.name, name, folder.name), home)
+            return AppModel(str(folder), (known_as or folder.name, name, folder.name), home)
         # The classic app flattens an id, the current one nests it, and both give their own models a prefix.
         flat, nested = [name.removeprefix("TransformerLab/")], name.split("/")
         record = None
         for home in (self._folder("models", *map(secure_filename, parts)) for parts in (flat, nested)):
             imported = _imported_from(home)
             if imported or (home / "config.json").is_file() or (home / "adapter_config.json").is_file():
-                return Model(str(imported or home), (name, str(imported or home), home.name), home)
+                return AppModel(str(imported or home), (name, str(imported or home), home.name), home)
             if (home / "index.json").is_file():
                 record = home
-        return Model(name, (name,), record)
+        return AppModel(name, (name,), record)
 
-    def find_adaptor(self, name: str, model: Model | None) -> str:
+    def find_adaptor(self, name: str, model: AppModel | None) -> str:
         """`name` is a folder, an adaptor of `model`, one of the app's models, or a Hub id."""
         if Path(name).expanduser().is_absolute():
             return str(Path(name).expanduser())
         parents = list(dict.fromkeys(map(secure_filename, model.names if model else ())))
         for parent in parents:
-            for entry in (name, secure_filename(name)):  # The second is how the app files a download.
+            for entry in (name, secure_filename(name)):  # The app files a download under its secure name.
                 if (folder := self._folder("adaptors", parent, entry)).is_dir():
                     return str(folder)
         source = self.find_model(name).source
@@ -75,14 +77,14 @@ class Workspace:
         return self._folder("datasets", secure_filename(name))
 
     def job_records(self) -> Iterator[Record]:
-        """Of both generations of the app, the newest first."""
+        """The record of every job, from both generations of the app, the newest first."""
         files = [*self.root.glob("jobs/*/index.json"), *self.root.glob("experiments/*/jobs/*/index.json")]
         # The classic app numbers its jobs, and deleting one touches its file.
         files.sort(key=lambda file: int(file.parent.name) if file.parent.name.isdigit() else file.stat().st_mtime)
         return map(read_record, reversed(files))
 
     def journals(self) -> list[Path]:
-        """Of every job that has ended, and of every unfinished run."""
+        """The journals of all the jobs that have ended, and of all unfinished runs."""
         folders = ("jobs/*/artifacts", "experiments/*/jobs/*/artifacts", PLUGIN_ID)
         return [file for folder in folders for file in self.root.glob(f"{folder}/**/{JOURNAL}")]
 

@@ -1,1 +1,1 @@
-"""Recipes and suites: read, apply, write, and hold against the paper."""
+"""Recipes and suites: named sets of options, tasks and published scores."""

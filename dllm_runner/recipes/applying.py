@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from dllm_runner import upgrade
-from dllm_runner.analysis.scores import some_of
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.log import RunLog
 from dllm_runner.option_types import SetBy, Trait
@@ -19,6 +18,7 @@ from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.settings import Layer, resolve
 from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 from dllm_runner.tasks.catalog.trust import Trust
+from dllm_runner.wording import flag, some_of
 
 # The words by which a task's name tells one form of a benchmark from another.
 _FORM = re.compile(
@@ -38,11 +38,13 @@ class AppliedRecipe:
     entries: dict[str, Entry]  # By the name that each has in the results.
     trust: Trust  # Which task files may run their Python.
     forms: dict[str, str] = field(default_factory=dict)  # By the benchmark that was asked for, the recipe's task.
-    entries_of: dict[str, list[str]] = field(default_factory=dict)  # By task, the most specific last.
+    entries_of: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # By task, its entries' names, the most specific last.
 
     @property
     def general_options(self) -> Options:
-        """Those of a task that has no entry."""
+        """The options of a task that has no entry in the recipe."""
         return self.with_entry({})
 
     def select(self) -> Selection:
@@ -59,10 +61,10 @@ class AppliedRecipe:
         return {name: value for key in self.entries_of[task_name] for name, value in self.entries[key].options.items()}
 
     def check(self, tasks: list[PreparedTask], model: str, log: RunLog) -> None:
-        """Once the tasks are loaded, and before the weights are."""
+        """Checks the recipe against the loaded tasks, or suggests a recipe to a run that has none."""
         if not self.given.recipe:
             if known := recipes_for(model):
-                log.note(f"To use the published settings of {model}, pass --recipe {' or '.join(known)}")
+                log.note(f"To use the published settings of {model}, {flag('recipe', ' or '.join(known), verb='pass')}")
             return
         if self.forms:
             forms = ", ".join(f"{name} as {form}" for name, form in self.forms.items())
@@ -90,7 +92,7 @@ class AppliedRecipe:
         return resolve(options, Layer(SetBy.RECIPE, values))
 
     def _enclosing(self, task: SelectedTask) -> list[str]:
-        """One subject that is asked for by itself still gets its group's settings."""
+        """Finds the entry of a group that contains the task, so that one subject alone gets its group's settings."""
         for key, members in self._members.items():
             if task.task_name in members.tasks:
                 # An entry for a task file goes by the name inside the file.
@@ -118,8 +120,8 @@ def apply_recipe(given: Options, recipe: Recipe | None = None) -> AppliedRecipe:
     if given.choices.keys() & {"limit", "max_samples"}:
         values = {name: value for name, value in values.items() if name not in ("limit", "max_samples")}
     options = resolve(given, Layer(SetBy.RECIPE, values))
-    version = min(given.defaults_version, recipe.defaults_version or given.defaults_version)
-    options = replace(options, defaults_version=version)
+    version = upgrade.recipe_defaults(recipe.defaults_version, repeats_a_run=recipe.repeats_a_run)
+    options = replace(options, defaults_version=min(given.defaults_version, version or given.defaults_version))
     forms = {} if upgrade.has_first_defaults(options) else _forms_of(given.tasks, recipe)
     names = tuple(dict.fromkeys(forms.get(name, name) for name in options.tasks)) or tuple(recipe.entries)
     options = replace(options, tasks=expand_suites(names))
@@ -128,7 +130,7 @@ def apply_recipe(given: Options, recipe: Recipe | None = None) -> AppliedRecipe:
 
 
 def _forms_of(names: tuple[str, ...], recipe: Recipe) -> dict[str, str]:
-    """For a benchmark that the recipe has only under another name, such as gsm8k_cot for gsm8k: that name."""
+    """Maps each benchmark that the recipe has only in another form to that form, such as gsm8k to gsm8k_cot."""
     forms = {_FORM.sub("", entry): entry for entry in reversed(recipe.entries)}
     return {name: forms[name] for name in names if name in forms and name not in recipe.entries}
 

@@ -1,5 +1,6 @@
 """Reads recipes: the options and published scores of a set of tasks. docs/recipes.md describes the form."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import DEFAULTS_VERSION, SPECS, names_with
 from dllm_runner.user_files import check_yaml_size, decode, read_yaml_bytes
 from dllm_runner.user_functions import UNTRUSTED
+from dllm_runner.wording import advice
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "measured_with", "deviations", "include", "options", "tasks")
@@ -27,12 +28,12 @@ RUN_WIDE = names_with(Trait.RECIPE)
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where published scores come from. An entry keeps its own when another recipe includes it."""
+class Publication:
+    """Where published scores come from, and how they were measured. An included entry keeps its own."""
 
     source: str | None = None
-    measured_with: str | None = None  # A scorer or a form of the task that is not ours, in words.
-    deviations: tuple[str, ...] = ()  # What differs from the source whatever the options.
+    measured_with: str | None = None  # Names a scorer or a form of the task that differs from ours.
+    deviations: tuple[str, ...] = ()  # How any run of ours differs from the source, whatever its options.
     measured_on: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -41,13 +42,13 @@ class Origin:
 class Entry:
     options: dict[str, Any]
     published: float | None  # In percent, where the metric is a share.
-    origin: Origin
-    task_version: float | None  # That on which the published score was measured.
+    publication: Publication
+    task_version: float | None  # The version of the task on which the published score was measured.
 
     @property
     def metric(self) -> str | None:
-        """A general `primary_metric` need not fit every task, but it must fit one whose score is given in it."""
-        general = {} if self.published is None else self.origin.options
+        """The metric that the task must have. A general `primary_metric` counts only for a published score."""
+        general = {} if self.published is None else self.publication.options
         metric = (general | self.options).get("primary_metric")
         return None if metric == OFF else metric
 
@@ -55,13 +56,14 @@ class Entry:
 @dataclass(frozen=True)
 class Recipe:
     description: str = ""
-    origin: Origin = Origin()
+    publication: Publication = Publication()
     entries: dict[str, Entry] = field(default_factory=dict)  # By task or group.
-    defaults_version: int | None = None  # A run's recipe names that of its run.
+    defaults_version: int | None = None  # A run's recipe.yaml names the version that the run had.
+    repeats_a_run: bool = False  # Whether a run wrote this file, or a file that it includes.
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.origin.options
+        return self.publication.options
 
 
 def recipe_names() -> list[str]:
@@ -74,10 +76,8 @@ def recipe_path(name: str, folder: Path = Path()) -> Path:
         return _SHIPPED / f"{name.lower()}.yaml"
     path = folder / Path(name).expanduser()
     if not path.is_file():
-        raise UserError(
-            f"There is no recipe or file named {name}.{did_you_mean(name.lower(), recipe_names())} "
-            "`dllm-eval recipes` lists them."
-        )
+        where = advice("`dllm-eval recipes` lists them.", app='The list under "Recipe" has them.')
+        raise UserError(f"There is no recipe or file named {name}.{did_you_mean(name.lower(), recipe_names())} {where}")
     return path.resolve()
 
 
@@ -95,7 +95,8 @@ def recipes_for(model: str) -> list[str]:
     """The shipped recipes of a checkpoint, given as a Hub id, or as a folder that is named after it."""
     # A folder of the Hub's cache ends in models--ORG--NAME/snapshots/COMMIT.
     stem = model.lower().partition("/snapshots/")[0].rstrip("/")
-    own = (name for name in recipe_names() if name.partition("-")[0] in stem.rpartition("/")[2])  # Not later papers'.
+    # A recipe of the model's own authors starts with the model's name. Later papers' recipes do not.
+    own = (name for name in recipe_names() if name.partition("-")[0] in stem.rpartition("/")[2])
     return [name for name in own if stem.endswith(load_recipe(name).options["model"].lower().split("/")[-1])]
 
 
@@ -106,56 +107,66 @@ def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
         data = _mapping(_parse_yaml(path), "the file", (*_KEYS, "defaults_version"))
         if not data:
             raise UserError("the file is empty. Save it again, or leave the recipe out.")
-        data, parent = upgrade.recipe(data, path.read_bytes()), Recipe()
+        parent = Recipe()
         if "include" in data:
             parent = _load(recipe_path(str(data["include"]), path.parent), (*including, path))
-        return _extend(parent, data, path.parent)
+        return replace(
+            _extend(parent, data, path.parent), repeats_a_run=parent.repeats_a_run or _is_of_a_run(path, data)
+        )
     except UserError as error:
         raise UserError(f"In the recipe {path}: {error}") from None
+
+
+def _is_of_a_run(path: Path, data: dict[str, Any]) -> bool:
+    """A run's recipe.yaml is known by its description or by its first line, since a user may have edited either."""
+    has_our_description = re.match(r"Repeats the run of \d{4}-", str(data.get("description")))
+    return bool(has_our_description) or path.read_bytes().startswith(b"# dllm-eval run --recipe recipe.yaml ")
 
 
 def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
     options = _parsed(_mapping(data.get("options"), "options", (*PER_TASK, *RUN_WIDE)), "options")
     measured_on = _mapping(data.get("measured_on"), "measured_on", _MEASURED_ON)
-    origin = replace(
-        _with_notes(parent.origin, data, "the file"),
-        measured_on=parent.origin.measured_on | {key: str(value) for key, value in measured_on.items()},
+    publication = replace(
+        _with_notes(parent.publication, data, "the file"),
+        measured_on=parent.publication.measured_on | {key: str(value) for key, value in measured_on.items()},
         options=parent.options | {name: anchored(folder, name, value) for name, value in options.items()},
     )
     entries = {
-        anchored(folder, "tasks", task): _entry(task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), origin, folder)
+        anchored(folder, "tasks", task): _entry(
+            task, _mapping(values, task, (*PER_TASK, *_ENTRY_KEYS)), publication, folder
+        )
         for task, values in _mapping(data.get("tasks"), "tasks").items()
     }
     version = _VERSION.parse("defaults_version", data.get("defaults_version")) or parent.defaults_version
-    return Recipe(str(data.get("description") or ""), origin, parent.entries | entries, version)
+    return Recipe(str(data.get("description") or ""), publication, parent.entries | entries, version)
 
 
-def _entry(task: str, values: dict[str, Any], origin: Origin, folder: Path) -> Entry:
+def _entry(task: str, values: dict[str, Any], publication: Publication, folder: Path) -> Entry:
     options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, *_NUMBERS)}, task)
     published, task_version = options.pop("published", None), options.pop("task_version", None)
-    if published is not None and "primary_metric" not in origin.options | options:
+    if published is not None and "primary_metric" not in publication.options | options:
         raise UserError(f"{task} has a published score of no metric. Add one, such as `primary_metric: acc`.")
     return Entry(
         {name: anchored(folder, name, value) for name, value in options.items()},
         published,
-        _with_notes(origin, values, task),
+        _with_notes(publication, values, task),
         task_version,
     )
 
 
-def _with_notes(origin: Origin, values: dict[str, Any], where: str) -> Origin:
+def _with_notes(publication: Publication, values: dict[str, Any], where: str) -> Publication:
     deviations = values.get("deviations") or []
     if not isinstance(deviations, list) or not all(isinstance(sentence, str) for sentence in deviations):
         raise UserError(f"in {where}, deviations must be a list of sentences. Quote any that has a colon.")
-    if values.get("source"):  # Its scores are its own, and were not measured as the included recipe's were.
-        origin = replace(origin, source=str(values["source"]), measured_with=None)
+    if values.get("source"):  # Another source did not measure its scores as the included recipe's source did.
+        publication = replace(publication, source=str(values["source"]), measured_with=None)
     if values.get("measured_with"):
-        origin = replace(origin, measured_with=str(values["measured_with"]))
-    return replace(origin, deviations=(*origin.deviations, *deviations))
+        publication = replace(publication, measured_with=str(values["measured_with"]))
+    return replace(publication, deviations=(*publication.deviations, *deviations))
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a repeated key, of which YAML would keep the last without a word."""
+    """Refuses a repeated key, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -201,7 +212,7 @@ def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def anchored(folder: Path, name: str, value: Any) -> Any:
-    """An option's value, with its paths made absolute. What is not in `folder` is a Hub id or a task's name."""
+    """An option's value, with its paths made absolute. A name that `folder` lacks is left as a Hub id or a task."""
     if SPECS[name].kind == "function" and value and ".py:" in value:
         file, _, function = value.rpartition(":")
         return f"{UNTRUSTED}{(folder / Path(file).expanduser()).resolve()}:{function}"

@@ -1,1 +1,1 @@
-"""Run folders in; tables, comparisons and pages out."""
+"""Shows results to people: console lines, tables, plots and pages."""

@@ -1,17 +1,18 @@
-"""A comparison in words and tables."""
+"""A comparison of runs in sentences, tables and plots. Sweeps and curves word their verdicts from here too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dllm_runner.analysis.pairing import TOO_FEW
 from dllm_runner.analysis.samples import as_text, one_line
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import grouped, metric_label, some_of
+from dllm_runner.analysis.statistics import grouped
 from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Plot, Table, Texts, to_lines
-from dllm_runner.report.pages import write_page
-from dllm_runner.report.verdict_words import to_settle
+from dllm_runner.report.layout import Element, Heading, Paragraph, Plot, to_lines, write_page
+from dllm_runner.report.tables import Table, Texts
+from dllm_runner.results import Scale
+from dllm_runner.results.scores import metric_label
+from dllm_runner.wording import some_of
 
 FIRST_FLIPS = 10
 MOST_FLIPS = 2000  # More rows would make the page slow. The JSON has them all.
@@ -32,17 +33,17 @@ _VERDICTS = {
 
 def verdict_lines(comparison: dict[str, Any]) -> list[str]:
     """For a log: whether the prompts differ, a sentence for each headline score, then the other warnings."""
-    conclusions = (block for pair in comparison["comparisons"] for block in _conclusions(pair))
+    conclusions = (line for pair in comparison["comparisons"] for line in _conclusions(pair))
     return list(to_lines([*_unlike_prompts(comparison), *conclusions]))
 
 
 def write_comparison_page(comparison: dict[str, Any], path: Path) -> None:
     first, *rest = (run["name"] for run in comparison["runs"])
     title = " vs ".join([first, *rest]) if len(rest) <= 2 else f"{len(rest)} runs against {first}"
-    write_page(path, "page.html", title=title, blocks=comparison_blocks(comparison, plot=True))
+    write_page(path, title, comparison_elements(comparison, plot=True))
 
 
-def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+def comparison_elements(comparison: dict[str, Any], *, plot: bool = False) -> Iterator[Element]:
     yield from _unlike_prompts(comparison)
     runs = [[run["name"], run["model"] or "", run["adaptor"] or ""] for run in comparison["runs"]]
     yield Table(("Run", "Model", "Adaptor"), runs)
@@ -55,8 +56,26 @@ def comparison_blocks(comparison: dict[str, Any], *, plot: bool = False) -> Iter
         yield _score_table(pair, headlines)
         if parts := [score for score in pair["scores"] if not score["headline"]]:
             yield _score_table(pair, parts, title="Each subtask; expect 1 in 20 to differ by chance", folded=True)
-        yield _settings_block(pair)
+        yield _settings_that_differ(pair)
         yield from _flips(pair)
+
+
+def verdict_cell(compared: Mapping[str, Any]) -> str:
+    """A verdict, with the documents that would settle it. `compared` is a compared score, or a point of a series."""
+    needed = compared["documents_to_settle"]
+    return compared["verdict"] + (f"; about {needed:,} documents would tell" if needed else "")
+
+
+def to_settle(compared: Mapping[str, Any]) -> str:
+    """Says how many documents would settle a difference, after a space. It is empty if nothing is left to settle."""
+    needed = compared["documents_to_settle"]
+    return f" About {needed:,} documents would settle a difference of that size." if needed else ""
+
+
+def to_settle_the_largest(points: Iterable[Mapping[str, Any]]) -> str:
+    """Like `to_settle`, for the point whose gap to the best would take the fewest documents to settle."""
+    needed = min((point["documents_to_settle"] for point in points if point["documents_to_settle"]), default=None)
+    return f" About {needed:,} documents would settle the clearest open gap." if needed else ""
 
 
 def comparison_plots(comparison: dict[str, Any]) -> Iterator[Plot]:
@@ -80,7 +99,7 @@ def comparison_plots(comparison: dict[str, Any]) -> Iterator[Plot]:
 
 
 def _unlike_prompts(comparison: dict[str, Any]) -> Iterator[Paragraph]:
-    """This comes before all else, since no verdict is then about the model alone. It is a pair's first warning."""
+    """The warning that prompts differ, a pair's first. It leads, as no verdict is then about the model alone."""
     pairs = (pair for pair in comparison["comparisons"] if not pair["same_prompts"])
     return (Paragraph(pair["warnings"][0], warning=True) for pair in pairs)
 
@@ -89,11 +108,11 @@ def _conclusions(pair: dict[str, Any]) -> Iterator[Paragraph]:
     for score in pair["scores"]:
         if not (score["headline"] and score["primary"]):
             continue
-        metric, write = score["metric"], Scale(score["scale"])
+        metric, scale = score["metric"], Scale(score["scale"])
         claim = _VERDICTS.get(score["verdict"], "{other} is {verdict} than {baseline}")
-        facts = [f"{write.score(score['other'])} against {write.score(score['baseline'])}"]
+        facts = [f"{scale.score(score['other'])} against {scale.score(score['baseline'])}"]
         if score["interval"] and score["verdict"] != "identical":
-            facts.append(f"95% interval of the difference {write.changes(score['interval'])}")
+            facts.append(f"95% interval of the difference {scale.changes(score['interval'])}")
         facts += [f"{score['documents']:,} documents" if score["documents"] else "unpaired", *score["marks"]]
         if all(score["cost"].values()):
             facts += [f"{name} {other} against {baseline}" for name, baseline, other, _ in _cost_rows(score)]
@@ -107,11 +126,11 @@ def _score_table(pair: dict[str, Any], scores: list[dict[str, Any]], **style: An
     rows: list[tuple[str, ...]] = []
     for task, own in grouped((score["task"], score) for score in scores).items():
         for score in own:
-            write = Scale(score["scale"])
-            figures = write.score(score["baseline"]), write.score(score["other"]), write.change(score["difference"])
+            scale = Scale(score["scale"])
+            figures = scale.score(score["baseline"]), scale.score(score["other"]), scale.change(score["difference"])
             verdict = score["verdict"] + ("" if score["documents"] else " (unpaired)")
             name = task if score["primary"] else ""
-            rows.append((name, metric_label(score["metric"]), *figures, write.changes(score["interval"]), verdict))
+            rows.append((name, metric_label(score["metric"]), *figures, scale.changes(score["interval"]), verdict))
         rows += [("", *cells, "", "") for cells in _cost_rows(own[0])]
     columns = ("Task", "Metric", pair["baseline"], pair["other"], "Change", "95% interval", "Verdict")
     return Table(columns, rows, numeric=(2, 3, 4, 5), **style)
@@ -126,7 +145,7 @@ def _cost_rows(score: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
             yield name, before, after, f"{other / baseline:.2f}x" if baseline and other is not None else ""
 
 
-def _settings_block(pair: dict[str, Any]) -> Block:
+def _settings_that_differ(pair: dict[str, Any]) -> Element:
     rows = [
         (change["name"], _value(change["baseline"]), _value(change["other"]), some_of(change["tasks"]))
         for change in pair["settings"]
@@ -140,7 +159,7 @@ def _value(value: Any) -> str:
     return "none" if value is None else as_text(value)
 
 
-def _flips(pair: dict[str, Any]) -> Iterator[Block]:
+def _flips(pair: dict[str, Any]) -> Iterator[Element]:
     if not (flips := pair["flips"][:MOST_FLIPS]):
         return
     gained = sum(flip["change"] == "gained" for flip in pair["flips"])
@@ -162,7 +181,7 @@ def _flips(pair: dict[str, Any]) -> Iterator[Block]:
 
 
 def _whole_flip(pair: dict[str, Any], flip: dict[str, Any]) -> Texts | None:
-    """None where its row in the table leaves nothing out."""
+    """The uncut texts of a flipped document, or None if its row in the table shows them whole."""
     texts = [("Question", flip["question"]), ("Target", flip["target"])]
     texts += [(pair[side], flip["replies"][side]) for side in ("baseline", "other")]
     if [text.strip() for _, text in texts] == [one_line(flip[key]) for key in _FLIP_CELLS]:

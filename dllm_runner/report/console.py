@@ -1,8 +1,8 @@
-"""A run as it happens: plain lines for a pipe or a job log, and a progress bar too for a terminal."""
+"""A run as it happens: plain lines for a pipe or a job's log, and also a progress bar for a terminal."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -12,20 +12,27 @@ from rich import progress
 from rich.console import Console
 
 from dllm_runner import events
+from dllm_runner.analysis.statistics import grouped
 from dllm_runner.answers import describe_speed
-from dllm_runner.report.chosen import chosen_lines
-from dllm_runner.report.layout import Block, Paragraph, Table, print_blocks, to_lines
-from dllm_runner.report.published import published_blocks
-from dllm_runner.report.score_rows import score_rows
+from dllm_runner.option_types import SetBy
+from dllm_runner.report.layout import Element, Paragraph, draw, to_lines
+from dllm_runner.report.plain_text import show
+from dllm_runner.report.run_tables import against_published, console_table, four_decimals
+from dllm_runner.results import Results
+from dllm_runner.wording import some_of
 
-_QUIET_SECONDS = 5.0  # After this long with no line, a log says how far the slow sample has come.
-_EXCERPT = 60
+ByTask = Mapping[str, Mapping[str, Any]]
+
+_QUIET_SECONDS = 5.0  # After this long without a line, a log says how far the next document has come.
+_EXCERPT = 60  # The characters of a reply that its line shows.
+_ALWAYS_SHOWN = ("num_fewshot", "max_new_tokens")
+_WHOSE = {SetBy.RECIPE: "the recipe's", SetBy.TASK: "the task's own", SetBy.DEFAULT: "the default"}
 
 
 @contextmanager
 def console_listener() -> Iterator[events.Listener]:
     if not sys.stdout.isatty():
-        yield PlainLog(partial(print, flush=True))
+        yield PlainLog(show)
         return
     description = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(), progress.TaskProgressColumn(), description
@@ -43,7 +50,7 @@ def _show_on_terminal(bar: progress.Progress, row: progress.TaskID, event: event
     if isinstance(event, events.Finished):
         bar.stop()
     if not isinstance(event, events.Progress):
-        print_blocks(_blocks(event), bar.console)
+        draw(_elements(event), bar.console)
 
 
 class PlainLog:
@@ -55,12 +62,12 @@ class PlainLog:
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Progress) and time.monotonic() - self._last_line < _QUIET_SECONDS:
             return
-        for line in to_lines(_blocks(event)):
+        for line in to_lines(_elements(event)):
             self._write(line)
         self._last_line = time.monotonic()
 
 
-def _blocks(event: events.Event) -> Iterator[Block]:
+def _elements(event: events.Event) -> Iterator[Element]:
     match event:
         case events.Note(text) | events.Warned(text):
             yield Paragraph(text, warning=isinstance(event, events.Warned))
@@ -72,13 +79,8 @@ def _blocks(event: events.Event) -> Iterator[Block]:
             yield Paragraph(_progress_line(event))
         case events.Scored():
             yield Paragraph(_sample_line(event))
-        case events.Finished(results):
-            yield _score_table(results)
-            for task, cost in results["cost"].items():
-                if cost.get("tokens_per_second") is not None:
-                    yield Paragraph(f"{task}: {describe_speed(cost, results['environment'].get('replicas', 1))}")
-            yield from published_blocks(results)
-            yield Paragraph(_closing_line(event))
+        case events.Finished(results, output):
+            yield from _closing(Results.from_json(results), output)
 
 
 def _opening_lines(event: events.Started) -> Iterator[str]:
@@ -99,46 +101,71 @@ def _sample_line(event: events.Scored) -> str:
     sample, state = event.sample, event.progress
     metric, value, reply = event.metric.removesuffix(",none"), sample["metrics"].get(event.metric), sample["replies"][0]
     parts = [f"[{state.documents_done}/{state.documents}] {sample['task']} #{sample['doc_id']}"]
-    is_plain = isinstance(value, int | float) and "perplexity" not in metric
+    is_readable = isinstance(value, int | float) and "perplexity" not in metric
     parts.append(
-        f"{metric} {_number(value)}" if is_plain or isinstance(reply, str) else f"log-likelihood {_number(reply)}"
+        f"{metric} {four_decimals(value)}"
+        if is_readable or isinstance(reply, str)
+        else f"log-likelihood {four_decimals(reply)}"
     )
     if event.running_score is not None:
-        parts.append(f"running{'' if is_plain else f' {metric}'} {_number(event.running_score)}")
+        parts.append(f"running{'' if is_readable else f' {metric}'} {four_decimals(event.running_score)}")
     line = "  ".join(parts) + _time_left(state, "  ")
     if isinstance(reply, str):
         return f"{line}  {reply[:_EXCERPT]!r}{'...' if len(reply) > _EXCERPT else ''}"
     return line
 
 
-def _score_table(results: dict[str, Any]) -> Table:
-    rows, lines = [], []
-    for row in score_rows(results):
-        cells = "  " * row.depth + row.task, row.metric.removesuffix(",none"), _number(row.score)
-        stderr, notes = "" if row.stderr is None else _number(row.stderr), ", ".join(row.notes)
-        rows.append((*cells, stderr, str(row.documents or ""), notes))
-        lines.append("  ".join(cells) + (stderr and f" +/- {stderr}") + (notes and f" ({notes})"))
-    columns = ("Task", "Metric", "Score", "Std. error", "Documents", "Notes")
-    return Table(columns, rows, numeric=(2, 3, 4), log_lines=lines)
-
-
-def _closing_line(event: events.Finished) -> str:
-    results = event.results
-    outcome = {
-        "complete": "Complete",
-        "stopped": "Stopped",
-        "failed": f"Failed ({', '.join(list(results['failures'])[:5])})",
-    }[results["status"]]
-    warnings = f", with {count} warning{'s' * (count > 1)}" if (count := len(results["warnings"])) else ""
-    where = f" Results: {event.output}" if event.output else ""
-    return f"{outcome} after {timedelta(seconds=round(results['seconds']))}{warnings}.{where}"
+def _closing(results: Results, output: str | None) -> Iterator[Element]:
+    yield console_table(results.scores())
+    for task in results.tasks_run:
+        if task.cost.get("tokens_per_second") is not None:
+            yield Paragraph(f"{task.name}: {describe_speed(task.cost, results.environment.get('replicas', 1))}")
+    yield from against_published(results)
+    failed = f" ({', '.join(list(results.failures)[:5])})" if results.failures else ""
+    warnings = f", with {count} warning{'s' * (count > 1)}" if (count := len(results.warnings)) else ""
+    where = f" Results: {output}" if output else ""
+    duration = timedelta(seconds=round(results.seconds))
+    yield Paragraph(f"{results.status.capitalize()}{failed} after {duration}{warnings}.{where}")
 
 
 def _time_left(state: events.Progress, separator: str) -> str:
     return "" if state.seconds_left is None else f"{separator}{timedelta(seconds=round(state.seconds_left))} left"
 
 
-def _number(value: Any) -> str:
-    if not isinstance(value, int | float):
-        return "n/a" if value is None else str(value)[:_EXCERPT]
-    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
+def chosen_lines(settings: ByTask, origins: ByTask, reasons: ByTask) -> Iterator[str]:
+    """Says what was chosen for the user and why: first for every task, then for some. It skips what the user set."""
+    clauses = {task: _clauses(settings[task], origins[task], reasons[task]) for task in origins}
+    first = next(iter(clauses.values()), [])
+    if shared := [clause for clause in first if all(clause in own for own in clauses.values())]:
+        yield f"Chosen for {'every task' if len(clauses) > 1 else next(iter(clauses))}: {'; '.join(shared)}."
+    lines = (("; ".join(clause for clause in own if clause not in shared), task) for task, own in clauses.items())
+    yield from (f"Chosen for {some_of(tasks)}: {line}." for line, tasks in grouped(lines).items() if line)
+
+
+def _clauses(settings: Mapping[str, Any], origins: Mapping[str, str], reasons: Mapping[str, str]) -> list[str]:
+    """Settings with the same reason share a clause."""
+    shown = []
+    for name, origin in origins.items():
+        is_always_shown = name in _ALWAYS_SHOWN and (settings[name] or origin == SetBy.RECIPE)
+        recipe_changes_replies = origin == SetBy.RECIPE and name in ("apply_chat_template", "temperature")
+        if name in reasons and settings[name] is not None:
+            shown.append((f", since {reasons[name]}", _in_words(name, settings[name])))
+        elif (is_always_shown or recipe_changes_replies) and origin in _WHOSE:
+            shown.append((f" ({_WHOSE[SetBy(origin)]})", _in_words(name, settings[name])))
+    clauses = grouped(sorted(shown, key=lambda item: item[0].startswith(" (")))
+    return [f"{' and '.join(parts)}{why}" for why, parts in clauses.items()]
+
+
+def _in_words(name: str, value: Any) -> str:
+    match name:
+        case "apply_chat_template":
+            return f"the chat template {'on' if value else 'off'}"
+        case "num_fewshot":
+            return f"{value} example{'s' * (value != 1)}"
+        case "max_new_tokens":
+            return f"replies of up to {value:,} tokens"
+        case "block_length":
+            return f"blocks of {value}"
+        case "until" if not value:
+            return "no stop strings"
+    return f"{name.replace('_', ' ')} {value!r}"

@@ -1,4 +1,4 @@
-"""Text that stays text in LaTeX, with no package and under any engine."""
+"""Escapes text for LaTeX. The result needs no package, and compiles under any engine."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from dllm_runner.report.plain_text import printable
 
 _COMMANDS = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*"},  # After a line break or a rule, they would start its argument.
+    **{char: f"{{{char}}}" for char in "[]*"},  # Bare, these would start an argument of a line break or a rule.
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",

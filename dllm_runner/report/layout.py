@@ -1,16 +1,24 @@
-"""Headings, sentences and tables that can be shown in a terminal, in a log, as Markdown or in a page."""
+"""A report as a list of elements, which can be shown in a terminal, in a log, as Markdown or as a page."""
 
-import re
+import base64
+import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from rich import box, table
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 from rich.console import Console
 from rich.text import Text
 
-from dllm_runner.report.plain_text import printable
+from dllm_runner.atomic import replacing
+from dllm_runner.report.plain_text import ignoring_closed_pipe, printable
+from dllm_runner.report.tables import Table, Texts, as_markdown, for_rich, markdown_escaped
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_PIPE_WIDTH = 160
 
 
 @dataclass(frozen=True)
@@ -22,103 +30,102 @@ class Heading:
 class Paragraph:
     text: str
     warning: bool = False
-    colour: str = ""  # On a terminal.
+    colour: str = ""  # Only a terminal uses it.
 
     def __str__(self) -> str:
         return f"Warning: {self.text}" if self.warning else self.text
 
 
 @dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    title: str = ""
-    numeric: Sequence[int] = ()  # Columns to align to the right.
-    folded: bool = False  # Long or secondary: closed in a page, and left out elsewhere.
-    log_lines: Sequence[str] = ()  # What stands for the table in a log.
-    texts: Sequence["Texts"] = ()  # What a folded table holds below its rows.
-
-
-@dataclass(frozen=True)
 class Plot:
-    """Only a page shows it."""
+    """Only a page shows a plot."""
 
     url: str
     description: str
-    name: str  # For its files.
-    figure: Any  # Matplotlib's.
-    data: Sequence[dict[str, Any]]  # What it draws, on the scale of results.json.
+    name: str  # Names its files, if it is saved.
+    figure: Any  # Matplotlib's figure.
+    data: Sequence[dict[str, Any]]  # The points that it draws, on the scale of results.json.
 
 
-@dataclass(frozen=True)
-class Texts:
-    """Whole texts with their line breaks, each under a label. A page has them side by side, and closed."""
-
-    title: str
-    texts: Sequence[tuple[str, str]]
+Element = Heading | Paragraph | Table | Plot | Texts
 
 
-Block = Heading | Paragraph | Table | Plot | Texts
+def print_elements(elements: Iterable[Element]) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:  # rich would end the process at a closed pipe.
+        draw(elements, console)
+    with ignoring_closed_pipe(sys.stdout):
+        print(captured.get(), end="", flush=True)
 
 
-def print_blocks(blocks: Iterable[Block], console: Console | None = None) -> None:
-    console = console or Console(width=None if sys.stdout.isatty() else 160)
-    for block in blocks:
-        if isinstance(block, Heading):
-            console.print(Text("\n") + _plain(block.text, "bold"))
-        elif isinstance(block, Paragraph):
-            console.print(_plain(str(block), "yellow" if block.warning else block.colour), soft_wrap=True)
-        elif isinstance(block, Table) and not block.folded:
-            if block.title:
-                console.print(_plain(block.title, "italic"), soft_wrap=True)
-            grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-            for index, column in enumerate(block.columns):
-                grid.add_column(_plain(column), justify="right" if index in block.numeric else "left", overflow="fold")
-            for row in block.rows:
-                grid.add_row(*map(_plain, row))
-            console.print(grid)
-        elif isinstance(block, Texts):
-            console.print(_plain(block.title, "italic"), soft_wrap=True)
-            for label, text in block.texts:
-                console.print(_plain(f"  {label}:", "bold"), soft_wrap=True)
-                for line in text.split("\n"):
-                    console.print(_plain(f"    {line}"), soft_wrap=True)
+def draw(elements: Iterable[Element], console: Console) -> None:
+    def line(text: str, style: str = "") -> None:
+        console.print(Text(printable(text), style), soft_wrap=True)
+
+    for element in elements:
+        match element:
+            case Heading(text):
+                line("")
+                line(text, "bold")
+            case Paragraph():
+                line(str(element), "yellow" if element.warning else element.colour)
+            case Table(folded=False):
+                if element.title:
+                    line(element.title, "italic")
+                console.print(for_rich(element, with_margin=True))
+            case Texts(title, texts):
+                line(title, "italic")
+                for label, whole in texts:
+                    line(f"  {label}:", "bold")
+                    for part in whole.split("\n"):
+                        line(f"    {part}")
 
 
-def to_lines(blocks: Iterable[Block]) -> Iterator[str]:
-    """For a log, which may wrap lines and so cannot hold a table."""
-    for block in blocks:
-        if isinstance(block, Heading | Paragraph):
-            yield printable(block.text if isinstance(block, Heading) else str(block))
-        elif isinstance(block, Table):
-            yield from map(printable, block.log_lines)
+def to_lines(elements: Iterable[Element]) -> Iterator[str]:
+    """For a log, where a table is shown as its `log_lines`."""
+    for element in elements:
+        if isinstance(element, Heading | Paragraph):
+            yield printable(element.text if isinstance(element, Heading) else str(element))
+        elif isinstance(element, Table):
+            yield from map(printable, element.log_lines)
 
 
-def to_markdown(blocks: Iterable[Block]) -> str:
+def to_markdown(elements: Iterable[Element]) -> str:
     parts = []
-    for block in blocks:
-        if isinstance(block, Heading):
-            parts.append(f"## {markdown_escaped(block.text)}")
-        elif isinstance(block, Paragraph):
-            parts.append(("> **Warning:** " if block.warning else "") + markdown_escaped(block.text))
-        elif isinstance(block, Table) and not block.folded:
-            rule = ["--:" if index in block.numeric else "---" for index in range(len(block.columns))]
-            lines = [map(markdown_escaped, block.columns), rule, *(map(markdown_escaped, row) for row in block.rows)]
-            if block.title:
-                parts.append(f"### {markdown_escaped(block.title)}")
-            parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
-        elif isinstance(block, Texts):
-            parts.append(f"#### {markdown_escaped(block.title)}")
-            for label, text in block.texts:
-                indented = "\n".join(f"    {printable(line)}" for line in text.split("\n"))
-                parts += [f"**{markdown_escaped(label)}**", indented]
+    for element in elements:
+        match element:
+            case Heading(text):
+                parts.append(f"## {markdown_escaped(text)}")
+            case Paragraph(text, is_warning):
+                parts.append(("> **Warning:** " if is_warning else "") + markdown_escaped(text))
+            case Table(folded=False):
+                if element.title:
+                    parts.append(f"### {markdown_escaped(element.title)}")
+                parts.append(as_markdown(element).rstrip())
+            case Texts(title, texts):
+                parts.append(f"#### {markdown_escaped(title)}")
+                for label, whole in texts:
+                    indented = "\n".join(f"    {printable(line)}" for line in whole.split("\n"))
+                    parts += [f"**{markdown_escaped(label)}**", indented]
     return "\n\n".join(parts) + "\n"
 
 
-def _plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+def write_page(
+    path: Path, title: str, elements: Iterable[Element], *, scripts: Sequence[str] = (), **content: Any
+) -> None:
+    """Writes one HTML file that needs no network. A page with `scripts` also needs the `content` that they read."""
+    environment = Environment(
+        loader=FileSystemLoader(_TEMPLATES), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["kind"] = lambda element: type(element).__name__
+    script = "\n".join((_TEMPLATES / name).read_text("utf-8") for name in scripts)
+    # The page's security policy names this digest, so that no other script can run in it.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    content |= {"title": title, "elements": elements, "script": Markup(script), "script_digest": digest}
+    with replacing(path) as file:
+        file.writelines(environment.get_template("page.html").generate(content))
 
 
-def markdown_escaped(text: str) -> str:
-    # An underscore inside a word, as in arc_easy, is no markup.
-    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", printable(text))
+# SHIM
+Block = Element
+print_blocks = print_elements

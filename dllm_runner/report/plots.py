@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,21 +11,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dllm_runner.analysis.curves import PLAIN
-from dllm_runner.analysis.scales import Scale
 from dllm_runner.errors import UserError
-from dllm_runner.report.csv_tables import write_csv
-from dllm_runner.report.layout import Block, Plot
-from dllm_runner.report.plain_text import printable
+from dllm_runner.report.layout import Element, Plot
+from dllm_runner.report.plain_text import printable, show
+from dllm_runner.report.tables import Table, write_csv
+from dllm_runner.results import Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 PLOTS = "plots"
 
-_WIDTH = 6.5  # Inches: a page's text, so that the labels print at their own size.
+_WIDTH = 6.5  # In inches. This is the width of a paper's text, so the labels print at their own size.
 _INK, _BLUE, _ORANGE = "#1c2430", "#2f5fd0", "#c2570c"
 _COLOURS = (_BLUE, _ORANGE, "#00875f", "#a8478a", "#2b93c9", "#8a6d00", "#6b7280")
-_MARKERS = "osD^vP"  # One fewer than the colours, so that 42 lines all differ.
+_MARKERS = "osD^vP"  # One marker fewer than there are colours, so that 42 lines all look different.
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#9aa3ad",
@@ -37,7 +36,7 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "grid.color": "#e8ebef",
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
-    "svg.fonttype": "none",  # The browser draws the text, so any script shows.
+    "svg.fonttype": "none",  # The browser draws the text, so that any alphabet shows.
     "svg.hashsalt": "dllm",
     "text.parse_math": False,
     "text.usetex": False,
@@ -64,19 +63,19 @@ class Measure(NamedTuple):
     title: str
 
 
-class Checkpoint(NamedTuple):
+class StepScore(NamedTuple):
     step: int
     value: float
     interval: Sequence[float] | None
     standing: str  # "best", "within noise" or "".
 
 
-def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> None:
+def save_plots(elements: Iterable[Element], beside: Path, extension: str) -> None:
     """Writes each plot, and a CSV file of its data, into a folder in `beside`, and says where."""
     import matplotlib
 
     paths: list[Path] = []
-    for plot in (block for block in blocks if isinstance(block, Plot)):
+    for plot in (element for element in elements if isinstance(element, Plot)):
         name = re.sub(r"[^\w=+-]+", "_", plot.name)[:80]
         path = beside / PLOTS / f"{name}.{extension}"
         if path in paths:
@@ -87,19 +86,21 @@ def save_plots(blocks: Iterable[Block], beside: Path, extension: str) -> None:
                 plot.figure.savefig(path, dpi=300)
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}. Make room or grant access.") from error
-        write_csv(path.with_suffix(".csv"), list(plot.data[0]), (list(row.values()) for row in plot.data))
+        write_csv(path.with_suffix(".csv"), Table(list(plot.data[0]), [list(row.values()) for row in plot.data]))
         paths.append(path)
     if paths:
-        print(f"Plots and their data: {paths[0].parent}", file=sys.stderr)
+        show(f"Plots and their data: {paths[0].parent}", to_stderr=True)
     else:
-        print("There is no plot to save: the page has none.", file=sys.stderr)
+        show("There is no plot to save: the page has none.", to_stderr=True)
 
 
 def intervals(bars: Sequence[Bar], name: str, caption: str, *, around_zero: bool = False) -> Plot:
-    """Shares, one to a row, in percent."""
+    """Draws shares in percent, one to a row, each with its interval."""
     with _axes(0.7 + 0.2 * around_zero + 0.27 * len(bars)) as axes:
         for row, bar in enumerate(bars):
-            axes.errorbar(100 * bar.value, row, xerr=_reach(bar, 100), fmt="o", color=_BLUE, capsize=3, clip_on=False)
+            axes.errorbar(
+                100 * bar.value, row, xerr=_error_bar(bar, 100), fmt="o", color=_BLUE, capsize=3, clip_on=False
+            )
             if bar.published is not None:
                 axes.plot(100 * bar.published, row, "D", color=_ORANGE, markerfacecolor="none")
         if around_zero:
@@ -131,7 +132,7 @@ def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: st
             colour = _INK if name == PLAIN else colour
             handles += axes.plot(xs, ys, color=colour, linewidth=1.2, **style)
             for dot, y in zip(ordered, ys, strict=True):
-                axes.errorbar(dot.x, y, yerr=_reach(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)
+                axes.errorbar(dot.x, y, yerr=_error_bar(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)
                 labels.append((_fitted(dot.label), (dot.x, y), colour))
                 if dot.plain:
                     axes.axhline(y, color=colour, linestyle=":", linewidth=1)
@@ -145,14 +146,16 @@ def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: st
         return _plot(axes, f"{task}-{x.key}", f"{task} against: {x.title}", data)
 
 
-def training_curve(points: Sequence[Checkpoint], task: str, metric: str, scale: Scale) -> Plot:
-    """Scores against the training step. The base's, at step 0, is drawn across the plot."""
+def training_curve(points: Sequence[StepScore], task: str, metric: str, scale: Scale) -> Plot:
+    """Scores against the training step. The base's score, at step 0, is also drawn across the plot."""
     with _axes(3.6) as axes:
         unit = _score_axis(axes, task, metric, scale, "95% interval")
         axes.plot([point.step for point in points], [unit * point.value for point in points], color=_BLUE, lw=1.2)
         for point in points:
-            reach = _reach(point, unit)
-            axes.errorbar(point.step, unit * point.value, yerr=reach, color=_BLUE, alpha=0.35, capsize=3, linewidth=1)
+            error_bar = _error_bar(point, unit)
+            axes.errorbar(
+                point.step, unit * point.value, yerr=error_bar, color=_BLUE, alpha=0.35, capsize=3, linewidth=1
+            )
         styles: dict[str, dict[str, Any]] = {
             "best": {"label": "best", "marker": "*", "markersize": 12, "color": _ORANGE},
             "within noise": {"label": "within its noise", "marker": "o", "color": _BLUE},
@@ -179,7 +182,7 @@ def _score_axis(axes: "Axes", task: str, metric: str, scale: Scale, bars: str) -
 
 
 def _annotate(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], Any]]) -> None:
-    """Puts each label at the nearest corner of its point where it covers nothing. The table has those left out."""
+    """Puts each label at the nearest free corner of its point. A label without one is left out: the table has it."""
     from matplotlib.transforms import Bbox
 
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]
@@ -213,18 +216,18 @@ def _scale_x(axes: "Axes", xs: Sequence[float]) -> None:
 
 
 def _fitted(label: str, most: int = 44) -> str:
-    """A longer label would squeeze the plot away."""
+    """Cuts the middle out of a long label, which would leave no room for the plot."""
     return printable(label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}")
 
 
-def _reach(mark: Bar | Dot | Checkpoint, unit: int) -> list[list[float]] | None:
+def _error_bar(mark: Bar | Dot | StepScore, unit: int) -> list[list[float]] | None:
     if mark.interval is None:
         return None
     low, high = mark.interval
     return [[max(0, unit * (mark.value - low))], [max(0, unit * (high - mark.value))]]
 
 
-def _figures(mark: Bar | Dot | Checkpoint) -> dict[str, float | None]:
+def _figures(mark: Bar | Dot | StepScore) -> dict[str, float | None]:
     low, high = mark.interval or (None, None)
     return {"value": mark.value, "low": low, "high": high}
 
@@ -235,7 +238,7 @@ def _axes(height: float) -> Iterator["Axes"]:
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # Only measured with Matplotlib's font.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # Matplotlib's font only measures the text.
         yield Figure(figsize=(_WIDTH, height), layout="constrained").subplots()
 
 
@@ -244,3 +247,7 @@ def _plot(axes: "Axes", name: str, description: str, data: Sequence[dict[str, An
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     url = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
     return Plot(url, description, name, axes.figure, data)
+
+
+# SHIM
+Checkpoint = StepScore

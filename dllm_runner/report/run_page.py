@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.runs import Results, read_run
 from dllm_runner.analysis.samples import as_text
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import grouped, headline_tasks, metric_label, scores_of, some_of
+from dllm_runner.analysis.statistics import grouped
 from dllm_runner.report import plots
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table
-from dllm_runner.report.pages import write_page
-from dllm_runner.report.published import published_blocks
+from dllm_runner.report.layout import Element, Heading, Paragraph, write_page
+from dllm_runner.report.run_tables import against_published, page_table
 from dllm_runner.report.sample_data import packed_samples
+from dllm_runner.report.tables import Table
+from dllm_runner.results import Results, Scale
+from dllm_runner.results.folder import REPORT
+from dllm_runner.wording import some_of
 
-REPORT = "report.html"
 FIRST_WARNINGS = 6
 FEWEST_TO_PLOT = 3  # Fewer scores read as well from the table.
 MOST_TO_PLOT = 40
@@ -33,96 +33,80 @@ _COSTS = {
 
 def write_report(folder: str | os.PathLike[str], path: Path | None = None, plot_format: str | None = None) -> Path:
     """Writes the page of a run, by default into its folder. With `plot_format`, its plot is saved beside it too."""
-    run = read_run(folder)
+    run = Results.load(folder)
     path = path or run.folder / REPORT
-    names = [(run.results.get(part) or {}).get("name") for part in ("model", "adaptor")]
-    scores = list(_scores(run.results, fewest_to_plot=1 if plot_format else FEWEST_TO_PLOT))
+    scores = list(_scores(run, fewest_to_plot=1 if plot_format else FEWEST_TO_PLOT))
     write_page(
         path,
-        "page.html",
+        weights_title(*run.weights) or run.name,
+        [*_status(run), *scores, *against_published(run)],
         scripts=("elements.js", "replay.js", "browser.js"),
-        title=" + ".join(_short(name) for name in names if name) or run.name,
-        blocks=[*_status(run.results), *scores, *published_blocks(run.results)],
         body="browser.html",
         sample_data=packed_samples(run),
-        appendix=[*_cost(run.results), *_setup(run.results)],
+        appendix=[*_cost(run), *_setup(run)],
     )
     if plot_format:
         plots.save_plots(scores, path.parent, plot_format)
     return path
 
 
-def _short(name: str) -> str:
-    return Path(name).name if name.count("/") != 1 else name
+def weights_title(*names: str | None) -> str:
+    """Joins the names of a model and its adaptor. A Hub id stays whole, and a path is cut to its last part."""
+    return " + ".join(name if name.count("/") == 1 else Path(name).name for name in names if name)
 
 
-def _status(results: Results) -> Iterator[Block]:
-    documents = sum(size["effective"] for size in results.get("n-samples", {}).values())
-    facts = [f"{documents:,} documents"]
-    if "started" in results:
-        facts += [f"started {results['started'][:16].replace('T', ' at ')}", f"{results['seconds']:,.0f} s"]
+def _status(run: Results) -> Iterator[Element]:
+    facts = [f"{sum(task.scored_documents for task in run.tasks_run):,} documents"]
+    if run.started:
+        facts += [f"started {run.started[:16].replace('T', ' at ')}", f"{run.seconds:,.0f} s"]
     yield Paragraph(" · ".join(facts))
-    if results["status"] != "complete":
-        yield Paragraph(f"This run is not complete: it {results['status']}.", warning=True)
-    warnings = [f"{task} failed: {cause}" for task, cause in results.get("failures", {}).items()]
-    warnings += results.get("warnings", ())
+    if run.status != "complete":
+        yield Paragraph(f"This run is not complete: it {run.status}.", warning=True)
+    warnings = [*(f"{task} failed: {cause}" for task, cause in run.failures.items()), *run.warnings]
     yield from (Paragraph(warning, warning=True) for warning in warnings[:FIRST_WARNINGS])
     if rest := warnings[FIRST_WARNINGS:]:
         yield Table(("Warning",), [(warning,) for warning in rest], f"{len(rest)} more warnings", folded=True)
 
 
-def _scores(results: Results, fewest_to_plot: int) -> Iterator[Block]:
-    headlines = headline_tasks(results)
-    if not headlines:
+def _scores(run: Results, fewest_to_plot: int) -> Iterator[Element]:
+    if not (headlines := {task.name: task for task in run.headline_tasks}):
         return
     yield Heading("Scores")
-    yield _score_table(results, headlines)
-    if parts := [task for task in results["results"] if task not in headlines and scores_of(results, task)]:
-        yield _score_table(results, parts, title=f"All {len(parts)} subtasks and subgroups", folded=True)
+    yield page_table(score for score in run.scores() if score.task in headlines)
+    if inside_groups := [score for score in run.scores() if score.task not in headlines]:
+        title = f"All {len(run.scored_tasks) - len(headlines)} subtasks and subgroups"
+        yield page_table(inside_groups, title=title, folded=True)
 
-    published = (results.get("recipe") or {}).get("scores", {})
     bars = []
-    for task in headlines:
-        score = scores_of(results, task)[0]
+    for task in headlines.values():
+        score, entry = task.headline, task.published
         if score.value is not None and score.scale is Scale.SHARE:
-            entry = published.get(task, {})
-            theirs = entry["published"] if entry.get("metric") == score.metric else None
-            bars.append(plots.Bar(task, score.value, score.interval, theirs))
+            published = entry["published"] if entry and entry["metric"] == score.metric else None
+            bars.append(plots.Bar(task.name, score.value, score.interval, published))
     if fewest_to_plot <= len(bars) <= MOST_TO_PLOT:
         key = "; ◇ published" if any(bar.published is not None for bar in bars) else ""
         yield plots.intervals(bars, "scores", f"Score in percent, with its 95% interval{key}")
 
 
-def _score_table(results: Results, tasks: list[str], **style: Any) -> Table:
-    rows = []
-    for task in tasks:
-        for position, score in enumerate(scores_of(results, task)):
-            write = score.scale
-            figures = write.score(score.value), ", ".join(score.marks), write.scores(score.interval)
-            rows.append(("" if position else task, metric_label(score.metric), *figures, f"{score.documents:,}"))
-    return Table(("Task", "Metric", "Score", "", "95% interval", "Documents"), rows, numeric=(2, 4, 5), **style)
-
-
-def _cost(results: Results) -> Iterator[Block]:
-    if not (costs := results.get("cost")):
+def _cost(run: Results) -> Iterator[Element]:
+    if not (tasks := [task for task in run.tasks_run if task.cost]):
         return
     yield Heading("Cost")
-    total = {key: sum(cost[key] for cost in costs.values()) for key in ("forward_passes", "tokens_fed", "seconds")}
-    sentence = "{forward_passes:,} forward passes over {tokens_fed:,} tokens, in {seconds:,.1f} s.".format(**total)
-    if not total["forward_passes"]:
-        sentence = f"{total['seconds']:,.1f} s. The forward passes are unknown."
-    if (replicas := results.get("environment", {}).get("replicas", 1)) > 1:
+    passes, tokens, seconds = (sum(t.cost[key] for t in tasks) for key in ("forward_passes", "tokens_fed", "seconds"))
+    sentence = f"{passes:,} forward passes over {tokens:,} tokens, in {seconds:,.1f} s."
+    if not passes:
+        sentence = f"{seconds:,.1f} s. The forward passes are unknown."
+    if (replicas := run.environment.get("replicas", 1)) > 1:
         sentence += f" Seconds are summed over the {replicas} replicas, so tokens per second are those of one."
     yield Paragraph(sentence)
-    counts = results.get("counts", {})
-    counted = list(dict.fromkeys(name for task in counts.values() for name, count in task.items() if count))
+    counted = list(dict.fromkeys(name for task in tasks for name, count in task.counts.items() if count))
     rows = [
         (
-            task,
-            *(format(cost[key], style) if cost.get(key) else "" for key, (_, style) in _COSTS.items()),
-            *(str(counts.get(task, {}).get(name, "")) for name in counted),
+            task.name,
+            *(format(task.cost[key], style) if task.cost.get(key) else "" for key, (_, style) in _COSTS.items()),
+            *(str(task.counts.get(name, "")) for name in counted),
         )
-        for task, cost in costs.items()
+        for task in tasks
     ]
     titles = [title for title, _ in _COSTS.values()] + [name.replace("_", " ").capitalize() for name in counted]
     columns = ("Task", *titles)
@@ -130,17 +114,18 @@ def _cost(results: Results) -> Iterator[Block]:
     yield Table(columns, rows, "By task" if folded else "", numeric=range(1, len(columns)), folded=folded)
 
 
-def _setup(results: Results) -> Iterator[Block]:
+def _setup(run: Results) -> Iterator[Element]:
     yield Heading("Settings and environment")
-    settings = results.get("settings", {})
+    settings = {name: task.settings for name, task in run.tasks.items() if task.settings}
     given = ((name, value, task) for task in settings for name, value in settings[task].items() if value is not None)
     tasks_with = grouped(((name, _literal(value)), task) for name, value, task in given)
     rows = sorted((*key, "all" if len(tasks) == len(settings) else some_of(tasks)) for key, tasks in tasks_with.items())
     yield Table(("Setting", "Value", "Tasks"), rows)
-    for part in ("model", "adaptor", "options", "environment"):
-        if facts := results.get(part):
+    parts = {"Model": run.model, "Adaptor": run.adaptor, "Options": run.options, "Environment": run.environment}
+    for title, facts in parts.items():
+        if facts:
             listed = [(name, _literal(value)) for name, value in facts.items() if value is not None]
-            yield Table(("Name", "Value"), listed, part.capitalize(), folded=True)
+            yield Table(("Name", "Value"), listed, title, folded=True)
 
 
 def _literal(value: Any) -> str:

@@ -4,95 +4,51 @@ They go in gzipped parts that the page opens on demand, so that it loads as quic
 documents, and so that writing it holds one part in memory at a time.
 """
 
-import base64
-import gzip
-import json
 import math
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.runs import Run, Sample
-from dllm_runner.analysis.samples import as_text, is_right, question_of, right_choices, target_of
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import Score, metric_label, scores_of
-from dllm_runner.journal import JOURNAL
+from dllm_runner.analysis.samples import as_text, is_right, one_line, question_of, right_choices, target_of
+from dllm_runner.journal import JOURNAL, SavedJournal
+from dllm_runner.report.replay_page import ENDINGS, pack, shown_trace
+from dllm_runner.results import Results, Sample, Scale, Score
+from dllm_runner.results.scores import metric_label
 
 PART_SIZE = 200
-ENDINGS = {"end": "ended by the model", "stop": "ended by a stop string", "length": "cut off by the canvas"}
+_ENDING_TAGS = {"length": "cut off", "filtered": "filtered", "refused": "refused", "null": "no content"}
 
 
-class _Traces:
-    """Finds traces in a journal without holding them: for BBH they take 150 MB."""
+def packed_samples(run: Results) -> Iterator[tuple[str, str]]:
+    """Yields the element id and the text of each part, and last those of an index of all the samples."""
+    journal = SavedJournal(run.folder / JOURNAL)
+    if any(task.settings.get("output_type", "generate_until") == "generate_until" for task in run.tasks_run):
+        journal = SavedJournal.read(journal.path, skip_damaged=True)  # Only replies have traces.
+    replies = {saved.label.key: saved for saved in journal.answers if saved.answer.text is not None}
 
-    def __init__(self, journal: Path) -> None:
-        self._journal = journal
-        self._offsets: dict[str, int] = {}
-        if journal.exists():
-            with journal.open("rb") as file:
-                for line in file:
-                    if b'"pieces"' in line and line.endswith(b"\n") and "answer" in (record := _parsed(line)):
-                        self._offsets[record["key"]] = file.tell() - len(line)
+    def traces(sample: Sample) -> list[dict[str, Any] | None]:
+        saved = map(replies.get, sample.get("keys", ()))
+        return [reply and shown_trace(journal.with_trace(reply).trace) for reply in saved]
 
-    def read(self, key: str) -> dict[str, Any] | None:
-        if key not in self._offsets:
-            return None
-        with self._journal.open("rb") as file:
-            file.seek(self._offsets[key])
-            return shown_trace(json.loads(file.readline())["answer"]["trace"])
-
-
-def shown_trace(trace: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A trace for replay.js: without the masks left at its end, and with probabilities in percent."""
-    if not trace:
-        return None
-    taken_back = trace.get("taken_back") or []
-    filled = [position for position, piece in enumerate(trace["pieces"]) if piece is not None]
-    end = 1 + max([*filled, *(position for position, *_ in taken_back)], default=-1)
-    return {
-        "pieces": trace["pieces"][:end],
-        "steps": trace["steps"][:end],
-        "confidences": [None if share is None else round(100 * share) for share in trace["confidences"][:end]],
-        "runners_up": [
-            others and [(piece, round(100 * share, 1)) for piece, share in others]
-            for others in (trace.get("runners_up") or [])[:end]
-        ],
-        "taken_back": taken_back,
-    }
-
-
-def _parsed(line: bytes) -> dict[str, Any]:
-    try:
-        return dict(json.loads(line))
-    except ValueError:  # A torn line is no answer: resuming drops it too.
-        return {}
-
-
-def packed_samples(run: Run) -> Iterator[tuple[str, str]]:
-    """Each part's element id and text, and last an index of them all."""
-    traces = _Traces(run.folder / JOURNAL)
-    samples = run.samples()
-    index = []
-    headlines = {task: scores[0] for task in run.results["results"] if (scores := scores_of(run.results, task))}
+    samples, index = run.samples(), []
+    headlines = {task.name: task.headline for task in run.scored_tasks}
     for part, batch in enumerate(iter(lambda: list(islice(samples, PART_SIZE)), [])):
         for place, sample in enumerate(batch):
             index.append([sample["task"], sample["doc_id"], _tags(sample, headlines.get(sample["task"])), part, place])
-        yield f"samples-{part}", pack([_shown(sample) for sample in batch])
-        yield f"traces-{part}", pack([[traces.read(key) for key in sample.get("keys", ())] for sample in batch])
+        yield f"samples-{part}", pack(list(map(_shown, batch)))
+        yield f"traces-{part}", pack(list(map(traces, batch)))
     yield "sample-index", pack(index)
 
 
 def _tags(sample: Sample, headline: Score | None) -> list[str]:
-    """What the sample can be filtered by."""
+    """The words by which the page can filter the sample."""
     metric = headline.metric if headline else next(iter(sample["metrics"]), "")
     right = None if headline and headline.scale is Scale.NUMBER else is_right(sample, metric)
     tags = [] if right is None else ["right" if right else "wrong"]
     if any(isinstance(reply, str) and not reply.strip() for reply in sample["replies"]):
         tags.append("empty")
-    if "length" in sample.get("finish_reasons", ()):
-        tags.append("cut off")
-    # Verdicts are on the sanitised code, which may pass where the headline metric's fails.
+    tags += [tag for reason, tag in _ENDING_TAGS.items() if reason in sample.get("finish_reasons", ())]
+    # The verdicts are about the sanitised code, which may pass although the code that the headline scored fails.
     of_other_code = "sanitized" in sample.get("extracted", ()) and not metric.endswith(",sanitized")
     verdicts = (sample.get("details") or {}).get("verdicts") or []
     tags += [f"{'sanitized: ' * of_other_code}{as_text(verdict)}" for verdict in verdicts]
@@ -100,7 +56,7 @@ def _tags(sample: Sample, headline: Score | None) -> list[str]:
 
 
 def _shown(sample: Sample) -> dict[str, Any]:
-    shown: dict[str, Any] = {"question": question_of(sample), "prompt": as_text(sample["prompt"])}
+    shown: dict[str, Any] = {"question": one_line(question_of(sample)), "prompt": as_text(sample["prompt"])}
     sections = [("Target", target_of(sample))]
     if choices := sample.get("choices"):
         if contexts := sample.get("contexts"):
@@ -119,8 +75,3 @@ def _shown(sample: Sample) -> dict[str, Any]:
     facts = {name: as_text(value) for name, value in (sample["metrics"] | (sample.get("details") or {})).items()}
     sections.append(("Scores", "\n".join(f"{metric_label(name)}: {text}" for name, text in facts.items() if text)))
     return shown | {"sections": sections}
-
-
-def pack(data: Any) -> str:
-    text = json.dumps(data, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()

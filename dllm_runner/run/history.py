@@ -1,21 +1,21 @@
-"""`history_csv`: a row for each evaluation, in a table that grows to the right as new scores appear."""
+"""`history_csv`: a row for each run, in a table that gains columns as new scores appear."""
 
 import csv
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
-from dllm_runner.report.csv_tables import as_cell
-from dllm_runner.report.score_rows import score_rows
+from dllm_runner.report.tables import csv_cell
+from dllm_runner.results import Results, Score, TaskResults
 from dllm_runner.user_files import SavedText, decode_as_saved
 
-_STEP = "training_step"  # In a row, it shows that a title stands above the header.
+_STEP = "training_step"  # If a row holds this word, that row is the header, and a title stands above it.
 
 
 class _Table(NamedTuple):
@@ -24,51 +24,90 @@ class _Table(NamedTuple):
     delimiter: str
     saved: SavedText
 
+    def position(self, name: str) -> int | None:
+        """Where a column of ours is. It stays ours if someone retitles it, as in `Training Step`."""
+        titles = (title if title == name else "_".join(title.lower().split()) for title in self.header)
+        return next((position for position, title in enumerate(titles) if title == name), None)
 
-def flat_scores(results: dict[str, Any], separator: str) -> dict[str, float]:
-    """By names such as `piqa` for the primary metric, `piqa/acc_norm` and `gsm8k/exact_match/strict-match`."""
-    scores = {}
-    for row in score_rows(results):
-        if row.score is not None:
-            if row.metric == results["primary_metrics"].get(row.task):
-                scores[row.task] = row.score
-            scores[separator.join([row.task, *row.metric.removesuffix(",none").split(",")])] = row.score
-    return scores
+    def cells(self, name: str) -> list[str]:
+        position = self.position(name)
+        return ["" if position is None else row[position].strip() for row in self.rows]
+
+
+def score_name(score: Score, separator: str) -> str:
+    """Such as `piqa/acc_norm` and `gsm8k/exact_match/strict-match`."""
+    return separator.join([score.task, *score.metric.removesuffix(",none").split(",")])
 
 
 def check_history(path: Path) -> None:
-    """Before the run, so that hours of work do not end at a file that cannot take their row."""
+    """Called before the run, so that hours of work do not end at a file that cannot take their row."""
     with _locked(path) as file:
         _read(file)
 
 
-def append_history(path: Path, results: dict[str, Any]) -> None:
-    row = {
-        "started": results["started"],
-        "training_step": results["options"].get("training_step"),
-        "model": results["model"]["name"],
-        "adaptor": (results["adaptor"] or {}).get("name"),
-        "status": results["status"],
-        "partial": results["partial"],
-        **{f"evaluation_{name}": score for name, score in flat_scores(results, "_").items()},
-    }
+def history_warnings(path: Path, results: Results) -> Iterator[str]:
+    """Warns of each task whose own column will not get its headline, because earlier rows hold another metric."""
     with _locked(path) as file:
         table = _read(file)
-        # A column stays ours when someone retitles it as `Training Step`.
-        names = [title if title in row else "_".join(title.lower().split()) for title in table.header]
-        added = [name for name in row if name not in names]
-        header = table.header + added
+    for task in results.scored_tasks:
+        if (score := _continuing_score(table, task)) != task.headline:
+            holds = (
+                f"keeps {score.metric}, as in its earlier rows"
+                if score
+                else "stays empty, since its earlier rows hold an unknown metric"
+            )
+            yield (
+                f"In {path}, the column evaluation_{task.name} {holds}. This run's headline is in "
+                f"{_column(task.headline)}. To start a column for the headline, rename the old one."
+            )
+
+
+def append_history(path: Path, results: Results) -> None:
+    model, adaptor = results.weights
+    row = {"started": results.started, _STEP: results.options.get(_STEP), "model": model, "adaptor": adaptor}
+    row |= {"status": results.status, "partial": results.partial}
+    with _locked(path) as file:
+        table = _read(file)
+        for score in results.scores():
+            if score.is_primary and (continuing := _continuing_score(table, results.tasks[score.task])):
+                row[f"evaluation_{score.task}"] = continuing.value
+            row[_column(score)] = score.value
+        for name, value in row.items():
+            if table.position(name) is None and (value is not None or not name.startswith("evaluation_")):
+                table.header.append(name)
+        cells = {table.position(name): csv_cell(value) for name, value in row.items()}
         with replacing(file, table.saved.encoding) as stream:
             stream.write("\ufeff" if table.saved.has_byte_order_mark else "")
             writer = csv.writer(stream, delimiter=table.delimiter)
-            writer.writerow(header)
-            writer.writerows(cells + [""] * (len(header) - len(cells)) for cells in table.rows)
-            writer.writerow(as_cell(row.get(name)) for name in names + added)
+            writer.writerow(table.header)
+            writer.writerows(_padded(table.rows, len(table.header)))
+            writer.writerow(map(cells.get, range(len(table.header))))
+
+
+def _column(score: Score) -> str:
+    return f"evaluation_{score_name(score, '_')}"
+
+
+def _continuing_score(table: _Table, task: TaskResults) -> Score | None:
+    """The score for the column that is named after the task alone, which must mean the same in every row.
+
+    A headline can change, with a release or with `primary_metric`. Each metric also has a column of its own, so the
+    earlier rows show which one the task's column repeats. Returns None if they repeat none of this run's metrics.
+    """
+    earlier = table.cells(f"evaluation_{task.name}")
+    for score in task.scores:  # The headline comes first.
+        if all(held == own for held, own in zip(earlier, table.cells(_column(score)), strict=True) if held):
+            return score
+    return None
+
+
+def _padded(rows: list[list[str]], length: int) -> list[list[str]]:
+    return [row + [""] * (length - len(row)) for row in rows]
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """Several runs may share one history."""
+    """Several runs may share one history, so they take turns."""
     file = path.expanduser().resolve()  # Replacing a link would cut it off from its file.
     try:
         with FileLock(file.with_name(f".{file.name}.lock")):
@@ -78,7 +117,7 @@ def _locked(path: Path) -> Iterator[Path]:
 
 
 def _read(file: Path) -> _Table:
-    """A spreadsheet may have saved it since, with its own encoding and delimiter, and those are kept."""
+    """A spreadsheet may have saved the file with another encoding and delimiter, and those are kept."""
     saved = decode_as_saved(file.read_bytes() if file.exists() else b"", str(file))
     text = saved.text.lstrip("\r\n")
     try:
@@ -91,4 +130,4 @@ def _read(file: Path) -> _Table:
             raise csv.Error("its first line is no header for its rows")
     except csv.Error as error:
         raise UserError(f"{file} is not a CSV table: {error}. Mend it, or name another history_csv.") from None
-    return _Table(header, rows, delimiter, saved)
+    return _Table(header, _padded(rows, len(header)), delimiter, saved)

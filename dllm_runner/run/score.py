@@ -9,23 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events, upgrade
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
-from dllm_runner.journal import JOURNAL, START_AFRESH, check_version, read_journal
+from dllm_runner.journal import JOURNAL, START_AFRESH, SavedJournal
 from dllm_runner.log import RunLog
 from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import SPECS, Options, names_with
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
-from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Origin, Recipe, load_recipe
-from dllm_runner.recipes.writing import RECIPE
+from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Publication, Recipe, load_recipe
+from dllm_runner.results import Results, Sample, TaskResults
+from dllm_runner.results.folder import RECIPE, SAVED_VERDICTS, claim_folder
+from dllm_runner.results.results import RESULTS
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
-from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import Work, failing_alone, review_tasks
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
-from dllm_runner.scoring.judge import SAVED_VERDICTS
 from dllm_runner.settings import Layer, resolve
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import check_task
@@ -51,7 +49,7 @@ def score_replies(replies: Path, options: Options, listeners: Iterable[events.Li
 
 
 def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Listener] = ()) -> dict[str, Any]:
-    """Scores a run's answers again, under its own options but for those `given`."""
+    """Scores a run's answers again, with the run's own options and those `given`."""
     saved, samples, journal = _read_run(run)
     applied = _apply_saved_recipe(run, saved, given)
     options = replace(applied.options, recipe=None, tasks=applied.names)
@@ -68,36 +66,41 @@ def score_run(run: Path, given: dict[str, Any], listeners: Iterable[events.Liste
                 continue
             with failing_alone(name, log):
                 check_task(selected, options)
-                own = _as_it_ran(applied.options_for(selected), saved, name)
+                own = _as_it_ran(applied.options_for(selected), saved.tasks[name])
                 task, task_answers = from_samples(selected, own, samples[name], journal)
             if name in log.failures:
                 continue
-            task.settings = {key: value for key, value in saved["settings"][name].items() if key != "sandbox"}
-            primary_metric = given.get("primary_metric") or saved["primary_metrics"].get(name)
+            task.settings = {key: value for key, value in saved.tasks[name].settings.items() if key != "sandbox"}
+            primary_metric = given.get("primary_metric") or saved.tasks[name].primary_metric
             task.options = replace(task.options, primary_metric=primary_metric)
             tasks.append(task)
             answers |= task_answers
         if not tasks and not log.failures:
             raise UserError(f"{run} has answers for {', '.join(samples) or 'no task'}. Check the run and --task.")
-        about = {part: saved[part] for part in ("model", "adaptor", "environment")} | {"scored_from": str(run)}
-        return _score(Work(replace(applied, given=options), selection, tasks), answers, about, log, source=run)
+        about = {
+            "model": saved.model,
+            "adaptor": saved.adaptor,
+            "environment": saved.environment,
+            "scored_from": str(run),
+        }
+        return _score(Work(replace(applied, given=options), selection, tasks), answers, about, log, source=saved)
 
 
-def _apply_saved_recipe(run: Path, saved: dict[str, Any], given: dict[str, Any]) -> AppliedRecipe:
-    """Nothing in the folder counts as the user's word. Its recipe has absolute paths, which serve from anywhere."""
+def _apply_saved_recipe(run: Path, saved: Results, given: dict[str, Any]) -> AppliedRecipe:
+    """The run's options come back as a recipe, so that the folder gives no consent. Its paths are absolute."""
     if (run / RECIPE).exists():
         recipe = load_recipe(str(run / RECIPE))
     else:
-        values = {name: value for name, value in saved["options"].items() if name in (*RUN_WIDE, *PER_TASK)}
-        recipe = Recipe(origin=Origin(options=values), defaults_version=saved["defaults_version"])
+        values = {name: value for name, value in saved.options.items() if name in (*RUN_WIDE, *PER_TASK)}
+        recipe = Recipe(publication=Publication(options=values), defaults_version=saved.defaults_version)
     others = SPECS.keys() - {*names_with(Trait.THIS_CALL), *RUN_WIDE, *PER_TASK, "recipe"}
-    inherited = {name: value for name, value in saved["options"].items() if name in others}
+    inherited = {name: value for name, value in saved.options.items() if name in others}
     return apply_recipe(Options.parse(inherited | given), recipe)
 
 
-def _as_it_ran(options: Options, saved: dict[str, Any], task: str) -> Options:
-    """With the settings that the run resolved, and their origins."""
-    settings, origins, reasons = (saved[part].get(task, {}) for part in ("settings", "origins", "reasons"))
+def _as_it_ran(options: Options, saved: TaskResults) -> Options:
+    """Adds the settings that the run resolved for a task, with the origins that they had."""
+    settings, origins, reasons = saved.settings, saved.origins, saved.reasons
     names = (name for name in settings if name in PER_TASK and name not in ("repeats", "sampler", "sampler_args"))
     options = resolve(options, Layer(SetBy.DEFAULT, {name: settings[name] for name in names}))
     choices = {
@@ -108,38 +111,36 @@ def _as_it_ran(options: Options, saved: dict[str, Any], task: str) -> Options:
     return replace(options, choices={**options.choices, **choices})
 
 
-def _read_run(run: Path) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]], Answers]:
+def _read_run(run: Path) -> tuple[Results, dict[str, list[Sample]], Answers]:
     """Its results, its samples by task, and the answers in its journal."""
-    if (run / JOURNAL).exists() and not (run / "results.json").exists():
+    if (run / JOURNAL).exists() and not (run / RESULTS).exists():
         raise UserError(f"{run} was killed before it wrote its results. Resume it, with this folder as --output.")
-    if not (run / "results.json").is_file():
+    if not (run / RESULTS).is_file():
         raise UserError(f"{run} is not a whole run folder. For a file of replies, pass --task and --replies.")
-    saved, samples = read_run(run), defaultdict(list)
-    check_version(saved.results.get("format_version"), run / "results.json")  # lm-eval's own runs open too.
+    saved, samples = Results.load(run), defaultdict(list)
+    upgrade.check_version(saved.format_version, run / RESULTS)  # A run of lm-eval loads, but cannot be scored again.
     for sample in saved.samples():
         samples[sample["task"]].append(sample)
-    lines = read_journal(run / JOURNAL) if (run / JOURNAL).exists() else ()
-    answers = {line["key"]: Answer.from_dict(line["answer"]) for line in lines if "answer" in line}
-    return upgrade.results(saved.results), samples, answers
+    return saved, samples, {each.label.key: each.answer for each in SavedJournal.read(run / JOURNAL).answers}
 
 
 def _score(
-    work: Work, answers: Answers, about: dict[str, Any], log: RunLog, source: Path | None = None
+    work: Work, answers: Answers, about: dict[str, Any], log: RunLog, source: Results | None = None
 ) -> dict[str, Any]:
     review_tasks(work.tasks, work.options.primary_metric, log)
     with _new_folder(work.options, source) if work.options.output else nullcontext() as folder:
         log.note(f"Scoring {len(answers):,} answers")
-        return run_and_finish(Session(work, log, answers), about, folder)
+        return run_and_finish(Session(work, log, answers), about, folder, source=source)
 
 
 @contextmanager
-def _new_folder(options: Options, source: Path | None) -> Iterator[Path]:
-    """With the source's journal, for the report's replays, and its judge's verdicts."""
+def _new_folder(options: Options, source: Results | None) -> Iterator[Path]:
+    """Claims the output folder, and copies in the source run's journal (for the replays) and its judge's verdicts."""
     path = Path(str(options.output)).expanduser()
-    if not options.overwrite and any((path / name).exists() for name in (JOURNAL, "results.json")):
+    if not options.overwrite and any((path / name).exists() for name in (JOURNAL, RESULTS)):
         raise UserError(f"{path} holds a run already. {START_AFRESH}")
     with claim_folder(path, overwrite=options.overwrite) as folder:
         for name in (JOURNAL, SAVED_VERDICTS):
-            if source and (source / name).exists():
-                shutil.copyfile(source / name, folder / name)
+            if source and (source.folder / name).exists():
+                shutil.copyfile(source.folder / name, folder / name)
         yield folder

@@ -13,23 +13,25 @@ from typing import Any
 from dllm_runner import events
 from dllm_runner.errors import UserError, explain
 from dllm_runner.options import Options
-from dllm_runner.report.csv_tables import SAMPLE_COLUMNS, sample_row
-from dllm_runner.run.history import append_history, check_history, flat_scores
+from dllm_runner.report.run_tables import samples_table
+from dllm_runner.report.tables import Table, as_markdown
+from dllm_runner.results import Results
+from dllm_runner.run.history import append_history, check_history, score_name
 
 _PREFIX = "evaluation"
 _SAMPLES_PER_TASK = 50
 _LONGEST_CELL = 2000
 _json = partial(json.dumps, ensure_ascii=False)
-_SETTINGS = ("model", "adaptor", "options", "settings", "environment", "status", "partial", "warnings")
+_SETUP = ("model", "adaptor", "options", "settings", "environment", "status", "partial", "warnings")
 
 
 class Trackers(ExitStack):
-    """A listener. Whatever can be refused is refused before the weights load."""
+    """A listener. It refuses a missing package or an unusable file before the weights load."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
         self._options = options
-        self.read_samples: Callable[[], list[dict[str, Any]]] = list  # Events lack those of resumed documents.
+        self.read_samples: Callable[[], list[dict[str, Any]]] = list  # No event has a resumed sample.
         self._writer: Any = None
         self._wandb_run: Any = None
         for option, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
@@ -46,15 +48,16 @@ class Trackers(ExitStack):
             self._writer = self._options.tensorboard_dir and self._open_tensorboard(self._options.tensorboard_dir)
             self._wandb_run = self._options.wandb_project and self._open_wandb(self._options.wandb_project)
         elif isinstance(event, events.Finished):
+            results, setup = Results.from_json(event.results), {key: event.results[key] for key in _SETUP}
             if self._options.history_csv:
-                append_history(Path(self._options.history_csv), event.results)
+                append_history(Path(self._options.history_csv), results)
             if self._writer:
-                self._send_to_tensorboard(event.results)
+                self._send_to_tensorboard(results, setup)
             if self._wandb_run:
-                self._send_to_wandb(event.results)
+                self._send_to_wandb(results, setup)
 
     def hold_wandb_run(self) -> None:
-        """Until this closes, all runs send to one run of W&B's, and so draw one line."""
+        """Keeps one W&B run open until these trackers close, so that a series of runs draws one line."""
         if self._options.wandb_project:
             self._open_wandb(self._options.wandb_project)
 
@@ -79,39 +82,41 @@ class Trackers(ExitStack):
                 ) from error
         if wandb.run.project != project:
             raise UserError(f"A W&B run of {wandb.run.project} is open. Name that as wandb_project, or finish it.")
-        return wandb.run  # A trainer's, which stays open.
+        return wandb.run  # A trainer opened this run, so it is left open.
 
-    def _send_to_tensorboard(self, results: dict[str, Any]) -> None:
+    def _send_to_tensorboard(self, results: Results, setup: dict[str, Any]) -> None:
         step = self._options.training_step or 0
         for name, score in _scores(results).items():
             self._writer.add_scalar(name, score, step)
-        settings = _json({key: results[key] for key in _SETTINGS}, indent=2)
-        self._writer.add_text(f"{_PREFIX}/settings", f"```\n{settings}\n```", step)
-        rows = [SAMPLE_COLUMNS, ["---"] * len(SAMPLE_COLUMNS), *(map(_plain, row) for row in self._table(results))]
-        self._writer.add_text(f"{_PREFIX}/samples", "\n".join(f"| {' | '.join(row)} |" for row in rows), step)
+        self._writer.add_text(f"{_PREFIX}/settings", f"```\n{_json(setup, indent=2)}\n```", step)
+        self._writer.add_text(f"{_PREFIX}/samples", as_markdown(self._samples(results), _escaped).rstrip(), step)
 
-    def _send_to_wandb(self, results: dict[str, Any]) -> None:
+    def _send_to_wandb(self, results: Results, setup: dict[str, Any]) -> None:
         import wandb
 
-        run, step = self._wandb_run, self._options.training_step
-        run.config.update({_PREFIX: {key: results[key] for key in _SETTINGS}}, allow_val_change=True)
-        values = {**_scores(results), f"{_PREFIX}/samples": wandb.Table([*SAMPLE_COLUMNS], self._table(results))}
-        if step is not None:  # As an axis of its own: W&B drops whatever is logged behind a trainer's step.
+        run, step, table = self._wandb_run, self._options.training_step, self._samples(results)
+        run.config.update({_PREFIX: setup}, allow_val_change=True)
+        values = {**_scores(results), f"{_PREFIX}/samples": wandb.Table(list(table.columns), table.rows)}
+        if step is not None:  # The step is an axis of its own, since W&B drops what is logged behind a trainer's step.
             run.define_metric(f"{_PREFIX}/*", step_metric="training_step")
             values["training_step"] = step
         run.log(values)
 
-    def _table(self, results: dict[str, Any]) -> list[list[str]]:
-        """All as text, since a column of W&B's holds one type and tasks differ."""
-        return [
-            [_text(value) for value in sample_row(results, sample)]
-            for _, samples in groupby(self.read_samples(), key=lambda sample: sample["task"])
-            for sample in islice(samples, _SAMPLES_PER_TASK)
-        ]
+    def _samples(self, results: Results) -> Table:
+        """Each task's first samples. Every cell is text, since a W&B column holds one type and tasks differ."""
+        by_task = groupby(self.read_samples(), key=lambda sample: sample["task"])
+        table = samples_table(results, (sample for _, own in by_task for sample in islice(own, _SAMPLES_PER_TASK)))
+        return Table(table.columns, [list(map(_text, row)) for row in table.rows])
 
 
-def _scores(results: dict[str, Any]) -> dict[str, float]:
-    return {f"{_PREFIX}/{name}": score for name, score in flat_scores(results, "/").items()}
+def _scores(results: Results) -> dict[str, float]:
+    """Every score by its name. A headline is also given under the name of its task."""
+    return {
+        f"{_PREFIX}/{name}": score.value
+        for score in results.scores()
+        for name in [score.task] * score.is_primary + [score_name(score, "/")]
+        if score.value is not None
+    }
 
 
 def _text(value: Any) -> str:
@@ -120,7 +125,7 @@ def _text(value: Any) -> str:
     return text if len(text) <= _LONGEST_CELL else f"…{text[-_LONGEST_CELL:]}"
 
 
-def _plain(text: str) -> str:
-    """A Markdown cell that shows the text as it is."""
+def _escaped(text: str) -> str:
+    """Escapes a cell for TensorBoard's Markdown, which knows few backslash escapes."""
     escaped = html.escape(text, quote=False).translate({ord(mark): f"&#{ord(mark)};" for mark in "|*_`[]\\"})
     return "<br>".join(escaped.splitlines())

@@ -8,8 +8,8 @@ from scipy import stats
 from dllm_runner.analysis.comparison import compare
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
-from dllm_runner.report.comparison_views import comparison_blocks, verdict_lines
-from dllm_runner.report.layout import print_blocks, to_markdown
+from dllm_runner.report.comparison_views import comparison_elements, verdict_lines
+from dllm_runner.report.layout import print_elements, to_markdown
 
 
 def only_pair(*folders):
@@ -130,14 +130,14 @@ def test_a_score_that_the_documents_do_not_add_up_to_is_not_paired(make_run):
 
 def test_a_small_change_in_a_metric_that_is_already_in_percent_is_not_scaled(make_run):
     runs = [make_run(name, {"t": [40, 50, last]}, metric="exact_match,none") for name, last in (("a", 60), ("b", 61.5))]
-    assert "| 50 | 50.5 | +0.5 |" in to_markdown(comparison_blocks(compare(runs)))
+    assert "| 50 | 50.5 | +0.5 |" in to_markdown(comparison_elements(compare(runs)))
 
 
 def test_what_a_model_wrote_stays_text(make_run, capsys):
     reply = "\x1b[2J[bold]<b>|x"
     wrong = make_run("a", {"quiz": [0]}, sample=lambda _: {"extracted": {"none": reply}})
-    blocks = list(comparison_blocks(compare([wrong, make_run("b", {"quiz": [1]})])))
-    print_blocks(blocks)
+    blocks = list(comparison_elements(compare([wrong, make_run("b", {"quiz": [1]})])))
+    print_elements(blocks)
     assert r"\x1b[2J[bold]<b>|x" in capsys.readouterr().out
     assert r"| \\x1b\[2J\[bold\]\<b\>\|x | yes |" in to_markdown(blocks)
 
@@ -196,7 +196,7 @@ def test_each_difference_has_its_cost_and_its_sampler_beside_it(make_run):
         return make_run(name, {"t": [1, 0]}, settings={"t": settings}, **more)
 
     comparison = compare([run("plain", 128, 8), run("fast", 32, 4, sampler="klass", exact=False)])
-    table = to_markdown(comparison_blocks(comparison))
+    table = to_markdown(comparison_elements(comparison))
     for row in ("passes per request | 32.0 | 8.0 | 0.25x", "TPF | 0.50 | 2.00 | 4.00x", "request | 2 | 1 | 0.50x"):
         assert row in table
     assert "approximate; sampler klass in fast; passes per request 8.0 against 32.0" in verdict_lines(comparison)[0]
@@ -206,7 +206,7 @@ def test_a_flip_shows_the_target_and_both_whole_replies(make_run):
     def run(name, value, reply):
         return make_run(name, {"t": [value]}, sample=lambda _: {"replies": [reply]})
 
-    text = to_markdown(comparison_blocks(compare([run("a", 0, "Hm. " * 90 + "\nSo no."), run("b", 1, "So yes.")])))
+    text = to_markdown(comparison_elements(compare([run("a", 0, "Hm. " * 90 + "\nSo no."), run("b", 1, "So yes.")])))
     assert "| Question 0 of t? | yes | no | yes |" in text
     assert f"**a**\n\n    {'Hm. ' * 90}\n    So no.\n\n**b**\n\n    So yes." in text
 

@@ -8,8 +8,7 @@ from scipy import stats
 
 from dllm_runner.analysis.checkpoints import checkpoint_curve
 from dllm_runner.analysis.comparison import compare
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.analysis.scores import read_score
+from dllm_runner.results import Results
 
 KEY = "perplexity,none"
 
@@ -32,10 +31,10 @@ def lambada(make_run):
 def test_the_interval_is_that_of_the_mean_log_likelihood(lambada):
     folder, likelihoods = lambada("wild", 66, 30)
     expected = np.exp(stats.ttest_1samp(-likelihoods, 0).confidence_interval())
-    assert read_score(read_run(folder).results, "lambada", KEY).interval == pytest.approx(tuple(expected))
+    assert Results.load(folder).tasks["lambada"].score(KEY).interval == pytest.approx(tuple(expected))
 
     (folder / "samples.jsonl").unlink()
-    score = read_score(read_run(folder).results, "lambada", KEY)
+    score = Results.load(folder).tasks["lambada"].score(KEY)
     assert 1 <= score.interval.low < score.value < score.interval.high
     assert score.interval.low * score.interval.high == pytest.approx(score.value**2)
 
@@ -52,7 +51,7 @@ def test_a_perplexity_per_word_has_an_interval_too(make_run):
         "text", {"text": pairs.tolist()}, metric="word_perplexity,none", total=lambda rows: float(perplexity(rows))
     )
     resampled = np.percentile(perplexity(pairs[generator.integers(0, 200, (2000, 200))]), [2.5, 97.5])
-    interval = read_score(read_run(folder).results, "text", "word_perplexity,none").interval
+    interval = Results.load(folder).tasks["text"].score("word_perplexity,none").interval
     assert interval == pytest.approx(tuple(resampled), rel=0.01)
 
 

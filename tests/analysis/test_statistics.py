@@ -3,9 +3,8 @@ import pytest
 from scipy import stats
 
 from dllm_runner.analysis.aup import aup
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import Score
 from dllm_runner.analysis.statistics import flips_interval
+from dllm_runner.results import Scale, Score
 
 
 @pytest.mark.parametrize("documents", [14, 1319])

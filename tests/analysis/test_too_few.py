@@ -9,7 +9,7 @@ from dllm_runner.analysis.statistics import flips_interval
 from dllm_runner.analysis.tradeoff import Setting, tradeoffs
 from dllm_runner.report.comparison_views import verdict_lines
 from dllm_runner.report.curve_views import curve_lines
-from dllm_runner.report.score_table import build_table
+from dllm_runner.report.paper_table import build_table
 from dllm_runner.report.sweep_views import sweep_lines
 
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dllm_runner import UserError, evaluate
-from dllm_runner.run.history import append_history
+from dllm_runner.results import Results
+from dllm_runner.run.history import append_history, history_warnings
 from tests import tiny
 
 QUIET = {"limit": 2, "device": "cpu", "show_progress": False}
@@ -17,7 +18,7 @@ def rows(path, **dialect):
 
 @pytest.fixture(scope="module")
 def results():
-    return evaluate(tiny.model("llada"), tiny.task("toy_colour"), **QUIET)
+    return Results.from_json(evaluate(tiny.model("llada"), tiny.task("toy_colour"), **QUIET))
 
 
 def test_new_scores_get_new_columns_and_older_rows_stay(tmp_path):
@@ -71,3 +72,34 @@ def test_a_file_that_would_be_damaged_is_refused_before_the_run(tmp_path, conten
     with pytest.raises(UserError, match="not a CSV table"):
         evaluate(tmp_path / "no model is looked for", "piqa", history_csv=tmp_path / "history.csv")
     assert (tmp_path / "history.csv").read_bytes() == content
+
+
+STRICT, TOLERANT = "exact_match,strict-match", "exact_match,tolerant"
+HEADER = "evaluation_gsm8k,evaluation_gsm8k_exact_match_strict-match,evaluation_gsm8k_exact_match_tolerant\n"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "cell", "warning"),
+    [
+        (HEADER + "0.2,0.2,0.8\n", "0.25", f"keeps {STRICT}"),  # As release 1.0.0 wrote it.
+        (HEADER + "0.2,0.2,\n,,0.5\n0,0,0\n", "0.25", f"keeps {STRICT}"),
+        (HEADER + "0.8,0.2,0.8\n", "0.75", ""),
+        (HEADER + "0,0,0\n", "0.75", ""),  # Either meaning fits these rows.
+        (HEADER + "0.2,0.2,0.8\n0.8,0.2,0.8\n", "", "stays empty"),
+        ("evaluation_gsm8k\n0.2\n", "", "stays empty"),
+    ],
+)
+def test_a_tasks_column_keeps_its_meaning(tmp_path, earlier, cell, warning):
+    results = Results.from_json({"results": {"gsm8k": {STRICT: 0.25, TOLERANT: 0.75}}}).led_by({"gsm8k": TOLERANT})
+    (path := tmp_path / "history.csv").write_text(earlier)
+    for _ in range(2):
+        assert [warning in text for text in history_warnings(path, results)] == [True] * bool(warning)
+        append_history(path, results)
+        row = rows(path)[-1]
+        assert (row["evaluation_gsm8k"], row["evaluation_gsm8k_exact_match_tolerant"]) == (cell, "0.75")
+
+
+def test_a_run_says_that_the_column_does_not_hold_its_headline(tmp_path):
+    (path := tmp_path / "history.csv").write_text("evaluation_toy_colour\n0.5\n")
+    results = evaluate(tiny.model("llada"), tiny.task("toy_colour"), history_csv=path, **QUIET)
+    assert "headline is in evaluation_toy_colour_acc." in results["warnings"][-1]

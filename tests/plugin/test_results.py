@@ -11,12 +11,11 @@ import pytest
 import yaml
 
 from dllm_runner import evaluate
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.plugin.chart import chart_rows
-from dllm_runner.plugin.label_widths import CHIP_WIDTH, fit_under_chart, text_width
+from dllm_runner.plugin.labels import CHIP_LENGTH, fit_under_chart
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import chips, summary_line
-from dllm_runner.plugin.scores import CELL_LENGTH, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import CELL_LENGTH, chart_table, details_table, row_scores, scores_table
+from dllm_runner.results import Results
 from tests import tiny
 
 
@@ -41,7 +40,24 @@ def run(tmp_path_factory):
         mc_num=4,
         output=folder / "run",
     )
-    return replace(read_run(folder / "run"), name="")
+    return replace(Results.load(folder / "run"), name="")
+
+
+def changed(run, results, **more):
+    """The run with other contents of results.json."""
+    return Results.from_json(results, **{"folder": run.folder} | more)
+
+
+def score_rows(run):
+    return scores_table([run]).rows
+
+
+def chart_rows(runs):
+    return chart_table(runs).rows
+
+
+def detail_rows(run):
+    return [row[:-1] for row in details_table([run]).rows]
 
 
 def test_the_row_has_headlines_first_and_only_a_groups_total(run):
@@ -53,22 +69,20 @@ def test_the_row_has_headlines_first_and_only_a_groups_total(run):
 
 
 def test_a_score_that_is_no_number_never_reaches_the_app(run):
-    results = deepcopy(run.results)
+    results = deepcopy(run.to_json())
     results["results"]["prose"]["byte_perplexity,none"] = None
 
-    assert len(row_scores([replace(run, results=results)])) == 2
-    assert None not in [score for _, score, _ in score_rows(replace(run, results=results))]
+    assert len(row_scores([changed(run, results)])) == 2
+    assert None not in [score for _, score, _ in score_rows(changed(run, results))]
 
 
 def test_a_partial_or_approximate_score_says_so(run):
-    results = deepcopy(run.results)
+    results = deepcopy(run.to_json())
     results["n-samples"]["toy_colour"]["original"] += 1
     results["settings"]["toy_colour_word"]["exact"] = False
 
-    assert "toys/acc (partial, approximate)" in row_scores([replace(run, results=results)])
-    assert "toys at steps=4 58.3% (partial, approximate)" in summary_line(
-        [replace(run, name="steps=4", results=results)]
-    )
+    assert "toys/acc (partial, approximate)" in row_scores([changed(run, results)])
+    assert "toys at steps=4 58.3% (partial, approximate)" in summary_line([changed(run, results, name="steps=4")])
 
 
 def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(run):
@@ -84,10 +98,10 @@ def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(ru
 
 
 def test_a_metric_that_is_not_the_mean_of_its_documents_gets_one_row(run):
-    results = deepcopy(run.results)
+    results = deepcopy(run.to_json())
     results["results"]["toy_colour"]["acc,none"] = 0.123
 
-    rows = [row[:3] for row in detail_rows(replace(run, results=results)) if row[1] == "toy_colour/acc"]
+    rows = [row[:3] for row in detail_rows(changed(run, results)) if row[1] == "toy_colour/acc"]
 
     assert rows == [("toy_colour", "toy_colour/acc", 0.123)]
 
@@ -97,14 +111,15 @@ GSM8K = ["exact_match,strict-match", "exact_match,flexible-extract", "exact_matc
 
 def scored(run, tasks, metrics=("acc,none",), name="", adaptor="/adaptors/my-maths-tutor-v2"):
     """A partial and approximate run of LLaDA."""
-    results = run.results | {
+    results = run.to_json() | {
+        "group_subtasks": {},
         "model": {"name": "GSAI-ML/LLaDA-8B-Instruct"},
         "adaptor": adaptor and {"name": adaptor},
         "results": {task: dict.fromkeys(metrics, 1 / 3) for task in tasks},
         "n-samples": {task: {"effective": 3, "original": 9} for task in tasks},
         "settings": {task: {"exact": False} for task in tasks},
     }
-    return replace(run, name=name, results=results)
+    return changed(run, results, name=name)
 
 
 def test_chips_say_whose_they_are_and_what_differs(run):
@@ -127,7 +142,7 @@ def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
     labels = list(chips(runs))
 
     assert len(labels) == count * len(runs)
-    assert all(label.endswith("*~") and text_width(f"{label}: 0.33330") <= CHIP_WIDTH for label in labels)
+    assert all(label.endswith("*~") and len(f"{label}: 0.33330") <= CHIP_LENGTH for label in labels)
     assert fit_under_chart(labels) == (len(labels) <= 4)
 
 
@@ -148,7 +163,7 @@ def test_the_wide_chart_keeps_its_labels_apart(run):
 
 def test_the_wide_chart_has_the_whole_labels_where_they_fit_or_nothing_helps(run):
     fitting = scored(run, ["gsm8k"], GSM8K[:2])
-    stopped = replace(run, results=scored(run, list("abcdef")).results | {"status": "stopped"})
+    stopped = replace(scored(run, list("abcdef")), status="stopped")
     crowded = scored(run, [f"mmlu_subject_{number}" for number in range(57)])
 
     assert all(chart_rows([one]) == list(score_rows(one)) for one in (fitting, stopped, crowded))
@@ -157,18 +172,18 @@ def test_the_wide_chart_has_the_whole_labels_where_they_fit_or_nothing_helps(run
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):
     sample = next(sample for sample in run.samples() if sample["task"] == "toy_colour")
     sample |= {"prompt": "x" * 200_000 + "the question", "choices": None, "replies": ["y" * 200_000]}
-    results = deepcopy(run.results)
+    results = deepcopy(run.to_json())
     results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
     (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
 
-    [(*_, prompt, reply, _)] = detail_rows(replace(run, results=results, folder=tmp_path))
+    [(*_, prompt, reply, _)] = detail_rows(changed(run, results, folder=tmp_path))
 
     assert prompt.endswith("the question")
     assert len(prompt) == len(reply) == CELL_LENGTH + 1
 
 
 def record(run, workspace, model, job_id="1", adaptor=None):
-    run = replace(run, results=run.results | {"adaptor": adaptor and {"name": str(adaptor)}})
+    run = replace(run, adaptor=adaptor and {"name": str(adaptor)})
     return list(record_evaluation([run], job_id, workspace.find_model(model), workspace, adaptor_view=True))
 
 

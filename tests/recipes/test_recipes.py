@@ -5,11 +5,11 @@ import pytest
 import yaml
 
 from dllm_runner import UserError, evaluate, events
-from dllm_runner.analysis.runs import read_run
 from dllm_runner.cli.main import main
 from dllm_runner.options import Options
 from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.recipes.reading import load_recipe, recipe_names, recipes_for
+from dllm_runner.results import Results
 from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
 
@@ -117,7 +117,7 @@ def test_a_recipes_value_can_be_unset_and_stays_so_in_the_runs_own_recipe(recipe
     recipe.write_text(f"options: {{{general}}}\ntasks: {{{task}: {{{entry}}}}}")
     flags = ["--dtype=auto", "--threshold=off", "--adaptor=none", "--until=off", "--num-fewshot=off", "--device=cpu"]
     assert main(["run", "--recipe", str(recipe), "--output", str(tmp_path / "a"), *flags]) == 0
-    first, again = read_run(tmp_path / "a").results, run(recipe=tmp_path / "a/recipe.yaml", device="cpu")
+    first, again = Results.load(tmp_path / "a").to_json(), run(recipe=tmp_path / "a/recipe.yaml", device="cpu")
     for results in (first, again):
         settings = results["settings"]["toy_add"]
         assert (results["model"]["dtype"], results["adaptor"]) == ("float32", None)
@@ -212,7 +212,7 @@ def test_each_shipped_entry_has_a_task_a_source_and_a_published_score(name):
     entries = load_recipe(name).entries
     selection = select(list(entries))
     assert entries.keys() <= selection.tasks.keys() | selection.groups.keys()
-    assert all("https://" in entry.origin.source for entry in entries.values())
+    assert all("https://" in entry.publication.source for entry in entries.values())
     unscored = [task for task, entry in entries.items() if entry.published is None]
     assert unscored == (["ifeval"] if name == "llada-8b-instruct" else [])
 

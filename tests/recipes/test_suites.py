@@ -4,7 +4,9 @@ import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.comparison import compare
-from dllm_runner.recipes.suites import add_summaries, expand_suites
+from dllm_runner.recipes.suites import expand_suites
+from dllm_runner.results import Results
+from dllm_runner.run.summary import add_summaries
 from tests import tiny
 
 
@@ -16,15 +18,11 @@ def test_a_suite_expands_to_its_tasks_once():
 def test_ifeval_avg_is_the_mean_of_the_prompt_level_scores():
     scores = {"prompt_level_strict_acc,none": 0.3, "prompt_level_loose_acc,none": 0.5, "inst_level_loose_acc,none": 0.9}
     scores |= {"prompt_level_strict_acc_stderr,none": 0.02, "prompt_level_loose_acc_stderr,none": 0.04}
-    results = {
-        "results": {"ifeval": scores, "arc_easy": {"acc,none": 1}},
-        "primary_metrics": {},
-        "higher_is_better": {},
-    }
+    results = Results.from_json({"results": {"ifeval": scores, "arc_easy": {"acc,none": 1}}})
     add_summaries(results, ["quick"])
-    summary = results["results"]["ifeval_avg"]
+    summary = results.tasks["ifeval_avg"].values
     assert (summary["acc,none"], summary["acc_stderr,none"]) == pytest.approx((0.4, 0.03))
-    assert "arc_avg" not in results["results"]  # Half of it is missing.
+    assert "arc_avg" not in results.tasks  # Half of it is missing.
 
 
 def test_a_summary_is_in_the_results_and_can_be_compared(tmp_path, capsys):

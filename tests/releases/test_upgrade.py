@@ -1,6 +1,7 @@
 """Each step of `upgrade`, on what release 90c9496 stored. It called itself 1.0.0."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from dllm_runner import evaluate, upgrade
 from dllm_runner.answers import Answer
 from dllm_runner.cli.main import main
 from dllm_runner.journal import Journal, Label
+from dllm_runner.plugin.saved_form import hidden_values, read_form
+from dllm_runner.results import Results
 from dllm_runner.secrecy import storable_options
 from tests import tiny
 from tests.releases.checks import assert_same_run, read_json
@@ -106,3 +109,50 @@ def test_thinking_that_a_stop_string_cut_is_done_again():
 def test_the_sandbox_that_every_first_form_saved_is_no_choice():
     assert upgrade.saved_form({"sandbox": "bubblewrap", "seed": 1}) == {"seed": 1}
     assert upgrade.saved_form({"sandbox": "subprocess"}) == {"sandbox": "subprocess"}
+
+
+def edited(folder, change):
+    """Loads a stored run, once `change` has been applied to its results.json."""
+    saved = read_json(f"{folder}/results.json")
+    change(saved)
+    Path(folder, "results.json").write_text(json.dumps(saved))
+    return Results.load(folder)
+
+
+def test_stored_results_have_the_first_defaults_and_are_left_as_they_are():
+    before = Path("finished/results.json").read_bytes()
+    assert Results.load("finished").defaults_version == upgrade.FIRST_DEFAULTS
+    assert Path("finished/results.json").read_bytes() == before
+
+
+def test_scales_that_were_not_recorded_come_from_the_samples():
+    def rename(saved):  # By its name alone, this metric would be a plain number.
+        saved["results"]["toy_place"] = {"solved,none": saved["results"]["toy_place"]["acc,none"]}
+        del saved["metrics"]
+
+    samples = Path("finished/samples.jsonl")
+    samples.write_text(samples.read_text().replace("acc,none", "solved,none"))
+    assert edited("finished", rename).tasks["toy_place"].headline.scale == "share"
+
+
+def test_a_perplexity_gains_the_standard_error_of_its_logarithm(make_run):
+    kind = {"t": {"perplexity,none": {"scale": "number", "aggregation": "perplexity"}}}
+    run = make_run("old", {"t": [-1, -3]}, metric="perplexity,none", total=lambda _: math.exp(2), metrics=kind)
+    assert Results.load(run).tasks["t"].headline.log_stderr == pytest.approx(1)
+
+
+def test_a_group_gains_the_totals_that_its_file_did_not_name():
+    def add_group(saved):
+        saved["group_subtasks"], saved["results"]["all"] = {"all": ["toy_add"]}, {"other,none": 0.5}
+        saved["metrics"]["all"] = {"other,none": {"scale": "share", "aggregation": "mean of tasks"}}
+
+    results = edited("finished", add_group)
+    assert results.tasks["all"].value("exact_match,number") == results.tasks["toy_add"].value("exact_match,number") == 1
+
+
+def test_experiments_that_became_the_default_are_dropped():
+    assert read_form({"experimental": "attention,graphs"}) == {"experimental": ("graphs",)}
+    assert read_form({"more_options": "experimental=compile,attention"}) == {}
+    assert hidden_values({"experimental": "compile"}) == {}
+    results = edited("finished", lambda saved: saved["options"].update(experimental=["compile"]))
+    assert "experimental" not in results.options

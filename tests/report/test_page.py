@@ -1,14 +1,15 @@
 """The pages, in headless Chromium."""
 
-import json
 import re
 import shutil
+from contextlib import closing
 
 import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.comparison import compare
 from dllm_runner.answers import Answer, Trace
+from dllm_runner.journal import Journal, Label
 from dllm_runner.report.comparison_views import write_comparison_page
 from dllm_runner.report.replay_page import write_replay
 from dllm_runner.report.run_page import write_report
@@ -83,8 +84,8 @@ def test_text_from_a_model_or_a_data_set_is_shown_as_text(make_run, visit, tmp_p
     texts = {"prompt": MARKUP, "replies": [MARKUP], "extracted": {"none": MARKUP}, "target": MARKUP, "keys": ["k"]}
     tasks = {"<b>$x$": [0], "中文": [0], "c": [0]}
     folder = make_run("run", tasks, sample=lambda _: texts, warnings=[MARKUP], model={"name": "<b>model"})
-    trace = {"pieces": [MARKUP], "steps": [0], "confidences": [0.5]}
-    (folder / "journal.jsonl").write_text(json.dumps({"key": "k", "answer": {"trace": trace}}) + "\n")
+    with closing(Journal(folder / "journal.jsonl", {}, {})) as journal:
+        journal.append(Label("k", "c", 0, 0, 0), Answer("end", text=MARKUP, trace=Trace([1], [MARKUP], [0], [0.5])))
     page = visit(write_report(folder))
     page.click(".sample summary")
     expect(page.locator(".canvas")).to_contain_text("<b>bold</b>")

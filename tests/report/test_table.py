@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 import subprocess
 
@@ -6,7 +7,7 @@ import pytest
 
 from dllm_runner.cli.main import main
 from dllm_runner.report.latex import escaped
-from dllm_runner.report.score_table import build_table
+from dllm_runner.report.paper_table import build_table
 
 
 def right(count, documents=100):
@@ -169,6 +170,7 @@ def test_the_latex_compiles_whatever_the_names(seeded, make_run, table, tmp_path
     [
         ({"backend_args": {"top_p": 0.5}}, {}, "backend_args.top_p 0.5, not 0.9"),
         ({"backend_args": {"top_p": 0.9, "steps": 8}}, {}, "backend_args.steps 8, not off"),
+        ({"backend_args": {"top_p": 0.9, "add_bos_token": False}}, {}, "backend_args.add_bos_token false, not off"),
         ({"backend": "vllm"}, {}, "backend vllm, not hf"),
         ({}, {"answer_column": "second"}, "answer_column second, not off"),
         ({}, {"batch_size": 4, "output": "elsewhere", "backend_args": {"top_p": 0.9, "timeout": 5}}, None),
@@ -183,3 +185,12 @@ def test_runs_that_differ_in_more_than_their_seed_are_not_averaged(make_run, mod
     rows = build_table([run(1, {}, {}), run(2, model, options)]).rows
     notes = [cell.notes for row in rows for cell in row.cells.values()]
     assert notes == ([[], [f"Unlike run1: {note}."]] if note else [[]])
+
+
+def test_a_curves_folder_stands_for_the_runs_on_the_curve(make_run, tmp_path):
+    for name in ("base", "checkpoint-5", "checkpoint-9"):
+        make_run(f"curve/{name}", {"t": [1]}, model={"name": name})
+    runs = [{"step": 0, "folder": "base"}, {"step": 9, "folder": "checkpoint-9"}]
+    summary = {"format_version": 1, "runs": [run | {"status": "complete"} for run in runs]}
+    (tmp_path / "curve/curve.json").write_text(json.dumps(summary))
+    assert [row.name for row in build_table(tmp_path / "curve").rows] == ["base", "checkpoint-9"]

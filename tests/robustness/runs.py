@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dllm_runner.cli.main import main
-from dllm_runner.journal import read_journal
+from dllm_runner.journal import SavedJournal
 from tests import tiny
 
 # Sampled replies and estimated likelihoods, so that every answer depends on its random draws.
@@ -61,7 +61,7 @@ def journal_bytes(output):
 
 
 def saved_keys(output):
-    return [record["key"] for record in read_journal(Path(output) / "journal.jsonl") if "answer" in record]
+    return [saved.label.key for saved in SavedJournal.read(Path(output) / "journal.jsonl").answers]
 
 
 def results(output):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dllm_runner.answers import Answer, Cost, Trace
 from dllm_runner.errors import OtherRunError, UserError
-from dllm_runner.journal import Journal, Label, read_journal
+from dllm_runner.journal import Journal, Label, SavedJournal
 
 MODEL, SETTINGS = {"model": "abc"}, {"sums": {"steps": 4, "until": ("\n",)}}
 
@@ -62,7 +62,8 @@ def test_cut_anywhere_it_keeps_the_whole_records_and_grows_back_the_same(path, a
         assert session(path, answers) == as_saved(answers[: max(kept.count(b"\n") - 2, 0)])
         assert path.read_bytes() == whole
     assert session(path) == as_saved(answers)
-    assert [record["answer"] for record in list(read_journal(path))[2:]] == [answer.to_dict() for answer in answers]
+    saved = SavedJournal.read(path)
+    assert list(map(saved.with_trace, saved.answers)) == answers
 
 
 @seeded
@@ -79,6 +80,9 @@ def test_a_damaged_line_is_named_and_costs_only_itself(path, answers, data):
     with pytest.raises(UserError, match=f"Line {number} .* Delete that line"):
         session(path)
     assert path.read_bytes() == content
+    saved = SavedJournal.read(path, skip_damaged=True)  # As a report reads it.
+    others = [*answers[: number - 3], *answers[number - 2 :], answers[0]]
+    assert list(map(saved.with_trace, saved.answers)) == others
 
     path.write_bytes(b"".join(lines[: number - 1] + lines[number:]))
     assert len(session(path)) == len(answers)
@@ -101,7 +105,7 @@ def test_a_task_with_no_answers_yet_may_change_its_settings(path):
     written(path, answers)
     for steps in (512, 256):
         assert session(path, task_settings=SETTINGS | {"long": {"steps": steps}}) == as_saved(answers)
-    assert [record["settings"] for record in read_journal(path) if record.get("task") == "long"][-1] == {"steps": 256}
+    assert SavedJournal.read(path).settings["long"] == {"steps": 256}
 
 
 def test_keys_from_a_later_release_of_this_format_are_ignored(path):

@@ -10,8 +10,8 @@ from lm_eval.tasks import TaskManager
 
 from dllm_runner import UserError, evaluate
 from dllm_runner.analysis.comparison import compare
-from dllm_runner.analysis.runs import read_run
 from dllm_runner.cli.main import main
+from dllm_runner.results import Results
 from tests import tiny
 
 TASKS = ["toy_colour", "toy_add"]
@@ -41,7 +41,7 @@ def test_a_run_of_lm_eval_is_paired_with_ours(folders, capsys, tmp_path):
     assert main(["compare", str(theirs), str(ours), "--json", "--html", str(tmp_path / "page.html")]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["comparisons"]
     assert pair["warnings"] == []
-    assert read_run(theirs).results["metrics"] == read_run(ours).results["metrics"]
+    assert Results.load(theirs).to_json()["metrics"] == Results.load(ours).to_json()["metrics"]
     assert [side is None for side in pair["scores"][0]["cost"].values()] == [True, False]
     assert {score["task"]: (score["baseline"], score["method"]) for score in pair["scores"]} == {
         "toy_colour": (scores["toy_colour"]["acc,none"], "McNemar"),

@@ -5,11 +5,10 @@ import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.analysis.comparison import compare
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.analysis.scales import Scale, scale_of
-from dllm_runner.analysis.scores import Score, read_score
 from dllm_runner.report.layout import to_lines
-from dllm_runner.report.published import published_blocks
+from dllm_runner.report.run_tables import against_published
+from dllm_runner.results import Results, Score
+from dllm_runner.results.scores import Scale, scale_of
 from tests import tiny
 
 OWN_METRICS = """
@@ -69,8 +68,8 @@ def test_a_wrongly_declared_scale_is_refused(tmp_path, scales):
 
 def test_a_run_without_a_record_gets_its_scales_from_its_samples(make_run):
     group = {"results": {"all": {"solved,none": 0.5}}, "group_subtasks": {"all": ["t"]}}
-    own = read_run(make_run("own", {"t": [1, 0]}, metric="solved,none", **group)).results
-    assert [read_score(own, name, "solved,none").scale for name in ("all", "t")] == ["share", "share"]
+    own = Results.load(make_run("own", {"t": [1, 0]}, metric="solved,none", **group))
+    assert [own.tasks[name].score("solved,none").scale for name in ("all", "t")] == ["share", "share"]
     runs = make_run("zero", {"t": [0, 0, 0, 0]}), make_run("points", {"t": [1, 2, 0, 0]})
     (pair,) = compare(runs)["comparisons"]
     assert (pair["scores"][0]["scale"], pair["flips"]) == ("number", [])
@@ -94,6 +93,6 @@ def test_a_published_figure_means_the_score_that_it_was_written_from(metric, sca
 def test_a_gap_to_another_version_is_never_called_noise(make_run):
     entry = {"metric": "acc,none", "score": 0.5, "published": 0.51, "gap": -0.01, "within_noise": True}
     entry |= {"source": None, "deviations": [], "other_version": "measured with version 3 of the task"}
-    run = read_run(make_run("run", {"bbh": [0, 1]}, recipe={"name": "paper", "scores": {"bbh": entry}}))
-    text = "\n".join(to_lines(published_blocks(run.results)))
+    run = Results.load(make_run("run", {"bbh": [0, 1]}, recipe={"name": "paper", "scores": {"bbh": entry}}))
+    text = "\n".join(to_lines(against_published(run)))
     assert ("noise" in text, "another version" in text, "version 3" in text) == (False, True, True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = "*_????-??-??T*.json"  # results_DATE.json, or NAME_DATE.json when the output path was NAME.json.
-# Other names may be a diffusion model's, whose likelihoods are bounds.
+# lm-eval's model classes whose likelihoods are exact. Any other class may hold a diffusion model.
 _AUTOREGRESSIVE = ("hf", "hf-auto", "huggingface", "vllm", "sglang", "local-completions", "openai-completions")
 
 
@@ -17,7 +17,7 @@ def sample_files(results_file: Path, results: dict[str, Any]) -> dict[str, Path]
 def convert_results(logged: dict[str, Any]) -> dict[str, Any]:
     config = logged.get("config", {})
     return {
-        "status": "complete",
+        "format_version": None,
         "results": logged["results"],
         "group_subtasks": {name: tasks for name, tasks in logged.get("group_subtasks", {}).items() if tasks},
         **{part: logged.get(part, {}) for part in ("n-samples", "higher_is_better", "versions")},
@@ -32,7 +32,7 @@ def convert_results(logged: dict[str, Any]) -> dict[str, Any]:
 
 
 def aggregations(logged: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """By task and metric, those that have a name. A task's own function is logged as its source."""
+    """The aggregations' names, by task and metric. A task's own function is logged as source code, and left out."""
     return {
         task: {
             entry["metric"]: entry["aggregation"]
@@ -88,7 +88,7 @@ def _sample(task: str, line: dict[str, Any]) -> dict[str, Any]:
         "extracted": {},
         "metrics": {},
     }
-    if isinstance(requests[0].get("arg_1"), str):  # A likelihood, logged as the texts ["-1.5", "False"].
+    if isinstance(requests[0].get("arg_1"), str):  # A likelihood, which is logged as text: ["-1.5", "False"].
         sample["choices"] = [request["arg_1"] for request in requests]
         sample["replies"] = [float(reply[0]) for reply in sample["replies"]]
         contexts = [request["arg_0"] for request in requests]

@@ -1,0 +1,41 @@
+"""Words for messages. A message names an option through `flag`, so that a user of the app is told of a field instead.
+
+The plugin lists its form's fields in the environment of a job, which the job's replicas inherit.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+
+FORM_FIELDS = "DLLM_EVAL_FORM_FIELDS"  # Holds JSON that maps an option's name to the title of its field.
+_FORM_VERBS = {"": "", "Pass": "Set", "pass": "set"}
+
+
+def flag(name: str, value: object = None, *, verb: str = "") -> str:
+    """An option as its user would set it: `--cache none`, or `cache=none in More options`.
+
+    A switch takes True or False as its value. `verb` is "Pass" or "pass", which for a form becomes "Set" or "set".
+    """
+    if FORM_FIELDS not in os.environ:
+        words = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        return f"{verb} {words} {'' if value is None or isinstance(value, bool) else value}".strip()
+    value = ("on" if value else "off") if isinstance(value, bool) else value
+    if title := json.loads(os.environ[FORM_FIELDS]).get(name):
+        words = f'"{title}"' if value is None else f'"{title}" to {value}'
+    else:
+        words = f"{name if value is None else f'{name}={value}'} in More options"
+    return f"{_FORM_VERBS[verb]} {words}".strip()
+
+
+def advice(command_line: str, *, app: str) -> str:
+    """Chooses between two wordings of a remedy, since a user of the app has no commands and no --output."""
+    return app if FORM_FIELDS in os.environ else command_line
+
+
+def run_again() -> str:
+    return advice("run the same command", app="queue the task again")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Lists up to four names, or else the first three and how many more there are."""
+    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"

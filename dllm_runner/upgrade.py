@@ -115,11 +115,6 @@ def experiments(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (options | {"experimental": kept}).items() if kept or name != "experimental"}
 
 
-def curve_point(point: dict[str, Any], saved: Mapping[str, Any], work: str, settings: Any) -> dict[str, Any]:  # SHIM
-    is_same_work = saved["defaults_version"] == FIRST_DEFAULTS and saved["settings"] == settings
-    return point | {"work": work, "inputs": None} if is_same_work else point
-
-
 def saved_form(form: dict[str, Any]) -> dict[str, Any]:
     """The first forms saved `sandbox: bubblewrap` for everyone, so it is no choice of the user's.
 

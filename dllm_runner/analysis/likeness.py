@@ -90,13 +90,13 @@ def _settings(task: TaskResults) -> dict[str, Any]:
 
 
 def _setup(run: Results) -> dict[str, Any]:
-    """The weights, the machine and the run-wide options, under names such as `model dtype`."""
+    """The weights and the machine, under names such as `model dtype`."""
     facts: dict[str, Any] = {"model": None, "adaptor": None}
     for part, record in (("model", run.model), ("adaptor", run.adaptor or {}), ("environment", run.environment)):
         for key, value in record.items():
             if key not in ("path", "base"):
                 facts[part if key == "name" else f"{part} {key}"] = value
-    return facts | _run_wide_options(run)
+    return facts
 
 
 def _precision(run: Results) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def write_bundle(target: Path, files: tuple[str, ...]) -> None:
 
 
 def _check_replaceable(target: Path, files: tuple[str, ...]) -> None:
-    """Only an empty folder, an earlier copy or the built-in plugin may go: never a checkout or someone's files."""
+    """Only an empty folder, an earlier copy or the built-in plugin may be replaced, and never someone's files."""
     if target.is_relative_to(PACKAGE) or PACKAGE.is_relative_to(target):
         raise UserError(f"{target} overlaps the code that is being copied. Name a folder outside it.")
     names = {path.name for path in target.glob("*")} - {"__pycache__", ".DS_Store"}

@@ -1,14 +1,13 @@
 """From a job's saved form to the options of its run. Reads no weights."""
 
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, redact
 from dllm_runner.events import Listener, Note
-from dllm_runner.option_types import OFF, Trait
+from dllm_runner.option_types import OFF, Trait, split_pairs
 from dllm_runner.options import Options, names_with
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning
 from dllm_runner.plugin.datasets import dataset_tasks
@@ -108,14 +107,10 @@ def _read_vary(text: str, workspace: Workspace, model: AppModel | None) -> list[
     def locate(adaptor: str) -> str:
         return adaptor if adaptor.lower() in NO_ADAPTOR else workspace.find_adaptor(adaptor, model)
 
-    vary = []
-    for part in filter(None, re.split(r"\s*;\s*|\s+(?=[\w-]+\s*=)", text.strip())):
-        name, _, values = part.partition("=")
-        is_adaptors = name.strip() == "adaptor"
-        vary.append(
-            f"adaptor={','.join(locate(value.strip()) for value in values.split(','))}" if is_adaptors else part
-        )
-    return vary
+    return [
+        f"{name}={','.join(locate(value.strip()) for value in values.split(',')) if name == 'adaptor' else values}"
+        for name, values in split_pairs(text, ";", dotted_names=True)
+    ]
 
 
 def _find_weights(saved: dict[str, Any], workspace: Workspace) -> tuple[AppModel | None, dict[str, Any]]:

@@ -11,6 +11,7 @@ from dllm_runner.events import Event, Finished, Progress, Scored, TaskFailed, Wa
 from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.plugin.wording import name_fields
 from dllm_runner.report.console import PlainLog
+from dllm_runner.report.plain_text import show
 
 SEND_SECONDS = 0.5
 
@@ -59,7 +60,7 @@ class Monitor:
                 self._send_log()
                 self._send_progress()
             except Exception as error:  # A passing fault of the app's storage must not end a run of hours.
-                print(f"Warning: Cannot reach the job's record ({explain(error)}). Trying again.", flush=True)
+                show(f"Warning: Cannot reach the job's record ({explain(error)}). Trying again.")
 
     def _send_log(self) -> None:
         if lines := [self._lines.get() for _ in range(self._lines.qsize())]:

@@ -8,14 +8,11 @@ from typing import Any
 
 from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import OFF
+from dllm_runner.option_types import OFF, split_pairs
 from dllm_runner.options import SPECS
 from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, field_name, is_tristate
 
-_NAME = r"(?:--)?([A-Za-z][\w-]*)[ \t]*="
-_SEPARATOR = r"(?:[,;]?\s|;)[\s;]*"  # Not a comma alone, which belongs to values such as count=4,window=2.
-_QUOTED = r"""[ \t]*(?:"([^"]*)"|'([^']*)'|“([^”]*)”)(?=[\s,;]|\Z)"""
-_BARE = rf"([^\n]*?)(?={_SEPARATOR}(?:{_NAME}|\Z)|\n|\Z)"
+_QUOTES = {'"': '"', "'": "'", "“": "”"}
 _SYNTAX = 'Write pairs such as seed=1 system_instruction="Be brief.", with quotes around a value that has spaces.'
 
 
@@ -74,29 +71,15 @@ def as_pairs(values: dict[str, Any]) -> str:
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    while text := re.sub(r"\A[\s,;]+", "", text):
-        if not (name := re.match(_NAME, text)):
-            raise UserError(f"More options: cannot read {text.splitlines()[0]!r}. {_SYNTAX}")
-        text = text[name.end() :]
-        if match := re.match(_QUOTED, text):
-            value, end = match[match.lastindex or 0], match.end()
-        elif end := _json_length(text):
-            value = text[:end].strip()
-        elif (match := re.match(_BARE, text)) and not match[1].lstrip().startswith(('"', "'", "“")):
-            value, end = match[1].strip(), match.end()
-        else:
-            raise UserError(f"More options: the quotes around the value of {name[1]} do not match. {_SYNTAX}")
-        yield name[1].replace("-", "_"), value
-        text = text[end:]
-
-
-def _json_length(text: str) -> int:
-    """The length of the JSON list or object that the text starts with, or 0 if it starts with none."""
-    start = re.match(r"[ \t]*(?=[\[{])", text)
+    """Each option's name, and its value without the quotes around it."""
     try:
-        return json.JSONDecoder().raw_decode(text, start.end())[1] if start else 0
-    except ValueError:
-        return 0
+        for name, value in split_pairs(text, ";"):
+            closing = _QUOTES.get(value[:1])
+            if closing and value.find(closing, 1) != len(value) - 1:
+                raise UserError(f"the quotes around the value of {name} do not match.")
+            yield name.replace("-", "_"), value[1:-1] if closing else value
+    except UserError as error:
+        raise UserError(f"More options: {error} {_SYNTAX}") from None
 
 
 def _read_flag(name: str, text: str) -> Any:

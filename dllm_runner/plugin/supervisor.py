@@ -17,6 +17,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import PACKAGE
 from dllm_runner.plugin.fields import field_titles
 from dllm_runner.plugin.jobs import open_job
+from dllm_runner.report.plain_text import show
 from dllm_runner.wording import FORM_FIELDS
 
 POLL_SECONDS = 0.5
@@ -27,7 +28,7 @@ def main() -> int:
     try:
         job = open_job()
     except UserError as error:
-        print(error, file=sys.stderr)
+        show(error, to_stderr=True)
         return 2
     sys.stdout.flush()
     child = subprocess.Popen(

@@ -23,7 +23,7 @@ from dllm_runner.wording import flag, some_of
 # The words by which a task's name tells one form of a benchmark from another.
 _FORM = re.compile(
     r"^(?:d1|dream|minerva|hendrycks)_|-valid$"
-    r"|_(?:cot|letter|chat|instruct|dream|bert|openai|generative|n_shot|zeroshot|diamond|main|mc2)(?=_|$)"
+    r"|_(?:cot|letter|chat|instruct|sanitized|dream|bert|openai|generative|n_shot|zeroshot|diamond|main|mc2)(?=_|$)"
 )
 
 

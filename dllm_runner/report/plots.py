@@ -10,7 +10,6 @@ from itertools import cycle, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dllm_runner.analysis.curves import PLAIN
 from dllm_runner.errors import UserError
 from dllm_runner.report.layout import Element, Plot
 from dllm_runner.report.plain_text import printable, show
@@ -129,7 +128,7 @@ def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: st
             xs, ys = [dot.x for dot in ordered], [unit * dot.value for dot in ordered]
             only_plain = all(dot.plain for dot in dots)
             style: dict[str, Any] = {"marker": "*", "ms": 11, "ls": ":"} if only_plain else {"marker": marker, "ms": 5}
-            colour = _INK if name == PLAIN else colour
+            colour = _INK if name == "plain" else colour
             handles += axes.plot(xs, ys, color=colour, linewidth=1.2, **style)
             for dot, y in zip(ordered, ys, strict=True):
                 axes.errorbar(dot.x, y, yerr=_error_bar(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)

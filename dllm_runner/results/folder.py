@@ -14,6 +14,7 @@ from dllm_runner.atomic import TEMPORARY_SUFFIX
 from dllm_runner.errors import UserError
 from dllm_runner.journal import JOURNAL, START_AFRESH, is_journal
 from dllm_runner.results.results import RESULTS, SAMPLES
+from dllm_runner.wording import advice
 
 SCORES_CSV, SAMPLES_CSV, REPORT, RECIPE = "scores.csv", "samples.csv", "report.html", "recipe.yaml"
 SAVED_VERDICTS = "judgements.jsonl"
@@ -32,7 +33,8 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
         try:  # The kernel holds the lock, so a killed run leaves none behind.
             stack.enter_context(FileLock(path / _LOCK, timeout=0))
         except Timeout:
-            raise UserError(f"Another run is writing to {path}. Wait for it, or choose another --output.") from None
+            remedy = advice("Wait for it, or choose another --output.", app="Wait for that job to end.")
+            raise UserError(f"Another run is writing to {path}. {remedy}") from None
         except OSError as error:
             raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from None
         if os.name == "posix":  # Elsewhere filelock removes the file itself.

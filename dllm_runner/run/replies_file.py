@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
-from dllm_runner.scoring.code.task import WholeProgram
 from dllm_runner.tasks.tables.text_files import read_json
 
 _TEXT_KEYS = ("reply", "solution", "completion")
 _FORM = 'Write a line such as {"task_id": "HumanEval/0", "reply": "..."} for each reply.'
 
 
-def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> tuple[dict[int, list[str]], dict[int, str]]:
-    """By row: the replies to each document that has any, and its prompt where the file gives that."""
+def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> tuple[dict[int, list[Answer]], dict[int, str]]:
+    """Returns two mappings by a document's row: its replies, and its prompt where the file gives one."""
     rows_by_id = defaultdict(list)
     for row, doc in enumerate(docs):
         if "task_id" in doc:
@@ -25,7 +25,7 @@ def read_replies(path: Path, docs: Sequence[dict[str, Any]]) -> tuple[dict[int, 
         if not isinstance(record, dict):
             raise UserError(f"{place}: this is not a JSON object. {_FORM}")
         row = _row_of(record, place, rows_by_id, len(docs))
-        replies[row].append(_text_of(record, place))
+        replies[row].append(_answer_of(record, place))
         if isinstance(record.get("prompt"), str):
             prompts[row] = record["prompt"]
     if not replies:
@@ -57,8 +57,8 @@ def _row_of(record: dict[str, Any], place: str, rows_by_id: dict[str, list[int]]
     return int(row)
 
 
-def _text_of(record: dict[str, Any], place: str) -> str:
+def _answer_of(record: dict[str, Any], place: str) -> Answer:
     key = next((key for key in _TEXT_KEYS if record.get(key) is not None), None)
     if key is None or not isinstance(record[key], str):
         raise UserError(f'{place}: it needs text under reply, solution or completion. For no reply, write "".')
-    return WholeProgram(record[key]) if key == "solution" else record[key]
+    return Answer("given", text=record[key], is_whole_program=key == "solution")

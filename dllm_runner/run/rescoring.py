@@ -1,4 +1,4 @@
-"""A task's documents with answers that are known already, ready for a session that decodes nothing."""
+"""Prepares a task whose answers are known already, from a run or from a file, for a session that decodes nothing."""
 
 import re
 from bisect import bisect_left
@@ -14,7 +14,7 @@ from dllm_runner.journal import Label
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import add_task_settings, build_documents
 from dllm_runner.run.replies_file import read_replies
-from dllm_runner.scoring.code.task import CodeTask, WholeProgram
+from dllm_runner.scoring.code.task import CodeTask
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.repeats import score_every_sample
 from dllm_runner.scoring.scorer import as_json
@@ -24,7 +24,7 @@ Answers = dict[str, Answer]  # By key.
 
 _NOTHING_TO_ASK = Likelihood(spans=(), mc_num=1)
 _OTHER_PROMPTS = "The score is for the earlier prompts; run the model to score the present ones."
-_MESSAGE = re.compile("\0(\\w+)\0([^\0]*)")  # As `_without_template` writes one.
+_MESSAGE = re.compile("\0(\\w+)\0([^\0]*)")  # A chat's message, as `_without_template` writes it.
 
 
 def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> tuple[PreparedTask, Answers]:
@@ -37,7 +37,7 @@ def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> t
     replies, prompts = read_replies(path, [docs.get(row, {}) for row in range(rows)])
     warnings = []
     if unscored := sorted(replies.keys() - docs.keys()):
-        if docs.keys() - replies.keys():  # Then they are probably numbered in another way.
+        if docs.keys() - replies.keys():  # The file probably numbers the documents in another way.
             raise UserError(
                 f"{name} scores {len(docs)} of its {rows} rows, and {path} answers others, such as {unscored[0]}. "
                 f"doc_id is the row in the whole data, and the first scored are {', '.join(map(str, list(docs)[:5]))}."
@@ -54,8 +54,8 @@ def from_replies_file(selected: SelectedTask, options: Options, path: Path) -> t
     prepared.warnings += [f"{name}: {warning}" for warning in warnings]
 
     given = {
-        row: {f"{name}/{row}/{number}": Answer("given", text=text) for number, text in enumerate(texts)}
-        for row, texts in replies.items()
+        row: {f"{name}/{row}/{number}": answer for number, answer in enumerate(answers)}
+        for row, answers in replies.items()
     }
     return _answered(prepared, given)
 
@@ -92,23 +92,24 @@ def _every_document(selected: SelectedTask, options: Options, *, chat: bool) -> 
 
 
 def _instances(prepared: PreparedTask, row: int) -> list[Any]:
-    """Empty for a row that the task does not score."""
+    """lm-eval's requests for a row of the data. There are none for a row that the task does not score."""
     place = bisect_left(prepared.documents, row, key=lambda document: document.doc_id)
     return next((found.instances for found in prepared.documents[place : place + 1] if found.doc_id == row), [])
 
 
 def _without_template(messages: list[dict[str, str]], **_: Any) -> str:
-    """Stands in for the chat template, which is the model's."""
+    """Stands in for the chat template, which belongs to the model and so is not at hand."""
     return "".join(f"\0{message['role']}\0{message['content']}" for message in messages)
 
 
 def _has_same_prompt(prepared: PreparedTask, sample: dict[str, Any]) -> bool:
+    """Whether the task still asks what the saved prompt asked. For a chat, each message must appear in it, in order."""
     if not (instances := _instances(prepared, sample["doc_id"])):
         return False
     now, then = instances[0].args[0], sample["prompt"]
     if not (messages := _MESSAGE.findall(now)):
         return bool(now == then)
-    # Where special tokens mark the turns, words that were taken from either end of a question show too.
+    # Where special tokens mark the turns, a question must fill its turn. That also finds words cut from its ends.
     before, after = (r"\|>\w*\s*", r"\s*(?:<|$)") if "<|" in then else ("", "")
     end = 0
     for role, content in messages:
@@ -148,14 +149,15 @@ def _saved_answers(sample: dict[str, Any], journal: Answers) -> Answers:
         if key in journal:
             answers[key] = journal[key]
         elif isinstance(reply, str):
-            text = WholeProgram(reply) if whole and whole[number] else reply
-            answers[key] = Answer(sample["finish_reasons"][number], text=text)
+            is_whole = bool(whole and whole[number])
+            answers[key] = Answer(sample["finish_reasons"][number], text=reply, is_whole_program=is_whole)
         else:
             raise UserError(f"The run's journal lacks the likelihoods of {sample['task']}. Restore journal.jsonl.")
     return answers
 
 
 def _answered(prepared: PreparedTask, by_row: dict[int, Answers]) -> tuple[PreparedTask, Answers]:
+    """Keeps only the documents that have answers, each with as many repeats as it has answers."""
     documents = []
     for row, answers in by_row.items():
         instances = [copy(instance) for instance in _instances(prepared, row)]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dllm_runner.analysis.aup import aup
 from dllm_runner.analysis.statistics import flips_interval
+from dllm_runner.analysis.tradeoff import aup
 from dllm_runner.results import Scale, Score
 
 

@@ -8,8 +8,10 @@ from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
+from dllm_runner.results import Results
 from dllm_runner.run.replies_file import read_replies
 from dllm_runner.run.rescoring import from_replies_file, from_samples
+from dllm_runner.run.score import score_run
 from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
 from tests.scoring.small_sets import HEADER, RIGHT, WRONG, read_run, scores, write_lines
@@ -124,7 +126,8 @@ def test_a_replies_file_is_read_however_it_was_saved(tmp_path, encoding, form):
     lines = {"task_id": "Mbpp/12", "reply": " é\u2028\n"}, {"task_id": "11", "completion": ""}
     text = form.format(*(json.dumps(line, ensure_ascii=False) for line in lines))
     (tmp_path / "file").write_bytes(text.encode(encoding))
-    assert read_replies(tmp_path / "file", DOCS)[0] == {0: [""], 1: [" é\u2028\n"]}
+    answers = read_replies(tmp_path / "file", DOCS)[0]
+    assert {row: [answer.text for answer in answers[row]] for row in answers} == {0: [""], 1: [" é\u2028\n"]}
 
 
 @pytest.mark.parametrize(
@@ -143,3 +146,12 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "file").write_text(f'{{"doc_id": 0, "reply": ""}}\n\n{line}')
     with pytest.raises(UserError, match=f"line 3[:,] .*{message}"):
         read_replies(tmp_path / "file", DOCS)
+
+
+def test_documents_that_a_server_refused_stay_counted(tmp_path):
+    saved = evaluate(tiny.model("llada"), tiny.task("toy_add"), tmp_path / "run", limit=2, show_progress=False)
+    saved["counts"]["toy_add"]["refused_documents"] = 1
+    (tmp_path / "run/results.json").write_text(json.dumps(saved))
+    (tmp_path / "run/samples.jsonl").write_text((tmp_path / "run/samples.jsonl").read_text().splitlines()[0])
+    again = Results.from_json(score_run(tmp_path / "run", {"show_progress": False})).tasks["toy_add"]
+    assert (again.scored_documents, again.finished) == (1, True)

@@ -1,6 +1,6 @@
 const PLAY_MILLISECONDS = 5000;
 
-/** From 0, the first step, to 1, the last. Light throughout, so that the text on it stays legible. */
+/** The colour of a step, from 0 (the first) to 1 (the last). All are light, so that text on them stays legible. */
 const stepColour = (share) => `hsl(${225 - 190 * share} 85% 80%)`;
 
 /** Spelled out, the special tokens that pad a canvas would crowd out the reply. */

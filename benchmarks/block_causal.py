@@ -70,15 +70,29 @@ def authors_loop(network: Any, prompt: Tokens, length: int) -> list[int]:
 
 
 def in_transformers(engine: Engine, shape: Architecture) -> Any:
-    """Qwen3's class, around our own embedding and linear layers, and with the same weights in its norms."""
-    ours, settings = engine.denoiser.network, (shape.transformers_config or {}) | {"vocab_size": shape.vocabulary}
+    """Qwen3's or Llama's class, around our own embedding and linear layers, and with the same weights in its norms."""
+    config = AutoConfig.for_model(
+        "qwen3" if shape.has_qk_norms else "llama",
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_width,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=shape.max_length,
+        rms_norm_eps=shape.norm_eps,
+        rope_theta=shape.rope_theta,
+    )
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
-    for name, layer in list(network.named_modules()):
+        network = AutoModelForCausalLM.from_config(config)
+    body = engine.denoiser.network.get_submodule(shape.names.layers.removesuffix(".layers"))
+    network.lm_head = engine.denoiser.network.get_submodule(shape.names.head)
+    for name, layer in list(network.model.named_modules()):
         if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
-            network.set_submodule(name, ours.get_submodule(name))
+            network.model.set_submodule(name, body.get_submodule(name))
         elif name.endswith("norm"):
-            layer.weight = ours.get_submodule(name).weight
+            layer.weight = body.get_submodule(name).weight
     network.model.rotary_emb = type(network.model.rotary_emb)(network.config).to(engine.denoiser.device)
     return network.eval()
 

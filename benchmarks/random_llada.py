@@ -41,6 +41,7 @@ _SDAR_KEYS = (
 )
 for _name, _sizes in {"100M": (768, 12, 3, 13, 2304, 8192), "8B": (4096, 32, 8, 36, 12_288, 151_936)}.items():
     SHAPES[f"SDAR-{_name}"] = dict(zip(_SDAR_KEYS, _sizes, strict=True), model_type="sdar")
+SHAPES["Nemotron-100M"] = SHAPES["SDAR-100M"] | {"model_type": "nemotron_labs_diffusion"}
 SHAPES["Dream-7B"] = dict(zip(_SDAR_KEYS, (3584, 28, 4, 28, 18_944, 152_064), strict=True), model_type="dream")
 SHAPES["LLaDA2-mini"] = dict(
     zip(_SDAR_KEYS, (2048, 16, 4, 20, 5120, 157_184), strict=True), model_type="llada2_moe", partial_rotary_factor=0.5,
@@ -54,12 +55,7 @@ _CPU = torch.device("cpu")
 def write_config(folder: Path, shape: str) -> None:
     """A config and a tokenizer. It has no end token, so no reply stops early."""
     config = {"model_type": "llada", "mask_token_id": MASK_ID, "weight_tying": False} | SHAPES[shape]
-    config |= {
-        "max_sequence_length": 4096,
-        "max_position_embeddings": 4096,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 500_000.0,
-    }
+    config |= {"max_sequence_length": 4096, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{index}": index for index in range(config["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
@@ -107,7 +103,7 @@ def random_engine(
     if eight_bits:
         round_linear_layers(network, eight_bits)
     if lora_rank:
-        _add_lora(network.get_submodule(shape.names.blocks), lora_rank, device, dtype)
+        _add_lora(network.get_submodule(shape.names.layers), lora_rank, device, dtype)
     if packed:  # As a loaded model's are.
         pack_linear_layers(network)
     return Engine.for_checkpoint(make_denoiser(network, checkpoint), checkpoint), shape

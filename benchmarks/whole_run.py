@@ -39,7 +39,7 @@ def write_adaptor(folder: Path, model: Path) -> None:
     shape, factors = open_checkpoint(Options(model=model)).architecture, {}
     assert shape
     for path, layer in build_skeleton(shape).named_modules():
-        if isinstance(layer, torch.nn.Linear) and path.startswith(shape.names.blocks):
+        if isinstance(layer, torch.nn.Linear) and path.startswith(shape.names.layers):
             factors[f"base_model.model.{path}.lora_A.weight"] = 0.02 * torch.randn(RANK, layer.in_features)
             factors[f"base_model.model.{path}.lora_B.weight"] = 0.001 * torch.randn(layer.out_features, RANK)
     folder.mkdir()

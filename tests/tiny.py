@@ -11,6 +11,7 @@ import yaml
 
 TINY = Path(__file__).parent / "tiny-models"
 FAMILIES = ("llada", "dream", "bert")
+DRAFT_ADAPTOR = str(TINY / "tiny-nemotron" / "linear_spec_lora")
 UNCASED = "distilbert/distilbert-base-uncased"
 
 
@@ -46,6 +47,14 @@ def named(name):
 def told(family):
     """The option that a checkpoint needs, where its name does not say how it was trained."""
     return {"model_type": "mdlm" if family.startswith("a2d") else "llada2.0" if family == "llada2" else "auto"}
+
+
+def copy_of(family, folder, without=(), **config):
+    """A copy of a checkpoint, with some keys of its config left out or replaced."""
+    shutil.copytree(model(family), folder)
+    saved = json.loads((folder / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps({key: saved[key] for key in saved if key not in without}))
+    return folder
 
 
 def adaptor(family):
@@ -106,14 +115,15 @@ def answers(runner, requests, together=False):
     return [finished[key] for key in keyed]
 
 
-def logits(denoiser, ids, grid=None):
+def logits(denoiser, ids, grid=None, is_draft=False):
     """[positions, vocabulary] for one sequence."""
     import torch
 
     from dllm_runner.models.denoiser import Feed
 
     with torch.inference_mode():
-        return denoiser.logits(denoiser.encode([Feed(tuple(ids), list(range(len(ids))), grid=grid)])).float().cpu()
+        feed = Feed(tuple(ids), list(range(len(ids))), grid=grid, is_draft=is_draft)
+        return denoiser.logits(denoiser.encode([feed])).float().cpu()
 
 
 def generation(case, **changes):

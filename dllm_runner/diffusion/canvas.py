@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +31,9 @@ class Ask(NamedTuple):
     block: range | None  # With a cache, the part that is not frozen. None feeds everything.
     readout: Propose | Logits
     uniforms: np.ndarray | None = None  # [positions, DRAW_LEVELS], for drawing the proposals.
+    # For a model with a causal context: where attention stops being causal. By default, at the first position's block.
+    causal_until: int | None = None
+    is_draft: bool = False
 
 
 class Commit(NamedTuple):
@@ -48,6 +51,7 @@ class TakenBack(NamedTuple):
 
 Passes = Generator[Ask | list[Ask], Any, None]
 _RUNNERS_UP = 3
+_SHORTLIST = 3  # Enough to hold a token that is neither of the two edit tokens.
 
 
 @lru_cache(maxsize=64)
@@ -83,13 +87,13 @@ class Canvas:
         self.latest_logits: dict[int, tuple[Tensor, int]] = {}
         self.grid = conventions.grid(len(prompt), options.block_length)
         self.longest = options.max_new_tokens
-        if self.grid and conventions.block_causal == "sequence":  # The last block is decoded whole, and cut afterwards.
+        if self.grid and conventions.pads_last_block:
             self.longest = self.grid.stop_of(len(prompt) + self.longest - 1) - len(prompt)
         self._tokens = [self.mask_id] * self.longest
         self._is_settled, self._settled = is_settled, 0
         self._remasking = "low_confidence" if options.adaptive else options.remasking
         eos_ids = conventions.eos_ids if options.logits_eos_inf else ()
-        banned_ids = (self.mask_id, *conventions.ids_without_token, *eos_ids)
+        banned_ids = (self.mask_id, *conventions.ids_without_token, *conventions.edit_ids, *eos_ids)
         self.logits_readout = Logits(cfg_scale=options.cfg_scale, banned_ids=banned_ids)
         self._propose = _shared(
             Propose(
@@ -137,16 +141,35 @@ class Canvas:
         """Its answer is what `propose` makes of their logits. It is faster, since all requests are read at once."""
         positions = self._checked_positions(positions, self._tokens)
         if greedy:
-            return Ask(positions, self.tokens, block, replace(self._propose, temperature=0))
+            return Ask(positions, self.tokens, block, self._propose_greedily)
         return Ask(positions, tuple(self._tokens), block, self._propose, self._uniforms(len(positions)))
 
-    def propose(self, logits: Tensor, ask: Ask | None = None) -> Reading:
-        """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
-        return self.propose_with(logits, logits.new_zeros(len(logits)), ask)[0]
+    def ask_shortlists(self, block: range) -> Ask:
+        """Its answer is `Shortlists` for a whole block. Only here can the family's edit tokens be proposed."""
+        return self.ask_proposals(block, block)._replace(readout=self._propose_with_edits)
 
-    def propose_with(self, logits: Tensor, values: Tensor, ask: Ask | None = None) -> tuple[Reading, list[float]]:
+    def ask_next(self, position: int, drafts: Sequence[int] = ()) -> Ask:
+        """A causal pass. It proposes the token at `position`, and then the token that follows each draft.
+
+        Each position has its own random numbers, so a sampled reply does not depend on what was drafted.
+        """
+        stop = position + len(drafts) + 1
+        uniforms = None if self._uniforms_by_position is None else self._uniforms_by_position[position:stop]
+        shown = (*self._tokens[:position], *drafts)
+        return Ask(list(range(position, stop)), shown, None, self._propose, uniforms, causal_until=stop - 1)
+
+    def ask_drafts(self, masks: range) -> Ask:
+        """Greedy proposals for the masks, in a block that starts at the token before them."""
+        shown = tuple(self._tokens[: masks.start - 1 + self.options.block_length])
+        return Ask(list(masks), shown, None, self._propose_greedily, causal_until=masks.start - 1, is_draft=True)
+
+    def propose(self, logits: Tensor) -> Reading:
+        """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
+        return self.propose_with(logits, logits.new_zeros(len(logits)))[0]
+
+    def propose_with(self, logits: Tensor, values: Tensor) -> tuple[Reading, list[float]]:
         """The proposals, and a number of the caller's for each row. The host waits for the device once, for both."""
-        uniforms = ask.uniforms if ask else self._uniforms(len(logits))
+        uniforms = self._uniforms(len(logits))
         operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device, non_blocking=True)
         columns = *readout.propose(logits.clone(), self._propose, operands), values
         tokens, probabilities, scores, fetched = torch.stack([column.double() for column in columns]).tolist()
@@ -231,6 +254,19 @@ class Canvas:
         values, ids = probabilities.topk(_RUNNERS_UP + 1)
         others = [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[0] != token]
         return Commit(self.step, confidence, others[:_RUNNERS_UP])
+
+    @cached_property
+    def _propose_greedily(self) -> Propose:
+        return _shared(replace(self._propose, temperature=0))
+
+    @cached_property
+    def _propose_with_edits(self) -> Propose:
+        banned_ids = tuple(token for token in self._propose.banned_ids if token not in self.conventions.edit_ids)
+        return _shared(replace(self._propose, banned_ids=banned_ids, shortlist=_SHORTLIST))
+
+    @cached_property
+    def _uniforms_by_position(self) -> np.ndarray | None:
+        return self._uniforms(self.longest)
 
     def _uniforms(self, rows: int) -> np.ndarray | None:
         return self.rng.random((rows, readout.DRAW_LEVELS)) if self.options.temperature > 0 else None

@@ -1,24 +1,40 @@
 """The one denoising loop: it runs a sampler, and turns what that asks into the engine's queries."""
 
+import math
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from dllm_runner.diffusion import readout
 from dllm_runner.diffusion.canvas import Ask, Canvas, Passes
-from dllm_runner.diffusion.queries import Propose, Query, Reading, Readout, Steps, Tokens
+from dllm_runner.diffusion.queries import (
+    CAUSAL,
+    BlockGrid,
+    Logits,
+    Propose,
+    Query,
+    Reading,
+    Readout,
+    Shortlists,
+    Steps,
+    Tokens,
+)
 from dllm_runner.errors import UserError
 
 _IDLE_PASSES = 64  # With 4 more for each position of a block. ReMDM revises for one pass a position.
+_BANNED = -1e30  # In place of minus infinity, which `readout.read` takes for an overflow.
 
 
 class Decoding:
     def __init__(self, canvas: Canvas, passes: Passes) -> None:
         self.canvas, self._passes = canvas, passes
         # The part of the prompt that later passes leave in the cache. With blocks, the last one may be fed again.
-        self._before = canvas.prompt[: canvas.grid.start_of(len(canvas.prompt) - 1)] if canvas.grid else canvas.prompt
+        grid = CAUSAL if canvas.conventions.causal_context else canvas.grid
+        self._before = canvas.prompt[: grid.start_of(len(canvas.prompt) - 1)] if grid else canvas.prompt
         # What the cache holds: the sequence's length, the canvas, its block, and the tokens on either side of that.
         self._cached: tuple[int, Tokens, range | None, tuple[Tokens, Tokens] | None] = (0, (), None, None)
 
@@ -27,7 +43,8 @@ class Decoding:
 
     def steps(self) -> Steps:
         canvas, options = self.canvas, self.canvas.options
-        patience = max(_IDLE_PASSES + 4 * options.block_length, options.steps) + (options.max_post_steps or 0)
+        idle_passes = max(_IDLE_PASSES + 4 * options.block_length, options.steps) + (options.max_post_steps or 0)
+        patience = idle_passes if options.sampler else math.inf  # The families' own samplers always finish.
         fullest = idle = 0
         asked = next(self._passes, None)
         while asked is not None and not canvas.is_over:
@@ -60,15 +77,20 @@ class Decoding:
         for _, group in groupby(asks, lambda ask: (ask.tokens, ask.block)):
             alike = list(group)
             shared = self._query(alike[0]._replace(positions=[at for ask in alike for at in ask.positions]))
+            shared_rows = iter(shared.rows)
             for ask in alike:
-                rows = self.canvas.conventions.rows_of(shared.prompt_length, ask.positions)
-                readout, operands = self._readout(ask)
-                yield shared._replace(rows=rows, readout=readout, operands=operands)
+                kind, operands = self._readout(ask)
+                yield shared._replace(
+                    rows=list(islice(shared_rows, len(ask.positions))), readout=kind, operands=operands
+                )
 
     def _query(self, ask: Ask) -> Query:
         canvas, shown, options = self.canvas, ask.tokens, self.canvas.options
         offset, grid = len(canvas.prompt), canvas.grid
-        rows = canvas.conventions.rows_of(offset, ask.positions)
+        if canvas.conventions.causal_context:
+            rows, grid = self._after_causal_context(ask)
+        else:
+            rows = canvas.conventions.rows_of(offset, ask.positions)
         first, last = min(rows), max(rows)
         # Under block-causal attention, later blocks are invisible.
         length = min(grid.stop_of(last), offset + len(shown)) if grid else offset + len(shown) + len(canvas.suffix)
@@ -77,10 +99,20 @@ class Decoding:
         before = self._before if is_prompt_known and not options.cfg_scale else ()
         tokens = (canvas.prompt[len(before) :] + shown + canvas.suffix)[: length - len(before)]
         fixed = tuple(offset + at for at in canvas.fixed if offset + at < length) if canvas.fixed else ()
-        return Query(tokens, rows, *self._readout(ask), offset, window, fixed, grid, before)
+        return Query(tokens, rows, *self._readout(ask), offset, window, fixed, grid, before, ask.is_draft)
+
+    def _after_causal_context(self, ask: Ask) -> tuple[list[int], BlockGrid]:
+        """The rows to read, and the attention. A causal row predicts the next position, and any other row its own."""
+        offset, size, start = len(self.canvas.prompt), self.canvas.options.block_length, ask.causal_until
+        if start is None:
+            start = min(ask.positions) // size * size
+        rows = [offset + position - (position <= start) for position in ask.positions]
+        return rows, CAUSAL if max(ask.positions) <= start else BlockGrid.opening_at(offset + start, size)
 
     def _readout(self, ask: Ask) -> tuple[Readout, np.ndarray | None]:
-        return (self.canvas.logits_readout, None) if self.canvas.keeps_runners_up else (ask.readout, ask.uniforms)
+        if self.canvas.keeps_runners_up:  # The runners-up are found from the logits.
+            return Logits(cfg_scale=ask.readout.cfg_scale, banned_ids=ask.readout.banned_ids), None
+        return ask.readout, ask.uniforms
 
     def _window(self, length: int, shown: Tokens, block: range | None, first_row: int, last_row: int) -> range:
         """A block opens with a full pass, which fills the cache. Later passes feed only what is not frozen."""
@@ -103,10 +135,16 @@ class Decoding:
         stop = min(stop, length) if canvas.options.cache == "dual" else length
         return range(min(start, first_row), max(stop, last_row + 1))
 
-    def _answer(self, ask: Ask, reading: Reading | Tensor) -> Any:
-        if type(reading) is Reading:
+    def _answer(self, ask: Ask, reading: Reading | Shortlists | Tensor) -> Any:
+        if isinstance(reading, tuple):
             return reading
-        assert isinstance(reading, Tensor)
-        if ask.tokens == self.canvas.tokens:
+        if ask.causal_until is not None or ask.tokens == self.canvas.tokens:
             self.canvas.latest_logits |= {position: (reading, row) for row, position in enumerate(ask.positions)}
-        return self.canvas.propose(reading, ask) if isinstance(ask.readout, Propose) else reading
+        if not isinstance(ask.readout, Propose):
+            return reading
+        # The request is watched, so it got logits in place of the proposals that it asked for.
+        uniforms = (
+            None if ask.uniforms is None else torch.from_numpy(ask.uniforms).to(reading.device, non_blocking=True)
+        )
+        table = readout.read(reading.clamp(min=_BANNED), ask.readout, uniforms)
+        return next(readout.split_table(table.cpu().numpy(), [len(table)]))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dllm_runner.diffusion.masks import Mask, is_exact, plan_masks
-from dllm_runner.diffusion.queries import BlockGrid, Conventions, Lookup, Query, Reading, Steps, Tokens
+from dllm_runner.diffusion.queries import CAUSAL, BlockGrid, Conventions, Lookup, Query, Reading, Steps, Tokens
 
 
 class Span(NamedTuple):
@@ -34,7 +34,11 @@ def _parts(span: Span, conventions: Conventions, block_length: int | None) -> It
     while grid and start < len(known):
         stop = grid.stop_of(start)
         rest = (*span.suffix, *[conventions.mask_id] * grid.length)[: max(stop - len(known), 0)]
-        yield _Part(Span(known[:start], known[start:stop], rest), len(span.prompt), grid)
+        if not conventions.causal_context:
+            yield _Part(Span(known[:start], known[start:stop], rest), len(span.prompt), grid)
+        elif answer := known[start + 1 : stop]:  # `_first_tokens` scores the block's first token, which stays in view.
+            opened = BlockGrid.opening_at(start, grid.length)
+            yield _Part(Span(known[: start + 1], answer, rest), len(span.prompt), opened)
         start = stop
 
 
@@ -59,17 +63,21 @@ class Estimator:
     ) -> None:
         self.loglikelihood = 0.0
         self.is_greedy = True if check_greedy else None
-        self._parts = [part for span in spans if span.answer for part in _parts(span, conventions, block_length)]
+        self._spans = [span._replace(prompt=span.prompt or conventions.empty_prompt) for span in spans if span.answer]
+        self._parts = [part for span in self._spans for part in _parts(span, conventions, block_length)]
+        self._block_length = block_length
         self.exact = all(is_exact(len(part.span.answer), mc_num) for part in self._parts)
-        self._spans_done, self._estimating = 0, True
+        self._spans_done, self._estimating = 0, False
         self._conventions, self._mc_num, self._seed = conventions, mc_num, seed
-        banned_ids = (conventions.mask_id, *conventions.ids_without_token) if check_greedy else ()
-        self._readout = Lookup(cfg_scale=cfg_scale, banned_ids=banned_ids, greedy=check_greedy)
+        banned_ids = (conventions.mask_id, *conventions.ids_without_token, *conventions.edit_ids)
+        self._readout = Lookup(cfg_scale=cfg_scale, banned_ids=banned_ids if check_greedy else (), greedy=check_greedy)
 
     def progress(self, answered: float) -> float:
         return (self._spans_done + (answered if self._estimating else 0)) / max(len(self._parts), 1)
 
     def steps(self) -> Steps:
+        for span in self._spans if self._conventions.causal_context else ():
+            yield from self._first_tokens(span)
         for number, part in enumerate(self._parts):
             span = part.span
             # A stream for each part, so that choices stay in step however many numbers their earlier parts drew.
@@ -86,6 +94,15 @@ class Estimator:
                 self.loglikelihood += sum(weight * scores[position] for position, weight in weights.items())
             if self.is_greedy:
                 yield from self._check_greedy(part, by_mask)
+
+    def _first_tokens(self, span: Span) -> Steps:
+        """One causal pass scores the first token of every block. With blocks of 1, that is the exact likelihood."""
+        positions = range(0, len(span.answer), self._block_length or 1)
+        targets, offset = [span.answer[position] for position in positions], len(span.prompt)
+        tokens, rows = (*span.prompt, *span.answer[: positions[-1]]), [offset + position - 1 for position in positions]
+        (reading,) = yield [Query(tokens, rows, self._readout, np.array(targets, dtype=np.int64), offset, grid=CAUSAL)]
+        self.loglikelihood += sum(reading.scores)
+        self.is_greedy = self.is_greedy and reading.tokens == targets
 
     def _check_greedy(self, part: _Part, known: dict[Mask, Reading]) -> Steps:
         """Commit the most confident token at each pass, until one is wrong."""

@@ -21,13 +21,22 @@ class BlockGrid(NamedTuple):
 
     length: int
     phase: int
+    causal_until: int = 0  # One of those bounds. Each position before it is a block of its own.
 
     def stop_of(self, position: Any) -> Any:
         """Where the block that holds a position ends. It takes an array too."""
-        return position + self.length - (position - self.phase) % self.length
+        return position + 1 + (position >= self.causal_until) * ((self.phase - position - 1) % self.length)
 
     def start_of(self, position: int) -> int:
-        return max(self.stop_of(position) - self.length, 0)
+        return max(position if position < self.causal_until else self.stop_of(position) - self.length, 0)
+
+    @classmethod
+    def opening_at(cls, start: int, length: int) -> "BlockGrid":
+        """Causal attention up to `start`, and blocks from there on."""
+        return cls(length, start % length, start)
+
+
+CAUSAL = BlockGrid(1, 0)  # An autoregressive model's attention.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,10 @@ class Conventions:
     end_ids: Tokens = ()  # End of text and end of turn.
     shift: int = 0  # Output i predicts position i + shift.
     block_causal: Grid | None = None
+    causal_context: bool = False
+    empty_prompt: Tokens = ()  # What stands in for an empty prompt, if the first token is predicted from the prompt.
+    pads_last_block: bool = False
+    edit_ids: Tokens = ()
     schedule: Schedule = "even"
     confidence_after_filters: bool = False  # Confidence is read after temperature, top-p and top-k.
 
@@ -73,6 +86,7 @@ class Propose:
     top_k: int
     confidence_after_filters: bool
     remasking: str
+    shortlist: int = 0  # Also list this many of the likeliest tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +120,7 @@ class Query(NamedTuple):
     grid: BlockGrid | None = None  # With one, `tokens` end with the last block that is asked about.
     # What comes before `tokens`: a prompt that an earlier query has shown. Copying it for each pass would take long.
     before: Tokens = ()
+    is_draft: bool = False  # A draft adaptor acts on the positions from `grid.causal_until` on.
 
 
 class Reading(NamedTuple):
@@ -116,7 +131,15 @@ class Reading(NamedTuple):
     scores: list[float]  # Propose: the higher, the sooner it is committed. Lookup: the known token's log-probability.
 
 
-Steps = Generator[list[Query], list[Any], None]  # Each query gets a Reading, or for `Logits` a tensor.
+class Shortlists(NamedTuple):
+    """The answer to a `Propose` that has a `shortlist`."""
+
+    proposals: Reading
+    tokens: list[list[int]]  # For each row, the likeliest first.
+    probabilities: list[list[float]]
+
+
+Steps = Generator[list[Query], list[Any], None]  # Each query gets a Reading or Shortlists, or for `Logits` a tensor.
 
 
 class Stepper(Protocol):

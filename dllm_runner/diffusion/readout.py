@@ -1,14 +1,15 @@
 """From logits to readings: [rows, vocabulary] in, [rows, 3] out, all in float32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dllm_runner.diffusion.queries import Lookup, Propose, Tokens
+from dllm_runner.diffusion.queries import Lookup, Propose, Reading, Shortlists, Tokens
 
 Nucleus = Callable[[Tensor, float], Tensor]  # `keep_nucleus`, or a kernel that does the same.
 
@@ -27,14 +28,33 @@ def keep_nucleus(logits: Tensor, top_p: float) -> Tensor:
 
 
 def read(logits: Tensor, readout: Propose | Lookup, operands: Tensor | None, nucleus: Nucleus = keep_nucleus) -> Tensor:
-    """Each row's token, probability and score; NaN for a row that is not finite. Overwrites `logits`."""
-    finite = logits.sum(-1).isfinite()
+    """A table of each row's token, probability, score and any shortlist. Overwrites `logits`.
+
+    A row whose logits are not finite is all NaN.
+    """
+    finite, shortlist = logits.sum(-1).isfinite(), list[Tensor]()
     if isinstance(readout, Lookup):
         assert operands is not None
         columns = _score(logits, readout, targets=operands)
     else:
+        if readout.shortlist:
+            probabilities, tokens = ban(logits, readout.banned_ids).softmax(-1).topk(readout.shortlist)
+            shortlist = [*tokens.unbind(-1), *probabilities.unbind(-1)]
         columns = propose(logits, readout, operands, nucleus)
-    return torch.stack([column.float() for column in columns], dim=-1).where(finite[:, None], math.nan)
+    return torch.stack([column.float() for column in (*columns, *shortlist)], dim=-1).where(finite[:, None], math.nan)
+
+
+def split_table(table: np.ndarray, row_counts: Iterable[int]) -> Iterator[Reading | Shortlists]:
+    """A table from `read`, on the host, as an answer for each of the queries whose rows it holds."""
+    tokens, (probabilities, scores) = table[:, 0].astype(int).tolist(), table[:, 1:3].T.tolist()
+    listed, start = (table.shape[1] - 3) // 2, 0
+    for count in row_counts:
+        rows, start = slice(start, start + count), start + count
+        reading = Reading(tokens[rows], probabilities[rows], scores[rows])
+        if listed:
+            yield Shortlists(reading, table[rows, 3:-listed].astype(int).tolist(), table[rows, -listed:].tolist())
+        else:
+            yield reading
 
 
 def _score(logits: Tensor, readout: Lookup, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,16 +1,44 @@
 """The published algorithm: blocks left to right, and within a block the most confident masks first."""
 
-from itertools import count
+from itertools import count, zip_longest
 
 from dllm_runner.diffusion import schedule
 from dllm_runner.diffusion.canvas import Canvas, Passes
-from dllm_runner.diffusion.queries import Reading
+from dllm_runner.diffusion.editing import fill_and_edit, fill_edit_and_shift
 
 
 def plain(canvas: Canvas) -> Passes:
-    fill = {"sub_blocks": _fill_sub_blocks, "editing": _fill_and_edit}.get(canvas.conventions.schedule, _fill)
+    """The family's own way to decode, in the request's mode."""
+    if canvas.options.mode in ("autoregressive", "self_speculation"):
+        yield from _in_order(
+            canvas, canvas.options.block_length - 1 if canvas.options.mode == "self_speculation" else 0
+        )
+        return
+    fills = {"sub_blocks": _fill_sub_blocks, "editing": fill_and_edit, "shifting": fill_edit_and_shift}
     for block in canvas.blocks():
-        yield from fill(canvas, block)
+        if canvas.conventions.causal_context:
+            yield from _extend(canvas, block.start, drafts=[])
+        yield from fills.get(canvas.conventions.schedule, _fill)(canvas, block)
+
+
+def _in_order(canvas: Canvas, most_drafts: int) -> Passes:
+    """Autoregressive decoding. With drafts it is self-speculation, which gives the same reply in fewer passes."""
+    while (position := len(canvas.commits)) < len(canvas):
+        # A draft's block starts at the newest token, and verifying adds one token after the last draft.
+        masks = range(position, min(position + most_drafts, len(canvas) - 1) if position else 0)
+        drafts = (yield canvas.ask_drafts(masks)).tokens if masks else []
+        yield from _extend(canvas, position, drafts)
+
+
+def _extend(canvas: Canvas, position: int, drafts: list[int]) -> Passes:
+    """Commits a causal pass's own choices from `position` on, up to and including the first that was not drafted."""
+    choices = yield canvas.ask_next(position, drafts)
+    for token, probability, draft in zip_longest(choices.tokens, choices.probabilities, drafts):
+        canvas.commit(position, token, probability)
+        position += 1
+        if token != draft:
+            break
+    canvas.settle()
 
 
 def _fill(canvas: Canvas, block: range) -> Passes:
@@ -36,29 +64,6 @@ def _fill_sub_blocks(canvas: Canvas, block: range) -> Passes:
         part = range(first, min(first + size, block.stop))
         while masks := canvas.masks(range(max(first, 0), part.stop)):
             yield from _step(canvas, masks, part, 1)
-
-
-def _fill_and_edit(canvas: Canvas, block: range) -> Passes:
-    """LLaDA2.1: the passes that fill masks also replace tokens, and go on for a while once the block is full."""
-    options = canvas.options
-    assert options.editing_threshold is not None and options.max_post_steps is not None
-    post_steps = options.max_post_steps
-    while (masks := canvas.masks(block)) or post_steps:
-        post_steps -= not masks
-        tokens, proposals = canvas.tokens, (yield canvas.ask_proposals(block, block))
-        edits = [
-            (position, token, probability)
-            for position, token, probability, _ in zip(block, *proposals, strict=True)
-            if tokens[position] not in (token, canvas.mask_id) and probability > options.editing_threshold
-        ]
-        if not (masks or edits):
-            break
-        for edit in edits:
-            canvas.commit(*edit)
-        of_masks = Reading(*([column[position - block.start] for position in masks] for column in proposals))
-        threshold = 1 if options.threshold is None else options.threshold
-        canvas.commit_best(masks, of_masks, schedule.confident_quota(of_masks.probabilities, threshold, 1))
-    canvas.settle()  # Until now, even an end token could be edited away.
 
 
 def _step(canvas: Canvas, masks: list[int], block: range, least: int) -> Passes:

@@ -25,6 +25,7 @@ class Sampling:
     threshold: float | None = None
     factor: float | None = None
     cache: str = "none"
+    mode: str | None = None
     sub_block_length: int | None = None
     editing_threshold: float | None = None
     max_post_steps: int | None = None

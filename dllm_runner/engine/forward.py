@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion import readout
-from dllm_runner.diffusion.queries import Logits, Lookup, Propose, Query, Reading, Readout, Tokens
+from dllm_runner.diffusion.queries import Logits, Lookup, Propose, Query, Reading, Readout, Shortlists, Tokens
 from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.prefixes import Wish
 from dllm_runner.engine.scheduler import Input
@@ -69,21 +69,22 @@ class Pass:
         with denoiser.float32_head(at_any_cost=any(isinstance(kind, Lookup) for kind in by_readout)):
             hidden = encode(wishes)
         self._logits: list[tuple[Job, int, Tensor]] = []
-        self._read: list[_Wanted] = []
+        self._tables: list[tuple[tuple[int, int], list[_Wanted]]] = []  # For each readout: its shape, and its queries.
         chunks: list[Tensor] = []
         checks: list[Tensor] = []
         for kind, wanted in by_readout.items():
             logits = _guided_logits(denoiser, hidden, kind, wanted, logit_rows)
             if isinstance(kind, Logits):
                 for item, rows_of_logits in zip(wanted, _regrouped(logits, wanted), strict=True):
-                    checks.append((rows_of_logits.sum() * 0).expand(1, 3))  # NaN unless all are finite.
+                    checks.append((rows_of_logits.sum() * 0)[None])  # NaN unless all are finite.
                     self._logits.append((item.job, item.query_index, readout.ban(rows_of_logits, kind.banned_ids)))
             else:
-                chunks += _read(denoiser, logits, kind, wanted, hidden.device)
-                self._read += wanted
+                parts = list(_read(denoiser, logits, kind, wanted, hidden.device))
+                chunks += (part.flatten() for part in parts)
+                self._tables.append(((sum(map(len, parts)), parts[0].shape[1]), wanted))
         self.transfer = Transfer(torch.cat([*chunks, *checks]), is_queued=denoiser.overlaps_passes)
 
-    def readings(self, values: np.ndarray) -> Iterator[tuple[Job, int, Reading | Tensor]]:
+    def readings(self, values: np.ndarray) -> Iterator[tuple[Job, int, Reading | Shortlists | Tensor]]:
         """From what was transferred, a reading for every query that waited on the batch."""
         if np.isnan(values).any():
             remedy = "bfloat16 or float32" if self._dtype == torch.float16 else "float32"
@@ -93,12 +94,10 @@ class Pass:
                 + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
             )
         yield from self._logits
-        proposed, (probabilities, scores) = values[:, 0].astype(int).tolist(), values[:, 1:].T.tolist()
-        start = 0
-        for job, index, its_states, _ in self._read:
-            stop = start + len(its_states)
-            yield job, index, Reading(proposed[start:stop], probabilities[start:stop], scores[start:stop])
-            start = stop
+        for (rows, columns), wanted in self._tables:
+            table, values = values[: rows * columns].reshape(rows, columns), values[rows * columns :]
+            readings = readout.split_table(table, (len(item.states) for item in wanted))
+            yield from ((item.job, item.query_index, reading) for item, reading in zip(wanted, readings, strict=True))
 
 
 def _plan(batch: list[Input], mask_id: int) -> tuple[list[Wish], dict[Readout, list[_Wanted]]]:
@@ -176,7 +175,7 @@ def _unconditional(query: Query, mask_id: int) -> Tokens:
 def _read(
     denoiser: Denoiser, chunks: Iterator[Tensor], kind: Propose | Lookup, wanted: list[_Wanted], device: torch.device
 ) -> Iterator[Tensor]:
-    """[rows, 3] for each chunk."""
+    """For each chunk, the table that `readout.read` makes of it."""
     parts = [item.query.operands for item in wanted if item.query.operands is not None]
     operands, start = upload(np.concatenate(parts), device) if parts else None, 0
     for logits in chunks:

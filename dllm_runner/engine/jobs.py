@@ -11,7 +11,7 @@ from dllm_runner.answers import Answer, Cost, Trace
 from dllm_runner.diffusion.canvas import Canvas
 from dllm_runner.diffusion.decoding import Decoding
 from dllm_runner.diffusion.likelihood import Estimator
-from dllm_runner.diffusion.queries import Conventions, Query, Reading, Stepper
+from dllm_runner.diffusion.queries import Conventions, Query, Reading, Shortlists, Stepper
 from dllm_runner.diffusion.sampler import plain
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
@@ -28,14 +28,14 @@ class Job:
         self._stepper, self._answer, self._steps = stepper, answer, stepper.steps()
         self.last_length = 0  # Of its latest block-causal query.
         self.watched: Canvas | None = None
-        self._readings: dict[int, Reading | torch.Tensor] = {}
+        self._readings: dict[int, Reading | Shortlists | torch.Tensor] = {}
         self.queries: list[Query] = next(self._steps, [])  # Empty once the request is done.
 
     @property
     def progress(self) -> float:
         return self._stepper.progress(len(self._readings) / len(self.queries))
 
-    def accept(self, index: int, reading: Reading | torch.Tensor) -> bool:
+    def accept(self, index: int, reading: Reading | Shortlists | torch.Tensor) -> bool:
         """Take the reading for one query. When it was the last, step on to the next queries and return True."""
         readings = [reading]
         if len(self.queries) > 1:
@@ -79,7 +79,7 @@ class JobFactory:
     def _start_generation(self, key: str, request: Generation, slot: range | None) -> Job:
         reader, sampling = self._reader_for(request.stops), request.sampling
         canvas = Canvas(
-            request.prompt,
+            request.prompt or self.conventions.empty_prompt,
             request.suffix,
             sampling,
             self.conventions,

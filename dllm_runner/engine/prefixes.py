@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dllm_runner.diffusion.queries import BlockGrid, Query, Tokens
+from dllm_runner.diffusion.queries import CAUSAL, BlockGrid, Query, Tokens
 from dllm_runner.engine.jobs import Job
 from dllm_runner.engine.memory import cache_limit, grow_cache, is_out_of_memory
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed
@@ -69,7 +69,7 @@ class PrefixCache:
     def __init__(self, denoiser: Denoiser, mask_id: int) -> None:
         self.cache: Cache = denoiser.new_cache(0)
         self._limit, self._mask_id = cache_limit(denoiser), mask_id
-        self._root = _Path(_Run(None, (BlockGrid(1, 0), ()), (), [], holds=1), (), np.empty(0, dtype=np.int32))
+        self._root = _Path(_Run(None, (CAUSAL, ()), (), [], holds=1), (), np.empty(0, dtype=np.int32))
         self._held: dict[Hashable, _Path] = {}
         self._unheld: dict[_Run, None] = {}  # The longest unheld first, and so children before their parents.
         self._free: list[int] = []
@@ -135,24 +135,28 @@ class PrefixCache:
                 return None  # Other holders need a path too, or the block is finished and can be stored.
         changes.paths[holder] = path
         fed = tokens[start - offset : stop - offset]
-        return Feed(fed, [row - start for row in wish.rows], start, path.rows, query.grid)
+        return Feed(fed, [row - start for row in wish.rows], start, path.rows, query.grid, query.is_draft)
 
     def _feed(self, wish: Wish, changes: _Changes) -> Feed:
-        tokens, grid, window = wish.query.before + wish.tokens, wish.query.grid, wish.query.window
-        assert grid
+        query, tokens = wish.query, wish.query.before + wish.tokens
+        assert query.grid
+        # A block after a causal context is never stored as it is. Once it is finished, it is fed again causally.
+        causal_until = query.grid.causal_until
+        grid = CAUSAL if causal_until else query.grid
+        last = causal_until or grid.start_of(len(tokens) - 1)
+        keeps_last_open = causal_until or query.window  # A later window writes into the last block.
+        sharable = tokens[:last] if keeps_last_open else tokens
         holders = dict.fromkeys((job, wish.twin) for job, _ in wish.waiting)
         first_holder = next(iter(holders))
         path = changes.paths.get(first_holder) or self._held.get(first_holder, self._root)
-        last = grid.start_of(len(tokens) - 1)
-        sharable = tokens[:last] if window else tokens  # A later window writes into the last block.
-        path = path if sharable[: len(path.tokens)] == path.tokens else self._root
+        path = _common_start(path, sharable)
         run, more = self._follow(path, sharable, grid, changes)
         stored = len(path.tokens) + len(more)
         self._pin(run, changes)
         start = min(stored, grid.start_of(min(wish.rows)))
         fed_again = self._take(stored - start)  # Wanted for their outputs. Others may be reading their keys.
         changes.scratch += fed_again
-        is_finished = grid.stop_of(last) == len(tokens) and self._mask_id not in tokens[last:] and not window
+        is_finished = not keeps_last_open and grid.stop_of(last) == len(tokens) and self._mask_id not in tokens[last:]
         if part := tokens[stored : len(tokens) if is_finished else last]:
             key = grid, tokens[stored : grid.stop_of(stored)]
             run.children[key] = _Run(run, key, part, self._take(len(part)))
@@ -170,7 +174,7 @@ class PrefixCache:
         if fed_again:
             rows = rows.copy()
             rows[start : start + len(fed_again)] = fed_again
-        return Feed(tokens[start:], [row - start for row in wish.rows], start, rows, grid)
+        return Feed(tokens[start:], [row - start for row in wish.rows], start, rows, query.grid, query.is_draft)
 
     def _follow(self, path: _Path, tokens: Tokens, grid: BlockGrid, changes: _Changes) -> tuple[_Run, list[int]]:
         """The last run that the tokens begin with, and the rows of the runs that come after the path's."""
@@ -239,3 +243,11 @@ class PrefixCache:
             self._limit = self._capacity
             raise CacheFull from error
         self._capacity = capacity
+
+
+def _common_start(path: _Path, tokens: Tokens) -> _Path:
+    """The path without its last runs, as far as they differ from `tokens`. A rejected draft is one such run."""
+    while tokens[: len(path.tokens)] != path.tokens:
+        assert path.run.parent
+        path = _Path(path.run.parent, path.tokens[: -len(path.run.tokens)], path.rows)
+    return path

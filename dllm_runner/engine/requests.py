@@ -36,6 +36,11 @@ class Generation:
         sampling = self.sampling
         length = sampling.max_new_tokens + self.off_grid * sampling.block_length
         blocks = -(-length // sampling.block_length)
+        if sampling.mode == "self_speculation":  # At worst, every draft is rejected.
+            return 2 * sampling.max_new_tokens
+        if sampling.mode == "diffusion":  # A causal pass opens each block, and the last block is decoded whole.
+            steps = sampling.block_length if sampling.adaptive or sampling.sampler else sampling.steps_per_block + 1
+            return blocks * min(steps, sampling.block_length)
         # Cached Dream opens a block with a pass that commits one token, so it needs a second.
         steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
         steps = length if sampling.adaptive or sampling.sampler else blocks * steps_per_block

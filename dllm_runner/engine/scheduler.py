@@ -58,7 +58,8 @@ class Scheduler:
             if not query.window:
                 guidance = (query.prompt_length, query.fixed) if query.readout.cfg_scale else None
                 owner = job if query.before else None  # Past their first pass, requests share only cached blocks.
-                identity = frozenset([(owner, query.tokens, query.grid, guidance)])  # Unlike a tuple, keeps its hash.
+                # Unlike a tuple, a frozenset keeps its hash.
+                identity = frozenset([(owner, query.tokens, query.grid, query.is_draft, guidance)])
             elif not index or (query.tokens, query.window) != (previous.tokens, previous.window):
                 identity = job, index  # What a cached pass computes depends on those before it, so no other shares it.
             if (entry := self._inputs.get(identity)) is None:

@@ -7,9 +7,11 @@ from dllm_runner.families.diffusion_gemma import DIFFUSION_GEMMA
 from dllm_runner.families.dream import DREAM
 from dllm_runner.families.fast_dllm_v2 import FAST_DLLM_V2
 from dllm_runner.families.llada import LLADA
-from dllm_runner.families.llada2 import LLADA_2_0, LLADA_2_1
+from dllm_runner.families.llada2 import LLADA_2_0, LLADA_2_1, LLADA_2_2
 from dllm_runner.families.llada_moe import LLADA_MOE
-from dllm_runner.families.sdar import SDAR
+from dllm_runner.families.nemotron import NEMOTRON
+from dllm_runner.families.sdar import SDAR, SDAR_MOE
+from dllm_runner.families.stable_diffcoder import STABLE_DIFFCODER
 
 FAMILIES = {
     family.name: family
@@ -18,12 +20,16 @@ FAMILIES = {
         DREAM,
         BERT,
         SDAR,
+        SDAR_MOE,
         MDLM,
         BD3LM,
         FAST_DLLM_V2,
         LLADA_MOE,
         LLADA_2_0,
         LLADA_2_1,
+        LLADA_2_2,
+        NEMOTRON,
+        STABLE_DIFFCODER,
         DIFFUSION_GEMMA,
         CUSTOM,
     )

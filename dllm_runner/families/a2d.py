@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from dllm_runner.families.configs import read_as
 from dllm_runner.families.family import Architecture, Family
-from dllm_runner.families.llama_like import read_as
 
 _BASES = ("qwen2", "qwen3", "llama")
 

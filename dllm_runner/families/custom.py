@@ -2,4 +2,6 @@
 
 from dllm_runner.families.family import Family
 
-CUSTOM = Family(name="custom", end_of_turn=("<|eot_id|>", "<|im_end|>"), can_cache=False, runs_own_class=True)
+CUSTOM = Family(
+    name="custom", runs_own_class=True, end_of_turn=("<|eot_id|>", "<|im_end|>"), pads_last_block=True, can_cache=False
+)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dllm_runner.families.family import Architecture, Family, read_rope_theta, refuse_others
-from dllm_runner.families.llama_like import LLAMA_NAMES
+from dllm_runner.families.configs import LLAMA_NAMES, read_unscaled_rope_theta, refuse_others
+from dllm_runner.families.family import Architecture, Family
 
 _FIXED = {"hidden_act": "silu", **dict.fromkeys(("use_sliding_window", "use_mrope"))}
 
@@ -16,12 +16,13 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
         layers=config["num_hidden_layers"],
         heads=config["num_attention_heads"],
         kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
+        head_width=config["hidden_size"] // config["num_attention_heads"],
         mlp_width=config["intermediate_size"],
         vocabulary=config["vocab_size"],
         qkv_bias=True,
         tied_head=bool(config.get("tie_word_embeddings")),
         norm_eps=config["rms_norm_eps"],
-        rope_theta=read_rope_theta(config),
+        rope_theta=read_unscaled_rope_theta(config),
         max_length=config["max_position_embeddings"],
     )
 

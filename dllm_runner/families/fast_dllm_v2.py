@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from dllm_runner.families.configs import read_as
 from dllm_runner.families.family import Family
-from dllm_runner.families.llama_like import read_as
 
 FAST_DLLM_V2 = Family(
     name="fast_dllm_v2",
@@ -17,6 +17,7 @@ FAST_DLLM_V2 = Family(
     is_chat=True,
     shift=1,
     block_causal="sequence",
+    pads_last_block=True,
     schedule="sub_blocks",
     defaults={"sub_block_length": 8},
     unused=("steps",),

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from dllm_runner.families.family import Architecture, Family, Names, read_rope_theta, refuse_others
-from dllm_runner.families.llama_like import read_as
+from dllm_runner.families.configs import read_as, read_unscaled_rope_theta, refuse_others
+from dllm_runner.families.family import Architecture, Family, Names
 
 _NAMES = Names(
     embedding="model.transformer.wte",
     final_norm="model.transformer.ln_f",
     head="model.transformer.ff_out",
-    blocks="model.transformer.blocks",
+    layers="model.transformer.blocks",
     attention_norm="attn_norm",
     query="q_proj",
     key="k_proj",
@@ -42,12 +42,13 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
         layers=config["n_layers"],
         heads=config["n_heads"],
         kv_heads=config.get("n_kv_heads") or config["n_heads"],
+        head_width=config["d_model"] // config["n_heads"],
         mlp_width=config.get("mlp_hidden_size") or config["mlp_ratio"] * config["d_model"],
         vocabulary=config.get("embedding_size") or config["vocab_size"],
         qkv_bias=bool(config.get("include_qkv_bias")),
         tied_head=config["weight_tying"],
         norm_eps=config["rms_norm_eps"],
-        rope_theta=read_rope_theta(config),
+        rope_theta=read_unscaled_rope_theta(config),
         max_length=config["max_sequence_length"],
     )
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from dllm_runner.families.family import Architecture, Family, Routing, refuse_others
-from dllm_runner.families.llama_like import read_as
+from dllm_runner.families.configs import read_as, refuse_others
+from dllm_runner.families.family import Architecture, Family, Routing
 
 _FIXED = {
     **dict.fromkeys(("clip_qkv", "moe_router_enable_expert_bias", "shared_expert_intermediate_size")),

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from dllm_runner.errors import UserError
 from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, Source, digest_files
+from dllm_runner.models.stacked_experts import add_lora_to_stack, take_stacked_lora
 from dllm_runner.models.weights import first_mismatch, plain_name, read_shapes, read_tensors
 
 _PREFIX = "base_model.model."
@@ -33,7 +34,7 @@ _UNDERSTOOD = {
     *("auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules"),
     *("fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform"),
     *("lora_dropout", "megatron_core", "modules_to_save", "peft_type", "peft_version", "qalora_group_size"),
-    *("revision", "runtime_config", "target_modules", "task_type", "trainable_token_indices"),
+    *("revision", "runtime_config", "target_modules", "target_parameters", "task_type", "trainable_token_indices"),
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 _INITS_THAT_PEFT_REPEATS = ("pissa", "olora")  # These subtract from the base, and do so again on loading.
@@ -47,7 +48,9 @@ class Adaptor:
         self.source.require(ADAPTOR_CONFIG, "an adaptor")
         self.config = self.source.read_json(ADAPTOR_CONFIG)
         for key in ("rank_pattern", "alpha_pattern"):
-            self.config[key] = {plain_name(name): value for name, value in (self.config.get(key) or {}).items()}
+            # With `target_parameters`, a linear layer goes by the name of its weight.
+            patterns = (self.config.get(key) or {}).items()
+            self.config[key] = {plain_name(name).removesuffix(".weight"): value for name, value in patterns}
         if "_niter_" in str(init := self.config.get("init_lora_weights")):
             raise UserError(
                 f"The adaptor {self.source.name} was initialised with {init}, which subtracts a randomised SVD from "
@@ -105,6 +108,17 @@ class Adaptor:
                 f"It needs the base that it was trained on ({self.base or 'not recorded'}), and its own config."
             ) from None
 
+    def check_can_draft(self, attention_out: str) -> None:
+        """A draft adaptor is switched on token by token, which only plain LoRA on the attention's output allows."""
+        allowed = tuple(f".{attention_out}.lora_{factor}.weight" for factor in "AB")
+        others = [name for name in read_shapes(self.files) if not name.endswith(allowed)]
+        if others or self._repeated_init:
+            raise UserError(
+                f"The adaptor {self.source.name} is named as a draft adaptor, which must be plain LoRA on "
+                f"{attention_out} alone, and it has {others[0] if others else self._repeated_init}. To apply it in "
+                "every pass, rename its folder."
+            )
+
     def apply(self, network: nn.Module, *, merge: bool) -> None:
         """Change the network's layers, but no tensor that it had: another network may share those."""
         try:
@@ -118,8 +132,18 @@ class Adaptor:
             ) from None
 
     def _put_in(self, network: nn.Module, tensors: dict[str, Tensor], *, merge: bool) -> None:
-        if not (low_rank := self._set_whole_weights(network, tensors)):
-            return
+        try:
+            stacked = take_stacked_lora(tensors, self.config, network)
+        except ValueError as error:
+            raise _Misfit(error) from None
+        if stacked and self._repeated_init:
+            raise self._unsupported(f"has {self._repeated_init} on target_parameters")
+        if low_rank := self._set_whole_weights(network, tensors):
+            self._add_lora_with_peft(network, low_rank, merge=merge)
+        for name, lora in stacked.items():
+            add_lora_to_stack(network, name, lora)
+
+    def _add_lora_with_peft(self, network: nn.Module, low_rank: dict[tuple[str, str], Tensor], *, merge: bool) -> None:
         import_bitsandbytes()
         import peft  # Slow to import.
 
@@ -146,6 +170,7 @@ class Adaptor:
         )
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings")
+            warnings.filterwarnings("ignore", message=".*_pattern keys did not match")  # They may name stacks.
             adapted = peft.get_peft_model(network, config)
             _fill_low_rank(network, low_rank)
             if merge:

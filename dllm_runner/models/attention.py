@@ -38,6 +38,10 @@ class Packing:
         return upload(self.layout.wanted_rows, self.device)
 
     @cached_property
+    def is_draft(self) -> Tensor:
+        return upload(self.layout.is_draft, self.device)
+
+    @cached_property
     def cache_rows(self) -> Tensor:
         return upload(self.layout.cache_rows, self.device)
 

@@ -1,7 +1,7 @@
 """Everything about a model that can be known, and checked, before its weights load."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", 
 class Checkpoint:
     source: Source
     adaptor: Adaptor | None
+    adaptor_drafts: bool = False  # The adaptor acts only in the draft passes of self-speculation.
     config: dict[str, Any]
     family: Family
     architecture: Architecture | None  # None where transformers builds the network.
@@ -37,8 +38,8 @@ class Checkpoint:
 
     @property
     def sources(self) -> list[Source]:
-        """The adaptor, if there is one, and then the model."""
-        return [self.adaptor.source, self.source] if self.adaptor else [self.source]
+        """The adaptor, if there is one that can change a reply, and then the model."""
+        return [self.adaptor.source, self.source] if self.adaptor and not self.adaptor_drafts else [self.source]
 
     @property
     def tuning(self) -> Tuning:
@@ -73,6 +74,8 @@ class Checkpoint:
     def reading(self) -> str | None:
         """How the weights are used, where their own files leave that open."""
         family = self.family
+        if self.adaptor_drafts:
+            return f"{family.name}, with its adaptor in draft passes only"
         is_open = family.converted_from or family.runs_own_class
         return f"{family.name}, shift {family.shift}, blocks from {family.block_causal}" if is_open else None
 
@@ -94,6 +97,10 @@ class Checkpoint:
             end_ids=tuple(sorted(id_ for id_ in eos_ids | turn_ids if id_ < vocabulary)),
             shift=self.family.shift,
             block_causal=self.family.block_causal,
+            causal_context=self.family.causal_context,
+            empty_prompt=self.special("bos", "eos")[:1] if self.family.causal_context else (),
+            pads_last_block=self.family.pads_last_block,
+            edit_ids=self.family.edit_ids,
             schedule=self.family.schedule,
             confidence_after_filters=self.family.confidence_after_filters,
         )
@@ -115,10 +122,15 @@ def open_checkpoint(options: Options) -> Checkpoint:
     tokenizer_origin = next((name for name, place in places.items() if has_tokenizer(place)), "model")
     template_origin, template = _choose_template(options, places, family)
     tokenizer = load_tokenizer(places[tokenizer_origin], family, config, template, options.mask_token)
+    if family.follows_tokenizer and tokenizer.adds_bos:
+        family = replace(family, opening="bos")
     warnings += [*compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
+    if adaptor_drafts := bool(adaptor and _is_draft_adaptor(adaptor, source, family)):
+        notes.append("The adaptor is a draft adaptor: it speeds up --mode self_speculation, and changes no reply")
     return Checkpoint(
         source=source,
         adaptor=adaptor,
+        adaptor_drafts=adaptor_drafts,
         config=config,
         family=family,
         architecture=architecture,
@@ -127,6 +139,18 @@ def open_checkpoint(options: Options) -> Checkpoint:
         origins={"tokenizer": tokenizer_origin, "chat_template": template_origin},
         warnings=warnings,
         notes=notes,
+    )
+
+
+def _is_draft_adaptor(adaptor: Adaptor, model: Source, family: Family) -> bool:
+    """By its folder's name, or as a copy of the draft adaptor that came with the model."""
+    if not family.draft_adaptor:
+        return False
+    if any(family.draft_adaptor in name for name in adaptor.source.names):
+        return True
+    own = Source(family.draft_adaptor, model.folder / family.draft_adaptor)
+    return own.has_weights(ADAPTOR_WEIGHTS) and digest_files(own.weight_files(ADAPTOR_WEIGHTS)) == digest_files(
+        adaptor.files
     )
 
 
@@ -169,7 +193,8 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
 def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
     """Refuse an adaptor of another Hub model. Folders get moved and renamed, so for them only warn."""
     names = (source.folder.name.lower(), Path(source.name).name.lower())
-    if not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
+    is_inside = adaptor.source.folder.parent == source.folder and source.revision  # The model's authors shipped it.
+    if is_inside or not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
         return []
     mismatch = f"The adaptor {adaptor.source.name} was trained on {adaptor.base}, and the model is {source.name}."
     if source.revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", adaptor.base) and not Path(adaptor.base).exists():

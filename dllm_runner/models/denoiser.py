@@ -27,6 +27,7 @@ class Feed(NamedTuple):
     start: int = 0
     slot: range | np.ndarray | None = None
     grid: BlockGrid | None = None  # For block-causal attention. `slot` is then any rows of the cache, one a position.
+    is_draft: bool = False  # A draft adaptor acts on its tokens from `grid.causal_until` on.
 
 
 class Denoiser(ABC):

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -11,6 +10,7 @@ from packaging.version import Version
 from dllm_runner.errors import AutoregressiveError, UserError
 from dllm_runner.families import FAMILIES
 from dllm_runner.families.a2d import trained_as
+from dllm_runner.families.configs import check_unknown_keys
 from dllm_runner.families.custom import CUSTOM
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
@@ -25,13 +25,14 @@ def choose_family(
     model_type, name = str(config.get("model_type", "")).lower(), sources[-1].name
     wanted, names = options.model_type, [*(name for source in sources for name in source.names), *ancestors(sources)]
     generation_config = sources[-1].read_json("generation_config.json")
-    config = config | {"name": Path(name).name, "names": names, "generation_config": generation_config}
+    saved_config, config = config, config | {"names": names, "generation_config": generation_config}
     # An adaptor's trainer knows best. If it was not dllm's, the record of the base still gives blocks and shift.
     records = list(map(read_training_arguments, sources))
     training = next((record for record in records if "right_shift_logits" in record), next(filter(None, records), {}))
     fitting = [family for family in FAMILIES.values() if model_type in (*family.config_types, *family.converted_from)]
     fitting = [family for family in fitting if family.claims(config)]
-    is_converted = any(model_type in family.config_types for family in fitting)
+    native = [family for family in fitting if model_type in family.config_types]
+    fitting, is_converted = native or fitting, bool(native)
     if wanted == CUSTOM.name or (
         options.trust_remote_code and wanted == "auto" and not is_converted and _is_foreign(config)
     ):
@@ -63,6 +64,8 @@ def choose_family(
         warnings.append(
             f"{name} is saved as an autoregressive model. Unless it was trained as {family.name}, it fails."
         )
+    if family.config_keys:
+        warnings += check_unknown_keys(saved_config, family.config_keys)
     return replace(family, **family.variant(config, training))
 
 

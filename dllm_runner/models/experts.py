@@ -54,7 +54,7 @@ class Mixture(nn.Module):
         super().__init__()
         self._routing = routing
         self.gate = _Router(width, routing.experts, bias=False)
-        if routing.groups:
+        if routing.is_biased:
             self.gate.expert_bias = nn.Parameter(torch.empty(routing.experts))
         self.experts = nn.ModuleList(_Expert(width, routing.width, _Slice) for _ in range(routing.experts))
         self.shared_experts = _Expert(width, routing.shared_width, nn.Linear) if routing.shared_width else None
@@ -74,9 +74,9 @@ class Mixture(nn.Module):
             for plain, adapted in zip(bases, layers, strict=True)
         ]
 
-    def mix(self, tokens: Tensor, stacked: list[_Stacked] | None, steps: Steps) -> Tensor:
-        """[tokens, width] in and out. `stacked` is what `stack` returned."""
-        weights, chosen = self._route(tokens)  # [tokens, chosen]
+    def mix(self, tokens: Tensor, runs: Tensor | None, stacked: list[_Stacked] | None, steps: Steps) -> Tensor:
+        """[tokens, width] in and out. `runs` is what `number_runs` returned, and `stacked` what `stack` returned."""
+        weights, chosen = self._route(tokens, runs)  # [tokens, chosen]
         experts, order = chosen.flatten().sort(stable=True)
         every = torch.arange(self._routing.experts, device=experts.device)
         rows, ends = (
@@ -93,17 +93,43 @@ class Mixture(nn.Module):
         mixed = (outputs * weights[..., None]).sum(1).to(tokens.dtype)
         return mixed if self.shared_experts is None else mixed + self.shared_experts(tokens)
 
-    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, tokens: Tensor, runs: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weights and the numbers of each token's experts."""
         routing, scores = self._routing, self.gate(tokens.float())
-        if not routing.groups:
-            return scores.softmax(-1).topk(routing.chosen)
-        scores = scores.sigmoid()
-        biased = (scores + getattr(self.gate, "base_layer", self.gate).expert_bias).unflatten(-1, (routing.groups, -1))
-        passed_over = biased.topk(2).values.sum(-1).topk(routing.groups - routing.chosen_groups, largest=False).indices
-        biased = biased.scatter(1, passed_over[..., None].expand(-1, -1, biased.shape[-1]), -torch.inf)
-        chosen = biased.flatten(1).topk(routing.chosen).indices
-        weights = scores.gather(1, chosen)
-        return weights / (weights.sum(-1, keepdim=True) + 1e-20) * routing.scale, chosen
+        if routing.is_biased:
+            scores = scores.sigmoid()
+            biased = scores + getattr(self.gate, "base_layer", self.gate).expert_bias
+            allowed = _within_groups(biased, routing) if runs is None else _within_capacity(biased, runs, routing)
+            chosen = allowed.topk(routing.chosen).indices
+            weights = scores.gather(1, chosen)
+        else:
+            weights, chosen = scores.softmax(-1).topk(routing.chosen)
+        if routing.weight_sum is not None:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20) * routing.weight_sum
+        return weights, chosen
+
+
+def number_runs(positions: Tensor, routing: Routing | None) -> Tensor | None:
+    """For each token of a pass, the number of the run that it is routed with. None if tokens are routed alone.
+
+    A sequence is always fed from the start of a run, and padding has position 0. So no run mixes two sequences.
+    """
+    return (positions % routing.run_length == 0).cumsum(0) - 1 if routing and routing.run_length else None
+
+
+def _within_groups(scores: Tensor, routing: Routing) -> Tensor:
+    """Scores [tokens, experts], at minus infinity outside the groups whose two best scores have the largest sums."""
+    grouped = scores.unflatten(-1, (routing.groups, -1))
+    passed_over = grouped.topk(2).values.sum(-1).topk(routing.groups - routing.chosen_groups, largest=False).indices
+    return grouped.scatter(1, passed_over[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
+
+
+def _within_capacity(scores: Tensor, runs: Tensor, routing: Routing) -> Tensor:
+    """Scores [tokens, experts], at minus infinity outside the experts that score highest anywhere in a token's run."""
+    # A row for each token is room for every run. Counting the runs would make the host wait.
+    highest = torch.full_like(scores, -torch.inf).scatter_reduce_(0, runs[:, None].expand_as(scores), scores, "amax")
+    admitted = highest.topk(routing.capacity).indices[runs]
+    return torch.full_like(scores, -torch.inf).scatter_(1, admitted, scores.gather(1, admitted))
 
 
 def _stack_lora(layers: list[Any]) -> tuple[Tensor, Tensor] | None:

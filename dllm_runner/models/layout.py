@@ -56,8 +56,14 @@ class Layout:
         counts = self._for_each_token(self.key_counts)
         if not self.is_block_causal:
             return counts
-        grids: Any = _joined(feed.grid or () for feed in self.feeds).reshape(-1, 2)
+        grids: Any = _joined(feed.grid or () for feed in self.feeds).reshape(len(self.feeds), -1)
         return np.minimum(BlockGrid(*self._for_each_token(grids).T).stop_of(self.positions), counts)
+
+    @cached_property
+    def is_draft(self) -> np.ndarray:
+        """[tokens]: whether a draft adaptor acts on each token."""
+        firsts = [feed.grid.causal_until if feed.is_draft and feed.grid else np.inf for feed in self.feeds]
+        return self.positions >= self._for_each_token(np.array(firsts))
 
     def _for_each_token(self, by_sequence: np.ndarray) -> np.ndarray:
         return np.repeat(by_sequence, self.lengths, axis=0)

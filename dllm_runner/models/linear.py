@@ -36,18 +36,46 @@ class LowRankUpdate(nn.Module):
         return base(inputs).addmm_(reduced, self.up.T)
 
 
+class DraftUpdate(nn.Module):
+    """A layer with a LoRA update that only the tokens of a draft get."""
+
+    def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.base_layer, self.down, self.up = base_layer, down, up
+
+    def forward(self, inputs: Tensor, is_draft: Tensor) -> Tensor:
+        """`is_draft` is 1 or 0 for each row of `inputs`. So drafts can share a pass with other tokens."""
+        return self.base_layer(inputs).addmm_(functional.linear(inputs, self.down) * is_draft[:, None], self.up.T)
+
+
+def set_lora_aside_for_drafts(network: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces each of PEFT's layers by a `DraftUpdate`."""
+    for name, layer in _plain_lora_layers(network):
+        network.set_submodule(name, DraftUpdate(layer.base_layer, *_factors(layer, dtype)))
+
+
 def lighten_lora(network: nn.Module, dtype: torch.dtype) -> None:
     """For a network in 16 bits, quantised or not. Merging would be faster still, but rounds a small update away."""
     if dtype == torch.float32:
         return
+    head = find_head(network)  # It keeps PEFT's layer, which passes on the float32 result of `float32_output`.
+    for name, layer in _plain_lora_layers(network):
+        if layer.base_layer is not head and layer.base_layer.weight.dtype != torch.float32:
+            network.set_submodule(name, LowRankUpdate(layer.base_layer, *_factors(layer, dtype)))
+
+
+def _plain_lora_layers(network: nn.Module) -> Iterator[tuple[str, Any]]:
+    """PEFT's linear layers that have neither DoRA nor a bias of their own."""
     layers: dict[str, Any] = dict(network.named_modules())
-    head = find_head(network)  # PEFT's layer passes on a result in float32, which `float32_output` needs.
     for name, layer in layers.items():
-        if "default" in getattr(layer, "lora_A", ()) and not layer.use_dora["default"]:
-            down, up, base = layer.lora_A["default"], layer.lora_B["default"], layer.base_layer
-            if up.bias is None and base is not head and base.weight.dtype != torch.float32:
-                factors = down.weight, up.weight * layer.scaling["default"]
-                network.set_submodule(name, LowRankUpdate(base, *(factor.to(dtype) for factor in factors)))
+        is_lora = "default" in getattr(layer, "lora_A", ())
+        if is_lora and not layer.use_dora["default"] and layer.lora_B["default"].bias is None:
+            yield name, layer
+
+
+def _factors(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    up = layer.lora_B["default"].weight * layer.scaling["default"]
+    return layer.lora_A["default"].weight.to(dtype), up.to(dtype)
 
 
 def stack_weights(layers: Sequence[Any]) -> Tensor:

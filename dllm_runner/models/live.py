@@ -62,7 +62,7 @@ class LiveModel:
         except (AttributeError, TypeError) as error:
             raise UserError(f"{self.name} lacks a layer of its family ({explain(error)}). {_SAVE_IT}") from error
         inputs = {"input_ids": torch.tensor([ids], device=denoiser.device)}
-        if checkpoint.architecture and checkpoint.architecture.transformers_config:  # Or its attention is causal.
+        if checkpoint.architecture and checkpoint.architecture.needs_attention_mask:
             inputs["attention_mask"] = torch.zeros(
                 1, 1, len(ids), len(ids), dtype=denoiser.dtype, device=denoiser.device
             )

@@ -18,11 +18,12 @@ from dllm_runner.models.fast_steps import fastest_steps
 from dllm_runner.models.fitting import check_ways_to_fit, weights_do_not_fit
 from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.kernels import prepare_products
-from dllm_runner.models.linear import lighten_lora
+from dllm_runner.models.linear import lighten_lora, set_lora_aside_for_drafts
 from dllm_runner.models.masked_lm import MaskedLM
-from dllm_runner.models.network import Block, build_skeleton, stack_layers
+from dllm_runner.models.network import TransformerLayer, build_skeleton, stack_layers
 from dllm_runner.models.own_class import OwnClass
 from dllm_runner.models.placement import Placement, free_bytes, spread_layers
+from dllm_runner.models.stacked_experts import split_experts
 from dllm_runner.models.transformer import Transformer
 from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
 
@@ -32,6 +33,7 @@ def check_weights(checkpoint: Checkpoint) -> None:
     shapes = read_shapes(checkpoint.files)
     skeleton: Any
     if checkpoint.architecture:
+        shapes = {name: list(tensor.shape) for name, tensor in split_experts(read_tensors(checkpoint.files))}
         architecture = _as_saved(checkpoint.architecture, shapes)
         skeleton = build_skeleton(architecture)
         if mismatch := first_mismatch(shapes, {name: list(slot.shape) for name, slot in skeleton.named_parameters()}):
@@ -40,6 +42,8 @@ def check_weights(checkpoint: Checkpoint) -> None:
                 "Use the config.json and the weights of one whole model, with any adaptor merged in."
             )
         embedding, head = map(skeleton.get_submodule, (architecture.names.embedding, architecture.names.head))
+        if checkpoint.adaptor and checkpoint.adaptor_drafts:
+            checkpoint.adaptor.check_can_draft(architecture.names.attention_out)
     elif checkpoint.adaptor and not checkpoint.family.runs_own_class:
         from dllm_runner.models.pretrained import build_pretrained_skeleton  # Imports transformers, which is slow.
 
@@ -86,7 +90,10 @@ class Loader:
             check_products(placement.eight_bits, placement.devices[0], placement.dtype)
         try:
             network = self._base(checkpoint, placement)
-            if checkpoint.adaptor:
+            if checkpoint.adaptor and checkpoint.adaptor_drafts:
+                checkpoint.adaptor.apply(network, merge=False)
+                set_lora_aside_for_drafts(network, placement.dtype)
+            elif checkpoint.adaptor:
                 checkpoint.adaptor.apply(network, merge=placement.merges_adaptors)
                 lighten_lora(network, placement.dtype)
         except torch.OutOfMemoryError as error:
@@ -132,7 +139,7 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
 
 def layered_denoiser(network: nn.Module, architecture: Architecture) -> Denoiser:
     # A live model's layers are another class's, in any mix of dtypes, which only torch's own operators can take.
-    if not any(isinstance(layer, Block) for layer in network.modules()):
+    if not any(isinstance(layer, TransformerLayer) for layer in network.modules()):
         return Transformer(network, architecture)
     devices = {weight.device for weight in network.parameters()}
     dtype = network.get_parameter(f"{architecture.names.final_norm}.weight").dtype
@@ -145,22 +152,22 @@ def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
 
         return load_network(checkpoint, placement)
     architecture = _as_saved(checkpoint.architecture, read_shapes(checkpoint.files))
-    return fill_network(architecture, read_tensors(checkpoint.files), placement)
+    return fill_network(architecture, split_experts(read_tensors(checkpoint.files)), placement)
 
 
 def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]], placement: Placement) -> nn.Module:
     """Each tensor goes straight to its device, in its final form."""
     network, devices = build_skeleton(architecture), placement.devices
-    homes = spread_layers(network, Block, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
+    homes = spread_layers(network, TransformerLayer, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
     for name, tensor in tensors:
         device = next(devices[home] for path, home in homes.items() if not path or f"{name}.".startswith(f"{path}."))
         path, _, attribute = name.rpartition(".")
         layer = network.get_submodule(path)
-        in_block = path.startswith(architecture.names.blocks)
+        in_layer = path.startswith(architecture.names.layers)
         is_exact = getattr(layer, "keeps_float32", False)
         if (
             placement.load_in_4bit
-            and in_block
+            and in_layer
             and isinstance(layer, nn.Linear)
             and attribute == "weight"
             and not is_exact

@@ -3,8 +3,6 @@
 So PEFT and bitsandbytes find what they would in the authors' classes, and those classes' layers can stand in for ours.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -13,22 +11,30 @@ from dllm_runner.models.experts import Mixture
 from dllm_runner.models.linear import stack_weights
 
 
-class Block(nn.Module):
-    """Layers that stay together on one device."""
+class TransformerLayer(nn.Module):
+    """One layer's attention and MLP. Its modules stay together on one device."""
 
 
-def layer_names(shape: Architecture, index: int) -> dict[str, str]:
-    """By role, the path of each layer that a block has."""
-    names, has_experts = shape.names, shape.routing and index >= shape.routing.dense_layers
-    if shape.rotary_width:  # LLaDA2.
-        attention = {"query_key_value": "attention.query_key_value", "attention_out": "attention.dense"}
-        attention |= {"query_norm": "attention.query_layernorm", "key_norm": "attention.key_layernorm"}
-    else:
-        attention = {role: getattr(names, role) for role in ("query", "key", "value", "attention_out")}
-        if _settings(shape).get("model_type") == "qwen3":
-            attention |= {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
-    mlp = {"mixture": "mlp"} if has_experts else {role: getattr(names, role) for role in ("gate", "up", "down")}
-    return {"attention_norm": names.attention_norm, **attention, "mlp_norm": names.mlp_norm, **mlp}
+def module_paths(shape: Architecture, index: int) -> dict[str, str]:
+    """By role, the path of each module in one transformer layer."""
+    has_experts = shape.routing and index >= shape.routing.dense_layers
+    roles = [
+        "attention_norm",
+        *(["query_key_value"] if shape.joins_qkv else ["query", "key", "value"]),
+        "attention_out",
+        *(["query_norm", "key_norm"] if shape.has_qk_norms else []),
+        "mlp_norm",
+        *(["mixture"] if has_experts else ["gate", "up", "down"]),
+    ]
+    return {role: getattr(shape.names, role) for role in roles}
+
+
+def transformer_layers(network: nn.Module, shape: Architecture) -> list[dict[str, nn.Module]]:
+    """For each transformer layer, its modules by role."""
+    return [
+        {role: layer.get_submodule(path) for role, path in module_paths(shape, index).items()}
+        for index, layer in enumerate(network.get_submodule(shape.names.layers).children())
+    ]
 
 
 def build_skeleton(shape: Architecture) -> nn.Module:
@@ -39,9 +45,9 @@ def build_skeleton(shape: Architecture) -> nn.Module:
         embedding = nn.Embedding(shape.vocabulary, shape.width, _weight=torch.empty(shape.vocabulary, shape.width))
         layers: dict[str, nn.Module] = {names.embedding: embedding}
         for index in range(shape.layers):
-            layers[f"{names.blocks}.{index}"] = Block()
-            for role, name in layer_names(shape, index).items():
-                layers[f"{names.blocks}.{index}.{name}"] = _build_layer(shape, role)
+            layers[f"{names.layers}.{index}"] = TransformerLayer()
+            for role, name in module_paths(shape, index).items():
+                layers[f"{names.layers}.{index}.{name}"] = _build_module(shape, role)
         layers[names.final_norm] = nn.RMSNorm(shape.width, shape.norm_eps)
         layers[names.head] = nn.Linear(shape.width, shape.vocabulary, bias=False)
     if shape.tied_head:
@@ -59,33 +65,29 @@ def build_skeleton(shape: Architecture) -> nn.Module:
     return network.eval()
 
 
-def _build_layer(shape: Architecture, role: str) -> nn.Module:
+def _build_module(shape: Architecture, role: str) -> nn.Module:
     if role == "mixture":
         assert shape.routing
         return Mixture(shape.width, shape.routing)
     if role.endswith("_norm"):
         return nn.RMSNorm(shape.head_width if role in ("query_norm", "key_norm") else shape.width, shape.norm_eps)
-    settings, width = _settings(shape), shape.width
-    queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
-    attention_bias = bool(settings.get("attention_bias")) and settings["model_type"] != "qwen2"
-    mlp_bias = bool(settings.get("mlp_bias")) and settings["model_type"] == "llama"
+    width, queries, keys = shape.width, shape.heads * shape.head_width, shape.kv_heads * shape.head_width
     inputs, outputs, bias = {
-        "query_key_value": (width, queries + 2 * keys, False),
-        "query": (width, queries, shape.qkv_bias or attention_bias),
-        "key": (width, keys, shape.qkv_bias or attention_bias),
-        "value": (width, keys, shape.qkv_bias or attention_bias),
-        "attention_out": (queries, width, attention_bias),
-        "gate": (width, shape.mlp_width, mlp_bias),
-        "up": (width, shape.mlp_width, mlp_bias),
-        "down": (shape.mlp_width, width, mlp_bias),
+        "query_key_value": (width, queries + 2 * keys, shape.qkv_bias),
+        "query": (width, queries, shape.qkv_bias),
+        "key": (width, keys, shape.qkv_bias),
+        "value": (width, keys, shape.qkv_bias),
+        "attention_out": (queries, width, shape.attention_out_bias),
+        "gate": (width, shape.mlp_width, shape.mlp_bias),
+        "up": (width, shape.mlp_width, shape.mlp_bias),
+        "down": (shape.mlp_width, width, shape.mlp_bias),
     }[role]
     return nn.Linear(inputs, outputs, bias)
 
 
 def stack_layers(network: nn.Module, shape: Architecture, *, projections: bool) -> None:
     """Joins the weights that one product can serve: a block's experts, and `projections` that read the same input."""
-    for index, block in enumerate(network.get_submodule(shape.names.blocks).children()):
-        layers = {role: block.get_submodule(name) for role, name in layer_names(shape, index).items()}
+    for layers in transformer_layers(network, shape):
         if isinstance(mixture := layers.get("mixture"), Mixture):
             mixture.stack()
         for roles in (("query", "key", "value"), ("gate", "up")) if projections else ():
@@ -95,25 +97,25 @@ def stack_layers(network: nn.Module, shape: Architecture, *, projections: bool) 
 
 def rotary_frequencies(shape: Architecture) -> tuple[Tensor, float]:
     """A frequency for each pair of channels that turns, and a factor on the angles' sines and cosines."""
-    width, settings = shape.rotary_width or shape.head_width, _settings(shape)
-    if not settings.get("rope_scaling"):
+    width = shape.rotary_width or shape.head_width
+    if not shape.rope_scaling:
         return 1 / shape.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
     from transformers import AutoConfig  # Slow to import.
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    changed = {"head_dim": width, "rope_scaling": dict(settings["rope_scaling"])}  # transformers writes into that.
-    rotary = LlamaRotaryEmbedding(AutoConfig.for_model(**settings | changed))
-    return rotary.inv_freq, rotary.attention_scaling
+    kind, parameters = shape.rope_scaling
+    sizes = {"head_dim": width, "max_position_embeddings": shape.max_length, "rope_theta": shape.rope_theta}
+    config = AutoConfig.for_model("llama", **sizes)
+    # Set afterwards, since the constructor complains of a factor below 1, which Nemotron's 3B base model has.
+    settings = {"rope_type": kind, "rope_theta": shape.rope_theta, **dict(parameters)}
+    setattr(config, "rope_parameters" if hasattr(config, "rope_parameters") else "rope_scaling", settings)
+    return ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
 
 
 def other_activation(shape: Architecture) -> nn.Module | None:
     """The MLP's activation, unless it is SiLU."""
-    if (name := _settings(shape).get("hidden_act", "silu")) == "silu":
+    if shape.activation == "silu":
         return None
     from transformers.activations import ACT2FN  # Slow to import.
 
-    return ACT2FN[name]
-
-
-def _settings(shape: Architecture) -> dict[str, Any]:
-    return shape.transformers_config or {}
+    return ACT2FN[shape.activation]

@@ -30,15 +30,15 @@ def plan_tiles(layout: Layout, group: int, padded_to: int = 0) -> TilePlan:
     tiles = [
         _cut(layout, chosen, height // group) for chosen, height in zip((is_short, ~is_short), heights, strict=True)
     ]
-    parts = [layout.ids, layout.positions, layout.wanted_rows, layout.ends, layout.cache_rows, *tiles]
-    sizes = list(map(len, parts))
+    parts = [layout.ids, layout.positions, layout.wanted_rows, layout.ends, layout.cache_rows, layout.is_draft]
+    sizes = list(map(len, [*parts, *tiles]))
     if padded_to:
-        sizes = [*[padded_to] * 5, *(len(table) and 3 * _power_of_two(len(table) // 3) for table in tiles)]
+        sizes = [*[padded_to] * len(parts), *(len(table) and 3 * _power_of_two(len(table) // 3) for table in tiles)]
     starts = _starts(sizes)
     key_rows = np.empty(0) if layout.key_rows is None else layout.key_rows
     numbers = np.zeros(starts[-1] + len(key_rows), dtype=np.int32)
     numbers[starts[4] : starts[5]] = -1  # Padding has no row in the cache.
-    for start, part in zip(starts, [*parts, key_rows], strict=True):
+    for start, part in zip(starts, [*parts, *tiles, key_rows], strict=True):
         numbers[start : start + len(part)] = part
     return TilePlan(numbers, tuple(sizes), heights, layout.key_rows is not None)
 
@@ -53,7 +53,7 @@ class TiledPacking:
         send(plan, buffer)
         *starts, first_key = _starts(plan.sizes)
         parts = (buffer[start : start + size] for start, size in zip(starts, plan.sizes, strict=True))
-        self.ids, self.positions, self.wanted_rows, self._ends, self._cache_rows, *self._tiles = parts
+        self.ids, self.positions, self.wanted_rows, self._ends, self._cache_rows, self.is_draft, *self._tiles = parts
         self._key_rows = buffer[first_key:] if plan.lists_keys else None
 
     def to(self, device: torch.device) -> "TiledPacking":

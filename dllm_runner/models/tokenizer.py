@@ -42,6 +42,11 @@ class Tokenizer:
     def special_id(self, role: str | None) -> int | None:
         return self.backend.token_to_id(self.specials[role]) if role in self.specials else None
 
+    @property
+    def adds_bos(self) -> bool:
+        """Whether transformers would put BOS before a text."""
+        return self.backend.encode("a").ids[:1] == [self.special_id("bos")]
+
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """Every token that decoding leaves out, by its text."""

@@ -21,10 +21,11 @@ _BASE_WORD = re.compile(r"(?<![a-z])(?:base|pt|pretrain(?:ed)?)(?![a-z])")
 # Chat models whose names do not say so. A test holds this against every checkpoint that a shipped recipe names.
 _CHAT_SERIES = re.compile(
     r"llada-?1\.5|llada-?2\.\d|(?<![a-z])(?:sdar|trado|qwq|mercury)(?![a-z])|fast.dllm.v2|diffusiongemma"
+    r"|nemotron.labs.diffusion"
     r"|qwen3(?:\.\d)?-[\d.]+b|smollm3|gpt-oss|gpt-[3-9]|deepseek-(?:r1|v3|reasoner)|magistral|kimi-k|glm-[4-9]|phi-4"
     r"|claude|gemini"
 )
-_THINKING_WORD = re.compile(r"think|reason|qwq|gpt-oss|magistral|(?<![a-z])r1(?!\d)")
+_THINKING_WORD = re.compile(r"think|reason|qwq|gpt-oss|magistral|(?<![a-z])r1(?!\d)|sdar.*-sci(?![a-z])")
 _UNKNOWN = Tuning(None, "we could not tell whether this is a chat model")
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of every Llama-like family, over the layers of `network.py`."""
+"""The arithmetic of every Llama-like family, over the modules of `network.py`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,36 +9,41 @@ from torch import Tensor, nn
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.attention import Packing, packing_for
 from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser
+from dllm_runner.models.experts import number_runs
 from dllm_runner.models.graphs import Graphs
 from dllm_runner.models.layout import Layout
-from dllm_runner.models.linear import together
-from dllm_runner.models.network import layer_names, other_activation, rotary_frequencies
+from dllm_runner.models.linear import DraftUpdate, together
+from dllm_runner.models.network import other_activation, rotary_frequencies, transformer_layers
 from dllm_runner.models.steps import PORTABLE, Steps
 from dllm_runner.models.tiles import TiledPacking, plan_tiles
 
+Rotation = tuple[Tensor, Tensor]  # Cosines and sines, each [tokens, 1, pairs of channels].
 
-class _Block:
-    """One block's layers, by what they do."""
 
-    def __init__(self, layers: dict[str, Any], shape: Architecture, steps: Steps) -> None:
-        self.attention_norm, self.mlp_norm = layers["attention_norm"], layers["mlp_norm"]
-        self.query_norm, self.key_norm = layers.get("query_norm"), layers.get("key_norm")
-        self.attention_out, self.device = layers["attention_out"], next(self.attention_norm.parameters()).device
+class _Layer:
+    """One transformer layer's modules, as the functions that a pass calls."""
+
+    def __init__(self, modules: dict[str, Any], shape: Architecture, steps: Steps) -> None:
+        self.attention_norm, self.mlp_norm = modules["attention_norm"], modules["mlp_norm"]
+        self.query_norm, self.key_norm = modules.get("query_norm"), modules.get("key_norm")
+        self.attention_out, self.device = modules["attention_out"], next(self.attention_norm.parameters()).device
         self.project: Callable[[Tensor], Sequence[Tensor]]
-        self.mlp: Callable[[Tensor], Tensor]
+        self.mlp: Callable[[Tensor, Tensor | None], Tensor]  # It also takes the tokens' runs, for routing.
         self.waits_for_the_host = False
-        if joined := layers.get("query_key_value"):
+        if joined := modules.get("query_key_value"):
             widths = [heads * shape.head_width for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
             self.project = lambda normed: joined(normed).split(widths, dim=-1)
         else:
-            self.project = together([layers["query"], layers["key"], layers["value"]])
-        if mixture := layers.get("mixture"):
+            self.project = together([modules["query"], modules["key"], modules["value"]])
+        if mixture := modules.get("mixture"):
             stacked = mixture.stack()
-            self.mlp, self.waits_for_the_host = lambda normed: mixture.mix(normed, stacked, steps), not stacked
+            self.mlp = lambda normed, runs: mixture.mix(normed, runs, stacked, steps)
+            self.waits_for_the_host = not stacked
         else:
-            widen, down, activation = together([layers["gate"], layers["up"]]), layers["down"], other_activation(shape)
+            widen, down = together([modules["gate"], modules["up"]]), modules["down"]
+            activation = other_activation(shape)
             gated = (lambda gate, up: activation(gate) * up) if activation else steps.gated
-            self.mlp = lambda normed: down(gated(*widen(normed)))
+            self.mlp = lambda normed, _runs: down(gated(*widen(normed)))
 
 
 class Transformer(LayeredDenoiser):
@@ -47,18 +52,16 @@ class Transformer(LayeredDenoiser):
         self._embedding, self._final_norm, self._head = map(
             network.get_submodule, (names.embedding, names.final_norm, names.head)
         )
-        self._blocks = [
-            _Block({role: block.get_submodule(name) for role, name in layer_names(shape, index).items()}, shape, steps)
-            for index, block in enumerate(network.get_submodule(names.blocks).children())
-        ]
+        self._layers = [_Layer(modules, shape, steps) for modules in transformer_layers(network, shape)]
         self._norm_device = next(self._final_norm.parameters()).device
         self._head_device = next(self._head.parameters(), self._final_norm.weight).device
-        super().__init__(network, self._embedding, shape, [block.device for block in self._blocks])
+        super().__init__(network, self._embedding, shape, [layer.device for layer in self._layers])
         frequencies, self._rotary_scale = rotary_frequencies(shape)
         self._frequencies = {device: frequencies.to(device) for device in self._devices}
         self._group = shape.heads // shape.kv_heads
         self.graphs: Graphs | None = None
-        if steps.attends_in_tiles and len(self.devices) == 1 and not any(b.waits_for_the_host for b in self._blocks):
+        waits_for_the_host = any(layer.waits_for_the_host for layer in self._layers)
+        if steps.attends_in_tiles and len(self.devices) == 1 and not waits_for_the_host:
             inner = shape.routing.chosen * shape.routing.width if shape.routing else shape.mlp_width
             attention = 2 * (shape.heads + shape.kv_heads) * shape.head_width
             self.graphs = Graphs(self.device, self._group, layer_weights=shape.width * (attention + 3 * inner))
@@ -74,24 +77,35 @@ class Transformer(LayeredDenoiser):
     def run(self, packing: Packing | TiledPacking, cache: Cache | None) -> Tensor:
         steps, hidden = self.steps, self._embedding(packing.ids)  # [tokens, width]
         update = torch.zeros_like(hidden)  # What the latest layer adds to `hidden`. The next norm does the adding.
-        for index, block in enumerate(self._blocks):
-            if block.device != hidden.device:
-                hidden, update, packing = hidden.to(block.device), update.to(block.device), packing.to(block.device)
-            if index == 0 or block.device != self._devices[index - 1]:
-                angles = packing.positions[:, None, None] * self._frequencies[block.device]
-                cos, sin = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
-            hidden, normed = steps.add_and_norm(hidden, update, block.attention_norm)
-            queries, keys, values = (part.unflatten(1, (-1, self._shape.head_width)) for part in block.project(normed))
-            queries, keys = (
-                steps.rotate(queries, block.query_norm, cos, sin),
-                steps.rotate(keys, block.key_norm, cos, sin),
-            )
+        for index, layer in enumerate(self._layers):
+            if layer.device != hidden.device:
+                hidden, update, packing = hidden.to(layer.device), update.to(layer.device), packing.to(layer.device)
+            if index == 0 or layer.device != self._devices[index - 1]:
+                query_rotation, key_rotation = self._rotations(packing.positions, layer.device)
+                runs = number_runs(packing.positions, self._shape.routing)
+            hidden, normed = steps.add_and_norm(hidden, update, layer.attention_norm)
+            queries, keys, values = (part.unflatten(1, (-1, self._shape.head_width)) for part in layer.project(normed))
+            queries = steps.rotate(queries, layer.query_norm, *query_rotation)
+            keys = steps.rotate(keys, layer.key_norm, *key_rotation)
             attended = packing.attend(queries, keys, values, cache[index] if cache else None).flatten(1)
-            if index == len(self._blocks) - 1:  # From here on no position looks at another.
-                hidden, attended = (states.index_select(0, packing.wanted_rows) for states in (hidden, attended))
-            hidden, normed = steps.add_and_norm(hidden, block.attention_out(attended), block.mlp_norm)
-            update = block.mlp(normed)
-        return self._final_norm((hidden + update).to(self._norm_device)).to(self._head_device)
+            inputs = [attended, packing.is_draft] if isinstance(layer.attention_out, DraftUpdate) else [attended]
+            # After the last attention no token affects another, unless tokens are routed together.
+            if index == len(self._layers) - 1 and runs is None:
+                hidden, *inputs = (rows.index_select(0, packing.wanted_rows) for rows in (hidden, *inputs))
+            hidden, normed = steps.add_and_norm(hidden, layer.attention_out(*inputs), layer.mlp_norm)
+            update = layer.mlp(normed, runs)
+        hidden = hidden + update if runs is None else (hidden + update).index_select(0, packing.wanted_rows)
+        return self._final_norm(hidden.to(self._norm_device)).to(self._head_device)
+
+    def _rotations(self, positions: Tensor, device: torch.device) -> tuple[Rotation, Rotation]:
+        """For the queries and for the keys. Scaling a query's rotation scales the query, at no further cost."""
+        positions = positions[:, None, None]
+        angles = positions * self._frequencies[device]
+        cos, sin = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
+        if not (scaling := self._shape.query_scaling):
+            return (cos, sin), (cos, sin)
+        factors = 1 + scaling.beta * (positions // scaling.period).log1p()
+        return (cos * factors, sin * factors), (cos, sin)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

@@ -13,7 +13,13 @@ from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
-from dllm_runner.prompts.settings import DEFAULT_MC_NUM, TaskSettings, likelihood_block_length, sampling_of
+from dllm_runner.prompts.settings import (
+    DEFAULT_MC_NUM,
+    TaskSettings,
+    likelihood_block_length,
+    likelihood_guidance,
+    sampling_of,
+)
 from dllm_runner.samplers.loading import load_sampler
 from dllm_runner.thinking import is_marker
 
@@ -103,7 +109,7 @@ class Encoder:
         return Likelihood(
             spans=spans,
             mc_num=self._options.mc_num or DEFAULT_MC_NUM,
-            cfg_scale=self._options.cfg_scale or 0.0,
+            cfg_scale=likelihood_guidance(self._options, self._family),
             check_greedy=greedy,
             block_length=likelihood_block_length(self._options, self._family),
             # The same for all the choices of a document, even where their contexts differ.

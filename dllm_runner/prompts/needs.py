@@ -141,7 +141,7 @@ def _as_trained(options: Options, model: Profile) -> Iterator[Layer]:
     family, tuning = model.family, model.tuning
     if options.apply_chat_template and tuning.system_instruction:
         yield Layer(SetBy.MODEL, {"system_instruction": tuning.system_instruction}, "the model was trained with it")
-    if family and family.block_causal:
+    if family and family.block_causal and "block_length" not in family.in_mode(options.mode).unused:
         yield Layer(SetBy.MODEL, {"block_length": family.block_length}, "the model was trained with it")
     if family and family.chat_temperature and is_chatting(tuning, chat=bool(options.apply_chat_template)):
         reason = f"{family.name} chat models lose many points at 0"

@@ -29,6 +29,7 @@ from dllm_runner.prompts.settings import (
     DEFAULT_MC_NUM,
     ignored_arguments,
     likelihood_block_length,
+    likelihood_guidance,
     sampling_of,
     thinking_switch,
     with_task_and_defaults,
@@ -171,8 +172,11 @@ def settings_of(prepared: PreparedTask, checkpoint: Checkpoint) -> dict[str, Any
         settings |= {name: value for name, value in asdict(sampling).items() if name not in foreign}
         settings |= {"until": list(options.until or ()), "think_end_token": options.think_end_token}
     if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
-        settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": options.cfg_scale or 0.0}
+        settings |= {"mode": options.mode or family.defaults["mode"]} if family.modes else {}
         settings |= {"first_token_score": True} if options.first_token_score else {}
+        if family.in_mode(options.mode).exact_likelihood:
+            return settings | {"exact_likelihood": True}
+        settings |= {"mc_num": options.mc_num or DEFAULT_MC_NUM, "cfg_scale": likelihood_guidance(options, family)}
         if block_length := likelihood_block_length(options, family):
             settings["block_length"] = block_length
     return settings

@@ -39,10 +39,13 @@ def length_in(arguments: Mapping[str, Any]) -> int | None:
 
 def sampling_of(options: Options, family: Family) -> Sampling:
     """From resolved options. Steps and blocks that nobody set follow from the reply's length."""
+    family = family.in_mode(options.mode)
     values = {name: getattr(options, name) for name in set(_SAMPLING) - unused_by(family)}
     chosen = {name: value for name, value in values.items() if value is not None}
     if options.sampler and family.schedule == "uniform":
         raise UserError(f"A sampler fills masks, and {family.name} models have none. Leave --sampler out.")
+    if options.sampler and options.mode not in (None, "diffusion"):
+        raise UserError(f"A sampler decodes by diffusion, and mode is {options.mode}. Leave out --sampler or --mode.")
     if chosen.get("cache", "none") != "none" and not family.can_cache:
         raise UserError(f"{family.name} models have no cache. Pass --cache none.")
     if options.sampler:  # It takes the place of these rules.
@@ -55,6 +58,7 @@ def sampling_of(options: Options, family: Family) -> Sampling:
     chosen.setdefault(
         "block_length", canvas if family.one_block and not is_approximate(chosen) else family.block_length
     )
+    family.checked_block_length(chosen["block_length"])
     blocks, block_steps = -(-canvas // chosen["block_length"]), family.block_steps or chosen["block_length"]
     chosen.setdefault("steps", blocks * block_steps if family.block_causal else canvas)
     chosen |= {"sampler": options.sampler and sampler_name(options.sampler), "sampler_args": options.sampler_args}
@@ -73,7 +77,13 @@ def unused_by(family: Family) -> set[str]:
 
 
 def likelihood_block_length(options: Options, family: Family) -> int | None:
-    return (options.block_length or family.block_length) if family.block_causal else None
+    if family.in_mode(options.mode).exact_likelihood:
+        return 1  # Each token is then scored from the tokens before it.
+    return family.checked_block_length(options.block_length or family.block_length) if family.block_causal else None
+
+
+def likelihood_guidance(options: Options, family: Family) -> float:
+    return 0.0 if "cfg_scale" in family.unused else options.cfg_scale or 0.0
 
 
 def thinking_switch(options: Options, family: Family) -> dict[str, bool]:

@@ -37,6 +37,14 @@ def test_decoding(family, settings):
     assert_one_wait_a_pass(tiny.engine(family), [tiny.generation(case, **sizes, **settings) for case in cases])
 
 
+@pytest.mark.parametrize(("family", "first"), [("nemotron", -4), ("llada2.2", -2)])
+@pytest.mark.parametrize("settings", [{}, SAMPLING])
+def test_drafts_and_edits(family, first, settings):
+    requests = [tiny.generation(case, **settings) for case in tiny.cases("generation", family, False)[first:]]
+    tiny.answers(tiny.engine(family), requests)
+    assert_one_wait_a_pass(tiny.engine(family), requests)
+
+
 def test_a_nucleus_of_thousands():
     requests = random_requests(2, 5, 9, 4)
     requests = [replace(item, sampling=replace(item.sampling, temperature=1, top_p=0.95)) for item in requests]

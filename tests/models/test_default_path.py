@@ -23,6 +23,8 @@ from tests.stand_in_card import A100, H100, T4
 
 GEMMA, OWN_CLASS = "diffusion-gemma", "own-class"
 LAYERED = ("llada", "dream", "a2d-qwen3", "llada-moe", "sdar", "bd3lm", "fast-dllm-v2", "llada2")
+NEWEST = ("nemotron", "llada2.2", "stable-diffcoder", "sdar-moe")  # The last two have no arithmetic of their own.
+LAYERED += NEWEST
 FAMILIES = (*LAYERED, "bert", OWN_CLASS, *[GEMMA] * hasattr(transformers, "DiffusionGemmaForBlockDiffusion"))
 CACHES = {"llada": ("prefix", "dual"), "dream": ("prefix", "dual")}
 CACHES |= dict.fromkeys(
@@ -42,6 +44,10 @@ class Mine(transformers.ModernBertForMaskedLM):
 
 def slow(value):
     return pytest.param(value, marks=pytest.mark.slow)
+
+
+def mostly_quick(families):
+    return [slow(family) if family in NEWEST[2:] else family for family in families]
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +86,16 @@ def runs_of(family, files):
     adaptor = tiny.adaptor(family) if family in tiny.FAMILIES else str(files / family)
     if family == OWN_CLASS:
         bare, adaptor = {"model": str(files / family), "trust_remote_code": True}, tiny.adaptor("bert")
+    if family in NEWEST:  # These tasks are plain text. As chats they get nonsense, which rounding changes.
+        bare["apply_chat_template"] = False
     writing = {"tasks": tiny.task("toy_add")}
     if family == GEMMA:  # It has no likelihood, cache or other sampler.
         return {"adaptor": bare | writing | {"adaptor": adaptor}}
     both = {"tasks": f"{writing['tasks']},{tiny.task('toy_colour')}"}
     runs = {"adaptor": bare | both | {"adaptor": adaptor}, "sampler": bare | both | {"sampler": "entropy_bounded"}}
+    if family == "nemotron":
+        runs["autoregressive"] = runs["adaptor"] | {"mode": "autoregressive"}
+        runs["self_speculation"] = bare | writing | {"mode": "self_speculation", "adaptor": tiny.DRAFT_ADAPTOR}
     cached = runs["adaptor"] | writing | {"threshold": 0.9, "block_length": 16}  # The threshold spares passes.
     return runs | {kind: cached | {"cache": kind} for kind in CACHES.get(family, ())}
 
@@ -124,7 +135,7 @@ def check_family(family, files, count, capability, **placement):
     return machine, results
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_quick(FAMILIES))
 @pytest.mark.parametrize("capability", [H100, slow(A100), slow(T4)], ids=["H100", "A100", "T4"])
 def test_one_card(family, capability, files):
     machine, _ = check_family(family, files, 1, capability)
@@ -176,7 +187,7 @@ def test_the_bare_command(tmp_path):
     assert machine.calls["_flash_attention_forward"]
 
 
-@pytest.mark.parametrize("family", LAYERED)
+@pytest.mark.parametrize("family", mostly_quick(LAYERED))
 def test_with_tritons_kernels(family, files, caplog, monkeypatch):
     """The interpreter is slow, so the runs above go without the kernels, and this one has one short answer."""
     pytest.importorskip("triton")

@@ -1,7 +1,6 @@
 """SDAR, MDLM, BD3LM, Fast-dLLM v2 and iLLaDA: their authors' outputs, their real files, and telling them apart."""
 
 import json
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +16,7 @@ from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
 from dllm_runner.prompts.prompt_guard import guarded_renderer
 from tests import tiny
+from tests.tiny import copy_of
 
 EXPECTED = tiny.TINY / "expected"
 GENERATING = ("sdar", "a2d-qwen3", "bd3lm", "fast-dllm-v2")
@@ -28,12 +28,6 @@ each_placement = pytest.mark.parametrize(
 
 def cases(family):
     return tiny.read_lines(EXPECTED / f"generation-{family}.jsonl")
-
-
-def copy_of(family, folder, **config):
-    shutil.copytree(tiny.model(family), folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    return folder
 
 
 @pytest.mark.parametrize("family", [*GENERATING, "a2d-llama"])
@@ -84,7 +78,13 @@ def test_enable_thinking_reaches_the_template():
 
 
 @pytest.mark.parametrize(
-    ("folder", "family"), [("SDAR-4B-Chat", "sdar"), ("SDAR-8B-Chat", "sdar"), ("Fast_dLLM_v2_7B", "fast_dllm_v2")]
+    ("folder", "family"),
+    [
+        ("SDAR-4B-Chat", "sdar"),
+        ("SDAR-8B-Chat", "sdar"),
+        pytest.param("SDAR-30B-A3B-Chat", "sdar_moe", marks=pytest.mark.slow),
+        ("Fast_dLLM_v2_7B", "fast_dllm_v2"),
+    ],
 )
 def test_a_real_config_builds_exactly_the_weights_of_its_index(shared, folder, family):
     config, index = (

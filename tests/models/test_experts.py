@@ -17,7 +17,7 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.encoder_decoder import Noisy
 from dllm_runner.models.experts import _Expert
 from dllm_runner.models.loading import Loader
-from dllm_runner.models.network import Block, build_skeleton
+from dllm_runner.models.network import TransformerLayer, build_skeleton
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
 from dllm_runner.prompts.encoding import Encoder, Origin
@@ -132,7 +132,7 @@ def test_the_real_llada2_config_builds_exactly_the_weights_of_its_index_and_spre
 def test_model_parallel_keeps_a_layers_experts_together():
     shape = open_checkpoint(Options(model=tiny.model("llada2"), model_type="llada2.0")).architecture
     skeleton = build_skeleton(shape)
-    homes = spread_layers(skeleton, Block, [1, 1])
+    homes = spread_layers(skeleton, TransformerLayer, [1, 1])
     assert set(homes.values()) == {0, 1} and max(name.count(".") for name in homes) == 2
 
 
@@ -144,7 +144,7 @@ def test_the_real_diffusion_gemma_config_has_its_parameters(shared):
     assert sum(weight.numel() for weight in skeleton.parameters()) == 25_823_778_864
 
 
-@pytest.mark.parametrize("family", ["llada-moe", "llada2"])
+@pytest.mark.parametrize("family", ["llada-moe", "llada2", "llada2.2"])
 def test_lora_on_every_linear_layer_equals_the_merged_weights_and_leaves_the_base(family, tmp_path):
     weights = {
         name: tensor.float()
@@ -201,7 +201,7 @@ def test_lora_on_diffusion_gemma_gives_pefts_logits(tmp_path):
         ("LLaDA2.0-mini", "llada2.0"),
         ("LLaDA2.1-flash", "llada2.1"),
         ("mine", "llada2.0 or llada2.1"),
-        ("LLaDA2.2-mini", "LLaDA2.2"),
+        ("LLaDA2.2-mini", "llada2.0 or llada2.1"),  # Its config is not that of 2.2.
     ],
 )
 def test_llada2_goes_by_its_name(tmp_path, name, expected):
@@ -219,7 +219,7 @@ def test_diffusion_gemma_runs_written_tasks_or_names_the_transformers_that_it_ne
         with pytest.raises(UserError, match=r"needs transformers 5\.27"):
             evaluate(**run, tasks=tiny.task("toy_add"))
         return
-    results = evaluate(**run, tasks=tiny.task("toy_add"), temperature=0.5)
+    results = evaluate(**run, tasks=tiny.task("toy_add"), temperature=0.5, apply_chat_template=False)
     assert results["results"]["toy_add"][results["primary_metrics"]["toy_add"]] >= 0.5
     assert (results["settings"]["toy_add"]["steps"], results["settings"]["toy_add"]["t_max"]) == (48, 0.8)
     assert any("temperature has no effect on diffusion_gemma" in warning for warning in results["warnings"])

@@ -51,7 +51,7 @@ def test_overlapping_changes_no_answer(family, overlapping):
     assert [answer.trace and answer.trace.steps for answer in found] == [a.trace and a.trace.steps for a in expected]
 
 
-@pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2", "bert"])
+@pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2", "bert", "nemotron", "llada2.2"])
 def test_other_families_overlap_too(family, overlapping):
     cases = tiny.cases("generation", family, False)[:12]
     answers = tiny.answers(overlapping(family), map(tiny.generation, cases))
@@ -112,6 +112,17 @@ def test_a_gpu_gives_the_answers_of_a_cpu_through_graphs(family, monkeypatch):
     engine, expected = fresh_engine(family, "cuda"), tiny.answers(tiny.engine(family), requests)
 
     assert outcome(tiny.answers(engine, requests)) == [a.trace.tokens if a.trace else a.loglikelihood for a in expected]
+    assert engine.denoiser.graphs._recordings
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["nemotron", "stable-diffcoder", "sdar-moe", "llada2.2"])
+def test_the_newest_families_give_their_authors_replies_through_graphs(family, monkeypatch):
+    monkeypatch.setattr(engine_module, "_FEWEST_TOKENS_TO_OVERLAP", 1)
+    engine = fresh_engine(family, "cuda", adaptor=tiny.DRAFT_ADAPTOR if family == "nemotron" else None)
+    cases = tiny.cases("generation", family, False)
+
+    assert [answer.text for answer in tiny.answers(engine, map(tiny.generation, cases))] == [c["reply"] for c in cases]
     assert engine.denoiser.graphs._recordings
 
 

@@ -9,7 +9,7 @@ import transformers
 from benchmarks.random_llada import SHAPES, random_engine, random_weights
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.engine.requests import Likelihood
-from dllm_runner.families.llama_like import read_as
+from dllm_runner.families.configs import read_as
 from dllm_runner.models.linear import LowRankUpdate
 from dllm_runner.models.loading import fill_network, layered_denoiser
 from dllm_runner.models.placement import Placement
@@ -73,7 +73,7 @@ def test_experts_with_lora_of_mixed_ranks_equal_those_that_run_one_by_one(device
             setattr(expert, name, LowRankUpdate(layer, down.to(layer.weight) / 4, up.to(layer.weight) / 4))
 
     grouped = layered_denoiser(network, shape)
-    assert not any(block.waits_for_the_host for block in grouped._blocks)
+    assert not any(layer.waits_for_the_host for layer in grouped._layers)
     monkeypatch.setattr("dllm_runner.models.experts.Mixture.stack", lambda _: None)
     expected = tiny.logits(Transformer(network, shape), range(40))
     assert error_of(tiny.logits(grouped, range(40)), expected) < error_of(without, expected) / 20

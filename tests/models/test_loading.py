@@ -17,7 +17,7 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.denoiser import Feed
 from dllm_runner.models.kernels import PackedLinear, pack_linear_layers
 from dllm_runner.models.loading import Loader
-from dllm_runner.models.network import Block, build_skeleton
+from dllm_runner.models.network import TransformerLayer, build_skeleton
 from dllm_runner.models.padded import cheapest_batches
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
@@ -168,7 +168,7 @@ def test_published_configs_give_the_published_weights(shared, name):
 def test_a_published_model_spreads_in_proportion_to_free_memory(shared, name, free):
     network = skeleton(shared / "hub-files" / name)
 
-    homes = spread_layers(network, Block, free)
+    homes = spread_layers(network, TransformerLayer, free)
     sizes = [0] * len(free)
     for path, home in homes.items():
         sizes[home] += sum(weight.numel() for weight in network.get_submodule(path).parameters())

@@ -46,10 +46,8 @@ def test_the_kernels_that_a_card_gets_compile_for_it(card, monkeypatch):
 def test_each_kernel_computes_what_its_portable_form_does(dtype, gpu):
     """At widths that are no powers of two, with three query heads to a key head, and a part of each head unturned."""
     shape = load("llada2")[0].architecture
-    settings, routing = shape.transformers_config | {"head_dim": 24}, replace(shape.routing, width=40)
-    shape = replace(
-        shape, heads=6, kv_heads=2, rotary_width=12, vocabulary=1500, routing=routing, transformers_config=settings
-    )
+    routing = replace(shape.routing, width=40)
+    shape = replace(shape, heads=6, kv_heads=2, head_width=24, rotary_width=12, vocabulary=1500, routing=routing)
     with stand_in_card.interpreting() if gpu else nullcontext(EVERY_KERNEL) as launched:
         trials = fast_steps.trials(shape, GPU, dtype)
         assert [name for name, trial in trials if not fast_steps.agrees(trial, fast_steps.triton_steps(), dtype)] == []
@@ -94,6 +92,28 @@ def test_a_padded_replay_gives_the_cpus_states_and_writes_nothing_else(family, m
         torch.testing.assert_close(
             states(load(family, device="cuda", experimental="graphs")[1]), expected, atol=1e-4, rtol=1e-4
         )
+    assert stand_in_card.Recorder.count == 1
+
+
+@pytest.mark.parametrize("family", ["nemotron", pytest.param("llada2.2", marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_a_replay_follows_each_passs_own_drafts_and_runs_of_experts(family, monkeypatch):
+    monkeypatch.setattr(fast_steps, "trials", lambda *_: ())
+    monkeypatch.setattr(stand_in_card.Recorder, "count", 0)
+    adaptor = tiny.DRAFT_ADAPTOR if family == "nemotron" else None
+
+    def states(denoiser):
+        cache, found = [layer.fill_(0.5) for layer in denoiser.new_cache(48)], []
+        for first in (1, 2, 3):  # A size is seen, then recorded, and then replayed.
+            grid = BlockGrid.opening_at(32 + first, 8 - first) if adaptor else BlockGrid(8, 0)
+            feed = Feed(tuple(range(50 * first, 50 * first + 8)), [0, 7], 32, np.arange(40), grid, is_draft=first != 2)
+            found.append(denoiser.encode([feed], cache).cpu().clone())
+        return [*found, *(layer.cpu() for layer in cache)]
+
+    expected = states(load(family, adaptor_folder=adaptor)[1])
+    with stand_in_card.cards(), stand_in_card.interpreting():
+        found = states(load(family, adaptor_folder=adaptor, device="cuda", experimental="graphs")[1])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert stand_in_card.Recorder.count == 1
 
 

@@ -129,7 +129,7 @@ def test_a_trainers_arguments_are_fetched_from_the_hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "llama", "architectures": ["StableDiffcoderForCausalLM"], "auto_map": {}},
+        {"model_type": "llama", "architectures": ["NewDiffusionForCausalLM"], "auto_map": {}},
         {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "auto_map": {"AutoModel": "own.Denoiser"}},
         {"model_type": "gemma2", "architectures": ["GemmaDiffusion"], "auto_map": {}},
     ],

@@ -4,24 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.pairing import load_metrics
 from dllm_runner.analysis.ranking import AS_GOOD, has_finished, headline_metrics, rank
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import read_score
+from dllm_runner.results import Results, Scale
 
 
 def checkpoint_curve(runs: Mapping[int, Path]) -> dict[str, Any]:
-    """`runs` is by training step, with the base at 0. A run counts only for the tasks that it finished."""
-    opened = {step: read_run(runs[step]) for step in sorted(runs)}
-    sides = {step: load_metrics(run) for step, run in opened.items()}
+    """The parts of curve.json that follow from its runs. A run counts only for the tasks that it finished.
+
+    `runs` has each run's folder by training step, with the base at step 0.
+    """
+    opened = {step: Results.load(runs[step]) for step in sorted(runs)}
     tasks = {}
     for task, metric in headline_metrics(list(opened.values())).items():
         steps = [step for step, run in opened.items() if has_finished(run, task, metric)]
         if not steps:
             continue
-        scores = [read_score(opened[step].results, task, metric) for step in steps]
-        standings = rank([[sides[step]] for step in steps], task, metric)
+        scores = [opened[step].task(task).score(metric) for step in steps]
+        standings = rank([[opened[step]] for step in steps], task, metric)
         points = [
             {"step": step, "score": score.value, "interval": score.interval and list(score.interval)}
             | {"marks": list(score.marks), **standing.as_json()}
@@ -35,6 +34,6 @@ def checkpoint_curve(runs: Mapping[int, Path]) -> dict[str, Any]:
             "best": best,
             "within_noise": [p["step"] for p in points if p["verdict"] in AS_GOOD and p["step"] != best],
         }
-    described = [{"step": step, "folder": run.name, "status": run.results["status"]} for step, run in opened.items()]
-    bases = (run.results["model"]["name"] for step, run in opened.items() if step == 0 or run.results.get("adaptor"))
+    described = [{"step": step, "folder": run.name, "status": run.status} for step, run in opened.items()]
+    bases = (run.model["name"] for step, run in opened.items() if step == 0 or run.adaptor)
     return {"base": next(bases, None), "runs": described, "tasks": tasks}

@@ -8,7 +8,7 @@ from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.cli.report import add_plots
 from dllm_runner.options import Options
-from dllm_runner.report.plain_text import printable
+from dllm_runner.report.plain_text import printable, show
 
 
 def add_arguments(parser: Parser) -> None:
@@ -23,13 +23,13 @@ def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
     # Unlike a run's, the default folder has no date in its name, so that the same command resumes.
     output = options.output or str(Path("runs") / f"{arguments.folder.expanduser().resolve().name}-curve")
-    from dllm_runner.report.curve_views import curve_blocks
-    from dllm_runner.report.layout import print_blocks
+    from dllm_runner.report.curve_views import curve_elements
+    from dllm_runner.report.layout import print_elements
     from dllm_runner.run.curve import PAGE, curve
 
     summary = curve(arguments.folder, replace(options, output=output), plots=arguments.plots)
     if not summary:  # Under a launcher, only rank 0 has the summary.
         return EXIT_STATUS["complete"]
-    print_blocks(curve_blocks(summary))
-    print(printable(f"Plots: {Path(output) / PAGE}"))
+    print_elements(curve_elements(summary))
+    show(printable(f"Plots: {Path(output) / PAGE}"))
     return EXIT_STATUS[summary["status"]]

@@ -7,7 +7,7 @@ from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.cli.report import add_plots
 from dllm_runner.options import Options
-from dllm_runner.report.plain_text import printable
+from dllm_runner.report.plain_text import printable, show
 
 
 def add_arguments(parser: Parser) -> None:
@@ -41,13 +41,13 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = Options.parse(given_options(arguments))
-    from dllm_runner.report.layout import print_blocks
-    from dllm_runner.report.sweep_views import sweep_blocks
+    from dllm_runner.report.layout import print_elements
+    from dllm_runner.report.sweep_views import sweep_elements
     from dllm_runner.run.sweep import PAGE, sweep
 
     summary = sweep(options, arguments.vary, curves=arguments.curve, y_max=arguments.y_max, plots=arguments.plots)
     if not summary:  # Under a launcher, only rank 0 has the summary.
         return EXIT_STATUS["complete"]
-    print_blocks(sweep_blocks(summary))
-    print(printable(f"Plots: {Path(str(options.output)) / PAGE}"))
+    print_elements(sweep_elements(summary))
+    show(printable(f"Plots: {Path(str(options.output)) / PAGE}"))
     return EXIT_STATUS[summary["status"]]

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, explain
 from dllm_runner.events import Note, Warned
 from dllm_runner.plugin.base_run import BASE_FOLDER, BASE_NAME
-from dllm_runner.plugin.chart import chart_rows
 from dllm_runner.plugin.job_input import JobInput, read_input
 from dllm_runner.plugin.jobs import LabJob, open_job
+from dllm_runner.plugin.labels import whose
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
-from dllm_runner.plugin.scores import DETAIL_COLUMNS, SCORE_COLUMNS, detail_rows, row_scores, score_rows
+from dllm_runner.plugin.scores import chart_table, details_table, row_scores, scores_table
 from dllm_runner.plugin.training import with_training
-from dllm_runner.plugin.wording import name_fields, whose
+from dllm_runner.plugin.wording import name_fields
 from dllm_runner.plugin.workspace import Workspace
-from dllm_runner.report.csv_tables import write_csv
+from dllm_runner.report.tables import write_csv
+from dllm_runner.results import Results
 from dllm_runner.secrecy import storable_options
 
 
@@ -59,7 +59,7 @@ def _run(job: LabJob) -> None:
     finally:
         # Only the runs that this job wrote. The folder may also hold results that an earlier job left.
         folders = dict.fromkeys(monitor.written)
-        if runs := [replace(read_run(folder), name=_run_name(folder, given)) for folder in folders]:
+        if runs := [replace(Results.load(folder), name=_run_name(folder, given)) for folder in folders]:
             own_runs = runs if given.is_series else runs[:1]
             pages = _attach(runs, whose_runs(own_runs), given.folder, job)
             workspace.keep_run(given.folder)
@@ -68,7 +68,7 @@ def _run(job: LabJob) -> None:
         raise Stopped
     if status == "failed":
         causes = [f"{label} is left out. {cause}" for label, cause in summary["failures"].items()]
-        causes = causes or [f"{task}: {cause}" for run in runs for task, cause in run.results["failures"].items()]
+        causes = causes or [f"{task}: {cause}" for run in runs for task, cause in run.failures.items()]
         raise TaskError(
             f"{'; '.join(causes[:3])}\nFinished answers are kept: mend the cause, and queue the task again."
         )
@@ -78,7 +78,8 @@ def _run(job: LabJob) -> None:
     workspace.discard_run(given.folder)
     job.name_weights(whose_runs(own_runs))
     message = " ".join([summary_line(own_runs, pairs), *_remarks(given, runs, job)])
-    job.log("\n".join([message, *job.page_links(pages)]))
+    job.log(message)
+    job.log_pages(pages)
     job.complete(message, row_scores(runs), chips(runs))
 
 
@@ -88,7 +89,7 @@ def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iter
 
     for name, baseline in baselines.items():
         try:
-            comparison = compare([baseline, folder], names=(name, whose_runs([read_run(folder)])))
+            comparison = compare([baseline, folder], names=(name, whose_runs([Results.load(folder)])))
         except UserError as error:  # The job's own scores are still good.
             monitor(Warned(f"Cannot compare with {name}. {error}"))
             continue
@@ -98,14 +99,14 @@ def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iter
         yield from comparison["comparisons"]
 
 
-def _remarks(given: JobInput, runs: list[Run], job: LabJob) -> Iterator[str]:
+def _remarks(given: JobInput, runs: list[Results], job: LabJob) -> Iterator[str]:
     """The sentences that follow the scores in the job's row."""
     yield from job.warnings()
     if given.with_base and len(runs) == 1:
         yield "There is no adaptor to compare with the base."
     if given.settings:
         yield f"Settings: {settings_line(given.settings, runs)}."
-    if count := len({warning for run in runs for warning in run.results["warnings"]} - {*job.warnings()}):
+    if count := len({warning for run in runs for warning in run.warnings} - {*job.warnings()}):
         yield f"The log has {count} warning{'s' * (count > 1)}."
 
 
@@ -116,7 +117,7 @@ def _run_name(folder: Path, given: JobInput) -> str:
     return folder.name if given.vary else BASE_NAME if folder.name == BASE_FOLDER else ""
 
 
-def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[str]:
+def _attach(runs: list[Results], weights: str, folder: Path, job: LabJob) -> list[str]:
     """Gives the job its tables, and the run's files as artifacts. Returns the paths of the pages among those."""
     with tempfile.TemporaryDirectory() as scratch:
         # The app shows the file's name above the chart. Its Compare refuses files whose columns differ, so the
@@ -124,9 +125,9 @@ def _attach(runs: list[Run], weights: str, folder: Path, job: LabJob) -> list[st
         chart, details, scores = (
             Path(scratch, f"{name}.csv") for name in (f"scores of {weights}", "details", "metrics")
         )
-        write_csv(chart, SCORE_COLUMNS, chart_rows(runs))
-        write_csv(scores, SCORE_COLUMNS, (row for run in runs for row in score_rows(run)))
-        write_csv(details, DETAIL_COLUMNS, ((*row, whose_runs([run])) for run in runs for row in detail_rows(run)))
+        write_csv(chart, chart_table(runs))
+        write_csv(scores, scores_table(runs))
+        write_csv(details, details_table(runs))
         job.show_tables(chart, details, scores)
     saved = [job.attach(path) for path in sorted(folder.glob("[!.]*"))]
     job.log(f"The run's files are this job's artifacts, in {saved[0].rpartition('/')[0]}")

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.runs import Run, read_run
 from dllm_runner.errors import UserError
 from dllm_runner.events import Note
 from dllm_runner.option_types import OFF
@@ -15,16 +14,16 @@ from dllm_runner.plugin.job_input import JobInput
 from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.plugin.monitor import Monitor
 from dllm_runner.plugin.training import check_training, checkpoint_folder
-from dllm_runner.plugin.wording import field_name, name_fields
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.curve_views import curve_lines
-from dllm_runner.report.score_table import build_table
+from dllm_runner.report.paper_table import build_table
 from dllm_runner.report.sweep_views import sweep_lines
-from dllm_runner.report.table_formats import FORMATS
+from dllm_runner.results import Results
 from dllm_runner.run.curve import curve
 from dllm_runner.run.series import TRACKING_OPTIONS, Caller, Point, Series, with_prompts_of
 from dllm_runner.run.sweep import sweep
 from dllm_runner.run.training import numbered_folders
+from dllm_runner.wording import flag
 
 _TABLES = {"table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
 
@@ -49,7 +48,7 @@ def evaluate_job(given: JobInput, job: LabJob, workspace: Workspace, monitor: Mo
     summary = series.run([Point("the job's own run", options)])
     if not (given.with_base and summary["status"] == "complete"):
         return summary
-    if not (adapted := read_run(given.folder)).results["adaptor"]:
+    if not (adapted := Results.load(given.folder)).adaptor:
         return summary
     monitor(Note("Scoring the base, without the adaptor"))
     if not options.overwrite:
@@ -59,15 +58,15 @@ def evaluate_job(given: JobInput, job: LabJob, workspace: Workspace, monitor: Mo
     except UserError as error:
         raise UserError(
             f"The base cannot be scored. {error} The adaptor's answers are kept: mend that or turn off "
-            f"{field_name('compare_with_base')}, and queue the task again."
+            f"{flag('compare_with_base')}, and queue the task again."
         ) from error
 
 
-def _base_of(adapted: Run, options: Options) -> Point:
+def _base_of(adapted: Results, options: Options) -> Point:
     """The same run without the adaptor. It is kept out of the trackers, where it would look like a checkpoint."""
-    options = replace(options, defaults_version=adapted.results["defaults_version"])
+    options = replace(options, defaults_version=adapted.defaults_version)
     untracked: dict[str, Any] = dict.fromkeys(TRACKING_OPTIONS)
-    model, folder = adapted.results["model"]["name"], adapted.folder / BASE_FOLDER
+    model, folder = adapted.model["name"], adapted.folder / BASE_FOLDER
     base = Point("the base", replace(options, model=model, adaptor=OFF, output=str(folder), **untracked))
     return with_prompts_of(options, [base])[0]
 
@@ -82,10 +81,10 @@ def _curve(given: JobInput, workspace: Workspace, monitor: Monitor, caller: Call
     if summary["tasks"]:
         table = build_table([given.folder / run["folder"] for run in summary["runs"]])
         for name, kind in _TABLES.items():
-            (given.folder / name).write_text(FORMATS[kind](table), encoding="utf-8")
+            (given.folder / name).write_text(table.render(kind), encoding="utf-8")
     return summary
 
 
 def _log(lines: list[str], monitor: Monitor) -> None:
     for line in lines:
-        monitor(Note(name_fields(line)))
+        monitor(Note(line))

@@ -6,12 +6,11 @@ from typing import Any
 
 from dllm_runner.analysis.pairing import TOO_FEW
 from dllm_runner.analysis.ranking import is_undecided
-from dllm_runner.analysis.scales import Scale
-from dllm_runner.analysis.scores import metric_label
-from dllm_runner.report.layout import Block, Heading, Paragraph, Table, to_lines
-from dllm_runner.report.pages import write_page
-from dllm_runner.report.plots import Checkpoint, save_plots, training_curve
-from dllm_runner.report.verdict_words import to_settle_the_largest, verdict_cell
+from dllm_runner.report.comparison_views import to_settle_the_largest, verdict_cell
+from dllm_runner.report.layout import Element, Heading, Paragraph, to_lines, write_page
+from dllm_runner.report.plots import StepScore, save_plots, training_curve
+from dllm_runner.report.tables import Table
+from dllm_runner.results.scores import Scale, metric_label
 
 _FLATTERED = (
     "Choosing a checkpoint on the test set flatters its score, since the highest of several is partly luck. "
@@ -21,18 +20,18 @@ _FLATTERED = (
 
 def curve_lines(curve: dict[str, Any]) -> list[str]:
     """For a log: the conclusions, and a line for each score."""
-    return list(to_lines(curve_blocks(curve)))
+    return list(to_lines(curve_elements(curve)))
 
 
 def write_curve_page(curve: dict[str, Any], path: Path, plots: str | None = None) -> None:
-    """`plots` is a format in which to save the plots beside the page too."""
-    blocks = list(curve_blocks(curve, plot=True))
-    write_page(path, "page.html", title="Score against training step", blocks=blocks)
+    """`plots` is a format, such as pdf, in which the plots are also saved beside the page."""
+    elements = list(curve_elements(curve, plot=True))
+    write_page(path, "Score against training step", elements)
     if plots:
-        save_plots(blocks, path.parent, plots)
+        save_plots(elements, path.parent, plots)
 
 
-def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block]:
+def curve_elements(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Element]:
     if training := curve.get("training"):
         on_base = f", from the base {curve['base']}" if curve["base"] else ""
         yield Paragraph(f"Weights: the checkpoints in {training}{on_base}.")
@@ -44,17 +43,17 @@ def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block
     if any(len(found["points"]) > 1 for found in curve["tasks"].values()):
         yield Paragraph(_FLATTERED)
     for task, found in curve["tasks"].items():
-        metric, write, points = metric_label(found["metric"]), Scale(found["scale"]), found["points"]
+        metric, scale, points = metric_label(found["metric"]), Scale(found["scale"]), found["points"]
         yield Heading(f"{task} ({metric})")
-        yield Paragraph(_conclusion(found, write))
+        yield Paragraph(_conclusion(found, scale))
         if plot:
-            marks = [Checkpoint(p["step"], p["score"], p["interval"], _standing(p["step"], found)) for p in points]
-            yield training_curve(marks, task, metric, write)
+            scores = [StepScore(p["step"], p["score"], p["interval"], _standing(p["step"], found)) for p in points]
+            yield training_curve(scores, task, metric, scale)
         rows = [
             (
                 f"{point['step']:,}" if point["step"] else "base",
-                write.score(point["score"]),
-                write.scores(point["interval"]),
+                scale.score(point["score"]),
+                scale.scores(point["interval"]),
                 ", ".join([verdict_cell(point), *point["marks"]]),
             )
             for point in points
@@ -63,8 +62,8 @@ def curve_blocks(curve: dict[str, Any], *, plot: bool = False) -> Iterator[Block
         yield Table(("Step", "Score", "95% interval", "Against the best"), rows, numeric=(1, 2), log_lines=lines)
 
 
-def _conclusion(found: dict[str, Any], write: Scale) -> str:
-    score = write.score(next(point["score"] for point in found["points"] if point["step"] == found["best"]))
+def _conclusion(found: dict[str, Any], scale: Scale) -> str:
+    score = scale.score(next(point["score"] for point in found["points"] if point["step"] == found["best"]))
     if len(found["points"]) == 1:
         return f"Only {_named(found['best'])} has a score: {score}."
     if is_undecided([point["verdict"] for point in found["points"]]):

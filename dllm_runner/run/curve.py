@@ -7,20 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events, upgrade
+from dllm_runner import events
 from dllm_runner.analysis.checkpoints import checkpoint_curve
-from dllm_runner.analysis.runs import read_run
 from dllm_runner.answers import Answer
 from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import OtherRunError, UserError
-from dllm_runner.journal import JOURNAL, read_journal
+from dllm_runner.journal import JOURNAL, SavedJournal
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import check_weights
 from dllm_runner.models.sources import locate
 from dllm_runner.options import Options
 from dllm_runner.report.curve_views import write_curve_page
+from dllm_runner.results import Results
+from dllm_runner.results.folder import claim_folder
+from dllm_runner.results.results import RESULTS
 from dllm_runner.run.finish import open_log, run_and_finish
-from dllm_runner.run.folder import claim_folder
 from dllm_runner.run.plan import Plan, make_plan, resuming
 from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
 from dllm_runner.run.session import Session
@@ -32,6 +33,7 @@ from dllm_runner.run.training import (
     numbered_folders,
     training_facts,
 )
+from dllm_runner.wording import flag
 
 SUMMARY, PAGE = "curve.json", "curve.html"
 BASE = "base"
@@ -51,7 +53,8 @@ def curve(
         raise UserError("A curve needs a folder for its runs. Pass --output.")
     if options.adaptor or options.training_step is not None:
         raise UserError(
-            "A curve takes each adaptor and its step from the folder. Leave out --adaptor and --training-step."
+            "A curve takes each adaptor and its step from the folder. "
+            f"Leave out {flag('adaptor')} and {flag('training_step')}."
         )
     training, folder = training.expanduser(), Path(options.output).expanduser()
     if folder.resolve() == training.resolve():
@@ -98,7 +101,8 @@ class _Curve(Series):
             steps.setdefault(0, (BASE, base))
         else:
             self._warn(
-                "Whole checkpoints do not record their base, so the curve has no step 0. To add it, name it as --model."
+                "Whole checkpoints do not record their base, so the curve has no step 0. "
+                f"To add the base, name it as {flag('model')}."
             )
         return [
             Point(name, replace(options, training_step=step, output=str(self._folder / name)))
@@ -120,7 +124,7 @@ class _Curve(Series):
         return loadable
 
     def _scored_steps(self) -> dict[int, Path]:
-        return {step: run for step, run in numbered_folders(self._folder).items() if (run / "results.json").is_file()}
+        return {step: run for step, run in numbered_folders(self._folder).items() if (run / RESULTS).is_file()}
 
     def _mark_replaced_training(self, loadable: list[Point], scored: dict[int, Path]) -> None:
         """Notices that a new training has begun in the same folder, and notes that in the run folders of the old one.
@@ -145,7 +149,7 @@ class _Curve(Series):
         checkpoint = self._training / point.label
         if point.label == BASE:
             return super().run_point(point)
-        if not checkpoint.exists() and (point.folder / "results.json").is_file():
+        if not checkpoint.exists() and (point.folder / RESULTS).is_file():
             try:
                 self._refuse_other_training(point)
                 return self._score_saved_answers(point)
@@ -183,8 +187,8 @@ class _Curve(Series):
         with open_log(deleted.options, self.caller.listeners) as log, claim_folder(deleted.folder, overwrite=False):
             plan = make_plan(replace(latest, output=deleted.options.output), log, self.caller.cancel)
             answers = _saved_answers(plan, deleted.folder)
-            saved = upgrade.results(read_run(deleted.folder).results)
-            about = {part: saved[part] for part in ("model", "adaptor", "environment")}
+            saved = Results.load(deleted.folder)
+            about = {"model": saved.model, "adaptor": saved.adaptor, "environment": saved.environment}
             plan = replace(plan, applied=replace(plan.applied, given=deleted.options))
             log.note("The checkpoint is gone, so its saved answers are scored")
             return run_and_finish(Session(plan, log, answers), about, deleted.folder, None, self.caller.cancel)[
@@ -205,13 +209,13 @@ class _Curve(Series):
 
 def _saved_answers(plan: Plan, folder: Path) -> dict[str, Answer]:
     """A journal's answers, by key. Refuses a journal that lacks some, or whose model differs in more than weights."""
-    if not (records := list(read_journal(folder / JOURNAL)) if (folder / JOURNAL).is_file() else []):
-        raise OtherRunError("Its run has no journal.")
+    if not (journal := SavedJournal.read(folder / JOURNAL)).answers:
+        raise OtherRunError("Its run has no saved answers.")
     trained = "adaptor" if plan.options.adaptor else "model"
     for name, value in plan.model.fingerprint().items():
-        if name != trained and records[0]["fingerprint"].get(name) != value:
+        if name != trained and journal.fingerprint.get(name) != value:
             raise OtherRunError(f"Its run had another {name}.")
-    answers = {line["key"]: Answer.from_dict(line["answer"] | {"trace": None}) for line in records if "answer" in line}
+    answers = {saved.label.key: saved.answer for saved in journal.answers}
     for task in plan.tasks:
         keys = [label.key for document in task.documents for label in document.requests]
         if not answers.keys() >= set(keys):
@@ -232,8 +236,8 @@ def _digest(point: Point) -> str:
 
 def _weights_of(run: Path) -> dict[str, Any]:
     """What a run's results say of the checkpoint that it scored, such as its `path` and its `digest`."""
-    results = read_run(run).results
-    return results["adaptor"] or results["model"]
+    results = Results.load(run)
+    return results.adaptor or results.model
 
 
 def _training_record(run: Path) -> dict[str, Any]:

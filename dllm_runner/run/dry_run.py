@@ -15,8 +15,7 @@ from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.options import Options
-from dllm_runner.report.chosen import chosen_lines
-from dllm_runner.report.console import PlainLog
+from dllm_runner.report.console import PlainLog, chosen_lines
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.diffusion_model import DiffusionModel
 from dllm_runner.run.estimate import CostMeter, Estimate, RandomNetwork

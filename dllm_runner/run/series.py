@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events, upgrade
-from dllm_runner.analysis.runs import read_run
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import OtherRunError, Stopped, UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
@@ -21,13 +20,14 @@ from dllm_runner.models.loading import Loader
 from dllm_runner.options import SPECS, Options
 from dllm_runner.prompts.needs import Profile
 from dllm_runner.recipes.applying import apply_recipe
+from dllm_runner.results import Results
+from dllm_runner.results.results import RESULTS
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
 from dllm_runner.run.model import choose_model
 from dllm_runner.run.plan import make_plan
 from dllm_runner.run.trackers import Trackers
 
-FORMAT_VERSION = 1
 TRACKING_OPTIONS = tuple(name for name, spec in SPECS.items() if spec.section == "Tracking")
 
 
@@ -95,7 +95,7 @@ class Series:
         for number, point in enumerate(points, start=1):
             if len(points) > 1:
                 self.emit(events.Note(f"Run {number} of {len(points)}: {point.label}"))
-            is_new = not (point.folder / "results.json").exists()
+            is_new = not (point.folder / RESULTS).exists()
             try:
                 if status := self.run_point(point):
                     self.statuses[point.label] = status
@@ -152,7 +152,7 @@ class Series:
 
     def write_summary(self) -> dict[str, Any]:
         """Returns what the points have come to so far. A subclass adds to it, and writes it to its folder."""
-        return {"format_version": FORMAT_VERSION, "status": self.status, "failures": self.failures}
+        return {"format_version": upgrade.FORMAT_VERSION, "status": self.status, "failures": self.failures}
 
     def emit(self, event: events.Event) -> None:
         with open_log(self.options, self.caller.listeners) as log:
@@ -170,11 +170,11 @@ def _tracked_scores(point: Point) -> dict[str, Any] | None:
     if point.options.overwrite or not any(value for name, value in trackers.items() if name != "training_step"):
         return None
     try:
-        earlier = read_run(point.folder).results
+        earlier = Results.load(point.folder)
     except UserError:  # There are no results yet, or the run is about to replace damaged ones.
         return None
-    has_same_trackers = all(earlier["options"].get(name) == value for name, value in trackers.items())
-    return earlier["results"] if has_same_trackers and earlier["status"] == "complete" else None
+    has_same_trackers = all(earlier.options.get(name) == value for name, value in trackers.items())
+    return earlier.to_json()["results"] if has_same_trackers and earlier.status == "complete" else None
 
 
 def with_prompts_of(tuned: Options, points: Iterable[Point]) -> list[Point]:

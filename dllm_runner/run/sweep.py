@@ -11,8 +11,7 @@ from typing import Any
 import xxhash
 
 from dllm_runner import events
-from dllm_runner.analysis.curves import Values, label
-from dllm_runner.analysis.tradeoff import Setting, summarise_sweep
+from dllm_runner.analysis.tradeoff import Setting, Values, label, summarise_sweep
 from dllm_runner.distributed.coordinator import coordinated
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Trait

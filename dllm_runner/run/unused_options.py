@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from dllm_runner.analysis.scores import some_of
 from dllm_runner.families.family import Family
 from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
 from dllm_runner.recipes.applying import AppliedRecipe
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.wording import some_of
 
 _SAME_AS_UNSET = (None, 0, "none")
 # A task's settings hold these in another form, or not at all. So it is enough that the setting named here is set.
@@ -80,7 +80,7 @@ def _overruled(settings: dict[str, Any], family: Family | None) -> Iterator[tupl
         yield from ((name, "with a factor") for name in ("steps", "remasking", "threshold"))
     elif settings["threshold"] is not None:
         yield "remasking", "with a threshold"
-        if family.schedule != "at_least_even":  # There, the steps still set the fewest tokens that a pass commits.
+        if family.schedule not in ("at_least_even", "shifting"):  # There, steps set the fewest tokens of a pass.
             yield "steps", "with a threshold"
     if block == 1:
         yield from ((name, "with blocks of 1") for name in (*names_with(Trait.PARALLELISM), "remasking", "cache"))

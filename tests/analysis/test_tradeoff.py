@@ -4,12 +4,10 @@ import re
 
 import pytest
 
-from dllm_runner.analysis.aup import aup
-from dllm_runner.analysis.curves import label, places
-from dllm_runner.analysis.tradeoff import Setting, tradeoffs
+from dllm_runner.analysis.tradeoff import Setting, aup, label, places, tradeoffs
 from dllm_runner.cli.main import main
 from dllm_runner.report.layout import Plot, to_markdown
-from dllm_runner.report.sweep_views import sweep_blocks
+from dllm_runner.report.sweep_views import sweep_elements
 
 
 @pytest.fixture
@@ -51,7 +49,7 @@ def test_samplers_are_drawn_beside_the_references_and_their_aup_starts_from_plai
         "sampler=klass": pytest.approx(aup([(1, 57), (2, 55), (4, 54)], 57)),
         "sampler=_mine.py:$rash$": 57,
     }
-    figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
+    figure = next(block for block in sweep_elements({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
     texts = set(re.findall(r">([^<>]+)</text>", base64.b64decode(figure.url.partition(",")[2]).decode()))
     assert texts >= {"Forward passes per request", "plain", "threshold", "klass by conf_threshold", "0.6", "5"}
     assert [text for text in texts if "$" in text] == ["_mine.py:$rash$"]
@@ -88,7 +86,7 @@ def test_a_sweep_of_seeds_has_a_mean_and_a_deviation_and_no_best(setting):
     assert [(point["score"], point["verdict"]) for point in found["points"]] == [
         (s, "not ranked") for s in (0.4, 0.5, 0.6)
     ]
-    text = to_markdown(sweep_blocks({"runs": [], "tasks": tasks}, plot=True))
+    text = to_markdown(sweep_elements({"runs": [], "tasks": tasks}, plot=True))
     assert "50.0% ± 10.0 over 3 seeds" in text and "best" not in text
 
 
@@ -102,7 +100,7 @@ def test_settings_are_ranked_by_their_mean_over_seeds_and_not_by_a_lucky_one(set
     tasks = tradeoffs(settings, y_max=None)
     assert (tasks["quiz"]["best"], tasks["quiz"]["fastest_within_noise"]) == ("threshold=off", "threshold=0.9")
     assert [point["verdict"] for point in tasks["quiz"]["over_seeds"]] == ["best", "within noise", "worse"]
-    figure = next(block for block in sweep_blocks({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
+    figure = next(block for block in sweep_elements({"runs": [], "tasks": tasks}, plot=True) if isinstance(block, Plot))
     assert [figure.data[0][key] for key in ("low", "value", "high")] == pytest.approx([0.6, 0.61, 0.62])
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from dllm_runner import UserError, evaluate, events
-from dllm_runner.analysis.aup import aup
+from dllm_runner.analysis.tradeoff import aup
 from dllm_runner.cli.main import main
 from dllm_runner.models import loading
 from dllm_runner.models.sources import digest_files

@@ -58,11 +58,16 @@ def explain(error: BaseException) -> str:
 def hub_trouble(error: BaseException) -> str | None:
     """Why a download failed and what to do, or None if the cause may be the name that was asked for."""
     from datasets.config import HF_HUB_OFFLINE  # These are too slow to import for `--help`.
+    from huggingface_hub.constants import ENDPOINT
     from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
     causes = list(_causes(error))
-    responses = (cause.response for cause in causes if isinstance(cause, HfHubHTTPError))
-    status = max((response.status_code for response in responses if response is not None), default=0)
+    status = 0
+    for cause in causes:
+        response = getattr(cause, "response", None)
+        # After its retries, a client older than 1.0 raises the plain error of requests.
+        if isinstance(cause, HfHubHTTPError) or str(getattr(response, "url", "")).startswith(ENDPOINT):
+            status = max(status, getattr(response, "status_code", 0))
     # datasets replaces OfflineModeIsEnabled with a plain ConnectionError, and drops its cause.
     if any(isinstance(cause, ConnectionError if HF_HUB_OFFLINE else OfflineModeIsEnabled) for cause in causes):
         return (

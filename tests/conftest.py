@@ -52,7 +52,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    from dllm_runner.scoring.code.bubblewrap import why_missing
+    from dllm_runner.scoring.code.isolation import why_bubblewrap_is_missing
 
-    if reason := why_missing():
+    if reason := why_bubblewrap_is_missing():
         pytest.skip(f"needs bubblewrap: {reason}")

@@ -16,9 +16,9 @@ from dllm_runner.scoring.code.task import CodeTask
 from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.judged_task import JudgedTask
 from dllm_runner.scoring.protocol import Pipeline, Responses, Score, scorer_of
-from dllm_runner.scoring.repeats_vote import majority, stated_answer
 from dllm_runner.scoring.standard import has_own_grader
 from dllm_runner.scoring.tolerant import question_of
+from dllm_runner.scoring.voting import majority, stated_answer
 
 _RIGHT_OR_WRONG = re.compile(r"acc|match|correct|solved|math_verify|^em$")
 

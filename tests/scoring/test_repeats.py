@@ -8,7 +8,7 @@ import pytest
 from dllm_runner import UserError, evaluate
 from dllm_runner.options import Options
 from dllm_runner.run.score import score_replies, score_run
-from dllm_runner.scoring.repeats_vote import majority, stated_answer
+from dllm_runner.scoring.voting import majority, stated_answer
 from tests import tiny
 from tests.scoring.small_sets import write_lines
 

@@ -9,7 +9,7 @@ import pytest
 
 from dllm_runner import UserError
 from dllm_runner.options import Options
-from dllm_runner.tasks.tables import limits
+from dllm_runner.tasks.tables import cells
 from dllm_runner.tasks.tables.task import read_documents
 from dllm_runner.tasks.tables.text_files import read_json
 from dllm_runner.user_files import MIB
@@ -44,13 +44,13 @@ SAVERS = {
 def test_every_format_meets_every_limit(tmp_path, monkeypatch, name, limit, value, message):
     SAVERS[name](pd.DataFrame({"question": ["x" * 30_000] * 40, "answer": "y"}), tmp_path / name)
     assert len(read(tmp_path / name)) == 40
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(cells, limit, value)
     with pytest.raises(UserError, match=f"over the limit of {message}"):
         read(tmp_path / name)
 
 
 def test_a_workbook_is_measured_before_it_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", MIB)
+    monkeypatch.setattr(cells, "MOST_BYTES", MIB)
     with zipfile.ZipFile(tmp_path / "quiz.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/styles.xml", " " * 2 * MIB)
     with pytest.raises(UserError, match="over the limit of 1 MiB"):

@@ -23,8 +23,12 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from dllm_runner.errors import Stopped, UserError
-from dllm_runner.scoring.code import bubblewrap
-from dllm_runner.scoring.code.system_calls import seccomp_filter
+from dllm_runner.scoring.code.isolation import (
+    BUBBLEWRAP_SCRATCH,
+    bubblewrap_command,
+    seccomp_filter,
+    why_bubblewrap_is_missing,
+)
 
 OUTPUT_BYTES = 16 * 2**20
 SCRATCH_BYTES = 64 * 2**20
@@ -110,7 +114,7 @@ class Sandbox:
         """What is wrong, unless it passes a correct program here, and hides a file that it should."""
         if self.kind != "subprocess" and sys.platform != "linux":
             return "it needs Linux"
-        if self.kind == "bubblewrap" and (problem := bubblewrap.why_missing()):
+        if self.kind == "bubblewrap" and (problem := why_bubblewrap_is_missing()):
             return problem
         with tempfile.NamedTemporaryFile() as private:
             program = f"import numpy\ntry: is_hidden = not open({private.name!r})\nexcept OSError: is_hidden = True"
@@ -181,8 +185,8 @@ class Sandbox:
                 rules = stack.enter_context(tempfile.TemporaryFile())
                 os.pwrite(rules.fileno(), seccomp_filter(self.kind), 0)
                 descriptors.append(rules.fileno())
-                command = [*bubblewrap.command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
-                scratch, start_in = bubblewrap.SCRATCH, "/"
+                command = [*bubblewrap_command(readable, SCRATCH_BYTES, descriptors[-1]), *command]
+                scratch, start_in = BUBBLEWRAP_SCRATCH, "/"
             else:
                 scratch = start_in = stack.enter_context(_scratch_folder())
             process = subprocess.Popen(

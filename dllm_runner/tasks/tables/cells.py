@@ -1,17 +1,21 @@
-"""A table's rows and cells. Nothing is converted: `007`, `1.50` and `NA` stay text."""
+"""A table's rows and cells, and the limits on its size. Nothing is converted: `007`, `1.50` and `NA` stay text."""
 
 import json
 import unicodedata
 from collections.abc import Iterable
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from dllm_runner.errors import UserError
-from dllm_runner.user_files import MOST_DEPTH, TOO_DEEP
+from dllm_runner.user_files import MIB, MOST_DEPTH, TOO_DEEP
 
 Cell = str | list["Cell"] | dict[str, "Cell"]
+MOST_BYTES = 256 * MIB
+MOST_ROWS = 2**20  # As many as a spreadsheet has.
+MOST_CELLS = 2**24
 
 
 class Row(NamedTuple):
@@ -56,3 +60,18 @@ def by_column_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
             raise UserError(f"the key {name!r} appears twice, once with {value!r:.40}. Rename or delete one.")
         values[name] = value
     return values
+
+
+def check_size(path: Path, *, size: int = 0, rows: int = 0, cells: int = 0) -> None:
+    """`size` is in bytes, unpacked."""
+    if size > MOST_BYTES:
+        limit = f"{MOST_BYTES // MIB} MiB, packed or unpacked"
+    elif rows > MOST_ROWS:
+        limit = f"{MOST_ROWS:,} rows"
+    elif cells > MOST_CELLS:
+        limit = f"{MOST_CELLS:,} cells, empty ones included"
+    else:
+        return
+    raise UserError(
+        f"{path} is over the limit of {limit}. Split it, or delete the rows and columns that are not needed."
+    )

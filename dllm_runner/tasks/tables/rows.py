@@ -14,9 +14,18 @@ import pandas as pd
 from pyarrow import ArrowException, DictionaryArray, parquet
 
 from dllm_runner.errors import UserError, did_you_mean, explain
-from dllm_runner.tasks.tables.cells import Row, as_cell, as_cells, by_column_name, column_name, tidy
+from dllm_runner.tasks.tables.cells import (
+    MOST_BYTES,
+    MOST_ROWS,
+    Row,
+    as_cell,
+    as_cells,
+    by_column_name,
+    check_size,
+    column_name,
+    tidy,
+)
 from dllm_runner.tasks.tables.choices import may_hold_choices
-from dllm_runner.tasks.tables.limits import MOST_BYTES, MOST_ROWS, check_size
 from dllm_runner.tasks.tables.shapes import STAND_INS, frame_records
 from dllm_runner.tasks.tables.text_files import read_json, read_text
 from dllm_runner.tasks.tables.workbooks import Sheet, open_sheets

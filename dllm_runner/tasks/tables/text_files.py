@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError, explain
-from dllm_runner.tasks.tables.limits import MOST_BYTES, check_size
+from dllm_runner.tasks.tables.cells import MOST_BYTES, check_size
 from dllm_runner.user_files import MOST_DEPTH, TOO_DEEP, decode
 
 _CODE_FENCE = re.compile(r"\s*```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)

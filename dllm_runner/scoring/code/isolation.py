@@ -1,14 +1,19 @@
-"""The seccomp filters: which system calls a program may make in each sandbox."""
+"""What isolates a program from the machine: the bubblewrap command, and the seccomp filter of each sandbox."""
 
 import errno
 import functools
 import os
 import resource
+import shutil
 import socket
+import subprocess
 import tempfile
 import termios
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+BUBBLEWRAP_SCRATCH = "/tmp/scratch"
 _CLONE_THREAD, _F_SETOWN, _F_DUPFD_CLOEXEC, _SOCKET_TYPE = 0x10000, 8, 1030, 0xF
 
 # Each acts only on the process itself, or on paths that Landlock guards. Landlock does not guard the network, other
@@ -24,6 +29,37 @@ _HARMLESS = """
     mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 symlink symlinkat link linkat statfs fstatfs flock
     pipe pipe2 poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait sendto recvfrom getsockname
 """
+
+
+def why_bubblewrap_is_missing() -> str | None:
+    """Why bubblewrap cannot even be tried on this machine."""
+    return None if shutil.which("bwrap") else "bwrap is not installed"
+
+
+def bubblewrap_command(readable: Iterable[str], scratch_bytes: int, filter_descriptor: int) -> list[str]:
+    """The words that go before the command to confine. The descriptor holds the seccomp filter."""
+    bwrap = shutil.which("bwrap") or "bwrap"
+    words = [bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    words += ["--seccomp", str(filter_descriptor), "--dev", "/dev"]
+    if _can_limit_scratch(bwrap):
+        words += ["--size", str(scratch_bytes)]
+    words += ["--tmpfs", BUBBLEWRAP_SCRATCH, "--chdir", BUBBLEWRAP_SCRATCH]
+    for path in _outermost(readable):
+        words += ["--ro-bind-try", path, path]
+    # Both are memory file systems of unlimited size.
+    return [*words, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+@functools.cache
+def _can_limit_scratch(bwrap: str) -> bool:
+    """Ubuntu 22.04's bubblewrap has no `--size`."""
+    return "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    """Without the paths that lie inside another, where there may be a link that cannot be mounted on."""
+    unique = {Path(path) for path in paths}
+    return sorted(str(path) for path in unique if unique.isdisjoint(path.parents))
 
 
 @functools.cache

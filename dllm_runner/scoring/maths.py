@@ -54,7 +54,7 @@ def final_answer(reply: str, question: str = "") -> str:
     return find_answer(in_english_notation(_as_latex(reply), question), _leading_values, _unannounced_value)
 
 
-def readings_of(right_answer: str, question: str) -> list[str]:
+def possible_values(right_answer: str, question: str) -> list[str]:
     """The values that a table's answer may stand for. Beside a German question, 2.400 may be either notation's."""
     forms = (right_answer, in_english_notation(_as_latex(right_answer), question))
     return [form.strip("$") for form in dict.fromkeys(forms) if is_maths(form)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dllm_runner.scoring.answer_finding import find_answer, sentences, without_markup
 from dllm_runner.scoring.letters import final_letter
-from dllm_runner.scoring.maths import final_answer, is_equivalent, readings_of
+from dllm_runner.scoring.maths import final_answer, is_equivalent, possible_values
 
 _OPENER = re.compile(r"(?:let me|let's|sure|okay|hmm|(?:good|great) question)\b", re.IGNORECASE)
 _CONCLUSION = re.compile(r"(?:so|therefore|thus|hence|actually|wait|no, it)\b", re.IGNORECASE)
@@ -68,7 +68,7 @@ def _read_as(reply: str, right: str, question: str) -> CheckedAnswer:
     if re.fullmatch(r"\(?[A-J]\)?", right):
         letter = final_letter(reply)
         return CheckedAnswer(letter, letter == right.strip("()"))
-    if values := readings_of(right, question):
+    if values := possible_values(right, question):
         value = final_answer(reply, question)
         return CheckedAnswer(value, any(is_equivalent(value, right_value) for right_value in values))
     words = find_answer(reply, lambda statement: without_markup(statement).strip(), _main_sentence)

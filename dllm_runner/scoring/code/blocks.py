@@ -9,7 +9,7 @@ import re
 
 from dllm_runner.scoring.code.statements import Statement, error_line, split_statements, valid_length
 
-Block = list[Statement]
+CodeBlock = list[Statement]
 
 _FENCE = re.compile(r"`{3,}(?:python3?|py\b)?[ \t]?|</?code>|\[/?PYTHON\]", re.IGNORECASE)
 _CODE_AFTER_PROSE = re.compile(r"(?<=[:.!] )(?:def \w+\(|import \w|from [\w.]+ import )")
@@ -18,7 +18,7 @@ _WORD_OR_LABEL = re.compile(r"\s*(?!return\b|else:|try:)\w+(?::.*)?\s*$")
 _RETURN = re.compile(r"\s+return\b")
 
 
-def find_blocks(reply: str, header: str = "") -> list[Block]:
+def find_blocks(reply: str, header: str = "") -> list[CodeBlock]:
     """The reply's blocks, in order. One that continues the header's open function includes that function."""
     lines = _lines(reply)
     opening = _open_function(header)
@@ -99,7 +99,7 @@ def _open_function(header: str) -> list[str]:
     return lines[start:]
 
 
-def _as_body(opening: list[str], lines: list[str], start: int) -> tuple[Block, int] | None:
+def _as_body(opening: list[str], lines: list[str], start: int) -> tuple[CodeBlock, int] | None:
     """The text from `start` as the rest of the header's function, if that is what it is."""
     if not opening or _WORD_OR_LABEL.match(lines[start]):
         return None
@@ -125,7 +125,7 @@ def _as_body(opening: list[str], lines: list[str], start: int) -> tuple[Block, i
     return (block, length - len(opening)) if block and length > len(opening) and is_in_place else None
 
 
-def _as_module(lines: list[str]) -> tuple[Block, int]:
+def _as_module(lines: list[str]) -> tuple[CodeBlock, int]:
     indent = _indent_of(lines[0])
     if not indent:
         return _read_block(lines)
@@ -136,7 +136,7 @@ def _as_module(lines: list[str]) -> tuple[Block, int]:
     return max(map(_read_block, layouts), key=lambda reading: reading[1])
 
 
-def _read_block(lines: list[str]) -> tuple[Block, int]:
+def _read_block(lines: list[str]) -> tuple[CodeBlock, int]:
     """The valid statements at the start of the lines, and the number of lines that they account for."""
     length = valid_length(lines)
     block = split_statements(lines[:length])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from dllm_runner.scoring.answer_finding import answer_sections
-from dllm_runner.scoring.code.blocks import Block, find_blocks
+from dllm_runner.scoring.code.blocks import CodeBlock, find_blocks
 from dllm_runner.scoring.code.statements import Statement, error_line
 
 _DEMONSTRATION_NAMES = frozenset({"print", "input", "exit", "quit", "__name__"})
@@ -57,7 +57,7 @@ def _bound_by(statements: Iterable[Statement]) -> set[str]:
     return {name for statement in statements for name in statement.binds}
 
 
-def _without_rivals(blocks: list[Block], wanted: Collection[str]) -> list[Statement]:
+def _without_rivals(blocks: list[CodeBlock], wanted: Collection[str]) -> list[Statement]:
     """The statements, with each name taken from one block. The tests never have a say in which.
 
     A finished definition beats a stub or a cut-off copy. Among equals the last fenced block wins, since a reply

@@ -12,15 +12,15 @@ import pandas as pd
 from dllm_runner.errors import UserError
 from dllm_runner.user_files import MIB, MOST_DEPTH, TOO_DEEP
 
-Cell = str | list["Cell"] | dict[str, "Cell"]
+CellValue = str | list["CellValue"] | dict[str, "CellValue"]
 MOST_BYTES = 256 * MIB
 MOST_ROWS = 2**20  # As many as a spreadsheet has.
 MOST_CELLS = 2**24
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     place: str  # For messages: "questions.csv, row 7".
-    cells: dict[str, Cell]  # By `column_name`.
+    cells: dict[str, CellValue]  # By `column_name`.
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
@@ -35,7 +35,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def as_cell(value: Any, depth: int = 0) -> Cell:
+def as_cell(value: Any, depth: int = 0) -> CellValue:
     if depth > MOST_DEPTH:
         raise UserError(TOO_DEEP)
     if isinstance(value, dict):
@@ -49,7 +49,7 @@ def as_cell(value: Any, depth: int = 0) -> Cell:
     return tidy(value if isinstance(value, str) else "" if pd.isna(value) else str(value))
 
 
-def as_cells(pairs: Iterable[tuple[Any, Any]], depth: int = 0) -> dict[str, Cell]:
+def as_cells(pairs: Iterable[tuple[Any, Any]], depth: int = 0) -> dict[str, CellValue]:
     return {name: as_cell(value, depth + 1) for name, value in by_column_name(pairs).items()}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from dllm_runner.errors import UserError
-from dllm_runner.tasks.tables.cells import Cell, Row, tidy
+from dllm_runner.tasks.tables.cells import CellValue, TableRow, tidy
 
 _LIST_COLUMNS = ("choices", "options")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _-]?|\()?([a-z]|\d{1,2})[).]?")
@@ -38,17 +38,17 @@ def may_hold_choices(column: str) -> bool:
     return column in _LIST_COLUMNS or bool(_CHOICE_COLUMN.fullmatch(column))
 
 
-def read_choices(rows: Sequence[Row], columns: Sequence[str]) -> list[list[str]]:
+def read_choices(rows: Sequence[TableRow], columns: Sequence[str]) -> list[list[str]]:
     """Each row's choices in order. An empty one keeps its place, so that the letters after it stay right."""
     if len(columns) > 1:
-        cells: list[Cell] = [[row.cells.get(name, "") for name in columns] for row in rows]
+        cells: list[CellValue] = [[row.cells.get(name, "") for name in columns] for row in rows]
     else:
         cells = [row.cells.get(columns[0], "") for row in rows]
     separator = _separator([cell for cell in cells if isinstance(cell, str) and cell])
     return [_choices(row, cell, separator) for row, cell in zip(rows, cells, strict=True)]
 
 
-def read_labels(rows: Sequence[Row], answers: Sequence[str], choices: Sequence[list[str]]) -> list[int]:
+def read_labels(rows: Sequence[TableRow], answers: Sequence[str], choices: Sequence[list[str]]) -> list[int]:
     """The position of each right choice. A reading that fits every row settles rows that could be read two ways."""
     by_text = [_by_text(*pair) for pair in zip(answers, choices, strict=True)]
     by_letter = [_by_letter(*pair) for pair in zip(answers, choices, strict=True)]
@@ -96,8 +96,8 @@ def _separator(cells: list[str]) -> str | None:
     return "," if regular and not any(re.search(r"\d,\d{3}", cell) for cell in cells) else None
 
 
-def _choices(row: Row, cell: Cell, separator: str | None) -> list[str]:
-    items: Sequence[Cell]
+def _choices(row: TableRow, cell: CellValue, separator: str | None) -> list[str]:
+    items: Sequence[CellValue]
     if isinstance(cell, dict):
         if sorted(cell) != list(ascii_lowercase[: len(cell)]):
             raise row.error("the choices must be a list, or an object whose keys are A, B and so on.")
@@ -145,7 +145,7 @@ def _by_letter(answer: str, choices: list[str]) -> int | None:
     return _offered(ascii_lowercase.index(found[1]), choices) if found else None
 
 
-def _by_number(rows: Sequence[Row], numbers: list[int], choices: Sequence[list[str]]) -> list[int]:
+def _by_number(rows: Sequence[TableRow], numbers: list[int], choices: Sequence[list[str]]) -> list[int]:
     first = 0 if 0 in numbers else 1
     for row, number, offered in zip(rows, numbers, choices, strict=True):
         if _offered(number - first, offered) is None:
@@ -162,6 +162,6 @@ def _offered(position: int, choices: list[str]) -> int | None:
     return position if position < len(choices) and choices[position] else None
 
 
-def _not_a_choice(row: Row, answer: str, choices: list[str]) -> UserError:
+def _not_a_choice(row: TableRow, answer: str, choices: list[str]) -> UserError:
     listed = ", ".join(f"{choice[:40]!r}" for choice in choices if choice)
     return row.error(f"the answer {answer[:80]!r} is not among the choices {listed}. Give a choice's letter or text.")

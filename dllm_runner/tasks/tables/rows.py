@@ -17,7 +17,7 @@ from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.tasks.tables.cells import (
     MOST_BYTES,
     MOST_ROWS,
-    Row,
+    TableRow,
     as_cell,
     as_cells,
     by_column_name,
@@ -37,7 +37,7 @@ Warn = Callable[[str], None]
 Required = Mapping[str, str]  # The columns to look for, each with the flag that renames it.
 
 
-def read_table(path: Path, required: Required, warn: Warn) -> list[Row]:
+def read_table(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     """Every row that holds something."""
     read = _READERS.get(table_format(path), _read_json)
     try:
@@ -68,7 +68,7 @@ def require_columns(columns: list[str], required: Required, path: Path) -> None:
             )
 
 
-def _read_json(path: Path, required: Required, warn: Warn) -> list[Row]:
+def _read_json(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     # pandas would turn 1.50 into 1.5.
     decoder = json.JSONDecoder(
         object_pairs_hook=by_column_name, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
@@ -81,7 +81,7 @@ def _read_json(path: Path, required: Required, warn: Warn) -> list[Row]:
     for place, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{place}: expected an object such as {{"question": "...", "answer": "..."}}.')
-        rows.append(Row(place, record))
+        rows.append(TableRow(place, record))
     return rows
 
 
@@ -93,7 +93,7 @@ def _items(whole: dict[str, Any], required: Required, path: Path) -> list[Any] |
     return whole[key] if (key := _only_table(lists, path)) else None  # {"data": [...]}
 
 
-def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
+def _read_parquet(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     try:
         _check_parquet_size(path)
         frame = pd.read_parquet(path, dtype_backend="pyarrow")  # Whole numbers stay whole beside a missing one.
@@ -104,7 +104,9 @@ def _read_parquet(path: Path, required: Required, warn: Warn) -> list[Row]:
             f"Cannot read {path} as Parquet ({explain(error)}). Check the path, or export it again."
         ) from error
     records = frame.reset_index(drop=not any(frame.index.names)).to_dict("records")
-    return [Row(f"{path}, row {number}", as_cells(record.items())) for number, record in enumerate(records, start=1)]
+    return [
+        TableRow(f"{path}, row {number}", as_cells(record.items())) for number, record in enumerate(records, start=1)
+    ]
 
 
 def _check_parquet_size(path: Path) -> None:
@@ -122,7 +124,7 @@ def _check_parquet_size(path: Path) -> None:
             check_size(path, size=size)
 
 
-def _read_workbook(path: Path, required: Required, warn: Warn) -> list[Row]:
+def _read_workbook(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     with open_sheets(path) as sheets:
         fits = {
             (name, number): _header_fit([cell.text for cell in cells], required)
@@ -154,7 +156,7 @@ def _sheet_grid(sheet: Sheet, titles: int, path: Path, required: Required) -> It
         yield [cell.text for cell in cells]
 
 
-def _read_delimited(path: Path, required: Required, warn: Warn) -> list[Row]:
+def _read_delimited(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     lines = (found[0] for found in re.finditer(r".*\n|.+", read_text(path)))
     first_lines = list(islice(lines, _HEADER_SEARCH_LINES))
     csv.field_size_limit(MOST_BYTES)
@@ -202,7 +204,7 @@ def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool, bo
     return len(names & required.keys()), not STAND_INS.isdisjoint(names), sum(map(bool, cells)) > 1
 
 
-def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[Row]:
+def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[TableRow]:
     """`grid` starts with the header, which has `titles` lines above it."""
     columns = list(map(column_name, _without_empty_end(next(grid))))
     if STAND_INS.isdisjoint(columns):
@@ -230,7 +232,7 @@ def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: 
         if len(cells) == len(columns) and all(map(eq, map(column_name, cells), columns)):
             continue  # The header comes again where two files were joined.
         cells += [""] * (len(columns) - len(cells))
-        rows.append(Row(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
+        rows.append(TableRow(place, {name: cell for name, cell in zip(columns, cells, strict=True) if name}))
         for position, left_out in unnamed.items():
             if cells[position]:
                 left_out.append(cells[position])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from dllm_runner.tasks.tables.cells import Cell, Row, as_cell, as_cells
+from dllm_runner.tasks.tables.cells import CellValue, TableRow, as_cell, as_cells
 from dllm_runner.tasks.tables.choices import parse_list
 
 _CHAT_COLUMNS = ("messages", "conversations")
@@ -26,7 +26,7 @@ _ARC_KEY = r"""['"](text|label)['"]: """
 _ARC_FIELD = re.compile(rf"{_ARC_KEY}(?:array\()?(\[.*?\])(?=,\s*dtype=|\)?}}$|\)?, {_ARC_KEY})", re.DOTALL)
 
 
-def frame_records(whole: dict[str, Cell], required: Collection[str]) -> list[Cell] | None:
+def frame_records(whole: dict[str, CellValue], required: Collection[str]) -> list[CellValue] | None:
     """The records of a JSON object that is a whole table, as pandas' `to_json` and `to_dict` write one."""
     columns, data = whole.get("columns"), whole.get("data")
     if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
@@ -43,7 +43,7 @@ def frame_records(whole: dict[str, Cell], required: Collection[str]) -> list[Cel
     return None
 
 
-def plain_row(row: Row, question: str, answer: str, *, keep_roles: bool = True) -> Row:
+def plain_row(row: TableRow, question: str, answer: str, *, keep_roles: bool = True) -> TableRow:
     """A chat's question is its messages joined, which is how it reads without the chat template."""
     cells = dict(row.cells)
     if answer not in cells and _ARC_ANSWER in cells:
@@ -62,7 +62,7 @@ def plain_row(row: Row, question: str, answer: str, *, keep_roles: bool = True) 
             cells["last message" if answer in cells else answer] = reply
         cells[question] = "\n\n".join(text for _, text in turns)
     if not keep_roles:
-        return Row(row.place, cells)
+        return TableRow(row.place, cells)
     if unknown := [role for role, _ in turns if role not in _ROLE_NAMES]:
         raise row.error(f"a message has the role {unknown[0]!r}. Make it one of {', '.join(_ROLE_NAMES)}.")
 
@@ -74,10 +74,10 @@ def plain_row(row: Row, question: str, answer: str, *, keep_roles: bool = True) 
             turns, cells[question] = [("system", system), *turns], f"{system}\n\n{text}"
     if turns:
         cells[TURNS] = [{"role": role, "content": text} for role, text in turns]
-    return Row(row.place, cells)
+    return TableRow(row.place, cells)
 
 
-def _objects(cell: Cell | None) -> Cell | None:
+def _objects(cell: CellValue | None) -> CellValue | None:
     """A list of objects that a CSV holds as text: JSON, Python's, or NumPy's, which has no commas."""
     if isinstance(cell, str) and re.match(r"\[\s*{", cell):
         for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"}\s+{", "}, {", text))):
@@ -87,7 +87,7 @@ def _objects(cell: Cell | None) -> Cell | None:
     return cell
 
 
-def _labelled_choices(cell: Cell | None) -> list[tuple[Cell, Cell]]:
+def _labelled_choices(cell: CellValue | None) -> list[tuple[CellValue, CellValue]]:
     if isinstance(cell, str) and cell.startswith("{"):
         cell = {name: as_cell(parse_list(items)) for name, items, _ in _ARC_FIELD.findall(cell)}
     if isinstance(cell, dict) and isinstance(labels := cell.get("label"), list):
@@ -97,7 +97,7 @@ def _labelled_choices(cell: Cell | None) -> list[tuple[Cell, Cell]]:
     return [(item.get("label", ""), item.get("text", "")) for item in objects if len(objects) == len(cell or ())]
 
 
-def _turns(row: Row, cell: Cell | None) -> list[tuple[str, str]]:
+def _turns(row: TableRow, cell: CellValue | None) -> list[tuple[str, str]]:
     """A chat's roles and texts, in OpenAI's or ShareGPT's form; none for any other cell."""
     turns = []
     for message in cell if isinstance(cell, list) else ():

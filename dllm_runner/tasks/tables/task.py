@@ -13,7 +13,7 @@ from dllm_runner import upgrade
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.scoring.reading import without_thinking
-from dllm_runner.tasks.tables.cells import Row, column_name
+from dllm_runner.tasks.tables.cells import TableRow, column_name
 from dllm_runner.tasks.tables.choices import (
     also_fit_as_numbers,
     find_choice_columns,
@@ -28,7 +28,7 @@ _OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
 _FLAT_FORMATS = (".csv", ".tsv", ".xlsx")  # Their cells can hold a list only as text.
 _CANVAS_STEP, _LONGEST_CANVAS = 32, 1024
 
-Document = dict[str, Any]
+TableDoc = dict[str, Any]
 
 
 def is_table(name: str) -> bool:
@@ -63,7 +63,7 @@ def table_task(path: Path, options: Options, warn: Warn) -> dict[str, Any]:
     }
 
 
-def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
+def read_documents(path: Path, options: Options, warn: Warn) -> list[TableDoc]:
     """`question` and `answer`; for a choice task `choices` and `label` too; and the file's other columns, as text."""
     question, answer = column_name(options.question_column), column_name(options.answer_column)
     named = [column_name(name) for name in options.choice_columns]
@@ -98,7 +98,7 @@ def read_documents(path: Path, options: Options, warn: Warn) -> list[Document]:
     ]
 
 
-def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[str], warn: Warn) -> list[Document]:
+def _choice_answers(rows: Sequence[TableRow], column: str, choice_columns: Sequence[str], warn: Warn) -> list[TableDoc]:
     choices = read_choices(rows, choice_columns)
     answers = [_text(row, column) for row in rows]
     labels = read_labels(rows, answers, choices)
@@ -114,7 +114,7 @@ def _choice_answers(rows: Sequence[Row], column: str, choice_columns: Sequence[s
     return fields
 
 
-def _written_answers(rows: Sequence[Row], column: str, *, flat: bool) -> list[Document]:
+def _written_answers(rows: Sequence[TableRow], column: str, *, flat: bool) -> list[TableDoc]:
     cells = [row.cells.get(column) or "" for row in rows]
     if flat:
         cells = [[*items, cell] if (items := quoted_items(str(cell))) else cell for cell in cells]
@@ -124,7 +124,7 @@ def _written_answers(rows: Sequence[Row], column: str, *, flat: bool) -> list[Do
     fields = []
     for row, cell in zip(rows, cells, strict=True):
         accepted = cell if isinstance(cell, list) else [cell]
-        fields.append({"answer": [_text(Row(row.place, {column: item}), column) for item in accepted]})
+        fields.append({"answer": [_text(TableRow(row.place, {column: item}), column) for item in accepted]})
     return fields
 
 
@@ -135,7 +135,7 @@ def _without_thinking(answer: Any) -> Any:
     return without_thinking(answer) or answer
 
 
-def _text(row: Row, column: str) -> str:
+def _text(row: TableRow, column: str) -> str:
     cell = row.cells.get(column)
     if not cell:
         raise row.error(f"{column!r} is empty or missing. Fill it in, or delete the row.")
@@ -157,7 +157,7 @@ def _choice_config() -> dict[str, Any]:
     }
 
 
-def _generation_config(documents: Sequence[Document]) -> dict[str, Any]:
+def _generation_config(documents: Sequence[TableDoc]) -> dict[str, Any]:
     cells = [document["answer"] for document in documents]
     answers = [answer for cell in cells for answer in (cell if isinstance(cell, list) else [cell])]
     stop = next((stop for stop in ("\n", "\n\n") if not any(stop in answer for answer in answers)), "\n\nQ:")

@@ -19,7 +19,7 @@ parameters:
     default: false
   model_type:
     title: Model type
-    description: The model's family. auto detects it, and naming the wrong one is an error.
+    description: The model's family. auto detects the family. Naming the wrong one is an error.
     type: enum
     options:
     - auto
@@ -101,8 +101,8 @@ parameters:
     min: 0
     max: 1
   mc_num:
-    title: Monte Carlo draws
-    description: 'For choices and perplexity: the most passes spent on one answer. More is slower and more precise. Empty: 128.'
+    title: Monte Carlo samples
+    description: 'For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128.'
     type: int
     min: 0
     max: 65536
@@ -161,23 +161,15 @@ parameters:
     - llada2.1-flash-s
     - llada2.1-mini-q
     - llada2.1-mini-s
-    - llada2.2-flash
-    - llada2.2-mini
     - modernbert-base-chat
     - modernbert-large-chat
-    - nemotron-8b
-    - nemotron-8b-autoregressive
-    - nemotron-8b-self-speculation
     - qwen2.5-coder-0.5b-bd3lm
     - qwen2.5-coder-0.5b-mdlm
     - qwen3-0.6b-bd3lm
     - qwen3-0.6b-mdlm
     - sdar-1.7b-chat
-    - sdar-30b-a3b-chat
     - sdar-4b-chat
     - sdar-8b-chat
-    - stable-diffcoder-8b-base
-    - stable-diffcoder-8b-instruct
     - trado-4b-instruct
     - trado-4b-instruct-dynamic
     - trado-8b-instruct

@@ -1,8 +1,8 @@
-"""Every private name of lm-eval that we use, and every patch of it, each with its reason.
+"""Every private name of lm-eval that we use, and every patch that we apply to lm-eval, each with its reason.
 
-lm-eval is pinned to one release. Its public entry point makes one blocking call for all tasks and scores only at the
-end, so streaming, resuming and checking before the weights load all need a way in. tests/test_lm_eval_internals.py
-holds each of these against that release.
+lm-eval is pinned to one release. Its public entry point makes one blocking call for all tasks, and scores only at the
+end. Streaming scores, resuming, and checking tasks before the weights load therefore need its internals.
+tests/test_lm_eval_internals.py checks each of these against the pinned release.
 """
 
 import logging
@@ -21,14 +21,15 @@ import numpy as np
 import torch
 from jinja2.sandbox import SandboxedEnvironment
 from lm_eval import defaults, utils
-from lm_eval._cli import HarnessCLI  # Its parser, which `dllm-eval harness` runs as it is.
+from lm_eval._cli import HarnessCLI  # lm-eval's command line, which `dllm-eval harness` runs unchanged.
 from lm_eval.api import metrics
 from lm_eval.api import task as task_module
 from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import Task
 from lm_eval.evaluator_utils import _compute_task_aggregations
 
-# The public TaskManager parses 14,000 files to find one, and loads a task's data to expand a group. Its parts do not.
+# The public TaskManager parses 14,000 files to find one task, and loads every task's data to expand a group. Using its
+# parts directly avoids both.
 from lm_eval.tasks import _yaml_loader, manager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
@@ -41,12 +42,12 @@ __all__ = ["Entry", "HarnessCLI", "Kind", "TaskFactory", "TaskIndex", "load_yaml
 
 BUILTIN_TASKS = Path(lm_eval.__file__).parent / "tasks"
 
-# Advice for task authors and for users of lm-eval's own flags. It says nothing about the scores.
+# Warnings of lm-eval that we drop. They advise task authors or users of its own flags, and do not concern the scores.
 _NOISE = ("Custom kwargs can be passed", "is defined, but", "using preconfigured rule", "using test_docs as fewshot")
 
 
 def filters_of(task: Task) -> list[FilterEnsemble]:
-    """The task's own list. The public `apply_filters` takes all documents at once, and we score each as it ends."""
+    """The task's filters. The public `apply_filters` takes all documents at once, but we score each when it is done."""
     return task._filters
 
 
@@ -91,20 +92,20 @@ def _sign_checker(letter_checker: Any) -> type:
 
 def aggregate(task: Task, values: dict[tuple[str, str], list[Any]], resamples: int) -> tuple[dict[str, Any], int]:
     """A task's scores and standard errors as lm-eval computes them, and the number of documents."""
-    # Left alone, the resampling prints, and forks a process that holds threads and a GPU.
+    # lm-eval's bootstrap prints its progress, and forks, which is unsafe in a process that holds threads and a GPU.
     with patched(metrics, _bootstrap_internal_no_mp=_resample), patched(os.environ, DISABLE_MULTIPROC="1"):
         return _compute_task_aggregations(task, values, resamples)
 
 
 def _resample(aggregation: Callable[[list[Any]], float], values: list[Any], resamples: int) -> list[float]:
-    """The same draws as lm-eval's, which seeds a generator for each thousand, but with no message or progress bar."""
+    """Makes the same bootstrap draws as lm-eval, which seeds one generator per thousand, but prints nothing."""
     size = min(resamples, 1000)
     generators = map(random.Random, range(resamples // size))
     return [aggregation(generator.choices(values, k=len(values))) for generator in generators for _ in range(size)]
 
 
 def bootstrapping_with(own: Callable[[Callable[..., float], Any], float | None]) -> AbstractContextManager[None]:
-    """`own` gets the first say on each standard error that lm-eval resamples."""
+    """`own` is tried first for each standard error that lm-eval would bootstrap. If it returns None, lm-eval's runs."""
     usual = metrics.bootstrap_stderr
 
     def stderr(aggregation: Callable[..., float], values: Any, iters: int) -> float:
@@ -114,15 +115,16 @@ def bootstrapping_with(own: Callable[[Callable[..., float], Any], float | None])
 
 
 def task_files(folder: Path) -> list[Path]:
-    """The files that lm-eval would index. Its own index passes over a broken one in silence."""
+    """The files that lm-eval would index. Its own index skips a broken file without a word, so we need the list."""
     return list(TaskIndex._iter_yaml_files(folder))
 
 
 class GroupExpander(TaskFactory):
-    """lm-eval's expansion of groups and tags, which stops short of building the tasks, since that loads their data.
+    """Expands groups and tags as lm-eval does, but does not build the tasks, since that would load their data.
 
-    In a task's place stands `indexed(name, path, overrides)`, or `unindexed(member, group, overrides, index)`.
-    `check` gets each file first: reading a group's file imports its `!function` modules.
+    Each task is replaced by the result of `indexed(name, path, overrides)`. A member that is not in the index is
+    replaced by the result of `unindexed(member, group, overrides, index)`. `check` is called with each file before the
+    file is read, since reading a group's file imports its `!function` modules.
     """
 
     def __init__(
@@ -157,7 +159,10 @@ class GroupExpander(TaskFactory):
 
 
 def loading_modules_with(load: Callable[[Path], ModuleType | None]) -> AbstractContextManager[None]:
-    """`load` gets the first say on each module that a `!function` names. Some of them run a program on import."""
+    """`load` is tried first for each module that a `!function` names, since some modules run a program on import.
+
+    If it returns None, lm-eval loads the module as usual.
+    """
     usual = _yaml_loader._load_module_with_cache
     return patched(_yaml_loader, _load_module_with_cache=lambda path: load(path) or usual(path))
 
@@ -169,9 +174,10 @@ def upgrading_function_names() -> AbstractContextManager[None]:
 
 
 def compiling_templates_once() -> AbstractContextManager[None]:
-    """lm-eval compiles a Jinja template anew for each use, which is nearly all the time that building prompts takes.
+    """Caches compiled Jinja templates, and renders them in Jinja's sandbox.
 
-    Its templates can also reach any Python object, and so run a program. Here they get Jinja's sandbox.
+    lm-eval compiles a template again for each use, which is nearly all the time that building prompts takes. Its
+    templates can also reach any Python object, and so could run a program.
     """
     usual = utils.env
     sandbox = SandboxedEnvironment(undefined=usual.undefined, keep_trailing_newline=usual.keep_trailing_newline)
@@ -180,7 +186,7 @@ def compiling_templates_once() -> AbstractContextManager[None]:
 
 
 def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractContextManager[None]:
-    """For lm-eval's command line, which makes a TaskManager of its own. `index` takes one folder."""
+    """Makes the TaskManager of lm-eval's command line use `index`, which lists the tasks in one folder."""
 
     class Index(TaskIndex):
         @staticmethod
@@ -191,7 +197,7 @@ def indexing_tasks_with(index: Callable[[Path], dict[str, Entry]]) -> AbstractCo
 
 
 def configuring_tasks_with(change: Callable[[dict[str, Any]], dict[str, Any]]) -> AbstractContextManager[None]:
-    """For lm-eval's command line, which builds its own tasks. `change` gets each task's config first."""
+    """Passes each task's config through `change` before lm-eval's command line builds the task."""
 
     class Factory(TaskFactory):
         def _load_full_config(self, entry: Entry, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -203,13 +209,16 @@ def configuring_tasks_with(change: Callable[[dict[str, Any]], dict[str, Any]]) -
 
 
 def evaluating_with(evaluate: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
-    """For lm-eval's command line, which has no other way to be given a model that is built already."""
+    """Replaces `simple_evaluate`. That is the only way to give lm-eval's command line a model that is already built."""
     return patched(lm_eval, simple_evaluate=evaluate)
 
 
 @contextmanager
 def lm_eval_seeds() -> Iterator[None]:
-    """Some tasks shuffle their choices with the global generators, so a prompt would depend on the tasks before it."""
+    """Seeds the global random generators as lm-eval does, and restores them afterwards.
+
+    Some tasks shuffle their choices with those generators, so a prompt would otherwise depend on the tasks before it.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -224,7 +233,7 @@ def lm_eval_seeds() -> Iterator[None]:
 
 @contextmanager
 def quiet_lm_eval(warn: Callable[[str], None]) -> Iterator[None]:
-    """No progress bars or usage pings from lm-eval and datasets; lm-eval's warnings go to `warn`."""
+    """Turns off the progress bars and download counting of lm-eval and datasets. lm-eval's warnings go to `warn`."""
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -1,4 +1,4 @@
-"""How an option is declared, and how a value from a flag, a form or a program becomes its type."""
+"""The types that declare an option, and the parsers that turn text from a flag, a form or a program into its value."""
 
 import ast
 import json
@@ -17,36 +17,37 @@ from dllm_runner.user_functions import name_function
 Kind = Literal[
     "text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs", "token"
 ]
-OFF = "off"  # As an option's value: take it neither from the recipe nor from what the model needs.
+OFF = "off"  # An option that is set to this is taken neither from the recipe nor from what the model needs.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
 
 class Trait(Flag):
-    """What an option is. Code asks for the options that have a trait, and never lists their names."""
+    """A property that an option may have. Code selects options by their traits, and never lists their names."""
 
     NONE = 0
-    COMMON = auto()  # Most runs need it, so the short help shows it.
-    RECIPE = auto()  # It decides a score, so a recipe may set it for the whole run.
+    COMMON = auto()  # Most runs need the option, so the short help shows it.
+    RECIPE = auto()  # It affects scores, so a recipe may set it for the whole run.
     PER_TASK = auto()  # It may differ between the tasks of one run, so a recipe may set it for each.
     PATH = auto()  # It may name a file or a folder, which in a recipe is relative to the recipe.
     MODEL = auto()  # It concerns the model and not the run, so DiffusionLM and the integrations take it.
-    ANY_BACKEND = auto()  # Every backend honours it. One refuses any other MODEL option that it has no use for.
-    CHECKPOINT = auto()  # It says which weights are meant.
+    ANY_BACKEND = auto()  # Every backend honours it. A backend refuses other MODEL options that it cannot use.
+    CHECKPOINT = auto()  # It identifies the weights.
     WEIGHTS = auto()  # It says how weights load, so it does not apply to a live model.
     REPLICA = auto()  # Every replica needs it to load the model.
-    FIXED_ON_LOADING = auto()  # It shapes the task or the model as it loads, and cannot be resolved again.
-    FAMILY = auto()  # Only a family that gives it a default has a use for it.
+    FIXED_ON_LOADING = auto()  # It is used while the task or the model loads, and cannot be changed afterwards.
+    FAMILY = auto()  # It applies only to the families that give it a default.
     APPROXIMATE = auto()  # Setting it trades the exact result for speed.
     PARALLELISM = auto()  # It decides the tokens per pass, so a sweep draws its curves along it.
     SWEEP = auto()  # A sweep can vary it.
-    SWITCHES_OFF = auto()  # `off` has to mean that it has no effect, whatever the task says.
+    SWITCHES_OFF = auto()  # `off` disables it, even if the task sets it.
     RESCORING = auto()  # `dllm-eval score` takes it.
-    THIS_CALL = auto()  # Consent, an address, or the handling of a folder. Scoring a run again never inherits it.
+    # It gives consent, names an address or handles a folder. `dllm-eval score` never inherits it from the run.
+    THIS_CALL = auto()
     NEUTRAL = auto()  # It changes no answer and no score, so it may change when a run is resumed.
 
 
 class SetBy(StrEnum):
-    """Where an option's value comes from. Each beats the ones after it."""
+    """Who set an option's value. Each member takes precedence over those after it."""
 
     USER = "user"
     RECIPE = "recipe"
@@ -61,17 +62,17 @@ class Choice(NamedTuple):
 
     value: Any
     set_by: SetBy
-    reason: str = ""  # For a value that we chose for the user: a clause that can follow "since".
+    reason: str = ""  # Why the value was chosen for the user, as a clause that can follow "since".
 
 
 @dataclass(frozen=True)
 class Tuning:
     """What a model was trained to read."""
 
-    is_chat: bool | None  # False for plain text, and None where nothing tells.
+    is_chat: bool | None  # False for a model of plain text, and None if unknown.
     reason: str
-    system_instruction: str | None = None  # The system turn of its training.
-    chat_template: str | None = None  # Set where a base is to get the prompts of its adaptor.
+    system_instruction: str | None = None  # The system message that it was trained with.
+    chat_template: str | None = None  # Set when a base model must get the same prompts as its adaptor.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +83,13 @@ class Spec:
     help: str
     section: str
     default: Any = None
-    unset: str = ""  # What leaving it out means, when the default is None.
+    unset: str = ""  # If the default is None: in words, what happens when the option is left out.
     minimum: float | None = None
     maximum: float | None = None
     choices: tuple[str, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
     traits: Trait = Trait.NONE
-    title: str = ""  # Its label in a form, where its name would read badly.
+    title: str = ""  # The label in a form, for an option whose name would read badly there.
 
     def parse(self, name: str, value: Any) -> Any:
         """The typed value. None, empty text and `off` all give the default."""
@@ -110,7 +111,7 @@ class Spec:
         return parsed
 
     def is_off(self, value: Any) -> bool:
-        """Whether a value takes back what a recipe may have set. YAML reads a bare `off` as False."""
+        """Whether the value means `off`, which cancels a recipe's value. YAML reads a bare `off` as False."""
         can_be_unset = self.kind == "choice" or (self.default is None and self.kind != "switch")
         if not can_be_unset or not self.traits & (Trait.RECIPE | Trait.PER_TASK):
             return False
@@ -201,7 +202,7 @@ def _switch(value: Any) -> bool:
 
 
 def _strings(value: Any) -> tuple[str, ...]:
-    r"""In one string, as a shell or a form gives it, \n is a newline."""
+    r"""Like `_list`. In a single string, as from a shell or a form, the two characters \n mean a newline."""
     return _list(value.replace("\\n", "\n") if isinstance(value, str) and not _LIST.match(value) else value)
 
 
@@ -217,18 +218,19 @@ def _function(value: Any) -> str:
 
 
 def _pairs(value: Any) -> dict[str, Any] | None:
-    """A dict, JSON, or text such as `count=4,order=left`. A list of those is merged."""
+    """Accepts a dict, JSON, or text such as `count=4,order=left`. The items of a list are each parsed, and merged."""
     if isinstance(value, list):
         return {name: item for part in value for name, item in (_pairs(part) or {}).items()} or None
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _literal(value)
     elif isinstance(value, str):
         value = {name: _literal(text) for name, text in split_pairs(value, ",")}
-    return json.loads(json.dumps(dict(value), allow_nan=False)) or None  # As the results and the replicas will have it.
+    # The round trip through JSON gives the value that the results and the replicas will see.
+    return json.loads(json.dumps(dict(value), allow_nan=False)) or None
 
 
 def _literal(text: str) -> Any:
-    """What JSON or Python reads it as, or else the text itself."""
+    """The text's value as JSON or as a Python literal, or else the text itself."""
     for read in (json.loads, ast.literal_eval):
         with suppress(SyntaxError, ValueError):
             return read(text)
@@ -236,7 +238,7 @@ def _literal(text: str) -> Any:
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    """Like a list, but commas separate too, unless they are part of a file's name."""
+    """Like `_list`, but also splits at commas, unless the text is the name of an existing file."""
     # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
     items = ([item] if os.path.isfile(item) else item.split(",") for item in _list(value))  # noqa: PTH113
     parts = (part for item in items for part in item)

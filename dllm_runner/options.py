@@ -1,4 +1,4 @@
-"""Every option, declared once. Flags, the hosts' forms and the options page are generated from here.
+"""Declares every option once. The flags, Transformer Lab's forms and the options page are generated from this file.
 
 An option that a recipe, the model or a task can decide is None until `settings.resolve` fills it in.
 """
@@ -13,13 +13,13 @@ from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.families import FAMILIES
 from dllm_runner.option_types import OFF, Choice, Kind, SetBy, Spec, Trait, Tuning
 
-# Far above published use (canvases of 1,280, 128 draws): these catch a slip of the finger.
+# These limits only catch typing mistakes. Published runs use canvases of up to 1,280 tokens, and 128 samples.
 MAX_CANVAS = 32_768
 MAX_DRAWS = 65_536
 MAX_LENGTH = 1_048_576
 MAX_PROMPT_CHARACTERS = 8_388_608
 EIGHT_BITS = ("float8", "int8")
-DEFAULTS_VERSION = 2  # Raise it when a default changes a score, and give `upgrade.py` the way back.
+DEFAULTS_VERSION = 2  # Raise this when a changed default changes a score, and add the old default to `upgrade.py`.
 
 
 def _option(
@@ -29,9 +29,10 @@ def _option(
     return field(default=spec.default, metadata={"spec": spec})
 
 
-# Each section, with the traits that all its options have.
+# One helper for each section. It gives the traits that all of the section's options have.
 _model = partial(_option, "Model", Trait.RECIPE | Trait.MODEL | Trait.REPLICA)
-_backend = partial(_option, "Model", Trait.NONE)  # It can run code and send prompts away, so no recipe sets it.
+# A backend can run code and send prompts away, so no recipe may set one.
+_backend = partial(_option, "Model", Trait.NONE)
 _tasks = partial(_option, "Tasks", Trait.NONE)
 _prompts = partial(_option, "Prompts", Trait.NONE)
 _decoding = partial(_option, "Decoding", Trait.PER_TASK | Trait.MODEL | Trait.SWEEP)
@@ -43,11 +44,14 @@ _tracking = partial(_option, "Tracking", Trait.NEUTRAL)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Values are parsed and checked on construction, so text from a flag or a form will do."""
+    """The options of a run.
+
+    Values are parsed and checked on construction, so they may be text from a flag or a form.
+    """
 
     # fmt: off
     model: str | None = _model(
-        "text", "A model folder, a Hub id or a server's address. An adaptor's folder alone finds its base.",
+        "text", "A model folder, a Hub id or a server's address. Given an adaptor's folder, its base model is found.",
         Trait.COMMON | Trait.CHECKPOINT | Trait.PATH | Trait.ANY_BACKEND,
     )
     adaptor: str | None = _model(
@@ -59,16 +63,16 @@ class Options:
         Trait.CHECKPOINT | Trait.WEIGHTS | Trait.FIXED_ON_LOADING, unset="main",
     )
     model_type: str = _model(
-        "choice", "The model's family. auto detects it, and naming the wrong one is an error.",
+        "choice", "The model's family. auto detects the family. Naming the wrong one is an error.",
         Trait.CHECKPOINT, default="auto", choices=("auto", *FAMILIES),
     )
     max_length: int | None = _model(
-        "integer", "The most tokens in prompt and reply together. A longer prompt loses examples first.",
+        "integer", "The most tokens in prompt and reply together. A longer prompt first loses few-shot examples.",
         Trait.FIXED_ON_LOADING, unset="the model's own", minimum=4, maximum=MAX_LENGTH,
     )
     trust_remote_code: bool = _option(
         "Model", Trait.MODEL | Trait.REPLICA | Trait.THIS_CALL,
-        "switch", "Run the checkpoint's own Python, with all your rights, if it is of no family that we know.",
+        "switch", "Run the checkpoint's own Python, with all your rights. Needed only for an unknown model family.",
         default=False,
     )
     mask_token: str | None = _model(
@@ -76,11 +80,11 @@ class Options:
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="the model's own",
     )
     logit_shift: int | None = _model(
-        "integer", "For a model's own class: 1 if output i predicts position i + 1.",
+        "integer", "With --trust-remote-code: 1 if the model's output i predicts position i + 1, and 0 if position i.",
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="0", minimum=0, maximum=1,
     )
     attention: str | None = _model(
-        "choice", "For a model's own class: whether a token sees everything, or only its block and the earlier ones.",
+        "choice", "With --trust-remote-code: whether a token sees all blocks, or only its own and the earlier ones.",
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="full", choices=("full", "block_causal"),
     )
     backend: str | None = _backend(
@@ -88,7 +92,7 @@ class Options:
         unset="hf for an autoregressive model",
     )
     backend_args: Mapping[str, Any] | None = _backend(
-        "pairs", "The arguments of that class or of a server, as name=value pairs or JSON.",
+        "pairs", "The arguments of the backend or of a server, as name=value pairs or JSON.",
         unset="its defaults", title="Backend's arguments",
     )
 
@@ -97,26 +101,26 @@ class Options:
         Trait.COMMON | Trait.RECIPE | Trait.PATH, default=(),
     )
     recipe: str | None = _tasks(
-        "text", "A paper's settings by name, or a recipe file. With no tasks named, it runs all its own.",
+        "text", "The name of a paper's settings, or a recipe file. If no tasks are named, all the recipe's tasks run.",
         Trait.COMMON, unset="none",
     )
     include_path: tuple[str, ...] = _tasks(
-        "names", "Folders of further task files.", Trait.RECIPE | Trait.PATH | Trait.RESCORING, default=()
+        "names", "Folders with more task files.", Trait.RECIPE | Trait.PATH | Trait.RESCORING, default=()
     )
     data_dir: str | None = _tasks(
-        "text", "A folder of data sets as ORG/NAME, tried before the Hub.",
+        "text", "A folder that holds data sets in subfolders ORG/NAME. It is searched before the Hub.",
         Trait.RECIPE | Trait.PATH | Trait.RESCORING, unset="none",
     )
     question_column: str = _tasks(
-        "text", "In a CSV, TSV or JSON task, the column of questions.",
+        "text", "In your own table of questions, the column of questions.",
         Trait.RECIPE | Trait.FIXED_ON_LOADING | Trait.RESCORING, default="question",
     )
     answer_column: str = _tasks(
-        "text", "In a CSV, TSV or JSON task, the column of answers.",
+        "text", "In your own table of questions, the column of answers.",
         Trait.RECIPE | Trait.FIXED_ON_LOADING | Trait.RESCORING, default="answer",
     )
     choice_columns: tuple[str, ...] = _tasks(
-        "names", "In a CSV, TSV or JSON task, the column that lists the choices, or a column for each.",
+        "names", "In your own table of questions, the column that lists the choices, or one column for each choice.",
         Trait.RECIPE | Trait.FIXED_ON_LOADING, default=(), unset="choices, or A, B and so on",
     )
     reversal_pairs: str | None = _tasks(
@@ -124,11 +128,11 @@ class Options:
         Trait.RECIPE | Trait.PATH | Trait.RESCORING, unset="none",
     )
     limit: int | float | None = _tasks(
-        "amount", "The first documents of each task: a whole number is a count, and a decimal up to 1.0 a fraction.",
+        "amount", "Score only each task's first documents: a count such as 50, or a fraction such as 0.1.",
         Trait.COMMON | Trait.RECIPE, unset="everything", minimum=1e-9,
     )
     max_samples: int | None = _tasks(
-        "integer", "At most this many documents of each task, from a seeded shuffle.",
+        "integer", "Score at most this many documents of each task, chosen at random with the seed.",
         Trait.RECIPE, unset="off", minimum=1,
     )
 
@@ -142,13 +146,14 @@ class Options:
         Trait.COMMON | Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.ANY_BACKEND, unset="on for chat models",
     )
     fewshot_as_multiturn: bool | None = _prompts(
-        "switch", "Under the chat template, give each example its own turns.", Trait.PER_TASK | Trait.SWEEP, unset="on"
+        "switch", "With the chat template, show each few-shot example as its own user and assistant turns.",
+        Trait.PER_TASK | Trait.SWEEP, unset="on",
     )
     system_instruction: str | None = _prompts(
         "text", "A system message before each prompt.", Trait.PER_TASK | Trait.SWEEP, unset="none"
     )
     enable_thinking: bool | None = _prompts(
-        "switch", "Let the model think before it answers, where its chat template has that switch.",
+        "switch", "Let the model think before it answers, if its chat template can turn thinking on and off.",
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="off for MDLM, BD3LM and Nemotron, else the template's own",
     )
     chat_template: str | None = _prompts(
@@ -192,7 +197,7 @@ class Options:
         Trait.ANY_BACKEND, unset="the task's, else 0.95 for Dream and 1 for the others", minimum=0, maximum=1,
     )
     top_k: int | None = _decoding(
-        "integer", "Keep this many of the likeliest tokens; 0 keeps all.",
+        "integer", "Pick only among this many of the likeliest tokens. 0 means all tokens.",
         Trait.SWITCHES_OFF | Trait.ANY_BACKEND, unset="the task's, else 0", minimum=0,
     )
     cfg_scale: float | None = _decoding(
@@ -200,7 +205,7 @@ class Options:
         Trait.SWITCHES_OFF, unset="0", minimum=0, maximum=100, title="CFG scale",
     )
     remasking: str | None = _decoding(
-        "choice", "What decides which masks are filled first.",
+        "choice", "The rule that decides which masks are filled first.",
         unset="entropy for Dream, else low_confidence", choices=("low_confidence", "entropy", "topk_margin", "random"),
         aliases={"maskgit_plus": "low_confidence", "origin": "random"},
     )
@@ -216,11 +221,12 @@ class Options:
         unset="off", minimum=0, maximum=1,
     )
     factor: float | None = _decoding(
-        "number", "Approximate: each step commits the n likeliest tokens, while (n + 1)(1 - p) <= factor.",
+        "number", "Approximate: each step commits the n likeliest tokens, for the largest n with "
+        "(n + 1)(1 - p) <= factor, where p is the lowest of their probabilities.",
         Trait.APPROXIMATE | Trait.PARALLELISM | Trait.SWITCHES_OFF, unset="off", minimum=0, maximum=1000,
     )
     cache: str | None = _decoding(
-        "choice", "Approximate: within a block, freeze the keys and values before it (prefix) or around it (dual).",
+        "choice", "Approximate: reuse the keys and values before the current block (prefix), or on both sides (dual).",
         Trait.COMMON | Trait.APPROXIMATE | Trait.SWITCHES_OFF, unset="none", choices=("none", "prefix", "dual"),
     )
     editing_threshold: float | None = _decoding(
@@ -228,11 +234,11 @@ class Options:
         Trait.FAMILY, unset="0.9; 0 for LLaDA2.2", minimum=0, maximum=1,
     )
     max_post_steps: int | None = _decoding(
-        "integer", "For LLaDA2.1 and 2.2: the most passes that only edit a full block.",
+        "integer", "For LLaDA2.1 and 2.2: the most passes spent on editing a block that has no masks left.",
         Trait.FAMILY, unset="16", minimum=0, maximum=MAX_CANVAS,
     )
     entropy_bound: float | None = _decoding(
-        "number", "For DiffusionGemma: the entropy that the tokens kept in one step may add up to.",
+        "number", "For DiffusionGemma: the most total entropy of the tokens that one step keeps.",
         Trait.FAMILY, unset="the model's own", minimum=0,
     )
     t_max: float | None = _decoding(
@@ -240,15 +246,15 @@ class Options:
         Trait.FAMILY, unset="the model's own", minimum=0.001, maximum=100,
     )
     t_min: float | None = _decoding(
-        "number", "For DiffusionGemma: the temperature that the steps fall towards.",
+        "number", "For DiffusionGemma: the temperature falls from t_max towards this value over a block's steps.",
         Trait.FAMILY, unset="the model's own", minimum=0, maximum=100,
     )
     stability_threshold: int | None = _decoding(
-        "integer", "For DiffusionGemma: a block may end once it has not changed for this many steps.",
+        "integer", "For DiffusionGemma: a block is stable once it has not changed for this many steps.",
         Trait.FAMILY, unset="the model's own", minimum=0,
     )
     confidence_threshold: float | None = _decoding(
-        "number", "For DiffusionGemma: and once its mean entropy is below this.",
+        "number", "For DiffusionGemma: a stable block ends when its mean entropy is below this.",
         Trait.FAMILY, unset="the model's own", minimum=0,
     )
     sampler: str | None = _decoding(
@@ -261,22 +267,24 @@ class Options:
     )
 
     mc_num: int | None = _scoring(
-        "integer", "For choices and perplexity: the most passes spent on one answer. More is slower and more precise.",
+        "integer",
+        "For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise.",
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128", minimum=1, maximum=MAX_DRAWS,
-        title="Monte Carlo draws",
+        title="Monte Carlo samples",
     )
     first_token_score: bool | None = _scoring(
-        "switch", "Approximate: score a choice by its first token alone, with the rest in view, as Fast-dLLM v2 does.",
+        "switch",
+        "Approximate: score only a choice's first token, with its other tokens unmasked, as Fast-dLLM v2 does.",
         Trait.PER_TASK | Trait.SWEEP | Trait.MODEL | Trait.APPROXIMATE, unset="off",
     )
     repeats: int | None = _scoring(
-        "integer", "Replies to each document, for pass@k and a majority vote. Set a temperature too.",
+        "integer", "How many replies each document gets, for pass@k and a majority vote. Set a temperature too.",
         Trait.PER_TASK | Trait.FIXED_ON_LOADING | Trait.RESCORING, unset="the task's, else 1", minimum=1,
         maximum=MAX_DRAWS,
     )
     primary_metric: str | None = _scoring(
         "text", "The headline metric, such as acc_norm, or `first` for the one that lm-eval lists first.",
-        Trait.PER_TASK | Trait.RESCORING, unset="the sound one",
+        Trait.PER_TASK | Trait.RESCORING, unset="the metric that measures the task best",
     )
     think_end_token: str | None = _scoring(
         "text", "The text that ends a reply's thinking. Scoring and stop strings apply only to what follows.",
@@ -288,7 +296,7 @@ class Options:
         Trait.COMMON | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
     )
     sandbox: str = _scoring(
-        "choice", "What confines that code. Automatic is bubblewrap, else landlock. A subprocess can reach your files.",
+        "choice", "What confines generated code. auto is bubblewrap, else landlock. A subprocess can reach your files.",
         Trait.RESCORING | Trait.THIS_CALL, default="auto", choices=("auto", "bubblewrap", "landlock", "subprocess"),
     )
     judge_url: str | None = _scoring(
@@ -296,16 +304,16 @@ class Options:
         Trait.RESCORING | Trait.THIS_CALL, unset="none",
     )
     judge_model: str | None = _scoring(
-        "text", "For judged tasks: the model at that endpoint.", Trait.RESCORING, unset="none"
+        "text", "For judged tasks: the name of the judge's model.", Trait.RESCORING, unset="none"
     )
 
     device: str | None = _hardware(
-        "text", "cpu, cuda or cuda:N. Several, separated by commas, run a replica each.",
+        "text", "cpu, cuda or cuda:N. With several devices, separated by commas, each runs a replica of the model.",
         Trait.WEIGHTS | Trait.NEUTRAL, unset="every GPU, else the CPU",
     )
     ray: str | None = _option(
         "Hardware", Trait.NONE,
-        "text", "Run a replica on each GPU of a Ray cluster: its HOST:PORT, or auto for this machine's.",
+        "text", "Run a replica on each GPU of a Ray cluster. Give its HOST:PORT, or auto for this machine's cluster.",
         Trait.WEIGHTS | Trait.NEUTRAL | Trait.THIS_CALL, unset="no cluster",
     )
     dtype: str = _hardware(
@@ -314,15 +322,15 @@ class Options:
         aliases={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8"},
     )
     model_parallel: bool = _hardware(
-        "switch", "Spread one model over the devices, instead of a replica on each. Not for BERT-style ones.",
+        "switch", "Spread one model over the devices, instead of a replica on each. Not for BERT-style models.",
         Trait.WEIGHTS | Trait.NEUTRAL, default=False,
     )
     load_in_4bit: bool | None = _hardware(
-        "switch", "Quantise the base as QLoRA trainers do (NF4), and leave the adaptor unmerged.",
+        "switch", "Quantise the base model as QLoRA trainers do (NF4), and leave the adaptor unmerged.",
         Trait.RECIPE | Trait.WEIGHTS | Trait.FIXED_ON_LOADING, unset="off", title="Load in 4-bit",
     )
     batch_size: int | None = _hardware(
-        "integer", "The most sequences in one pass. It changes no answer.",
+        "integer", "The most sequences in one forward pass. The batch size changes no answer.",
         Trait.SWEEP | Trait.NEUTRAL, unset="automatic", minimum=1, aliases={"auto": ""},
     )
     experimental: tuple[str, ...] = _hardware(
@@ -339,7 +347,7 @@ class Options:
         Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False,
     )
     seed: int | None = _run(
-        "integer", "Drives sampling, likelihood draws and max_samples, but never prompts.",
+        "integer", "The seed for sampling, Monte Carlo samples and max_samples. It never changes a prompt.",
         Trait.RECIPE | Trait.MODEL | Trait.SWEEP | Trait.ANY_BACKEND, unset="0", minimum=0, maximum=2**32 - 1,
     )
     fail_on_error: bool = _run(
@@ -358,14 +366,15 @@ class Options:
         "text", "A Weights & Biases project, for the scores, the settings and some samples.", unset="none"
     )
     training_step: int | None = _tracking(
-        "integer", "How far the model had been trained: the x-axis in those three.", unset="none", minimum=0
+        "integer", "The model's training step: the x-axis in the history, TensorBoard and Weights & Biases.",
+        unset="none", minimum=0,
     )
     # fmt: on
 
     # The remaining fields are not options.
-    choices: Mapping[str, Choice] = field(default_factory=dict, hash=False)  # For each option that is set: by whom.
-    tuning: Tuning | None = None  # From a caller that knows more than the model's files say.
-    defaults_version: int = DEFAULTS_VERSION  # Lower where a run that an earlier release began is resumed or repeated.
+    choices: Mapping[str, Choice] = field(default_factory=dict, hash=False)  # For each option that is set, who set it.
+    tuning: Tuning | None = None  # What the model was trained to read, if the caller knows more than its files say.
+    defaults_version: int = DEFAULTS_VERSION  # Lower when a run from an earlier release is resumed or repeated.
 
     def __post_init__(self) -> None:
         choices = {}
@@ -375,13 +384,13 @@ class Options:
             object.__setattr__(self, name, value)
             if choice and value == (spec.default if choice.value == OFF else choice.value) and not spec.is_off(typed):
                 choices[name] = choice
-            elif spec.is_off(typed) or value != spec.default:  # It came from the constructor, or from `replace`.
+            elif spec.is_off(typed) or value != spec.default:  # The value came from the constructor or `replace`.
                 choices[name] = Choice(OFF if spec.is_off(typed) else value, SetBy.USER)
         object.__setattr__(self, "choices", choices)
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Options":
-        """Options from names that may be mistyped. A default that is spelled out, such as `auto`, beats a recipe."""
+        """Builds options from a user's names and values. A default that is spelled out, like `auto`, beats a recipe."""
         for name in values:
             if name not in SPECS:
                 raise UserError(f"Unknown option {name!r}.{did_you_mean(name, SPECS)} See `dllm-eval run --help-all`.")
@@ -418,6 +427,6 @@ def names_with(trait: Trait) -> tuple[str, ...]:
 
 
 def is_approximate(settings: Mapping[str, Any]) -> bool:
-    """Whether some options' values trade the exact result for speed."""
+    """Whether any of these settings trades the exact result for speed."""
     is_set = (settings.get(name) not in (None, "none") for name in names_with(Trait.APPROXIMATE))
     return any(is_set) or settings.get("dtype") in EIGHT_BITS

@@ -1,4 +1,4 @@
-"""Replacing something for the length of a block."""
+"""Temporarily replaces attributes or items, for the length of a `with` block."""
 
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def patched(target: Any, **values: Any) -> Iterator[None]:
-    """Sets a mapping's items, or an object's own attributes, and puts back what was there."""
+    """Sets a mapping's items or an object's own attributes, and restores the earlier values afterwards."""
     items = target if isinstance(target, MutableMapping) else vars(target)
     before = {name: items[name] for name in values if name in items}
     items.update(values)

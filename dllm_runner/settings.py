@@ -1,8 +1,8 @@
-"""How a run's settings are decided: layers of values are merged, and each value keeps its origin.
+"""Decides a run's settings by merging layers of values. Each value keeps a record of who set it.
 
 The order is that of `SetBy`: the user, the recipe, what the model needs, the task, the default. The first layer that
-sets an option decides it. `off` passes over the recipe and the model, and leaves the option to the task and the
-default. For an option that SWITCHES_OFF, such as `threshold`, it passes over those too.
+sets an option decides it. `off` skips the recipe and the model, and leaves the option to the task and the default. For
+an option with the trait SWITCHES_OFF, such as `threshold`, `off` skips the task and the default too.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Layer(NamedTuple):
 
 
 def resolve(options: Options, *layers: Layer) -> Options:
-    """The options, with what is still open filled in from the layers, the strongest first."""
+    """Fills in the options that are not set yet. Pass the layers in order of precedence, with the highest first."""
     choices, values = dict(options.choices), {}
     for layer in layers:
         for name, given in layer.values.items():

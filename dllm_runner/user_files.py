@@ -1,4 +1,4 @@
-"""From the bytes that a user saved to text, and the limits that keep a small file from growing huge as it is read."""
+"""Decodes the files that users saved, and limits the size and depth to which YAML may expand."""
 
 import codecs
 import logging
@@ -14,14 +14,14 @@ from bs4 import UnicodeDammit
 from dllm_runner.errors import UserError
 
 MIB = 2**20
-MOST_DEPTH = 100  # Of lists and objects within each other, in JSON and YAML.
+MOST_DEPTH = 100  # How deeply lists and objects may be nested, in JSON and YAML.
 TOO_DEEP = f"values are nested more than {MOST_DEPTH} deep. Flatten or delete them."
 MOST_YAML_BYTES = 4 * MIB
 _YAML_TOO_LARGE = f"it is larger than {MOST_YAML_BYTES // MIB} MiB, with any aliases written out. Make it smaller."
-_BYTES_PER_YAML_VALUE = 16  # Counted beside a value's text, so that a file of many short values meets the limit too.
+_BYTES_PER_YAML_VALUE = 16  # Added for each value, so that a file of many short values reaches the limit too.
 
-_ENCODINGS = ["utf-8", "windows-1252"]  # Of a file without a byte-order mark.
-# The library would call these damaged.
+_ENCODINGS = ["utf-8", "windows-1252"]  # Tried in order, for a file without a byte-order mark.
+# UnicodeDammit would report these as damaged.
 _EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE)
 _SAVE_AS_UTF8 = "save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')."
 
@@ -37,7 +37,7 @@ class SavedText(NamedTuple):
 
 
 def decode_as_saved(data: bytes, source: str) -> SavedText:
-    """`source` names the bytes in messages."""
+    """Decodes the bytes, and keeps the line ends as they are. `source` names the file in messages."""
     if data in _EMPTY_FILES:
         return SavedText("", "utf-8", False)
     decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
@@ -63,16 +63,16 @@ def decode(data: bytes, source: str) -> str:
 
 @dataclass
 class _Extent:
-    """Of a YAML value, with its aliases written out."""
+    """The size and depth that a YAML value has once its aliases are expanded."""
 
     size: int = _BYTES_PER_YAML_VALUE
     depth: int = 0
 
 
 def check_yaml_size(document: str | bytes, loader: type[Any] = yaml.SafeLoader) -> None:
-    """Refuses YAML that is too deep or too large with its aliases written out, without writing them out.
+    """Refuses YAML that would be too deep or too large with its aliases expanded. The aliases are never expanded.
 
-    The caller adds the file's name to a refusal. Invalid YAML passes, and is reported when `loader` loads it.
+    The caller adds the file's name to a refusal. Invalid YAML passes this check, and is reported when it is loaded.
     """
     anchored: dict[str | None, _Extent] = {}
     unclosed = [_Extent()]  # The document, and then each list or mapping that the parser is within.
@@ -101,7 +101,7 @@ def check_yaml_size(document: str | bytes, loader: type[Any] = yaml.SafeLoader) 
 
 
 def read_yaml_bytes(path: Path) -> bytes:
-    """Refuses a large file unread. The caller adds the file's name to a refusal."""
+    """The file's bytes. A file that is too large is refused unread, and the caller adds its name to the message."""
     if path.stat().st_size > MOST_YAML_BYTES:
         raise UserError(_YAML_TOO_LARGE)
     return path.read_bytes()

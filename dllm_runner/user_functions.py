@@ -1,4 +1,4 @@
-"""Functions that are given as an option's value. Each gets a name, so that options stay plain text."""
+"""Registers each function that is given as an option's value under a name, so that options stay plain text."""
 
 import inspect
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 PREFIX = "python:"
-UNTRUSTED = "from a recipe: "  # Leads a FILE.py:NAME that the user did not name, which is never run.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}  # By that name.
+UNTRUSTED = "from a recipe: "  # The prefix of a FILE.py:NAME that the user did not name. Such a file is never run.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # Keyed by the result of `name_function`.
 
 
 def unwrapped(function: Callable[..., Any]) -> Any:
@@ -19,7 +19,10 @@ def unwrapped(function: Callable[..., Any]) -> Any:
 
 
 def name_function(function: Callable[..., Any]) -> str:
-    """Every rank of a launcher makes the same calls, and so arrives at the same names."""
+    """Registers the function and returns its name.
+
+    Every rank of a launcher makes the same calls and gets the same names.
+    """
     plain = PREFIX + unwrapped(function).__name__
     names = (plain if number == 1 else f"{plain}#{number}" for number in count(1))
     return next(name for name in names if FUNCTIONS.setdefault(name, function) is function)

@@ -1,4 +1,4 @@
-"""Print the script that completes these commands in a shell."""
+"""Print a script that makes your shell complete dllm-eval's commands."""
 
 import argparse
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe_values(action: argparse.Action) -> None:
-    """The real parsers leave choices to the options, which word their own errors."""
+    """Tells the shell a flag's values. The real parsers have no `choices`, since the options word their own errors."""
     spec = SPECS.get(action.dest)
     if action.dest == "recipe":
         action.choices = recipe_names()

@@ -1,4 +1,4 @@
-"""Flags, generated from the options."""
+"""Generates the command line's flags from the options."""
 
 import argparse
 import textwrap
@@ -14,16 +14,16 @@ _HELP_COLUMN = 28
 
 
 class Parser(argparse.ArgumentParser):
-    """Errors are one line, a mistyped flag gets a suggestion, and underscores work as dashes."""
+    """A parser with one-line errors, a suggestion for a mistyped flag, and underscores accepted in place of dashes."""
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(allow_abbrev=False, **arguments)
-        self.passes_words_on = False  # To another program, as `words`.
+        self.passes_words_on = False  # If set, nothing is parsed, and `words` goes to another program.
         self._example = ""
         self._rare: set[str] = set()
 
     def shorten_help(self, example: str, rare: Iterable[str] = ()) -> None:
-        """--help shows this command line and the common options, and --help-all has everything."""
+        """Makes --help show only an example and the common options, and adds --help-all, which shows every option."""
         self._example = example
         self._rare = {*rare, *(name for name, spec in SPECS.items() if Trait.COMMON not in spec.traits)}
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every option, with its default.")

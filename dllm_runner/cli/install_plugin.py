@@ -1,4 +1,4 @@
-"""Put the plugin into Transformer Lab."""
+"""Install the plugin in Transformer Lab."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import CLASSIC_FILES, PLUGIN_ID, TASK_FILES, write_bundle
 
-# Below the app's home folder, an installed app's source folder, and a checkout.
+# Where the plugin store is, relative to the app's home folder, its installed source folder, or a checkout.
 _STORES = ("src/transformerlab/plugins", "transformerlab/plugins", "api/transformerlab/plugins")
 
 

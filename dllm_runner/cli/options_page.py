@@ -7,10 +7,16 @@ _INTRODUCTION = """# Options
 
 `make generated` writes this page from `dllm_runner/options.py`.
 
-An option has one name everywhere: `--max-new-tokens 64` on the command line (underscores work too),
-`max_new_tokens=64` in Python, and a field in the Transformer Lab forms. A switch takes no value and has a `--no-` form.
-What you set beats the recipe, which beats the task, which beats the default. `off` takes back a value that the
-recipe sets, as in `--limit off`, and so does a default that is spelled out, as in `--dtype auto`.
+An option has one name everywhere: `--max-new-tokens 64` on the command line (underscores work too), and
+`max_new_tokens=64` in Python. Transformer Lab's forms have a field for the common options, and take the others as
+`name=value` under More options. A switch takes no value, and has a `--no-` form.
+
+What you set beats the recipe, which beats [what the model needs](prompts.md), which beats the task, which beats the
+default. `off` cancels a value that the recipe sets or that was chosen for the model, as in `--limit off`. So does a
+default that is spelled out, as in `--dtype auto`.
+
+`name=value` pairs are separated by spaces or commas, as in `--sampler-args count=4,order=left`. Put quotes around a
+value that holds something like another pair. A value in JSON needs none.
 
 | Exit status | Meaning |
 |---|---|

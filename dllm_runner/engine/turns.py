@@ -1,8 +1,9 @@
-"""The model and the scorers take turns with the interpreter, and the model has the right of way.
+"""Lets the model and the scorers take turns with the Python interpreter. The model has priority.
 
-torch lets go of the interpreter's lock in every operation, and a busy thread then keeps it for 5 ms. So a scorer that
-ran beside the model would make it several times slower. It runs while the model waits for its device, which costs
-nothing, and between passes for a small share of the time. What is left is scored when the model is done.
+torch releases the interpreter's lock in every operation, and a busy thread then keeps the lock for 5 ms. So a scorer
+that ran beside the model would make the model several times slower. Instead, a scorer runs while the model waits for
+its device, which costs nothing. It may also delay the model between passes, within a budget of a small share of the
+time. The remaining documents are scored when the model is done.
 """
 
 import threading
@@ -12,8 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Literal
 
-_SHARE = 0.02
-_ALLOWANCE_SECONDS = 0.05  # Besides that share, so that the first scores come at once.
+_SHARE = 0.02  # The share of the time that the model may spend waiting for a scorer.
+_ALLOWANCE_SECONDS = 0.05  # Added to that share, so that the first scores appear at once.
 
 
 class Turns:
@@ -25,18 +26,19 @@ class Turns:
         self.forgive()
 
     def forgive(self) -> None:
-        """Count the model's lost time from now."""
+        """Restarts the count of time that the model waited for the scorer."""
         with self._changed:
             self._began, self._lost = time.monotonic(), 0.0
             self._waiting_since = self._waiting_since and self._began
 
     def end(self) -> None:
-        """The model is done."""
+        """Notes that the model is done, so that the scorer may run without limit."""
         with self._changed:
             self._is_over = True
             self._changed.notify_all()
 
     def can_spare(self) -> bool:
+        """Whether the budget allows the scorer to delay the model any further."""
         now = time.monotonic()
         lost = self._lost + now - (self._waiting_since or now)
         return self._is_over or lost < _ALLOWANCE_SECONDS + _SHARE * (now - self._began)
@@ -51,14 +53,14 @@ class Turns:
         try:
             yield
         finally:
-            with self._changed:  # Handed over, or the model would have it again before the scorer woke.
+            with self._changed:  # Hand the turn over directly, or the model would take it again before the scorer woke.
                 self._holder = "scorer" if self._is_wanted and self.can_spare() else None
                 if self._holder:
                     self._changed.notify_all()
 
     @contextmanager
     def of_scorer(self, timeout: float) -> Iterator[bool]:
-        """Gives False if its turn has not come within the time."""
+        """Waits for the scorer's turn. Yields False if the turn has not come within `timeout` seconds."""
         try:
             with self._changed:
                 self._is_wanted = True
@@ -77,5 +79,5 @@ current_turns: ContextVar[Turns | None] = ContextVar("turns", default=None)
 
 
 def model_turn() -> AbstractContextManager[None]:
-    """Around the host's part of a pass."""
+    """Use this around the part of a pass that runs on the host."""
     return turns.of_model() if (turns := current_turns.get()) else nullcontext()

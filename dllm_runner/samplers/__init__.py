@@ -1,4 +1,4 @@
-"""Samplers other than the plain one: the interface, and the published baselines. docs/samplers.md is the guide."""
+"""The public interface for writing a sampler. docs/samplers.md is the guide."""
 
 from dllm_runner.diffusion.canvas import Canvas, Passes
 from dllm_runner.diffusion.sampling import Sampling

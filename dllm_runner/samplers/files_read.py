@@ -1,4 +1,4 @@
-"""The files that a sampler reads as it runs, such as the weights of a head. Its answers depend on them."""
+"""Records the files that a sampler reads, such as the weights of a head, since its answers depend on them."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from dllm_runner.models.sources import digest_files
 from dllm_runner.patching import patched
 from dllm_runner.samplers.imports import OUR_PACKAGE, is_installed
 
-_BESIDE = "{sampler's folder}"  # Leads the name of a file there, since the folder may move.
+_BESIDE = "{sampler's folder}"  # Stands for that folder in a recorded path, since the folder may move.
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _SYSTEM_AND_COMPILERS = re.compile(r"^/(proc|sys|dev|etc)/|/(\.triton|torchinductor_[^/]*|torch_extensions)/")
 # These open their first argument in compiled code, where Python's audit hooks do not see it.
@@ -35,13 +35,13 @@ _watcher: ContextVar["FilesRead | None"] = ContextVar("watcher", default=None)
 
 class FilesRead:
     def __init__(self, folder: Path) -> None:
-        self.digests: dict[str, str] = {}  # By each file's name, of its content when it was last opened.
+        self.digests: dict[str, str] = {}  # For each file, the digest of its content when it was last opened.
         self._folder = folder.absolute()
         self._written: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Notes the files that this thread opens."""
+        """Records the files that this thread opens within the block."""
         _start_auditing()
         with ExitStack() as stack:
             stack.callback(_watcher.reset, _watcher.set(self))
@@ -51,14 +51,14 @@ class FilesRead:
             yield
 
     def changed(self, digests: Mapping[str, str]) -> list[Path]:
-        """The files in a record of `digests` that are gone, or now hold something else."""
+        """The files in `digests` that are now missing, or whose content has changed."""
         files = {Path(name.replace(_BESIDE, str(self._folder))): digest for name, digest in digests.items()}
         return [file for file, digest in files.items() if not file.is_file() or digest_files([file]) != digest]
 
     def note(self, file: Path, *, writing: bool) -> None:
         if file.suffix == ".pyc" and file.parent.name == "__pycache__":
             file = Path(source_from_cache(file.with_name(f"{file.name.partition('.')[0]}.any.pyc")))
-        # A relative path stays so, because a run from another working folder would read another file.
+        # A relative path is kept relative, because a run from another working folder would read another file.
         name = f"{_BESIDE}/{file.relative_to(self._folder)}" if file.is_relative_to(self._folder) else str(file)
         if writing:  # A log or a temporary file is the sampler's output, even if it reads that back.
             self._written.add(name)
@@ -75,17 +75,21 @@ def _is_input(file: Path) -> bool:
 
 
 def _is_importing_a_library() -> bool:
-    """A library that reads its settings or caches as it is imported does so once, for whoever imports it first."""
+    """Whether an installed library is being imported.
+
+    Files that it reads then, such as its settings, are read only on the first import, and are not the sampler's.
+    """
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     for file, caller in pairwise(file for file in files if file != __file__):
-        if Path(file).is_relative_to(OUR_PACKAGE):  # That is what called the sampler.
+        # This frame called the sampler, so the frames above it do not matter.
+        if Path(file).is_relative_to(OUR_PACKAGE):
             break
         if caller.startswith("<frozen importlib") and is_installed(Path(file)):
             return True
     return False
 
 
-@cache  # A hook cannot be removed, so there is one, from the first user's sampler on.
+@cache  # An audit hook cannot be removed, so only one is added, when the first user's sampler runs.
 def _start_auditing() -> None:
     import_module("safetensors.torch")  # Now, so that it is patched before a sampler imports names from it.
     sys.addaudithook(_on_audit_event)

@@ -1,6 +1,7 @@
-"""What a sampler that was given as a function depends on, beyond its own code and the values that it names itself.
+"""Finds the modules and data that a sampler depends on, when the sampler was given as a Python function.
 
-Its modules were imported, and may have loaded weights, before we saw it. So it is followed through memory.
+Its modules were imported before we saw the function, and may have loaded weights already. So its dependencies are found
+by following the objects in memory, and not by watching which files it opens.
 """
 
 import dis
@@ -21,7 +22,7 @@ _DATA = (torch.Tensor, torch.nn.Module, np.ndarray, dict, list, tuple, str, int,
 
 
 def dependencies(sampler: Any, root: Path) -> tuple[list[Path], list[Any]]:
-    """The files of the user's modules that a function or class uses, and the data that it uses in those modules."""
+    """The files of the user's modules that a function or class uses, and the values that it uses in those modules."""
     modules: set[str] = set()
     data: dict[tuple[str, str], Any] = {}
     waiting, seen = [sampler], {}
@@ -56,7 +57,10 @@ def _closed_over(function: FunctionType) -> Iterator[Any]:
 
 
 def _named_values(function: FunctionType, closure: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:
-    """By module and name: the globals that the function names, and the attributes that it names of users' modules."""
+    """The globals that the function names, and the attributes that it names in the user's modules.
+
+    Each value comes with its key, (module, name).
+    """
     names = {name for code in _with_nested(function.__code__) for name in code.co_names if not name.startswith("__")}
     candidates = [*closure, *map(sys.modules.get, _imported_names(function.__code__))]
     namespaces = [function.__globals__]

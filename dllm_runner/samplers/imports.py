@@ -1,4 +1,4 @@
-"""The user's own modules that a sampler imports: finding them, and keeping them apart from other samplers' modules."""
+"""Finds the user's own modules that a sampler imports, and keeps them apart from the modules of other samplers."""
 
 import ast
 import sys
@@ -18,7 +18,7 @@ _import_state = threading.RLock()  # sys.modules and sys.path belong to all thre
 
 
 def is_installed(path: Path) -> bool:
-    """Whether it is part of Python, of an installed package or of dllm-eval, and so is not the user's own."""
+    """Whether the path is part of Python, of an installed package or of dllm-eval, and so is not the user's own."""
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return in_packages or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(OUR_PACKAGE)
 
@@ -28,9 +28,10 @@ def is_users_module(module: ModuleType | None) -> bool:
 
 
 def imported_sources(files: Iterable[Path], root: Path) -> dict[Path, bytes]:
-    """The files, and the user's modules that they import, directly or not, from `root` or else from Python's path.
+    """The source of these files, and of every user's module that they import, directly or indirectly.
 
-    Nothing is run, so an import within a function counts too.
+    Modules are sought in `root`, and then on Python's path. The files are parsed and not run, so an import inside a
+    function counts too.
     """
     sources: dict[Path, bytes] = {}
     waiting = list(files)
@@ -43,7 +44,7 @@ def imported_sources(files: Iterable[Path], root: Path) -> dict[Path, bytes]:
 
 
 def module_files(name: str, root: Path) -> list[Path]:
-    """The user's files that importing a dotted name could run. `modulefinder` fails on namespace packages."""
+    """The user's files that importing this dotted name could run. (`modulefinder` fails on namespace packages.)"""
     if files := _files_within(root, name):
         return files
     try:
@@ -71,17 +72,17 @@ def _files_within(place: Path, name: str) -> list[Path]:
 
 
 def _users_places(spec: object) -> list[Path]:
-    """A module's file or a package's folders; none if it is installed or built in."""
+    """A module's file, or a package's folders. Empty if the module is installed or built in."""
     folders = list(getattr(spec, "submodule_search_locations", None) or ())
     places = folders or ([getattr(spec, "origin", "")] if getattr(spec, "has_location", False) else [])
     return [place for place in map(Path, places) if not is_installed(place)]
 
 
 class OwnModules:
-    """The user's modules that one sampler's file has imported, and its own `sys.path`.
+    """The user's modules that one sampler's file has imported, and that sampler's own `sys.path`.
 
-    They are in place only while that sampler runs. So two samplers can each have a `settings.py`, and so can the
-    program that runs them.
+    They are in `sys.modules` only while the sampler runs. So two samplers can each have their own `settings.py`, and so
+    can the program that runs them.
     """
 
     def __init__(self, folder: Path, sources: Iterable[Path]) -> None:
@@ -113,7 +114,7 @@ class OwnModules:
                 sys.modules.update(hidden)
 
     def find_spec(self, name: str, *_: object) -> None:
-        """Python asks this of each module that it is about to import. The usual finders then find it."""
+        """Python calls this for each module that it is about to import. It records the name, and finds nothing."""
         self._asked_for.append(name)
 
     def _namesakes(self) -> list[str]:
@@ -126,5 +127,5 @@ class OwnModules:
         self._names |= {name for name in asked_for if "." not in name and is_users_module(sys.modules.get(name))}
         own = [name for name in {*self._modules, *asked_for} if name.partition(".")[0] in self._names]
         self._modules = {name: sys.modules.pop(name) for name in own if name in sys.modules}
-        if asked_for:  # A library that extended the path as it was imported stays, and still needs that folder.
+        if asked_for:  # An installed library stays imported, so keep any folder that it added to the path.
             outer_path += [entry for entry in self._path if entry not in outer_path and is_installed(Path(entry))]

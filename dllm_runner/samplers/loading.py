@@ -1,4 +1,4 @@
-"""From the `sampler` option to a function, with the source and files that identify it."""
+"""Loads the function that the `sampler` option names, with the source files and the digest that identify it."""
 
 import inspect
 import shlex
@@ -24,9 +24,9 @@ from dllm_runner.samplers.imports import OwnModules, imported_sources
 from dllm_runner.samplers.step import Declaration
 from dllm_runner.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
 
-COPIES = "sampler/" + "[0-9a-f]" * 16  # In a run folder, by digest.
+COPIES = "sampler/" + "[0-9a-f]" * 16  # A glob for a run folder's copies of samplers, which are named by digest.
 _SHIPPED = Path(__file__).with_name("shipped")
-# By the option's value and the digest, so that an edit in the middle of a run does not reach it.
+# The loaded samplers, keyed by the option's value and the digest. Editing a file during a run then has no effect on it.
 _in_use: dict[tuple[str, str | None], "Sampler"] = {}
 _executed: dict[Path, "_ExecutedFile"] = {}
 _read_by_function: dict[str, FilesRead] = {}  # A function may keep what it read in an earlier run.
@@ -36,15 +36,15 @@ _read_by_function: dict[str, FilesRead] = {}  # A function may keep what it read
 class Sampler:
     name: str
     function: Callable[..., Any]
-    digest: str | None = None  # None for a shipped one, whose corrections raise the algorithm's version instead.
-    sources: dict[str, bytes] = field(default_factory=dict)  # By path within its folder.
+    digest: str | None = None  # None for a shipped sampler. A correction to one raises the algorithm's version instead.
+    sources: dict[str, bytes] = field(default_factory=dict)  # Keyed by the path relative to `folder`.
     folder: Path = Path()
     files_read: FilesRead | None = None
-    own_modules: OwnModules | None = None  # None for a function, whose imports are its program's.
+    own_modules: OwnModules | None = None  # None for a function, which shares its program's modules.
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around every call of the sampler's code."""
+        """Use this around every call of the sampler's code."""
         with (
             self.own_modules.in_place() if self.own_modules else nullcontext(),
             self.files_read.watching() if self.files_read else nullcontext(),
@@ -52,11 +52,14 @@ class Sampler:
             yield
 
     def file_digests(self) -> dict[str, str] | None:
-        """Of the files that it has read so far. Each answer keeps them, since few are known before the run."""
+        """The digests of the files that it has read so far.
+
+        Each answer stores them, as few are known before the run.
+        """
         return dict(self.files_read.digests) if self.files_read and self.files_read.digests else None
 
     def refuse_changed_files(self, saved: Iterable[Mapping[str, str] | None], folder: Path) -> None:
-        """`saved` has the `file_digests` of the answers in a run folder."""
+        """Refuses to resume if a file that the sampler read has changed. `saved` has each answer's `file_digests`."""
         for digests in {tuple(digests.items()) for digests in saved if digests}:
             if changed := FilesRead(self.folder).changed(dict(digests)):
                 raise OtherRunError(
@@ -76,7 +79,7 @@ class Sampler:
 
     @property
     def files(self) -> set[str]:
-        """As tracebacks name them."""
+        """The paths of its source files, as a traceback shows them."""
         code = getattr(unwrapped(self.function), "__code__", None)
         return {str(self.folder / name) for name in self.sources} | ({code.co_filename} if code else set())
 
@@ -110,7 +113,10 @@ def sampler_name(value: str) -> str:
 
 
 def load_sampler(value: str) -> Sampler:
-    """`value` is a shipped name, FILE.py:NAME, or a function's name. It is read as it stands now."""
+    """`value` is a shipped sampler's name, FILE.py:NAME, or a registered function's name.
+
+    An edited file is reloaded.
+    """
     if value in shipped_names():
         return Sampler(value, getattr(import_module(f"{__package__}.shipped.{value}"), value))
     file, _, name = value.rpartition(":")
@@ -135,7 +141,7 @@ def load_sampler(value: str) -> Sampler:
 
 
 def recall_sampler(value: str, digest: str | None) -> Sampler:
-    """The sampler that a request was made with."""
+    """The sampler with this digest, which is the one that a request was made with."""
     if (value, digest) in _in_use:
         return _in_use[value, digest]
     # A replica may have been sent a copy. The original comes first, since the files that it reads lie beside it.
@@ -152,11 +158,11 @@ def recall_sampler(value: str, digest: str | None) -> Sampler:
 
 
 def pack_function(value: str | None) -> bytes:
-    """A sampler that was given as a function, for the processes that this one starts."""
+    """Pickles a sampler that was given as a function, so that the processes which this one starts can use it."""
     samplers = {key: item for key, item in _in_use.items() if item.function is FUNCTIONS.get(str(value))}
     module = inspect.getmodule(unwrapped(FUNCTIONS[str(value)])) if samplers else None
     with ExitStack() as stack:
-        if module:  # They may be unable to import it.
+        if module:  # Those processes may be unable to import the module.
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         return cloudpickle.dumps(samplers)
@@ -169,7 +175,7 @@ def unpack_function(packed: bytes) -> None:
 class _ExecutedFile(NamedTuple):
     module: ModuleType
     sources: dict[Path, bytes]
-    data_digests: list[str]  # Of the files that it read as it was executed.
+    data_digests: list[str]  # The digests of the files that it read while it was executed.
     files_read: FilesRead
     own_modules: OwnModules
 
@@ -198,7 +204,7 @@ def _from_file(path: Path, name: str) -> Sampler:
 
 
 def _execute(path: Path) -> _ExecutedFile:
-    """Python's own import would keep the first version of the file, whatever changed afterwards."""
+    """Runs the file as a new module. A normal import would keep the first version of the file, even after an edit."""
     sources = imported_sources([path], path.parent)
     module = ModuleType(f"sampler_{_digest(str(path), sources, path.parent)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
@@ -207,8 +213,9 @@ def _execute(path: Path) -> _ExecutedFile:
         with files_read.watching():
             exec(compile(sources[path], path, "exec"), vars(module))
         sources = imported_sources([path], path.parent) | sources  # It may have added folders to Python's path.
-    # Every replica must arrive at the same digest. Which modules are read depends on what the program had imported, and
-    # what is read in hidden folders on the state of libraries' caches. Those files are checked with the answers only.
+    # Every replica must compute the same digest, so two kinds of file are left out of it. Which modules are read
+    # depends on what the program had imported, and which hidden folders are read depends on libraries' caches. Those
+    # files are still recorded with each answer.
     data_digests = [
         digest
         for name, digest in files_read.digests.items()
@@ -230,7 +237,7 @@ def _from_function(value: str) -> Sampler:
     modules, data = dependencies(code, folder)
     sources = imported_sources([*modules, file.absolute()] if file.is_file() else modules, folder)
     if not file.is_file():
-        with suppress(OSError, TypeError):  # A notebook keeps a function's text. The hash does without.
+        with suppress(OSError, TypeError):  # A notebook keeps a function's source. The hash does not need it.
             sources.setdefault(folder / f"{code.__name__}.py", inspect.getsource(code).encode())
     kept = _within(folder, sources)
     if code.__module__ == "__main__":  # The hash covers the function, so the rest of the script is free to change.
@@ -251,7 +258,7 @@ def _within(folder: Path, sources: dict[Path, bytes]) -> dict[str, bytes]:
 
 
 def _digest(name: str, sources: dict[Path, bytes], folder: Path, data_digests: Iterable[str] = ()) -> str:
-    """No folder's name is part of it, so that a copy is the same sampler."""
+    """A digest of the sources and data. It includes no folder's name, so a copy of a sampler has the same digest."""
     elsewhere = sorted(text for file, text in sources.items() if not file.is_relative_to(folder))
     parts = [name, sorted(_within(folder, sources).items()), *elsewhere, *data_digests]
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())

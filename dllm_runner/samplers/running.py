@@ -1,4 +1,4 @@
-"""Running someone's sampler: its own randomness, and errors that lead to its own code."""
+"""Runs a sampler for one request, with seeded random generators, and with errors that point to the sampler's code."""
 
 import inspect
 import random
@@ -41,7 +41,7 @@ class SamplerDecoding(Decoding):
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """Published samplers call `torch.rand` and its like, whose draws would depend on the rest of the batch."""
+        """Seeds the global generators. Otherwise a sampler's `torch.rand` would depend on the rest of the batch."""
         seed, generators = self._seeds.getrandbits(32), (torch.default_generator, *torch.cuda.default_generators)
         python_state, numpy_state = random.getstate(), np.random.get_state()
         torch_states = [generator.get_state() for generator in generators]

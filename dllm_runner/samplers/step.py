@@ -1,4 +1,4 @@
-"""The simple kind of sampler: a function that is called once a pass, and returns the block's new tokens."""
+"""The simple kind of sampler: a function that is called once for each pass, and returns the block's new tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -24,11 +24,11 @@ class Step:
 
     def __init__(self, canvas: Canvas, block: range, number: int, state: dict[str, Any]) -> None:
         self.canvas, self.block = canvas, block
-        self.number = number  # Within the block, from 0.
-        self.state = state  # The sampler's own, for the whole request.
+        self.number = number  # The number of this pass within the block, from 0.
+        self.state = state  # For the sampler's own use. It lasts for the whole request.
         self.mask_id, self.rng, self.options = canvas.mask_id, canvas.rng, canvas.options
         self.masks = [position - block.start for position in canvas.masks(block)]  # As indices into `tokens`.
-        self.stays = False  # Set it for another pass over a block that has no mask left.
+        self.stays = False  # Set this to get another pass, even if the block has no mask left.
         self.finish = canvas.finish
         self.other_logits: Tensor | None = None  # The rows that `declare(reads=...)` named, in that order.
 
@@ -37,7 +37,7 @@ class Step:
         return self.canvas.propose(self.at_masks(self.logits))
 
     def propose_with(self, values: Tensor) -> tuple[Reading, list[float]]:
-        """The proposals, and a number of the sampler's for each of `masks`, in one wait for the device."""
+        """Returns `propose()`, and `values` (one for each of `masks`) as a list, with only one wait for the device."""
         return self.canvas.propose_with(self.at_masks(self.logits), values)
 
     def at_masks(self, rows: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Step:
         return rows[_upload_ids(self.masks, rows.device)]
 
     def with_proposals(self, proposals: Reading, chosen: Iterable[int]) -> Tensor:
-        """The tokens, with some of the proposals committed."""
+        """The block's tokens, with the chosen proposals committed. `chosen` has indexes into `masks`."""
         committed = {self.masks[index]: proposals.tokens[index] for index in chosen}
         places, tokens = _upload_ids([list(committed), list(committed.values())], self.tokens.device)
         return self.tokens.index_put((places,), tokens.to(self.tokens.dtype))
@@ -65,7 +65,7 @@ def declare(
     check: Callable[..., None] | None = None,
     curve: str = "",
 ) -> Callable[[Function], Function]:
-    """Says more about a sampler.
+    """A decorator that tells the engine more about a sampler.
 
     takes_back: False promises that a committed token stays, so a request can end in the middle of a block.
     reads: called before each pass, it names further positions of the canvas, whose rows become `other_logits`.
@@ -81,7 +81,7 @@ def declare(
 
 
 def block_by_block(canvas: Canvas, function: Callable[[Step], Any], declared: Declaration) -> Passes:
-    """Such a function as a sampler of the lower level."""
+    """Runs a step function over the canvas, block by block, as a generator of passes."""
     state: dict[str, Any] = {}
     for block in canvas.blocks():
         number, stays = 0, False

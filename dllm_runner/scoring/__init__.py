@@ -1,1 +1,1 @@
-"""Replies to scores: reading answers, running programs, asking a judge, and aggregating."""
+"""Turns replies into scores: reads final answers, runs programs, asks a judge, and aggregates."""

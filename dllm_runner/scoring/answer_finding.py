@@ -1,6 +1,6 @@
-"""Where a reply states its final answer. The right answer has no say in it.
+"""Finds the place where a reply states its final answer. The right answer is never consulted.
 
-Time is linear in the reply's length: patterns either scan it once, or look at a window of fixed size.
+The time taken is linear in the reply's length: each pattern scans the reply once, or looks at a window of fixed size.
 """
 
 import re
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from dllm_runner.scoring.languages import words_for
 
-Reader = Callable[[str], str]  # Finds one kind of answer in a text. Empty when there is none.
+Reader = Callable[[str], str]  # Finds one kind of answer in a text. Returns empty text if there is none.
 
-_WINDOW = 600  # Characters: the longest answer.
-# A program may hold a tag in a string, and prose may quote one. Those match here, without the group `tag`.
+_WINDOW = 600  # The longest answer, in characters.
+# A program may hold a tag in a string, and prose may quote one. Such quotes match this pattern and are skipped.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""
 _SECTION_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>|</answer\b|</reasoning>)", re.IGNORECASE)
 
@@ -37,7 +37,7 @@ _PHRASE = re.compile(
     rf"|(?!{words_for('answer')}\** ?[:\uff1a]){words_for('answer_is')}",
     re.IGNORECASE,
 )
-# Before a long line, "Answer:" only opens the working.
+# "Answer:" counts only before a few words. Before a long line, it introduces the working and not the result.
 _LABEL = re.compile(
     rf"(?:\b(?i:answer|correct (?:option|choice))|{words_for('answer')} ?)\**[:\uff1a]"
     r"(?=\s{0,9}(?:(?:\S{1,80} ){0,3}\S{1,80} *$|\W{0,4}[A-J]\b))"
@@ -58,12 +58,15 @@ _PLEASANTRY = re.compile(
 
 
 class _Claim(NamedTuple):
-    end: int  # Of its marker.
+    end: int  # Where the marker, such as "the answer is", ends in the text.
     answer: str
 
 
 def answer_sections(reply: str) -> list[str]:
-    """Where the final answer may stand, best first: the <answer> blocks from the last, after </reasoning>, anywhere."""
+    """The parts of a reply that may hold its final answer, with the likeliest first.
+
+    They are the <answer> blocks from last to first, then the text after </reasoning>, then the whole reply.
+    """
     tags = [match for match in _SECTION_TAG.finditer(reply) if match["tag"]]
     ends = [*(tag.start() for tag in tags), len(reply)][1:]
     blocks = [reply[tag.end() : end] for tag, end in zip(tags, ends, strict=True) if tag[0].lower() == "<answer>"]
@@ -72,9 +75,10 @@ def answer_sections(reply: str) -> list[str]:
 
 
 def find_answer(reply: str, read: Reader, guess: Reader) -> str:
-    r"""The final answer. `read` takes one from the start of a statement, where a box comes as `\(...\)`.
+    r"""The reply's final answer, or empty text if it has none.
 
-    `guess` takes one from a text that announces none.
+    `read` takes an answer from the start of the statement that follows a marker. It gets a \boxed answer as `\(...\)`.
+    `guess` takes an answer from a text that has no marker.
     """
     reply = _EMPTY_BOX.sub("", reply).strip()
     if next_question := _NEXT_QUESTION.search(reply):
@@ -88,7 +92,7 @@ def find_answer(reply: str, read: Reader, guess: Reader) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    """Without questions and closing pleasantries, which state no answer."""
+    """The text's sentences, without questions and closing pleasantries, which state no answer."""
     parts = (part.strip()[-_WINDOW:] for part in _SENTENCE_END.split(text))
     return [part for part in parts if part and not part.endswith("?") and not _PLEASANTRY.search(part)]
 
@@ -99,12 +103,12 @@ def without_markup(text: str) -> str:
 
 
 def last_box(solution: str) -> str:
-    """The answer of a MATH reference solution. Where it has several boxes, they are forms of one answer."""
+    r"""The content of the last \boxed in a MATH reference solution. Earlier boxes are other forms of that answer."""
     return "".join(_last_boxes(solution)[-1:])
 
 
 def _last_boxes(text: str) -> list[str]:
-    """What the last box holds, with the boxes that stand in one list with it."""
+    """The content of the last box, and of the boxes that form one list with it, in the order of the text."""
     contents: list[str] = []
     following = None
     for box in reversed(list(_BOX.finditer(text))):
@@ -122,7 +126,10 @@ def _joins_boxes(text: str) -> bool:
 
 
 def _braced(window: str) -> tuple[str, int]:
-    """The content of the braces that open the window, and their length. A tag or a line's end may close them."""
+    """The content of the braces that open the window, and the length up to the closing brace.
+
+    If the closing brace is missing, a closing tag or the end of the line takes its place.
+    """
     window = re.sub(r"</[a-z].*", "\n", window, flags=re.DOTALL)
     depth, line_end = 0, 0
     for mark in re.finditer(r"\\.|[{}\n]", window):
@@ -135,11 +142,14 @@ def _braced(window: str) -> tuple[str, int]:
 
 
 def _announced(text: str, read: Reader, guess: Reader) -> str:
+    """The answer that follows the strongest kind of marker in the text, or empty text if there is no marker."""
     if final := list(_claims(text, _FINAL, read)):
         return _settled(text, sorted([*final, *(c for c in _claims(text, _PHRASE, read) if c > final[0])]))
-    if (boxes := _last_boxes(text)) and (answer := read(_as_formula(boxes))):  # The last, since steps are boxed too.
+    # The last box, since steps are boxed too.
+    if (boxes := _last_boxes(text)) and (answer := read(_as_formula(boxes))):
         return answer
-    in_a_sentence = (claim for claim in _claims(text, _FINAL, guess) if text[claim.end - 1] != "#")  # No heading.
+    # "####" may be a Markdown heading.
+    in_a_sentence = (claim for claim in _claims(text, _FINAL, guess) if text[claim.end - 1] != "#")
     for claims in (in_a_sentence, _claims(text, _PHRASE, read), _claims(text, _LABEL, read)):
         if found := list(claims):
             return _settled(text, found)
@@ -147,7 +157,7 @@ def _announced(text: str, read: Reader, guess: Reader) -> str:
 
 
 def _claims(text: str, marker: re.Pattern[str], read: Reader) -> Iterator[_Claim]:
-    """The answers that follow a marker, except those that are only supposed or asked."""
+    """The answers that follow each match of a marker, except answers that the text only supposes or asks about."""
     for match in marker.finditer(text):
         window = _FILLER.sub("", text[match.end() : match.end() + _WINDOW], count=1)
         display = re.match(r"\$\$.+?\$\$|\\\[.+?\\\]", window, re.DOTALL)
@@ -164,7 +174,7 @@ def _as_formula(boxes: list[str]) -> str:
 
 
 def _settled(text: str, claims: list[_Claim]) -> str:
-    """The first claim, unless the reply corrects itself. Later ones are echoes, often cut off, or afterthoughts."""
+    """The first claimed answer, unless the reply corrects itself. Later claims are usually echoes or afterthoughts."""
     answer = claims[0].answer
     for previous, claim in pairwise(claims):
         if _CORRECTION.search(text, previous.end, claim.end):

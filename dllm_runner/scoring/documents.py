@@ -1,4 +1,4 @@
-"""A task's chosen documents with their requests, as prompts/ makes them and scorers take them."""
+"""A task's chosen documents, with the requests that the model is to answer for each."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Document:
     task: str
     doc_id: int
     instances: list[Instance]
-    requests: dict[Label, Request] = field(default_factory=dict)  # Each instance's, once for every repeat.
+    requests: dict[Label, Request] = field(default_factory=dict)  # One for each instance and repeat.
     truncated: bool = False
 
 
@@ -30,14 +30,14 @@ class Document:
 class PreparedTask:
     name: str
     task: Task
-    options: Options  # Resolved: with what the model needs, the task's own settings and the defaults.
+    options: Options  # Resolved, so they include what the model needs, the task's own settings and the defaults.
     documents: list[Document]
     total_documents: int
-    settings: dict[str, Any] = field(default_factory=dict)  # Those that affect its answers, as resolved.
+    settings: dict[str, Any] = field(default_factory=dict)  # The resolved settings that affect its answers.
     warnings: list[str] = field(default_factory=list)
     sampler: Sampler | None = None
     asked: Options = field(default_factory=Options)  # Only what the user and the recipe set.
-    # Rewrites a document's prompts until the given test passes on each of its instances.
+    # Shortens a document's prompts until the given test passes for each of its instances.
     shorten: Callable[[Document, Callable[[Instance], bool]], None] | None = None
 
     @cached_property
@@ -50,26 +50,26 @@ class PreparedTask:
 
     @property
     def metric_names(self) -> set[str]:
-        """Its declared metrics, alone and with each filter, and the word for the first of them."""
+        """The values that `primary_metric` may take: each declared metric, alone or with a pipeline, and `first`."""
         metrics = self.task.aggregation()
         with_filters = (f"{metric},{name}" for metric in metrics for name in self.scorer.pipelines)
         return {FIRST, *metrics, *with_filters}
 
     @property
     def origins(self) -> dict[str, str]:
-        """Who set each of the reported settings."""
+        """For each reported setting, who set it: the user, the recipe, the model, the task or the default."""
         return {name: self.options.set_by(name).value for name in self.reported_settings if name in SPECS}
 
     @property
     def reasons(self) -> dict[str, str]:
-        """Why, for the settings that we chose."""
+        """For each setting that was chosen for the user, the reason."""
         choices = self.options.choices
         return {name: choices[name].reason for name in self.origins if name in choices and choices[name].reason}
 
     @property
     def reported_settings(self) -> dict[str, Any]:
         settings = dict(self.settings)
-        if settings.get("steps"):  # Every block gets the same number, so the total is rounded up.
+        if settings.get("steps"):  # Every block gets the same number of steps, so the total is rounded up.
             blocks = math.ceil(settings["max_new_tokens"] / settings["block_length"])
             settings["steps"] = blocks * math.ceil(settings["steps"] / blocks)
         return settings | {

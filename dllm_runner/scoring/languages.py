@@ -1,4 +1,4 @@
-"""The languages of languages.yaml: their words as patterns, and which of them a text is in."""
+"""Builds patterns from the words in languages.yaml, and detects which of its languages a text is in."""
 
 import re
 import unicodedata
@@ -19,7 +19,10 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 def words_for(meaning: str, *codes: str) -> str:
-    """A pattern for one column of the table, in these languages or in all. The maths reader sees text in NFKC."""
+    """A pattern for the words with this meaning, in the languages with these codes, or in all languages.
+
+    It also matches each word's NFKC form, since the maths reader normalises its text.
+    """
     words = {word for code in codes or _LANGUAGES for word in _LANGUAGES[code][meaning]}
     forms = words | {unicodedata.normalize("NFKC", word) for word in words}
     return "(?i:{})".format("|".join(map(_whole_word, sorted(forms, key=lambda form: (-len(form), form)))))
@@ -32,7 +35,7 @@ def _whole_word(word: str) -> str:
 
 
 def language_of(text: str, question: str = "") -> str:
-    """Where the text has too few words to tell, as a bare number has, those of its question count too."""
+    """The code of the text's language. If the text has too few words to tell, the question's words count too."""
     evidence = _evidence(text)
     if max(evidence.values()) < _ENOUGH_WORDS:
         evidence.update(_evidence(question))
@@ -40,7 +43,7 @@ def language_of(text: str, question: str = "") -> str:
 
 
 def _evidence(text: str) -> Counter[str]:
-    """By language, how many of the text's words are its own. Its word for the answer is enough by itself."""
+    """For each language, how many of the text's words belong to it. A language's word for "answer" is decisive."""
     text = _LATEX.sub(" ", text).casefold()
     words = Counter(_WORD.findall(text))
     scripts = Counter(unicodedata.name(word[-1], "").partition(" ")[0] for word in words.elements())

@@ -20,7 +20,7 @@ _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _NUMBER = (
     rf"(?<![A-Za-z\d_.])-?(?:\\?[$€£]-?)?{_DIGITS}(?:e-?\d+|(?: \d+)?/\d+|:\d+)?(?: ?\\?%| (?:{'|'.join(_POWERS)})\b)?"
 )
-# Between dollars, what a price never is: `$5 and $6` has a space before its second dollar.
+# A formula between delimiters. Two prices are no formula: `$5 and $6` has a space before its second dollar sign.
 _DELIMITED = r"\$\$(.+?)\$\$|(?<!\\)\$((?:\\.|[^$\\\n])+?)(?<!\s)\$(?!\d)|\$ ([^$\n]+) \$|\\\((.+?)\\\)|\\\[(.+?)\\\]"
 _VALUE = re.compile(rf"{_DELIMITED}|(?P<number>{_NUMBER})", re.DOTALL)
 _BARE_FORMULA = re.compile(r"(?:\\[a-zA-Z]++|\\[{}]|[a-zA-Z](?![a-zA-Z])|[-+*/^_{}()\[\],.\d ])+")
@@ -47,15 +47,15 @@ _SECONDS_TO_COMPARE = 5
 
 
 def final_answer(reply: str, question: str = "") -> str:
-    """The answer as LaTeX or a number in English notation; empty when there is none.
+    """The reply's final answer, as LaTeX or as a number in English notation. Empty if there is none.
 
-    The `question` tells the language of a reply that shows none.
+    If the reply has too few words to tell its language, the language of the `question` is used.
     """
     return find_answer(in_english_notation(_as_latex(reply), question), _leading_values, _unannounced_value)
 
 
 def possible_values(right_answer: str, question: str) -> list[str]:
-    """The values that a table's answer may stand for. Beside a German question, 2.400 may be either notation's."""
+    """The values that a table's answer may mean. With a German question, 2.400 may be 2400 or 2.4."""
     forms = (right_answer, in_english_notation(_as_latex(right_answer), question))
     return [form.strip("$") for form in dict.fromkeys(forms) if is_maths(form)]
 
@@ -93,7 +93,10 @@ def _leading_values(statement: str) -> str:
 
 
 def _values_and_rest(statement: str) -> tuple[str, str]:
-    """The value that opens a statement. "3 and 11" and "4 or 6" are lists, but "18 and 3 are left" is not."""
+    """The value or list of values that opens a statement, and the text after it.
+
+    "3 and 11" and "4 or 6" are lists, but "18 and 3 are left" is not.
+    """
     first, after_first = _leading_value(statement.lstrip("*_` "))
     values, rest, is_choice = [first], after_first, False
     while first and (joint := _AND_OR.match(rest)) and (following := _leading_value(rest[joint.end() :]))[0]:
@@ -105,7 +108,7 @@ def _values_and_rest(statement: str) -> tuple[str, str]:
 
 
 def _leading_value(text: str) -> tuple[str, str]:
-    """The value, and the text after it."""
+    """The one value that opens the text, and the text after it."""
     if (value := _VALUE.match(text)) and not value["number"]:
         return _text_of(value), text[value.end() :]
     if working := _WORKING.match(text):
@@ -118,7 +121,11 @@ def _leading_value(text: str) -> tuple[str, str]:
 
 
 def _unannounced_value(text: str) -> str:
-    """A first line that is only a value, as after a prompt's "Answer:"; else that of the last sentence with one."""
+    """The answer in a text that has no marker.
+
+    It is the first line if that is only a value, as after a prompt's "Answer:". Otherwise it comes from the last
+    sentence that has a value.
+    """
     lines = sentences(text)
     if lines and text.startswith(lines[0]) and _BARE_FORMULA.fullmatch(lines[0]):
         is_working = re.search(r" [-+*/] |^1\.$", lines[0]) and len(lines) > 1
@@ -128,7 +135,7 @@ def _unannounced_value(text: str) -> str:
 
 
 def _main_value(sentence: str) -> str:
-    """The value in bold, else the last that is no circumstance such as "in 3 weeks", else the last."""
+    """A sentence's answer: a value in bold, else the last value outside a phrase like "in 3 weeks", else the last."""
     sentence = re.sub(r"\b[Ss]tep \d+", "", sentence).replace("__", "**")
     values = [value for value in _VALUE.finditer(sentence) if not sentence.endswith("not ", 0, value.start())]
     bold = [value for value in values if sentence.count("**", 0, value.start()) % 2]
@@ -140,7 +147,7 @@ def _main_value(sentence: str) -> str:
     if not (candidates := stated or bold or values):
         return ""
     last = candidates[-1]
-    # It may be the end of a formula or of a list, which is then read from its start.
+    # That value may be the end of a formula or of a list, which is then read from its start.
     for word in _WORD.finditer(sentence, max(0, last.start() - _LONGEST_LIST), last.start()):
         value, rest = _values_and_rest(sentence[word.start() :])
         if value and len(sentence) - len(rest) >= last.end() and not re.fullmatch(r"\d+-\d+", value):  # A range.
@@ -153,7 +160,7 @@ def _text_of(value: re.Match[str]) -> str:
 
 
 def plain_value(value: str) -> tuple[str, bool]:
-    """A value without its percent sign, and whether it had one. A number also loses its currency and its unit."""
+    """The value without its percent sign, and whether it had one. A number also loses its currency and its unit."""
     value, percent_signs = re.subn(r" ?\\?%| percent\b", "", _as_latex(value).strip())
     value = re.sub(r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", value)
     unstyled = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1", value)
@@ -165,12 +172,12 @@ def plain_value(value: str) -> tuple[str, bool]:
 
 
 def time_limit() -> int | None:
-    """In seconds, for one call of math-verify. Its limits are signals, which only the main thread may set."""
+    """The seconds allowed for one call of math-verify. None outside the main thread, since the limit uses a signal."""
     return _SECONDS_TO_COMPARE if threading.current_thread() is threading.main_thread() else None
 
 
 def parsed(value: str) -> list[Any]:
-    """math-verify's readings of a plain value, the best first."""
+    """The ways in which math-verify can parse a plain value, with the best first."""
     import math_verify  # Loads sympy, which takes a second.
 
     return math_verify.parse(rf"$\boxed{{{value}}}$", parsing_timeout=time_limit())
@@ -191,7 +198,10 @@ def _same_value(given: str, right: str) -> bool:
 
 
 def _agree(wanted: list[Any], found: list[Any], seconds: int | None) -> bool:
-    """math-verify's tolerance is absolute, so that all tiny numbers are equal. We also hold them to a ratio."""
+    """Whether two parsed values are equal.
+
+    math-verify's tolerance is absolute, which makes all tiny numbers equal. So a relative tolerance applies too.
+    """
     import math_verify
 
     return math_verify.verify(wanted, found, timeout_seconds=seconds) and _are_in_ratio(wanted[0], found[0])

@@ -1,4 +1,4 @@
-"""Notices a score that measures the form of the replies, and not whether they are right."""
+"""Warns when a low score comes from the format of the replies, and not from wrong answers."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,10 +15,11 @@ _SUSPICIOUS_SHARE = 0.1
 
 
 def mismatch_warning(samples: Sequence[Sample], key: str) -> str | None:
-    """`key` is the primary metric, such as "exact_match,none", and one for which higher is better."""
+    """The warning, if one is due. `key` is the headline, such as "exact_match,none", where higher must be better."""
     has_reader = f"exact_match,{TOLERANT}" in samples[0]["metrics"]
     if has_reader and all(len(target) == 1 or is_maths(target) for sample in samples for target in _targets(sample)):
-        return None  # A letter or a number is read in any form, and turns up by chance in many a wrong reply.
+        # The tolerant reader finds a letter or a number in any format, and many wrong replies contain one by chance.
+        return None
     failed = [sample for sample in samples if sample["metrics"].get(key) == 0]
     holding = [sample for sample in failed if _holds_target(sample)]
     if len(failed) == len(samples) and len(holding) >= _SUSPICIOUS_SHARE * len(samples):

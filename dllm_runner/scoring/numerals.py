@@ -19,7 +19,7 @@ _SEPARATED = re.compile(
 # 千克 is a kilogram, 千米 a kilometre, and 百分 percent.
 _HAN_UNIT = "[十万萬亿億兆]|百(?!分)|千(?![克米瓦卡])"
 _HAN_DIGIT = "[零\N{IDEOGRAPHIC NUMBER ZERO}一二两三四五六七八九]"
-# 一 is also "a", and opens many words, so a number in characters alone counts only where an answer stands.
+# 一 also means "a", and begins many words. So a number that is written only in characters counts only after a marker.
 _HAN_NUMBER = re.compile(
     rf"(?P<lead>(?:\A|\\boxed\{{|{words_for('answer_is')}|{words_for('answer')})[\s:*]{{0,9}})"
     rf"(?P<number>(?!一[共定般起些])(?:{_HAN_DIGIT}|十)(?:{_HAN_DIGIT}|{_HAN_UNIT}){{0,30}}+)(?![分点])"
@@ -27,7 +27,10 @@ _HAN_NUMBER = re.compile(
 
 
 def in_english_notation(text: str, question: str = "") -> str:
-    """`text` is in NFKC. 2.400 and 2,400 are read by its language, or by the question's where it shows none."""
+    """Rewrites the numbers in `text`, which must be in NFKC.
+
+    The text's language decides what 2.400 and 2,400 mean. If the text shows no language, the question's decides.
+    """
     text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text)
     if (language := language_of(text, question)) == ENGLISH:
         return text
@@ -44,7 +47,7 @@ def in_english_notation(text: str, question: str = "") -> str:
 
 
 def _without_separators(number: str, language: str) -> str:
-    """A number that the language would not write, such as 3.5 in German, is left to be read as English."""
+    """Rewrites one number. One that the language would not write, such as 3.5 in German, is left as it is."""
     if number.isdecimal() or re.fullmatch(r"[1-9]\d{0,2},000|0\.\d+", number):  # Nobody writes seventy as 70,000.
         return number
     local = re.sub(r" |\\,", get_group_symbol(language), number.replace("{,}", ","))
@@ -85,8 +88,8 @@ def _numeric(character: str) -> Decimal:
 
 
 def _sum_of(tokens: Iterable[tuple[Decimal, bool]]) -> str:
-    """Each token is a value, and whether it is a unit. A unit multiplies the smaller terms before it: 3千5百万."""
-    terms: list[tuple[Decimal, Decimal]] = []  # Each with its largest unit.
+    """The number that (value, is_unit) tokens spell. A unit multiplies the smaller terms before it, as in 3千5百万."""
+    terms: list[tuple[Decimal, Decimal]] = []  # Each term's value, and the largest unit in it.
     for value, is_unit in tokens:
         if is_unit:
             count = [terms.pop()[0] for _, unit in reversed(terms[:]) if unit < value]

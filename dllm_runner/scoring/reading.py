@@ -1,27 +1,27 @@
-"""A reply without its thinking, which is never scored."""
+"""Removes the thinking from a reply, since thinking is never scored."""
 
 import re
 from collections.abc import Iterable
 
 from dllm_runner.thinking import CLOSING, MARKERS, OPENING, closing_owed
 
-# A program may hold a tag in a string, and prose may quote one. Those match here, without the group `tag`.
+# A program may hold a tag in a string, and prose may quote one. Such quotes match this pattern and are skipped.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""
 _THINKING_END = re.compile(rf"{_QUOTED}|(?P<tag>{CLOSING})")
 _THINKING_START = re.compile(OPENING, re.DOTALL)
 _REASONING = re.compile(r"\s*<reasoning>.*?</reasoning>", re.IGNORECASE | re.DOTALL)
 _ANSWER_TAG = re.compile(rf"{_QUOTED}|(?P<tag><answer>)", re.IGNORECASE)
 _GAP = re.compile(r"\s*\n(?=  |\t)|\s*")  # Code keeps its indentation.
-_END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")  # gpt-oss's.
+_END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")  # The markers of gpt-oss.
 
 
 def without_thinking(
     reply: str, end_token: str | None = None, stops: Iterable[str] = (), *, opens_thinking: bool = False
 ) -> str:
-    """What follows the thinking; empty if the thinking never ends.
+    """The text that follows the thinking. Empty if the thinking never ends.
 
-    With an `end_token`, decoding ran past the `stops`, since thinking is full of them. They apply here.
-    `opens_thinking` says that the reply begins as thinking, even without a marker of its own.
+    With an `end_token`, decoding ignored the stop strings, since thinking is full of them. So `stops` are applied here.
+    `opens_thinking` means that the reply starts inside the thinking, even if it has no opening marker.
     """
     if end_token and end_token in reply:
         end = reply.rindex(end_token) + len(end_token)
@@ -41,9 +41,9 @@ def without_thinking(
 
 
 def conclusion_of(reply: str, finish_reason: str, prompt: str, end_token: str | None, stops: Iterable[str]) -> str:
-    """`without_thinking`, for a reply whose prompt and ending are known.
+    """Like `without_thinking`, but uses the prompt and the finish reason to tell whether the reply starts as thinking.
 
-    A reply that lacks the named end of its thinking may have answered without any, but only if it ended by itself.
+    A reply without `end_token` may have answered with no thinking. That is assumed only if the reply ended by itself.
     """
     is_unfinished = bool(end_token) and finish_reason not in ("end", "stop")
     is_opened = closing_owed(prompt) in (*MARKERS.values(), end_token or "")

@@ -1,4 +1,4 @@
-"""Several replies to each document, scored one by one, with pass@k and a majority vote."""
+"""Scores several replies to each document, and adds pass@k and a majority vote."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -24,11 +24,11 @@ _RIGHT_OR_WRONG = re.compile(r"acc|match|correct|solved|math_verify|^em$")
 
 
 def add_repeats(task: Task, options: Options, warn: Callable[[str], None]) -> None:
-    """The task's own metrics keep their values. Each filter gains pass@k and maj@N."""
+    """Applies the option `repeats`. Each pipeline gains pass@k and maj@N, and its own metrics keep their values."""
     if not (count := options.repeats) or task.OUTPUT_TYPE != "generate_until":
         return
     own_count, name = task.config.repeats, task.config.task
-    if isinstance(task, CodeTask | JudgedTask):  # These score every reply themselves.
+    if isinstance(task, CodeTask | JudgedTask):  # These two already score every reply.
         task.set_config("repeats", count)
     elif count < own_count:
         raise UserError(
@@ -44,7 +44,7 @@ def add_repeats(task: Task, options: Options, warn: Callable[[str], None]) -> No
 
 
 def score_every_sample(task: Task, counts: Sequence[int], options: Options, warn: Callable[[str], None]) -> None:
-    """For replies that exist already: `counts` has each document's number. More than the task reads are samples."""
+    """Like `add_repeats`, for replies that exist already. `counts` has the number of replies to each document."""
     fewest, most, name = min(counts), max(counts), task.config.task
     is_sampled = isinstance(task, CodeTask)
     if not isinstance(task, CodeTask | JudgedTask) and most > task.config.repeats:
@@ -60,6 +60,7 @@ def score_every_sample(task: Task, counts: Sequence[int], options: Options, warn
 
 
 def _deciding_metric(task: Task, wanted: str | None) -> str | None:
+    """The metric that says whether a reply is right: the `wanted` one if it is a mean, else one known by its name."""
     higher_is_better = task.higher_is_better()
     means = [name for name, how in task.aggregation().items() if how is mean and higher_is_better.get(name)]
     wanted = (wanted or "").partition(",")[0]
@@ -114,7 +115,7 @@ class _RepeatedScoring:
 
 
 def _is_right(value: Any, metric: str) -> bool:
-    """Part of the credit, as for some of a grid's cells, is no pass."""
+    """Only full credit is a pass. Partial credit, as for some of a Sudoku's cells, is not."""
     if not 0 <= value <= 1:
         raise TaskError(
             f"pass@k needs a metric from 0 to 1, and a reply's {metric} is {value}. Name another as --primary-metric."

@@ -1,4 +1,4 @@
-"""Scoring one document, by the task's own filters and metrics."""
+"""Scores one document with each of its task's pipelines, and builds its line of samples.jsonl."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from dllm_runner.scoring.reading import conclusion_of
 class ScoredDocument:
     document: Document
     answers: list[Answer]
-    values: dict[tuple[str, str], Any]  # By metric and filter, as lm-eval aggregates them.
+    values: dict[tuple[str, str], Any]  # Keyed by (metric, pipeline), as lm-eval aggregates them.
     sample: dict[str, Any]  # Its line in samples.jsonl.
 
 
@@ -88,7 +88,7 @@ def _response(instance: Instance, answer: Answer, options: Options) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """Only what strict JSON can hold: numbers that are not finite become None, and strange objects become text."""
+    """Converts a value to strict JSON: infinities and NaN become None, and objects of other types become text."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, float):

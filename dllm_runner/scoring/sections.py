@@ -1,4 +1,4 @@
-"""Our sections of a task file, which lm-eval leaves alone because they are under `metadata`."""
+"""Reads our own sections of a task file. They stand under `metadata`, which lm-eval ignores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,7 @@ _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: 
 
 
 def read_section(config: dict[str, Any], name: str, types: dict[str, type], required: str) -> dict[str, Any] | None:
+    """The checked section `metadata.NAME`, or None if the task has none. `types` has the type of each allowed key."""
     metadata = config.get("metadata")
     if not isinstance(metadata, dict) or name not in metadata:
         return None
@@ -29,9 +30,9 @@ def read_section(config: dict[str, Any], name: str, types: dict[str, type], requ
 
 
 def fill_in(template: str, values: Mapping[str, Any], *, is_name: bool = False) -> str:
-    """As elsewhere in a task file: a column's name, or a Jinja template. A list is its items, a line each.
+    """Renders a column's name or a Jinja template, as lm-eval does. A column of lists gives one item on each line.
 
-    One word is a misspelt column, unless the value `is_name`.
+    A single word that names no column is refused as a misspelling, unless `is_name` allows it as literal text.
     """
     if template in values:
         value = values[template]

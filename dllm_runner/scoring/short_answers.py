@@ -1,4 +1,4 @@
-"""Reads a choice's letter or a few words as a reply's final answer, and compares any short answer."""
+"""Checks a reply against a short right answer, which may be a choice's letter, a value or a few words."""
 
 import re
 import unicodedata
@@ -31,16 +31,20 @@ def states_answer(reply: str, accepted: Sequence[str]) -> bool:
 
 
 def read_answer(reply: str, accepted: Sequence[str], question: str = "") -> CheckedAnswer:
-    """Each accepted answer decides only the kind of answer that is looked for: a letter, a value or words."""
+    """The reply's answer, and whether it equals one of the `accepted` answers.
+
+    An accepted answer affects the reading only by its kind, which decides whether a letter, a value or words are
+    sought.
+    """
     checked = [_read_as(reply, answer.strip(), question) for answer in accepted]
     return max(checked, key=lambda one: (one.is_right, bool(one.answer)), default=CheckedAnswer("", False))
 
 
 def answer_words(statements: Sequence[str], question: str) -> list[str]:
-    """The part of each statement that answers the question: "oxygen" of "The gas is oxygen" and "Oxygen is the gas".
+    """The part of each statement that answers the question: "oxygen" for "The gas is oxygen" and "Oxygen is the gas".
 
-    It is a part that another statement gives by itself, else the one with the fewest of the question's words, else the
-    last. The right answer has no say.
+    A part that is the whole of another statement is preferred. Next comes the part with the fewest of the question's
+    words, and then the last part. The right answer is never consulted.
     """
     asked = set(re.findall(r"\w+", question.casefold()))
     parts = [_parts(normalised(statement)) for statement in statements]
@@ -54,7 +58,10 @@ def answer_words(statements: Sequence[str], question: str) -> list[str]:
 
 
 def _parts(statement: str) -> list[str]:
-    """What stands before and after each "is", without articles and a closing reason. A doubtful one stays whole."""
+    """Splits a statement at "is" and similar words, and drops articles and a closing reason.
+
+    A statement that hedges or denies, as with "or" and "not", stays whole.
+    """
     if verdict := _VERDICT.match(statement):
         return [verdict[1]]
     clause = _REASON.split(statement, maxsplit=1)[0]
@@ -76,7 +83,7 @@ def _read_as(reply: str, right: str, question: str) -> CheckedAnswer:
 
 
 def _main_sentence(text: str) -> str:
-    """The conclusion if there is one, else the first sentence. Short lines in a row are a list, and stay together."""
+    """The last sentence if it draws a conclusion, else the first. Two short lines at the start are kept as a list."""
     lines = [without_markup(line).strip() for line in sentences(text) if not _OPENER.match(line) or " is " in line]
     if len(lines) > 1 and _CONCLUSION.match(lines[-1]):
         return lines[-1]
@@ -85,13 +92,13 @@ def _main_sentence(text: str) -> str:
 
 
 def normalised(text: str) -> str:
-    """Without case, markup, quotes and a closing full stop."""
+    """The text in lower case, without markup, quotes and a closing full stop."""
     text = without_markup(unicodedata.normalize("NFKC", text)).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", "", text).casefold().split()).rstrip(".!。 ")
 
 
 def _says(statement: str, right: str) -> bool:
-    """Whether a statement gives these words as its whole answer, and not as one of several or in denial."""
+    """Whether the statement gives the `right` words as its whole answer, and neither offers others nor denies them."""
     if (verdict := _VERDICT.match(statement)) and verdict[1] == right:
         return True
     words = re.escape(re.sub(r"^(?:the|an?) ", "", right))

@@ -1,4 +1,4 @@
-"""Standard errors of F1 and MCC. lm-eval calls scikit-learn once for each resample, which takes minutes."""
+"""Quick standard errors of F1 and MCC. lm-eval calls scikit-learn for each resample, which takes minutes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,10 @@ def quick_standard_errors() -> AbstractContextManager[None]:
 
 
 def _from_confusion_matrix(aggregation: Callable[..., float], pairs: Sequence[Any]) -> float | None:
-    """Resampling the pairs of right and chosen labels is drawing the counts of their kinds from a multinomial."""
+    """The bootstrap standard error, or None for any other metric than F1 and MCC.
+
+    Resampling the (right label, chosen label) pairs is the same as drawing the confusion matrix from a multinomial.
+    """
     if aggregation not in (metrics.f1_score, metrics.matthews_corrcoef):
         return None
     kinds, counts = np.unique(np.array(pairs), axis=0, return_counts=True)  # [kinds, 2], [kinds]

@@ -1,4 +1,7 @@
-"""Adds `exact_match,tolerant` beside a task's own metrics: on maths, on written choices, and where metadata asks."""
+"""Scores `exact_match,tolerant`, which accepts the right answer in any wording.
+
+It applies to maths, to choices that are answered by a letter, to BIG-Bench Hard, and to a task whose metadata asks.
+"""
 
 import re
 from collections.abc import Callable
@@ -25,7 +28,7 @@ _MATHS_DATA = re.compile(
     r"gsm8k|mgsm|gsm-plus|hendrycks_math|math-500|math-lighteval|\baime|asdiv|hrm8k|putnam", re.IGNORECASE
 )
 _CHOICE_LETTER = re.compile(r"\s*\(?([A-J])[).]?\s*")
-_FIRST_DOCUMENTS = 50  # These tell what kind of answer a task has.
+_FIRST_DOCUMENTS = 50  # This many documents are looked at, to tell what kind of answer a task has.
 _METRIC = "exact_match"
 
 
@@ -42,7 +45,7 @@ def tolerant_pipeline(task: Task) -> Pipeline | None:
 
 
 def question_of(task: Task, doc: Doc) -> str:
-    """Without the prompt's own wording where the data has the question, since that may be in another language."""
+    """The column `question` if there is one, else the prompt, whose fixed wording may be in another language."""
     return str(doc.get("question") or task.doc_to_text(doc))
 
 
@@ -51,7 +54,7 @@ def _reader_of(task: Task) -> _Check | None:
     if (column := (task.config.metadata or {}).get(TOLERANT)) is not None:
         if not (matches_text and isinstance(column, str)):
             raise UserError(f"metadata.{TOLERANT} names the column of answers in a generative task with {_METRIC}.")
-        _read_short_answer(task, column, "", task.task_docs[0])  # A misspelt column shows before the model loads.
+        _read_short_answer(task, column, "", task.task_docs[0])  # Refuses a misspelt column before the model loads.
         return partial(_read_short_answer, task, column)
     if not (matches_text and isinstance(task, ConfigurableTask)):
         return None
@@ -105,7 +108,10 @@ def _read_maths(task: Task, reply: str, doc: Doc) -> CheckedAnswer:
 
 
 def _right_value(task: Task, doc: Doc) -> str:
-    """As MGSM, GSM8K and MATH give it, or else a target that is only a value. Empty where there is none."""
+    """The document's right answer, from the columns of MGSM, GSM8K or MATH, or else from a target that is a value.
+
+    Empty if there is none.
+    """
     if doc.get("answer_number") is not None:
         return str(doc["answer_number"])
     solutions = [str(doc.get(column) or "") for column in ("answer", "solution")]

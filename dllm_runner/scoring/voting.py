@@ -14,17 +14,18 @@ from dllm_runner.scoring.answer_finding import answer_sections, find_answer, las
 from dllm_runner.scoring.maths import final_answer, is_maths, parsed, plain_value, time_limit
 from dllm_runner.scoring.short_answers import answer_words, normalised
 
-_NO_ANSWER = ("", "[invalid]")  # The second is what lm-eval's filters give.
-_PLACES = 6  # As math-verify rounds, so that 0.333333 is a third.
+_NO_ANSWER = ("", "[invalid]")  # lm-eval's filters give "[invalid]" when they find nothing.
+_PLACES = 6  # Decimal places. math-verify rounds to as many, so 0.333333 equals a third.
 _DIGITS = 50
 # Symbols, digits and single letters, with a digit or an operation among them: x+1, (1, 2) or 3, 11.
 _FORMULA = re.compile(r"(?=.*[\d+])(?=.*[a-z,])(?:\\[a-zA-Z]++|[a-zA-Z](?![a-zA-Z])|[-+*/^_=<>{}()\[\],.\\\d ])+")
 
 
 def majority(answers: Sequence[Any], question: str | None = None) -> list[int]:
-    """The indexes of the answers with the commonest normal form. A tie goes to the earliest, and a blank has no vote.
+    """The indexes of the answers that have the commonest normal form.
 
-    With the `question`, an answer may be a sentence, and votes for the words in it that answer the question.
+    A tie goes to the earliest answer, and a blank has no vote. If the `question` is given, an answer may be a sentence,
+    and votes for those of its words that answer the question.
     """
     texts = list(map(_as_text, answers))
     distinct = [text for text in dict.fromkeys(texts) if text not in _NO_ANSWER]
@@ -39,7 +40,7 @@ def majority(answers: Sequence[Any], question: str | None = None) -> list[int]:
 
 
 def stated_answer(reply: str) -> str:
-    """For a task that finds the answer inside its metric, where a vote cannot see it."""
+    """The answer that a reply states. Used where a task's own grader finds the answer, and does not reveal it."""
     section = answer_sections(reply)[0]
     if section is not reply and not last_box(section) and not any(map(str.isalpha, section)):
         return "".join(section.split())  # A grid or a formula, which may take several lines.
@@ -55,7 +56,7 @@ def _as_text(answer: Any) -> str:
 
 
 def normal_value(answer: str) -> Hashable | None:
-    """Equal for answers of equal value. None where the answer is no number or formula."""
+    """A key that is equal for answers of equal value. None if the answer is not a number or a formula."""
     value, _ = plain_value(answer.strip("$") if answer.endswith("$") else answer)
     is_number = re.fullmatch(r"-?\d+(?:\.\d+)?", value)
     if re.match(r"0\d", answer) or not (is_maths(answer) or _FORMULA.fullmatch(answer) or is_number):
@@ -73,7 +74,7 @@ def normal_value(answer: str) -> Hashable | None:
 
 
 def _form_of(value: Any) -> Hashable:
-    """An expression is known by its value at one point, where each symbol has a fixed value that its name gives."""
+    """The key of a parsed value. An expression is evaluated at one point, where each symbol's name sets its value."""
     import sympy
 
     if isinstance(value, sympy.Equality) and value.lhs.is_Symbol:  # x = 2 answers as 2 does.
@@ -91,5 +92,5 @@ def _form_of(value: Any) -> Hashable:
 
 
 def _rounded(number: Decimal) -> Decimal:
-    """To some decimal places, or to as many significant digits where the number is small."""
+    """Rounds to `_PLACES` decimal places, or to that many significant digits if the number is below 1."""
     return Context(prec=min(max(number.adjusted() + 1, 0) + _PLACES, _DIGITS - 5)).plus(number)

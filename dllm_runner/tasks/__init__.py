@@ -1,1 +1,1 @@
-"""Names and files to loaded tasks, and the tasks that we ship."""
+"""Finds and loads tasks from names and files, and holds the tasks that we ship."""

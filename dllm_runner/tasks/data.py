@@ -1,4 +1,7 @@
-"""Loading a task's data: from the files as they are on disk, and without a loading script."""
+"""Loads a task's data.
+
+Local files are cached by their content, and data sets with a loading script are read directly.
+"""
 
 import json
 import sys
@@ -23,7 +26,7 @@ Splits = dict[str, list[dict[str, Any]]]
 
 @contextmanager
 def loading_data() -> Iterator[None]:
-    """Around whatever calls `datasets.load_dataset`."""
+    """Use this around any code that calls `datasets.load_dataset`."""
     try:
         with patched(datasets.load, load_dataset_builder=partial(_builder, datasets.load.load_dataset_builder)):
             yield
@@ -39,11 +42,14 @@ def loading_data() -> Iterator[None]:
 
 
 def _builder(usual: Callable[..., datasets.DatasetBuilder], path: str, *others: Any, **arguments: Any) -> Any:
-    """datasets keeps a folder's rows under its last name, and a file's under its time. This keeps them by content."""
+    """A data set builder that caches local files by their content.
+
+    datasets caches a folder's rows by the folder's name, and a file's rows by its time, so it can return stale rows.
+    """
     names_a_format = "/" not in path and (arguments.get("data_files") or arguments.get("data_dir"))
     if not (names_a_format or Path(path).is_dir()):
         return usual(path, *others, **arguments)
-    # In a cache of its own, since a builder takes its columns from whatever it finds under its name.
+    # This uses a separate cache folder, since a builder takes its columns from whatever is cached under its name.
     cache = Path(arguments.get("cache_dir") or datasets.config.HF_DATASETS_CACHE).expanduser() / "dllm-eval"
     builder = usual(path, *others, **arguments | {"cache_dir": str(cache)})
     splits = builder.config.data_files or {}
@@ -51,7 +57,8 @@ def _builder(usual: Callable[..., datasets.DatasetBuilder], path: str, *others: 
     if local := [file for file in files if file.is_file()]:  # The others are URLs.
         settings = builder.cache_dir, [(str(name), len(split)) for name, split in splits.items()]
         folder = cache / xxhash.xxh3_128_hexdigest(f"{settings} {digest_files(local)}".encode())
-        unpack_again = {"download_config": datasets.DownloadConfig(force_extract=True)}  # Archives are kept by name.
+        # Unpacked archives are cached by name too.
+        unpack_again = {"download_config": datasets.DownloadConfig(force_extract=True)}
         prepare = builder.download_and_prepare
         builder.download_and_prepare = lambda **given: prepare(str(folder), **given | unpack_again)
     return builder
@@ -73,7 +80,7 @@ def _read_infilling(file: Path, _: str) -> Splits:
 class _DataFile(NamedTuple):
     """The file that a data set's loading script would read."""
 
-    path: str  # In its repository on the Hub. {} stands for the task's `dataset_name`.
+    path: str  # Within the data set's Hub repository. {} stands for the task's `dataset_name`.
     read: Callable[[Path, str], Splits]
     revision: str | None = None
 
@@ -87,9 +94,12 @@ _SCRIPTED = {
 
 
 def without_script(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that make a task read the data of its loading script directly. Other tasks get none."""
+    """The config keys that make a task read its data file directly, in place of a loading script.
+
+    The result is empty for a task whose data set is not in `_SCRIPTED`.
+    """
     path, name = Path(config["dataset_path"]), str(config.get("dataset_name"))
-    # A download of the repository is known by its name, or under another name by its script.
+    # A local copy of the repository is recognised by its folder's name, or else by the script in it.
     repository = next((known for known in _SCRIPTED if path.match(known) or _has_script(path, known)), None)
     if repository is None:
         return {}

@@ -36,7 +36,7 @@ _SCORERS = (code_task, judged_task, paper_task)
 
 
 def check_task(selected: SelectedTask, options: Options) -> None:
-    """What the file alone can tell, before any of its code or data loads."""
+    """Makes the checks that need only the task's file, before any of its code or data is loaded."""
     check_syntax(selected)
     config = read_config(selected, resolve_functions=False)
     if config.get("unsafe_code") and not options.allow_code_execution:
@@ -54,7 +54,7 @@ def check_task(selected: SelectedTask, options: Options) -> None:
 
 
 def read_config(selected: SelectedTask, *, resolve_functions: bool) -> dict[str, Any]:
-    """Unresolved, a `!function` is a string and its module is not imported."""
+    """Without `resolve_functions`, each `!function` stays a string, and its module is not imported."""
     config = {} if selected.inline or selected.is_table else load_yaml(selected.path, resolve_func=resolve_functions)
     return config | deepcopy(selected.overrides) | {"task": selected.task_name}
 
@@ -86,12 +86,15 @@ def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], No
 
 
 def _shots(own: int | None, options: Options) -> int:
-    """As lm-eval has it: a task that says 0 shots keeps 0."""
+    """The number of few-shot examples. As in lm-eval, a task that says 0 keeps 0, whatever the option says."""
     return options.num_fewshot if own != 0 and options.num_fewshot is not None else own or 0
 
 
 def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], options: Options) -> Task:
-    """lm-eval opens the split of the examples even for 0 shots, and meets a missing split with a bare KeyError."""
+    """Builds the task, and explains a missing split, for which lm-eval raises a bare KeyError.
+
+    lm-eval opens the split of the few-shot examples even for 0 shots. If it is missing then, the task is built without.
+    """
     scored = config.get("test_split") or config.get("validation_split")
     examples = (config.get("fewshot_config") or {}).get("split") or config.get("fewshot_split")
     examples = examples or config.get("training_split") or config.get("validation_split")
@@ -99,7 +102,7 @@ def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], optio
         return _build_task(config, options)
     except KeyError as error:
         lacks = f"{config.get('dataset_path')} has no split {error}"
-        if error.args == (scored,) and not users_file(selected):  # In their file, the line is named.
+        if error.args == (scored,) and not users_file(selected):  # For a user's file, the caller names the line.
             raise TaskError(f"{lacks}, which is the one to score. Add it.") from error
         if error.args == (scored,) or error.args != (examples,):
             raise
@@ -113,7 +116,10 @@ def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], optio
 
 
 def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """datasets caches a `map` under its function's name, so an edit to the task's code would change nothing."""
+    """Makes datasets' cache depend on the task's Python files.
+
+    datasets caches a `map` under its function's name, so an edit to the task's code would otherwise have no effect.
+    """
     modules = sorted(Path(inspect.getfile(process_docs)).parent.glob("*.py"))
     code = digest_files(modules)
 
@@ -126,7 +132,7 @@ def _tied_to_its_source(process_docs: Callable[[Any], Any]) -> Callable[[Any], A
 
 
 def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
-    """Paths are relative to the task's file. One that is not there is left to lm-eval and the working folder."""
+    """Makes data paths relative to the task's folder. A path that is not found there is left as it is."""
 
     def anchor(value: Any, base: Path = folder) -> Any:
         if isinstance(value, dict):
@@ -149,7 +155,7 @@ def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
 
 
 def _build_task(config: dict[str, Any], options: Options) -> Task:
-    """`config` was read under `builtin_code_defused`."""
+    """`config` must have been read under `builtin_code_defused`."""
     config = {key: value for key, value in config.items() if key not in ("tag", "group", "task_list")}
     for build in _SCORERS:
         if task := build(config, options):

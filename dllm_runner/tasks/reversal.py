@@ -41,7 +41,7 @@ def contains(references: list[str], predictions: list[str]) -> float:
 
 
 def _question(line: str, chinese_direction: str, direction: str) -> str:
-    """The published question for a Chinese line, and its translation for any other."""
+    """Asks for the next or previous line: in the paper's words for a Chinese line, and in English for any other."""
     if _CHINESE.search(line):
         return f"{line}的{chinese_direction}是什么\N{FULLWIDTH QUESTION MARK} 直接输出句子即可。"
     return f'What is the line {direction} "{line}"? Just output the line.'

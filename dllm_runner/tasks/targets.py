@@ -1,4 +1,4 @@
-"""Targets that lm-eval misreads: text that looks like a list, and lists or numbers where it expects text."""
+"""Corrects how lm-eval reads targets: text that looks like a list, and lists or numbers where it expects text."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -12,13 +12,13 @@ from dllm_runner.scoring.standard import has_own_grader
 
 
 def mend_targets(task: Task) -> None:
-    """Overrides methods of this one task. A task that scores in its own way keeps its targets."""
+    """Overrides methods of this one task object. A task with its own grader keeps its targets as they are."""
     if not isinstance(task, ConfigurableTask):
         return
     read, make_turn = task.doc_to_target, task.build_qa_turn
 
     def build_qa_turn(*, c: list[str] | None = None, a: Any = None, **others: Any) -> Any:
-        """An example shows its first right answer."""
+        """A few-shot example with several right answers shows the first one."""
         first = a[0] if isinstance(a, list) and a else a
         return make_turn(c=c, a=str(first) if isinstance(first, int | float) and not c else first, **others)
 
@@ -30,7 +30,8 @@ def mend_targets(task: Task) -> None:
         if not isinstance(template, str) or template in task.features:
             return _listed_target(task, doc, target, None)
         text, pieces = _rendered(template, doc)
-        # Brackets that came from the data's own text make no list. A list in the data, or the template's own, does.
+        # Text in the data that has brackets is one answer. A real list in the data, or brackets in the template, make a
+        # list.
         is_text = any(isinstance(piece, str) and piece.strip() == text for piece in pieces)
         return text if is_text and task.config.doc_to_choice is None else _listed_target(task, doc, target, text)
 
@@ -57,7 +58,10 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 def _listed_target(task: Task, doc: Mapping[str, Any], items: Any, text: str | None) -> Any:
-    """`text` is what a template gave, where lm-eval made `items` of it because it stands in brackets."""
+    """The target, where lm-eval read it as the list `items`.
+
+    `text` is the template's output that lm-eval parsed into that list, or None if the data itself held a list.
+    """
     if task.config.doc_to_choice is not None:
         choices = task.doc_to_choice(doc)
         if text in choices:

@@ -1,1 +1,1 @@
-"""Published samplers, one a file. They use the public interface alone, so each is an example too."""
+"""Published samplers, one in each file. They use only the public interface, so each is also an example."""

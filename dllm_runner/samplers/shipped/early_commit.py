@@ -1,8 +1,9 @@
 """Prophet (Li et al., arXiv:2508.19982): once the answer's tokens are clear, commit the whole canvas at once.
 
 constraints_text: words that are fixed beforehand, such as 200:The|201:answer|202:is.
-answer_start, answer_length: the span that is watched. It starts two after the last fixed position, unless given.
-early_threshold, mid_threshold, late_threshold: the mean gap between its top two logits that ends each third.
+answer_start, answer_length: the answer's span. By default it starts two positions after the last fixed word.
+early_threshold, mid_threshold, late_threshold: decoding ends once the span's mean gap between its top two logits
+reaches this. They apply to the first, middle and last third of the steps.
 """
 
 import re

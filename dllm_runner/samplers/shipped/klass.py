@@ -1,9 +1,9 @@
-"""KLASS (Kim et al., arXiv:2511.05664): commit the tokens that are confident, and whose distribution holds still.
+"""KLASS (Kim et al., arXiv:2511.05664): commit the tokens that are confident, and whose distribution is stable.
 
 conf_threshold: a token's probability must be above this.
-kl_threshold: each recent divergence from the pass before must be below this.
-history_length: how many divergences are recent.
-unmask_strategy: commit `all` that are ready, or only that of `max_conf` or of `min_kl`.
+kl_threshold: the KL divergence between a position's successive passes must stay below this.
+history_length: for how many passes in a row it must stay below.
+unmask_strategy: commit `all` ready tokens, or only the most confident (`max_conf`) or most stable (`min_kl`).
 """
 
 import math
@@ -19,7 +19,7 @@ _FLOOR = 1e-12
 
 
 def _next_block(step: Step) -> range:
-    """Any pass may be the block's last, which the next block's first is compared with."""
+    """Any pass may be the block's last, and the next block's first pass is compared with that one's logits."""
     return range(step.block.stop, min(step.block.stop + step.options.block_length, len(step.canvas)))
 
 

@@ -1,6 +1,6 @@
 """ReMDM for LLaDA (Wang et al., arXiv:2503.00307, D.4): draft a block, then revise its least confident tokens.
 
-remdm_number: the tokens that each round masks again, and commits. A block takes two passes a token.
+remdm_number: how many tokens each round masks again, and then commits. A block takes two passes per token.
 """
 
 import torch

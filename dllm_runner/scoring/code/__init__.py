@@ -1,1 +1,1 @@
-"""Scoring generated code: the sanitiser and the sandbox."""
+"""Scores generated code: extracts the program from a reply, and runs it against its tests in a sandbox."""

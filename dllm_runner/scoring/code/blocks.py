@@ -1,7 +1,7 @@
-"""Finds the stretches of a reply that are Python.
+"""Finds the blocks of Python in a reply.
 
-Fences are never paired, since models drop and double them. A fence is one more line that is not Python, and a
-block runs from any line for as long as the text stays valid.
+Opening and closing fences are never matched up, since models drop them and double them. A fence is treated as one more
+line that is not Python. A block may start at any line, and runs for as long as the text stays valid.
 """
 
 import dataclasses
@@ -19,7 +19,10 @@ _RETURN = re.compile(r"\s+return\b")
 
 
 def find_blocks(reply: str, header: str = "") -> list[CodeBlock]:
-    """The reply's blocks, in order. One that continues the header's open function includes that function."""
+    """The reply's blocks, in order. `header` is the code that the prompt gave.
+
+    If a block continues the function that the header leaves open, the block includes the start of that function.
+    """
     lines = _lines(reply)
     opening = _open_function(header)
     blocks, start = [], 0
@@ -50,7 +53,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _is_fenced(lines: list[str], start: int, end: int) -> bool:
-    """Whether a fence opens these lines and something follows them, or a fence closes them."""
+    """Whether the lines are followed by a closing fence, or have an opening fence and more text after them."""
     before = next((line for line in reversed(lines[:start]) if not _is_blank(line)), "")
     after = next((line for line in lines[end:] if not _is_blank(line)), "")
     # A last line that is no fence may be the one in which the reply was cut off.
@@ -67,7 +70,7 @@ def _indent_of(line: str) -> str:
 
 
 def _split_line(line: str) -> list[str]:
-    """A line that mixes code with a fence or with prose, as several. Any other line stays whole."""
+    """Splits a line that mixes code with a fence or with prose into several lines. Any other line stays whole."""
     parts = [part for part in _FENCE.split(line, maxsplit=1) if part.strip()]
     if parts and _FENCE.search(line):
         before, after = _FENCE.split(line, maxsplit=1)
@@ -78,7 +81,7 @@ def _split_line(line: str) -> list[str]:
 
 
 def _first_failure(lines: list[str], end: int) -> int | None:
-    """The line that may have ended a block early only because something else shares it."""
+    """The index of the line that may have ended a block early, because it mixes code with a fence or with prose."""
     for row in range(end, len(lines)):
         if len(_split_line(lines[row])) > 1:
             return row
@@ -88,7 +91,7 @@ def _first_failure(lines: list[str], end: int) -> int | None:
 
 
 def _open_function(header: str) -> list[str]:
-    """The lines of the function that the header ends in."""
+    """The lines of the header's last function or class, which the reply may continue."""
     lines = _lines(header.rstrip())
     starts = [row for row, line in enumerate(lines) if re.match(r"(?:async )?def |class ", line)]
     if not starts:
@@ -100,7 +103,7 @@ def _open_function(header: str) -> list[str]:
 
 
 def _as_body(opening: list[str], lines: list[str], start: int) -> tuple[CodeBlock, int] | None:
-    """The text from `start` as the rest of the header's function, if that is what it is."""
+    """Reads the lines from `start` as the body of the header's function. None if they are not its body."""
     if not opening or _WORD_OR_LABEL.match(lines[start]):
         return None
     earlier = [line for line in lines[:start] if not _is_blank(line)]
@@ -119,7 +122,8 @@ def _as_body(opening: list[str], lines: list[str], start: int) -> tuple[CodeBloc
         # Only a `return` of its own shows that a stretch of code is this function's body.
         if block and length > len(opening) and block[0].returns and error_line(block[0].text) is None:
             return block, length - len(opening)
-    # A body that returns nothing, or has a syntax error, is known only by its place.
+    # A body that returns nothing, or has a syntax error, is recognised only by being indented at the start of the
+    # reply.
     block, length = readings[0]
     is_in_place = not earlier and first[:1].isspace() and not re.match(r"\s*(?:def|import|from) ", first)
     return (block, length - len(opening)) if block and length > len(opening) and is_in_place else None
@@ -137,7 +141,7 @@ def _as_module(lines: list[str]) -> tuple[CodeBlock, int]:
 
 
 def _read_block(lines: list[str]) -> tuple[CodeBlock, int]:
-    """The valid statements at the start of the lines, and the number of lines that they account for."""
+    """The valid statements at the start of the lines, and the number of lines that the block takes up."""
     length = valid_length(lines)
     block = split_statements(lines[:length])
     end = length

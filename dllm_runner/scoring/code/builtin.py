@@ -1,4 +1,4 @@
-"""A stand-in for the `code_eval` metric, which HumanEval's and MBPP's modules fetch and try out on import."""
+"""Replaces Hugging Face's `code_eval` metric, which lm-eval's HumanEval and MBPP modules download and run on import."""
 
 import importlib.util
 import sys
@@ -25,7 +25,7 @@ def _refuse(program: str, tests: str) -> bool:
 
 
 class _SandboxedMetric:
-    """Has code_eval's interface. Whoever holds a sandbox patches `passes`."""
+    """Has the interface of code_eval. The code that owns a sandbox replaces `passes` while it scores."""
 
     def __init__(self) -> None:
         self.passes: Callable[[str, str], bool] = _refuse
@@ -58,12 +58,12 @@ EVALUATE = SimpleNamespace(load=_load_metric, __spec__=None)
 
 
 def builtin_code_defused() -> AbstractContextManager[None]:
-    """While a task file is read, a module that names code_eval imports the stand-in, which runs nothing."""
+    """Use this while a task file is read. A module that names code_eval then gets our stand-in, which runs nothing."""
 
     def load(path: Path) -> ModuleType | None:
         if b"code_eval" not in (source := path.read_bytes()):
             return None
-        # By content, so that the copy made by `dllm-eval tasks --copy` counts too.
+        # The module is recognised by its content, so a copy made by `dllm-eval tasks --copy` is recognised too.
         same = (name for name in _BENCHMARKS if (BUILTIN_TASKS / name / "utils.py").read_bytes() == source)
         name = next((_MODULE_PREFIX + folder for folder in same), str(path.with_suffix("")))
         spec = importlib.util.spec_from_file_location(name, path)
@@ -78,11 +78,12 @@ def builtin_code_defused() -> AbstractContextManager[None]:
 
 
 def builtin_metric(config: dict[str, Any]) -> dict[str, Any] | None:
-    """The entry of `metric_list` that would run programs through one of those modules."""
+    """The entry of `metric_list` that comes from lm-eval's HumanEval or MBPP module, if there is one."""
     entries = (entry for entry in config.get("metric_list") or () if isinstance(entry, dict))
     return next((entry for entry in entries if benchmark_of(entry.get("metric"))), None)
 
 
 def benchmark_of(function: object) -> str | None:
+    """The name "humaneval" or "mbpp" if the function comes from that module of lm-eval, else None."""
     module = getattr(function, "__module__", "")
     return _BENCHMARKS[module.removeprefix(_MODULE_PREFIX)] if module.startswith(_MODULE_PREFIX) else None

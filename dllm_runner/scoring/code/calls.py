@@ -1,4 +1,4 @@
-"""Completes a user's tests: the calls of the test functions that they define and never call."""
+"""Completes a user's tests with calls of the test functions that they define but never call."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ _RUNNER = re.compile(r"test|check|main$|run", re.IGNORECASE)
 
 @functools.lru_cache(maxsize=64)
 def missing_calls(tests: str, entry_point: str) -> str:
-    """As source, for after the tests. Refuses tests that could not fail, or that we cannot call."""
+    """The Python source to run after the tests. Refuses tests that could never fail, or that cannot be called."""
     if (line := error_line(tests)) is not None:
         raise UserError(f"The task's tests are not valid Python, at line {line + 1} of {tests[:100]!r}. Correct them.")
     tree = parse(tests)
@@ -28,14 +28,14 @@ def missing_calls(tests: str, entry_point: str) -> str:
         if isinstance(node, _Function) and node.name not in used:
             calls += _call_of(node, node.name, _required(node), entry_point)
         elif isinstance(node, ast.ClassDef) and node.name.startswith("Test") and node.name not in used:
-            calls += [] if node.bases else _method_calls(node, entry_point)  # Else it is unittest's to run.
+            calls += [] if node.bases else _method_calls(node, entry_point)  # unittest runs a class with a base.
     if repeated := next((call for call in calls if calls.count(call) > 1 and call.endswith("()")), None):
         raise UserError(f"The tests define {repeated} twice, so the first would never run. Rename one.")
     return "\n".join(calls)
 
 
 def _method_calls(tests: ast.ClassDef, entry_point: str) -> list[str]:
-    """As pytest runs a plain class."""
+    """The calls of a plain class's test methods, as pytest would make them."""
     methods = {node.name: node for node in tests.body if isinstance(node, _Function)}
     if fixture := next((name for name in methods if name.startswith("setup")), None):
         raise UserError(f"Only pytest would call {tests.name}.{fixture}. Use a unittest.TestCase with setUp.")
@@ -48,7 +48,7 @@ def _method_calls(tests: ast.ClassDef, entry_point: str) -> list[str]:
 
 
 def _call_of(function: _Function, name: str, parameters: list[str], entry_point: str) -> list[str]:
-    """Empty for a helper."""
+    """A list with the call of a test function. The list is empty if the function is only a helper."""
     parts = list(ast.walk(function))
     asserts = any(map(_is_check, parts))
     if not (asserts or _RUNNER.match(function.name)):
@@ -76,7 +76,10 @@ def _is_check(node: ast.AST) -> bool:
 
 
 def _checks_nothing(tree: ast.Module) -> bool:
-    """As with `print(f(1) == 2)`. A bare call may be meant to show only that nothing is raised."""
+    """Whether the tests cannot fail, as with `print(f(1) == 2)`.
+
+    A bare call counts as a check that nothing is raised.
+    """
     parts = list(ast.walk(tree))
     tries = [part for part in parts if isinstance(part, ast.Try) and any(map(_catches_assertions, part.handlers))]
     caught = {part for node in tries for statement in node.body for part in ast.walk(statement)}

@@ -27,7 +27,8 @@ from dllm_runner.scoring.code.statements import error_line
 _SCORING_KEYS = ("process_results", "metric_list", "filter_list", "class")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _GRADER_CPU_SECONDS = 60  # The maths grader gives itself 10 for each of several attempts.
-# lm-eval's functions that run a reply and return a verdict, by their files. The sandbox can stand in for these.
+# The functions of lm-eval that run a reply and return a verdict, each with its file. These can be moved into the
+# sandbox.
 GRADERS = {
     "check_correctness": "cruxeval/utils.py",
     "math_equal": "score/math/math_grader.py",
@@ -41,18 +42,22 @@ _PACKAGE = Path(__file__).parents[2]
 
 @dataclass
 class Reach:
-    """What one scoring function leads to."""
+    """What the search found in one scoring function, and in the functions that it calls."""
 
-    graders: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # Each as a namespace, and its name there.
-    code_eval: bool = False  # Through our stand-in.
-    runners: set[str] = field(default_factory=set)  # What may run a reply, and cannot be confined.
+    # Each use of one of GRADERS, as the namespace that holds the function and its name there.
+    graders: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    code_eval: bool = False  # Whether it calls our stand-in for code_eval.
+    runners: set[str] = field(default_factory=set)  # The names that may run a reply and cannot be confined.
     files: set[Path] = field(default_factory=set)
 
 
 def confined(
     config: dict[str, Any], kind: str, *, consent: bool, consent_flag: str = "--allow-code-execution"
 ) -> tuple[dict[str, Any], Sandbox | None]:
-    """The config with its graders in a sandbox of that kind, and the sandbox; None where it needs none."""
+    """Returns the config with its graders moved into a sandbox of that kind, and the sandbox.
+
+    The sandbox is None if the task runs no replies.
+    """
     reaches: dict[Any, Reach] = {}
     scoring = {key: config[key] for key in _SCORING_KEYS if key in config}
     _map_functions(scoring, lambda function: reaches.setdefault(function, reach_of(function)))
@@ -90,7 +95,7 @@ def _map_functions(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class _StandIns:
-    """What takes the place of lm-eval's graders while a scoring function runs."""
+    """Replaces lm-eval's graders with sandboxed ones, for as long as a scoring function runs."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._run = functools.cache(sandbox.run)
@@ -108,7 +113,7 @@ class _StandIns:
                 for namespace, name, stand_in in stand_ins:
                     stack.enter_context(patched(namespace, **{name: stand_in}))
                 result = function(*arguments, **keywords)
-            if self._failure:  # cruxeval would count it as a wrong answer.
+            if self._failure:  # cruxeval catches errors, and would count a failure of the sandbox as a wrong answer.
                 raise self._failure
             return result
 
@@ -140,7 +145,7 @@ class _StandIns:
         is_maths = grader.__name__ == "math_equal"
         example = ("x+x", "2*x") if is_maths else ([1, 2, 3, 4], 10, "1 + 2 = 3\n3 + 3 = 6\n6 + 4 = 10")
         outcome = self._run(source, Tests(f"assert {grader.__name__}(*{example!r})", _GRADER_CPU_SECONDS))
-        if outcome.verdict is not Verdict.PASSED:  # Every answer would then count as wrong.
+        if outcome.verdict is not Verdict.PASSED:  # Otherwise every answer would count as wrong.
             raise UserError(f"Its grader, {module}, does not work in the sandbox: {outcome.reason}.")
         return math_equal if is_maths else inside
 
@@ -175,14 +180,17 @@ def reach_of(scoring: Callable[..., Any]) -> Reach:
 
 
 def _read(function: FunctionType, reach: Reach) -> tuple[set[str], list[Any]]:
-    """The names that a function mentions, aliases resolved, and the objects that it refers to."""
+    """The names that a function mentions, with aliases resolved, and the objects that it refers to.
+
+    Graders and calls that cannot be confined are added to `reach`.
+    """
     steps = list(_instructions(function.__code__))
     words = {step.argval for step in steps if step.opcode in dis.hasname}
     loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     reach.runners |= (loaded & {"eval", "exec"}) - function.__globals__.keys()
 
     places = [(function.__globals__, name) for name in loaded & function.__globals__.keys()]
-    for namespace, name in places:  # It grows, for `package.module.function`.
+    for namespace, name in places:  # The list grows during the loop, to follow `package.module.function`.
         if isinstance(module := namespace[name], ModuleType):
             known = {word for other, word in places if other is vars(module)}
             places += [(vars(module), word) for word in (words & vars(module).keys()) - known]
@@ -238,7 +246,7 @@ def _functions_in(value: Any) -> list[FunctionType]:
 
 
 def _is_grader(value: Any) -> bool:
-    """By its text, so that a copy of the task counts too."""
+    """Whether the value is one of GRADERS. Its source is compared, so that a copy of the task is recognised too."""
     if not isinstance(value, FunctionType) or value.__name__ not in GRADERS:
         return False
     return inspect.getsource(value) in (BUILTIN_TASKS / GRADERS[value.__name__]).read_text(encoding="utf-8")

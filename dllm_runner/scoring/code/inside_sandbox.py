@@ -1,8 +1,8 @@
-"""The script that runs in the sandbox: it limits itself, runs one program and its tests, and reports.
+"""The script that runs in the sandbox. It sets its own limits, runs one program with its tests, and reports.
 
-Standard input is the job, as JSON. The report goes to the descriptor that the job names: a first line once the
-limits hold, and a second with the verdict. The second starts with the job's secret, so neither an exit status
-nor anything that the program prints can pass for it.
+The job comes as JSON on standard input. The report goes to the file descriptor that the job names: one line when the
+limits are in force, and a second line with the verdict. The second line starts with a secret from the job, so a program
+cannot fake a pass by its exit status or its output.
 """
 
 import json
@@ -46,7 +46,7 @@ def _limit_self(job: dict) -> None:
 
 
 def _confine_self(readable: list[str], seccomp_filter: str) -> None:
-    """With Landlock for files, and seccomp for everything else. Neither needs privileges."""
+    """Restricts files with Landlock, and everything else with seccomp. Neither needs privileges."""
     import ctypes
 
     from landlock import FSAccess, Ruleset
@@ -70,9 +70,10 @@ def _confine_self(readable: list[str], seccomp_filter: str) -> None:
 
 
 def _skipped_in_scratch(change: Callable[..., None]) -> Callable[..., None]:
-    """Landlock does not guard a file's mode and times, so the filter refuses to change them anywhere.
+    """Wraps `chmod` or `utime`, so that the call does nothing for a path in the scratch folder.
 
-    But `shutil.copy` and its like set them in passing. In the scratch folder, the call therefore does nothing.
+    Landlock does not guard a file's mode and times, so the seccomp filter refuses these calls everywhere. But harmless
+    functions such as `shutil.copy` make them, and must not fail.
     """
     scratch = f"{os.path.realpath(os.curdir)}/"
 
@@ -107,7 +108,8 @@ def _judge(job: dict) -> tuple[str, str]:
     except SyntaxError as error:
         return "invalid tests", str(error)
 
-    # Not `__main__`: as in other harnesses, a program's own demonstration stays off.
+    # The module is not named `__main__`. As in other harnesses, the program's `if __name__ == "__main__"` block is
+    # skipped.
     module = sys.modules["solution"] = types.ModuleType("solution")
     testing = False
     try:

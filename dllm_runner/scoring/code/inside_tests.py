@@ -1,6 +1,6 @@
-"""Runs a program's tests inside the sandbox, and sees to it that they really judge the program.
+"""Runs a program's tests inside the sandbox, and makes sure that their assertions ran and were not cheated.
 
-This file is sent in as text, so it imports only the standard library.
+The sandbox gets this file as text, so it may import only the standard library.
 """
 
 import ast
@@ -13,7 +13,7 @@ from typing import Any
 
 FILE_NAME = "<tests>"
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_MOST_PARTS = 200  # Of one value, that are looked at.
+_MOST_PARTS = 200  # How many of a value's nested items are checked.
 # No honest value equals both of a pair.
 _UNEQUAL = ((object(), object()), (-7919, 7907), (-79.19, 79.07), ("\0a", "\0b"), ([-7919], [7907]), ((-79,), (79,)))
 _ASSERTING = re.compile(r"assert|raises", re.IGNORECASE)
@@ -28,7 +28,11 @@ def called_name(call: ast.Call) -> str:
 
 
 class _Watcher(ast.NodeTransformer):
-    """Rewrites the tests to show `value` whatever they get from a call or compare, and `assertion` each assertion."""
+    """Rewrites the tests so that they report to this object.
+
+    Every result of a call and every compared value passes through `value`, which catches objects that equal everything.
+    Every assertion passes through `assertion`, which notes that one ran.
+    """
 
     def __init__(self) -> None:
         self.has_assertions = self.can_raise = self.asserted = self.cheated = False
@@ -115,7 +119,7 @@ def _parts_of(value: Any) -> Any:
 
 
 class TestScript:
-    """`calls` are those of the test functions that `code` only defines."""
+    """One problem's tests. `calls` is source that calls the test functions which `code` defines but never calls."""
 
     def __init__(self, code: str, calls: str) -> None:
         self._watcher, self._source, self._calls = _Watcher(), code, calls
@@ -140,7 +144,7 @@ class TestScript:
             raise NothingCheckedError("none of the tests' assertions ran")
 
     def _judge_exit(self, error: SystemExit) -> None:
-        """The tests may end themselves, but the program may not end them."""
+        """Accepts an exit with status 0 that the tests make themselves. Raises for any other, such as the program's."""
         frames = traceback.extract_tb(error.__traceback__)
         if any(frame.filename == "<program>" for frame in frames):
             raise error
@@ -154,7 +158,7 @@ class TestScript:
 
 
 class _UnitTests:
-    """Keeps the results of unittest's runners, which raise nothing, and runs the cases that no runner did."""
+    """Collects the results of unittest's runners, which raise nothing, and runs the test cases that no runner ran."""
 
     def __init__(self) -> None:
         import unittest

@@ -16,8 +16,8 @@ from typing import Any
 BUBBLEWRAP_SCRATCH = "/tmp/scratch"
 _CLONE_THREAD, _F_SETOWN, _F_DUPFD_CLOEXEC, _SOCKET_TYPE = 0x10000, 8, 1030, 0xF
 
-# Each acts only on the process itself, or on paths that Landlock guards. Landlock does not guard the network, other
-# processes, a file's mode, owner and times, or what root may do, so a call that is not named here is refused.
+# Each of these calls acts only on the process itself, or on paths that Landlock guards. Landlock does not guard the
+# network, other processes, a file's mode, owner and times, or root's privileges. So every other call is refused.
 _HARMLESS = """
     brk mmap mprotect mremap munmap madvise msync futex set_robust_list rseq sched_yield sched_getaffinity
     exit exit_group restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend
@@ -32,12 +32,15 @@ _HARMLESS = """
 
 
 def why_bubblewrap_is_missing() -> str | None:
-    """Why bubblewrap cannot even be tried on this machine."""
+    """The reason why bubblewrap cannot be tried on this machine, or None if it can."""
     return None if shutil.which("bwrap") else "bwrap is not installed"
 
 
 def bubblewrap_command(readable: Iterable[str], scratch_bytes: int, filter_descriptor: int) -> list[str]:
-    """The words that go before the command to confine. The descriptor holds the seccomp filter."""
+    """The words to put before a command, so that it sees only the `readable` paths and a scratch folder.
+
+    `filter_descriptor` is an open file that holds the seccomp filter.
+    """
     bwrap = shutil.which("bwrap") or "bwrap"
     words = [bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
     words += ["--seccomp", str(filter_descriptor), "--dev", "/dev"]
@@ -46,7 +49,7 @@ def bubblewrap_command(readable: Iterable[str], scratch_bytes: int, filter_descr
     words += ["--tmpfs", BUBBLEWRAP_SCRATCH, "--chdir", BUBBLEWRAP_SCRATCH]
     for path in _outermost(readable):
         words += ["--ro-bind-try", path, path]
-    # Both are memory file systems of unlimited size.
+    # /dev and / are in-memory file systems of unlimited size, so a program must not write to them.
     return [*words, "--remount-ro", "/dev", "--remount-ro", "/"]
 
 
@@ -57,14 +60,17 @@ def _can_limit_scratch(bwrap: str) -> bool:
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:
-    """Without the paths that lie inside another, where there may be a link that cannot be mounted on."""
+    """Drops each path that lies inside another of the paths. It may be a link, on which nothing can be mounted."""
     unique = {Path(path) for path in paths}
     return sorted(str(path) for path in unique if unique.isdisjoint(path.parents))
 
 
 @functools.cache
 def seccomp_filter(sandbox: str) -> bytes:
-    """As a BPF program. Both filters allow threads and refuse processes, since RLIMIT_NPROC would not bind root."""
+    """The sandbox's filter, as a BPF program.
+
+    Both filters allow new threads and refuse new processes, since RLIMIT_NPROC does not apply to root.
+    """
     import pyseccomp as seccomp  # Only Linux has it.
 
     # The C library falls back on an older call when a new one is unknown. A filter cannot read clone3's flags.
@@ -87,7 +93,7 @@ def seccomp_filter(sandbox: str) -> bytes:
 
 
 def _allowed_with_landlock(seccomp: Any) -> list[tuple[Any, ...]]:
-    """Each call, with conditions on its arguments as (position, comparison, operands)."""
+    """The allowed calls. Each has conditions on its arguments, in the form (position, comparison, *operands)."""
     equal, masked = seccomp.EQ, seccomp.MASKED_EQ
     # Before Linux 6.2, Landlock lets a file that is opened for reading be truncated.
     flags = [(os.O_TRUNC, 0), (os.O_ACCMODE, os.O_WRONLY), (os.O_ACCMODE, os.O_RDWR)]
@@ -96,7 +102,7 @@ def _allowed_with_landlock(seccomp: Any) -> list[tuple[Any, ...]]:
         *((call, (position, masked, *bits)) for call, position in (("open", 1), ("openat", 2)) for bits in flags),
         *(("ioctl", (1, equal, request)) for request in (termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO)),
         ("clone", (0, masked, _CLONE_THREAD, _CLONE_THREAD)),
-        ("fcntl", (1, seccomp.LT, _F_SETOWN)),  # That one would send signals to another process.
+        ("fcntl", (1, seccomp.LT, _F_SETOWN)),  # F_SETOWN could send signals to another process.
         ("fcntl", (1, equal, _F_DUPFD_CLOEXEC)),
         ("prlimit64", (0, equal, 0), (2, equal, 0)),  # Reading its own limits.
         ("prlimit64", (0, equal, 0), (1, equal, resource.RLIMIT_STACK)),

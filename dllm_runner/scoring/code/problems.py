@@ -1,4 +1,4 @@
-"""A programming problem, how each public data set spells one, and pass@k."""
+"""A programming problem, the functions that build one from each public data set, and the pass@k estimator."""
 
 import math
 import re
@@ -29,14 +29,14 @@ _CORRECTIONS = {
 class Problem:
     task_id: str
     tests: Tests
-    extended_tests: Tests | None = None  # EvalPlus's, which count only for a program that passes `tests`.
-    entry_point: str = ""  # When empty, whatever the tests use.
+    extended_tests: Tests | None = None  # EvalPlus's further tests. They run only if `tests` passed.
+    entry_point: str = ""  # If empty, the entry points are the names that the tests use.
     header: str = ""  # Code that the prompt gives.
     suffix: str | None = None  # Infilling only: the code after the gap.
     single_line: bool = False
 
     def program_in(self, reply: str) -> str:
-        """The sanitised program; empty when the reply holds none."""
+        """The sanitised program in a reply. Empty if the reply holds none."""
         if self.suffix is not None:
             return sanitise_fill(reply, self.header, self.suffix, single_line=self.single_line)
         return sanitise(reply, self._entry_points(), self.header, also_keep=self._names_in_tests())
@@ -60,12 +60,12 @@ def humaneval(doc: Doc) -> Problem:
 
 
 def humaneval_plus(doc: Doc, original: Doc) -> Problem:
-    """The extended set does not mark its base tests, so they come from the original document."""
+    """HumanEval+ does not mark its base tests, so they are taken from the `original` HumanEval document."""
     return replace(humaneval(doc), tests=humaneval(original).tests, extended_tests=_extended(humaneval(doc).tests.code))
 
 
 def mbpp(doc: Doc) -> Problem:
-    """For MBPP, its sanitised subset and MBPP+, which alone has the column `test`."""
+    """For MBPP, its sanitised subset, and MBPP+. Only MBPP+ has the column `test`, which holds the extended tests."""
     lines = [*(doc.get("test_imports") or []), doc.get("test_setup_code") or "", *doc["test_list"]]
     extended = _extended(doc["test"]) if "test" in doc else None
     return Problem(f"Mbpp/{doc['task_id']}", Tests("\n".join(lines)), extended)

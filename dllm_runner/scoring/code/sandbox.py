@@ -34,7 +34,7 @@ OUTPUT_BYTES = 16 * 2**20
 SCRATCH_BYTES = 64 * 2**20
 # The time limit counts CPU time, so a busy machine changes no verdict. The clock only ends programs that wait.
 WALL_SECONDS_PER_CPU_SECOND = 5
-GRACE_SECONDS = 5  # After which a program that ignores its alarm is killed from outside.
+GRACE_SECONDS = 5  # This long after its alarm, a program that ignored the alarm is killed from outside.
 # Not all of /usr: containers keep their users' projects in /usr/src.
 _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 
@@ -55,13 +55,13 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Tests:
-    """Python that raises when the program before it is wrong, and the limits on the two together."""
+    """Python source that raises if the program before it is wrong, and the limits for program and tests together."""
 
     code: str
     cpu_seconds: int = 10
     memory_mb: int = 4096
     own_globals: bool = False  # The tests see the program's names, but cannot overwrite them.
-    calls: str = ""  # Of the test functions that `code` only defines.
+    calls: str = ""  # Source that calls the test functions which `code` defines but never calls.
 
 
 class SandboxError(RuntimeError):
@@ -77,7 +77,7 @@ _DEATHS: dict[int, Outcome] = {
 
 
 def working_sandbox(kind: str) -> "Sandbox":
-    """A sandbox of that kind that passes its self-test. `auto` is the first such one that isolates."""
+    """A sandbox of that kind which has passed its self-test. `auto` tries bubblewrap, and then Landlock."""
     problems = []
     for sandbox in map(Sandbox, ("bubblewrap", "landlock") if kind == "auto" else (kind,)):
         if not (problem := sandbox.self_test()):
@@ -111,7 +111,7 @@ class Sandbox:
         self._packages = [*site.getsitepackages(), *sorted({str(Path(str(spec.origin)).parents[1]) for spec in needed})]
 
     def self_test(self) -> str | None:
-        """What is wrong, unless it passes a correct program here, and hides a file that it should."""
+        """Checks that a correct program passes, and that a private file is hidden. Returns the problem, or None."""
         if self.kind != "subprocess" and sys.platform != "linux":
             return "it needs Linux"
         if self.kind == "bubblewrap" and (problem := why_bubblewrap_is_missing()):
@@ -130,7 +130,7 @@ class Sandbox:
             yield "Generated code runs in a plain subprocess or the task's grader, which can reach your files."
 
     def stop(self) -> None:
-        """Kills the programs that are running. They, and any later ones, raise Stopped."""
+        """Kills the running programs. Their calls of `run`, and all later calls, raise Stopped."""
         self._stopped = True
         for process in self._running.copy():
             _kill_group(process)
@@ -161,7 +161,7 @@ class Sandbox:
             if lines[0] != "started":
                 output.seek(0)
                 complaint = output.read(8000).decode(errors="replace").strip().rstrip(".")
-                # Of a traceback, only the exception.
+                # If the output is a traceback, keep only the exception's line.
                 complaint = " ".join(line for line in complaint.split("\n") if not line.startswith((" ", "Traceback")))
                 raise SandboxError(complaint or "the sandbox ended before it ran anything")
 
@@ -206,7 +206,10 @@ class Sandbox:
         return process.returncode - 128 if self.kind == "bubblewrap" else -process.returncode
 
     def _wait(self, process: subprocess.Popen, job: bytes, deadline: float) -> bool:
-        """Waits, and leaves nothing of the process's group behind. Returns whether the deadline came first."""
+        """Waits for the process, and then kills whatever is left of its group.
+
+        Returns whether it missed the deadline.
+        """
         # `wait(timeout)` polls, which would add half to the time of a short program.
         timer, began = threading.Timer(deadline, _kill_group, [process]), time.monotonic()
         timer.start()
@@ -250,5 +253,5 @@ def _scratch_folder() -> Iterator[str]:
 
 
 def _kill_group(process: subprocess.Popen) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # The second is macOS's word for an empty group.
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises PermissionError for an empty group.
         os.killpg(process.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""From a reply to the program that it meant: the entry point and what that needs, word for word."""
+"""Extracts the program from a reply: the entry point and the code that it depends on, with their text unchanged."""
 
 import builtins
 import re
@@ -39,7 +39,7 @@ def sanitise(reply: str, wanted: Collection[str], header: str = "", also_keep: C
 
 
 def sanitise_fill(fill: str, prefix: str, suffix: str, *, single_line: bool) -> str:
-    """The program that a fill between prefix and suffix meant, without what spills over its end."""
+    """Joins the prefix, the fill and the suffix. Lines at the fill's end that make the program invalid are dropped."""
     if opening_fence := re.match(r"\s*```\w*\n", fill):
         fill = fill[opening_fence.end() :]
     fill = fill.partition("```")[0]
@@ -58,10 +58,11 @@ def _bound_by(statements: Iterable[Statement]) -> set[str]:
 
 
 def _without_rivals(blocks: list[CodeBlock], wanted: Collection[str]) -> list[Statement]:
-    """The statements, with each name taken from one block. The tests never have a say in which.
+    """The blocks' statements, keeping one version of each name that several blocks define. No test is run to choose.
 
-    A finished definition beats a stub or a cut-off copy. Among equals the last fenced block wins, since a reply
-    corrects itself. Without fences the first does, since a base model runs on. Inside a block Python's own rule holds.
+    A finished definition beats a stub or a cut-off copy. Among equals the last fenced block wins, since a reply may
+    correct itself. Without fences the first wins, since a base model keeps writing after its answer. Within one block
+    all versions are kept, so the last one holds, as in Python.
     """
     block_of = {statement: number for number, block in enumerate(blocks) for statement in block}
     lateness = {statement: number if statement.is_fenced else -1 for statement, number in block_of.items()}
@@ -72,8 +73,8 @@ def _without_rivals(blocks: list[CodeBlock], wanted: Collection[str]) -> list[St
         best = max(versions, key=ranks.__getitem__)
         winners |= {v for v in versions if ranks[v] == ranks[best] and block_of[v] == block_of[best]}
 
-    # A name's home is where it is defined. Else it is the first of these that binds it: the entry point's block, a
-    # block with a definition, any block.
+    # `home` maps each name to the block that it is taken from. For a function or class, that is the winner's block. Any
+    # other name comes from the first of these that binds it: the entry point's block, a block with a winner, any block.
     home = {winner.name: block_of[winner] for winner in winners}
     for name in set(wanted) - home.keys():  # As in `f = lambda x: x`.
         if bindings := [statement for statement in block_of if statement.kind == "other" and name in statement.binds]:
@@ -86,7 +87,7 @@ def _without_rivals(blocks: list[CodeBlock], wanted: Collection[str]) -> list[St
     def stays(statement: Statement) -> bool:
         if statement.name:
             return statement in winners
-        if statement.kind == "import":  # Unless it is an example's `from solution import f`.
+        if statement.kind == "import":  # Keep it, unless it is a usage example's `from solution import f`.
             return not any(w.name in statement.binds and block_of[w] < block_of[statement] for w in winners)
         own_variables = _bound_by(s for s in blocks[block_of[statement]] if s.kind == "other")
         if any(home[name] != block_of[statement] for name in statement.uses & own_variables):
@@ -97,9 +98,10 @@ def _without_rivals(blocks: list[CodeBlock], wanted: Collection[str]) -> list[St
 
 
 def _rank(version: Statement, versions: list[Statement]) -> tuple[int, ...]:
-    """A copy that is cut off can still be valid. It is known by being the start of another, or an echo of one.
+    """A sort key for one version of a definition, where higher is better.
 
-    In a fence nothing is cut off, but an explanation may quote the first lines of the whole.
+    A cut-off copy can still be valid Python. It is recognised because its text repeats the start of another version. A
+    finished fence is never cut off, but it may hold an explanation's quote of a definition's first lines.
     """
     if version.is_fenced:
         copied = [other for other in versions if other.text.startswith(version.text + "\n")]
@@ -110,7 +112,7 @@ def _rank(version: Statement, versions: list[Statement]) -> tuple[int, ...]:
 
 
 def _needed(statements: list[Statement], roots: set[str], entry_points: set[str]) -> list[Statement]:
-    """The statements that the roots depend on: those that bind their names, and those that fill their tables."""
+    """The statements that the names in `roots` depend on: those that bind a needed name, or change its object."""
     definitions = [statement for statement in statements if statement.name]
     functions = {statement.name for statement in definitions if statement.kind == "function"}
     variables = {name for s in statements if s.kind != "import" for name in s.binds - {s.name}}
@@ -148,6 +150,7 @@ def _reach(statement: Statement, definitions: list[Statement]) -> set[str]:
 
 
 def _is_example(statement: Statement, reach: set[str], entry_points: set[str], seen: set[str]) -> bool:
+    """Whether a statement only demonstrates the program, as an assertion or a call of `print` does."""
     if statement.kind != "other":
         return statement.kind == "assert"
     if statement.binds & entry_points:  # `f = cache(f)`.

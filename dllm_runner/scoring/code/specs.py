@@ -74,7 +74,7 @@ def _own_problem(section: dict[str, Any], doc: Doc) -> Problem:
 
 
 def _checked_ks(ks: Any) -> tuple[int, ...]:
-    """Those beyond 1, which is always reported."""
+    """The task's values of k, without 1, since pass@1 is always reported."""
     ks = ks if isinstance(ks, list) else [ks]
     if not all(type(k) is int and k >= 1 for k in ks):
         raise UserError(f"The task's k must be whole numbers from 1 up, not {ks!r}.")

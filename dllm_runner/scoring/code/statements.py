@@ -1,4 +1,4 @@
-"""Valid Python as top-level statements, each with the names that it binds and reads. Nothing here runs the code."""
+"""Splits valid Python into top-level statements, with the names that each binds and reads. The code is never run."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ _KINDS = {
     ast.Assert: "assert",
 }
 _PARSING = threading.Lock()  # Before Python 3.11.8, `ast.parse` can fail when two threads are in it.
-# A reply's invalid escapes are not our warnings. `catch_warnings` would not be safe across threads.
+# Compiling a reply can warn of invalid escapes. `catch_warnings` would not be safe across threads, so this is global.
 warnings.filterwarnings("ignore", module=_FILE_NAME)
 
 
@@ -26,10 +26,10 @@ warnings.filterwarnings("ignore", module=_FILE_NAME)
 class Statement:
     text: str
     kind: str  # Function, class, import, future, assert or other.
-    name: str  # A function's or a class's; else empty.
+    name: str  # The name of the function or class that it defines, else empty.
     binds: frozenset[str]
     uses: frozenset[str]  # Global names, at any depth.
-    returns: bool  # A function that gives a value back.
+    returns: bool  # It is a function that returns or yields a value.
     is_stub: bool  # A definition with only a docstring or a placeholder for its body.
     has_effects: bool  # It may change an object, as `table.append(1)` does and `size = len(table)` does not.
     damaged: bool = False  # It is cut off, or has a syntax error.
@@ -53,7 +53,7 @@ def parse(source: str) -> ast.Module:
 
 
 def valid_length(lines: list[str]) -> int:
-    """How many of the first lines are valid Python together."""
+    """The largest number of leading lines that together are valid Python."""
     # Most lines of prose are settled without compiling all that follows them.
     if lines and not _MAY_GO_ON.search(lines[0]) and error_line(lines[0]) is not None:
         return 0
@@ -64,7 +64,7 @@ def valid_length(lines: list[str]) -> int:
 
 
 def split_statements(lines: list[str]) -> list[Statement]:
-    """The statements of valid source. Those that share a line stay together."""
+    """The top-level statements of valid source. Statements that share a line are kept as one."""
     nodes = parse("\n".join(lines)).body
     starts = [getattr(node, "decorator_list", None) or [node] for node in nodes if node.col_offset == 0]
     statements, start = [], 0
@@ -95,7 +95,7 @@ def global_names(source: str) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def essence(source: str) -> str:
-    """Equal for two programs that differ only in layout and comments."""
+    """A key that is equal for programs which differ only in layout and comments."""
     try:
         return ast.dump(parse(source)) if error_line(source) is None else source
     except RecursionError:

@@ -1,4 +1,4 @@
-"""A task whose replies are programs: each is scored as lm-eval would extract it, and again sanitised."""
+"""A task whose replies are programs. Each reply is run as lm-eval would extract it, and again after sanitising."""
 
 import os
 import re
@@ -32,9 +32,9 @@ class WholeProgram(str):
 class CodeSpec:
     problem_of: Callable[[Doc], Problem]
     ks: tuple[int, ...] = ()
-    builtin_name: str | None = None  # What lm-eval calls pass@1 in this task, if not that.
-    extended: bool = False
-    masks_before_suffix: bool = False
+    builtin_name: str | None = None  # lm-eval's name for pass@1 in this task, if it has another.
+    extended: bool = False  # Its problems have EvalPlus's extended tests.
+    masks_before_suffix: bool = False  # Infilling: the model sees the suffix after the masks that it fills.
 
 
 class CodeTask(ConfigurableTask, Scorer):
@@ -48,7 +48,8 @@ class CodeTask(ConfigurableTask, Scorer):
         arguments = config.get("generation_kwargs") or {}
         stops = arguments.get("until", [config.get("fewshot_delimiter", "\n\n")])
         self._stops = [stops] if isinstance(stops, str) else list(stops or ())
-        # A stop such as "\ndef" would cut off a fenced function. Only a one-line gap is surely over at its stop.
+        # A stop string such as "\ndef" would cut off a fenced function. Only a newline is kept, which ends a one-line
+        # gap.
         until = ["\n"] if "\n" in self._stops else []
         changes: dict[str, Any] = {
             "generation_kwargs": arguments | {"until": until},
@@ -74,13 +75,17 @@ class CodeTask(ConfigurableTask, Scorer):
 
     def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> Any:
         instance = super().construct_requests(doc, ctx, **kwargs)
-        problem = self.spec.problem_of(doc)  # For every task, so that a faulty document shows before the model loads.
+        # Built for every task, so that a faulty document is refused before the model loads.
+        problem = self.spec.problem_of(doc)
         if self.spec.masks_before_suffix:
             instance.arguments = (ctx, instance.arguments[1] | {"suffix": problem.suffix})
         return instance
 
     def is_finished(self, reply: str) -> bool:
-        """Whether a reply that filled the canvas was past its answer by then. A gap is meant to be filled."""
+        """Whether a stop string or a fence follows the reply's `return`.
+
+        An infilling reply is meant to fill its canvas.
+        """
         after_return = reply.partition("return")[2]
         return self.spec.masks_before_suffix or any(stop in after_return for stop in (*self._stops, "```"))
 
@@ -98,7 +103,7 @@ class CodeTask(ConfigurableTask, Scorer):
 
     @property
     def _suites(self) -> dict[str, int]:
-        """The end of each metric's name, and which of a program's two outcomes it counts."""
+        """Maps the suffix of a metric's name to the index of the outcome that it counts, in `_judge`'s pair."""
         return {"": 1, "_base": 0} if self.spec.extended else {"": 1}
 
     def _score_as_lm_eval(self, ensemble: FilterEnsemble | None, responses: Responses) -> Score:

@@ -1,1 +1,1 @@
-"""Which tasks there are, and what their files say."""
+"""Lists, selects, checks and copies task files, without loading their data."""

@@ -1,4 +1,4 @@
-"""Mistakes that show in the text of someone's YAML task, reported with the file, the line and the key."""
+"""Finds mistakes in the text of a user's YAML task, and reports each with its file, line and key."""
 
 from collections.abc import Collection
 from dataclasses import fields
@@ -34,7 +34,7 @@ def check_readable(path: Path) -> None:
 
 
 def check_task_file(path: Path, overrides: dict[str, Any] | None = None) -> None:
-    """Everything that shows without loading the data or running the task's code. A group may add `overrides`."""
+    """Makes every check that needs neither the data nor the task's code. `overrides` are keys that a group adds."""
     written = read_keys(path)
     _check_no_repeats(written)
     keys = {key.name: key for key in written}
@@ -74,7 +74,8 @@ def _check_value(name: str, config: dict[str, Any]) -> None:
     if any(isinstance(other, str) and Path(other).is_absolute() for other in config.values()):
         return
     for metric in _items(value, "metric") if name == "metric_list" else ():
-        # Any other name is looked up in Hugging Face's `evaluate`, so only a near miss is surely a slip.
+        # lm-eval looks up an unknown metric in Hugging Face's `evaluate`, so only a near miss of a known name is
+        # refused.
         if did_you_mean(str(metric["metric"]), registry.metric_registry.keys()) and not metric.get("hf_evaluate"):
             _check_known("metric", metric["metric"], registry.metric_registry.keys())
         _check_known("aggregation", metric.get("aggregation", "mean"), registry.aggregation_registry.keys())

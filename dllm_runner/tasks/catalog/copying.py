@@ -1,4 +1,4 @@
-"""An editable copy of a built-in task or group: the same files, in the same layout."""
+"""Makes an editable copy of a built-in task or group, with the same files in the same layout."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +12,15 @@ from dllm_runner.tasks.catalog.yaml_keys import read_keys
 
 
 def copy_task(name: str, folder: Path, include_path: Sequence[str] = ()) -> list[Path]:
-    """Copies everything that defines `name`, and returns the copies, its own file first. No edit is overwritten."""
+    """Copies every file that defines `name`, and returns the copies, with the task's own file first.
+
+    If a copy exists and has been edited, nothing is written.
+    """
     index = build_index(include_path)
     if name not in index:
         raise UserError(f"There is no task {name!r}.{did_you_mean(name, index)} `dllm-eval tasks` lists them.")
     sources = list(dict.fromkeys(file for path in _task_files(name, index) for file in _needed_files(path)))
-    # Includes can lead up and across, as in ../default/_template_yaml.
+    # An include can name a file in another folder, as in ../default/_template_yaml.
     root = os.path.commonpath([source.parent for source in sources])
     copies = {folder / source.relative_to(root): source.read_bytes() for source in sources}
     try:
@@ -64,7 +67,7 @@ def _needed_files(path: Path) -> Iterator[Path]:
 
 
 def _neighbours(module: Path) -> Iterator[Path]:
-    """What a module may find by its own location: the prompts, tables and modules of its whole benchmark."""
+    """The files that a module may open relative to `__file__`: the prompts, tables and modules of its benchmark."""
     folder = next((parent for parent in module.parents if parent.parent == BUILTIN_TASKS.resolve()), module.parent)
     for file in sorted(folder.rglob("*")):
         if file.is_file() and file.suffix not in (".yaml", ".pyc"):

@@ -1,4 +1,4 @@
-"""Task names, and the files that define them."""
+"""Maps task names to the files that define them."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ _NAME = re.compile(rb"""^(?:\xef\xbb\xbf)?(?:task|group):[ \t]*["']?([\w.+-]+)""
 
 
 def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:
-    """The user's tasks over ours over lm-eval's. The last are not looked at until a name is missing from the others."""
+    """The user's tasks take precedence over ours, and ours over lm-eval's. lm-eval's index is loaded only if needed."""
     folders = [Path(folder).expanduser() for folder in include_path]
     for folder in folders:
         if not folder.is_dir():
@@ -34,7 +34,7 @@ def build_index(include_path: Sequence[str] = ()) -> ChainMap[str, Entry]:
 
 
 def index_folder(folder: Path, *, recursive: bool = True) -> dict[str, Entry]:
-    """The tasks in a user's folder. A built-in task must never run in place of a broken one of theirs."""
+    """The tasks in a user's folder. A broken file is indexed too, so that no built-in task runs in its place."""
     index: dict[str, Entry] = {}
     for path in task_files(folder) if recursive else sorted(folder.glob("*.yaml")):
         try:
@@ -47,7 +47,7 @@ def index_folder(folder: Path, *, recursive: bool = True) -> dict[str, Entry]:
                 found = _NAME.search(path.read_bytes()) if os.access(path, os.R_OK) else None
                 name = found[1].decode() if found else path.stem
                 index.setdefault(name, Entry(name, Kind.TASK, path))
-    # A copy of one MMLU subject carries its tag, which would otherwise shrink to that subject.
+    # A copy of one MMLU subject names its tag. Without this, the tag would then stand for that subject alone.
     for name, entry in index.items():
         if entry.kind is Kind.TAG and (original := builtin_index().get(name)) and original.tags & entry.tags:
             entry.tags |= original.tags
@@ -70,7 +70,7 @@ class _LazyBuiltinIndex(UserDict[str, Entry]):
 
 @cache
 def builtin_index() -> dict[str, Entry]:
-    """lm-eval has over 14,000 task files and parses them all to find one, so the result is kept on disk."""
+    """The index of lm-eval's tasks. It is cached on disk, since building it means parsing over 14,000 files."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "dllm-eval" / f"tasks-{_builtin_digest()}.json"
     try:
@@ -92,7 +92,7 @@ def builtin_index() -> dict[str, Entry]:
 
 
 def _builtin_digest() -> str:
-    """Changes with the release, and when a task file or folder is added or removed."""
+    """A digest that changes with lm-eval's version, and when a task file or folder is added or removed."""
     listing = sorted(
         (os.path.relpath(folder, BUILTIN_TASKS), sorted(files)) for folder, _, files in os.walk(BUILTIN_TASKS)
     )

@@ -1,4 +1,4 @@
-"""From the names a user gives to the tasks and groups they stand for. No data is loaded."""
+"""Expands the names that a user gives into tasks and groups. No data is loaded."""
 
 import fnmatch
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -21,11 +21,11 @@ _FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
 
 @dataclass(frozen=True)
 class SelectedTask:
-    """A task that is yet to be loaded."""
+    """A task that has been selected, but not loaded yet."""
 
     task_name: str
-    path: Path | None  # Its YAML file, or that of the group that spells it out.
-    overrides: dict[str, Any]  # What its groups set. For a task with no file of its own, the whole config.
+    path: Path | None  # Its YAML file or table. For a task that is defined inside a group, the group's file.
+    overrides: dict[str, Any]  # The keys that its groups set. For a task defined inside a group, the whole config.
     inline: bool = False
     reached_through: tuple[str, ...] = ()  # Groups and tags, outermost first.
 
@@ -40,20 +40,20 @@ Task.register(SelectedTask)  # So that lm-eval's groups count one among their ta
 @dataclass
 class Selection:
     tasks: dict[str, SelectedTask] = field(default_factory=dict)
-    groups: dict[str, Group] = field(default_factory=dict)  # Each before its subgroups.
+    groups: dict[str, Group] = field(default_factory=dict)  # A group comes before its subgroups.
 
 
 def select(names: Sequence[str], include_path: Sequence[str] = (), trust: Trust | None = None) -> Selection:
-    """Names may be tasks, groups, tags, globs, YAML files or tables. A task that is reached twice runs once.
+    """Each name may be a task, group, tag, glob, YAML file or table. A task that is reached twice is selected once.
 
-    `trust` is for names and folders that are not all the user's own.
+    Pass `trust` if some names or folders come from a recipe or a run folder, and not from the user.
     """
     if not names:
         raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
     index = build_index(include_path)
     selection, expander = Selection(), GroupExpander(SelectedTask, _task_in_group, trust.check if trust else None)
     for name in names:
-        registry = index.new_child()  # What one group file brings along must not change what another name means.
+        registry = index.new_child()  # The files beside one group file must not change what another name means.
         for entry in _entries(name, registry):
             built = expander.build(entry, registry=registry)
             for item in built if isinstance(built, list) else [built]:
@@ -62,7 +62,7 @@ def select(names: Sequence[str], include_path: Sequence[str] = (), trust: Trust 
 
 
 def list_tasks(pattern: str | None, include_path: Sequence[str] = ()) -> dict[str, str]:
-    """The kind of each name that matches a glob, or that contains some text."""
+    """Maps each matching name to its kind: task, group or tag. The pattern is a glob, or a part of a name."""
     index = build_index(include_path)
     glob = pattern if pattern and _is_glob(pattern) else f"*{pattern or ''}*"
     names = sorted(name for name in index if fnmatch.fnmatchcase(name.lower(), glob.lower()))
@@ -104,7 +104,7 @@ def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
 
 
 def _task_in_group(member: Any, group: Entry, overrides: dict[str, Any], known: Mapping[str, Entry]) -> SelectedTask:
-    """A member that no file of its own defines. It is spelled out within the group, or it is a mistake."""
+    """Handles a group's member that is not in the index. Either the group defines it, or its name is a mistake."""
     name = member if isinstance(member, str) else member.get("task")
     if isinstance(member, str) or name is None:
         raise UserError(

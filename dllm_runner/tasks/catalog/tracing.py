@@ -1,4 +1,4 @@
-"""Tracing the failure of someone's YAML task back to its file and key."""
+"""Traces an error in a user's YAML task back to the file and key that caused it."""
 
 import re
 import sys
@@ -41,7 +41,7 @@ def check_syntax(selected: SelectedTask) -> None:
 
 @contextmanager
 def naming_the_key(selected: SelectedTask) -> Iterator[None]:
-    """Around loading a task. A mistake in its file fails this task alone, so it is a TaskError."""
+    """Use this around loading a task. A mistake in the task's file becomes a TaskError, which fails only that task."""
     if (path := users_file(selected)) and not selected.inline:
         try:
             check_task_file(path, selected.overrides)
@@ -58,7 +58,7 @@ def naming_the_key(selected: SelectedTask) -> Iterator[None]:
 
 
 def locate_error(selected: SelectedTask, error: Exception) -> Exception:
-    """The error, led by the key that it came from. One that we worded, or one from a built-in task, stays as it is."""
+    """Prefixes the error with the file and key that caused it. Our own errors, and built-in tasks', are unchanged."""
     if isinstance(error, WORDED) or not (path := users_file(selected)):
         return error
     located = TaskError(_locate(path, error))
@@ -67,7 +67,7 @@ def locate_error(selected: SelectedTask, error: Exception) -> Exception:
 
 
 def check_loaded(selected: SelectedTask, task: Any) -> None:
-    """Mistakes that lm-eval lets through, or meets only once there are replies to score."""
+    """Checks a loaded task for mistakes that lm-eval accepts, or would notice only when it scores the replies."""
     if not (path := users_file(selected)) or "class" in (keys := {key.name: key for key in read_keys(path)}):
         return
     try:

@@ -1,4 +1,4 @@
-"""A task file's Python runs only if the user named that file or its folder, and not because a recipe names it."""
+"""Lets a task file run Python only if the user named that file or its folder. A recipe's naming it is not enough."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _LOADS_CODE = ("trust_remote_code", "hf_evaluate", "use_prompt")
 
 @dataclass(frozen=True)
 class Trust:
-    """What the user typed, and the folders that the run searches."""
+    """`tasks` and `include_path` are what the user typed. `searched` has every folder that the run searches."""
 
     tasks: Sequence[str]
     include_path: Sequence[str]
@@ -47,12 +47,12 @@ class Trust:
 
     @staticmethod
     def _brings(named: Path, path: Path) -> bool:
-        """A group's members are the files beside it."""
+        """Whether naming one file covers `path`. A group's file covers the files beside it, which are its members."""
         return named == path or (named.parent == path.parent and any(key.name == "group" for key in read_keys(named)))
 
 
 def _runs_python(key: Key) -> bool:
-    """By `!function`, by a metric or data set that is a script, or by data that is unpickled."""
+    """Whether a key runs code: through `!function`, a metric or data set that is a script, or unpickled data."""
     nodes = list(walk(key.value))
     pairs = [(key.name, key.value)]
     pairs += [(name.value, value) for node in nodes if isinstance(node, yaml.MappingNode) for name, value in node.value]

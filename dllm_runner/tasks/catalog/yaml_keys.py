@@ -1,4 +1,4 @@
-"""A YAML task as it is written: its files, and the line of each key and `!function`. Nothing in it is run."""
+"""Reads a YAML task's keys with their files and line numbers, following its includes. Nothing in the task is run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ class Key(NamedTuple):
         return f"{self.path}, line {self.line}, key {self.name!r}"
 
     def functions(self) -> Iterator[tuple[str, Path, str]]:
-        """Each `!function` under this key: its module's name, where that would lie beside the file, and its name."""
+        """For each `!function` under this key: the module's name, its path beside the YAML file, and the function."""
         for node in walk(self.value):
             if node.tag == "!function":
                 module, _, function = str(node.value).rpartition(".")
@@ -33,7 +33,7 @@ class Key(NamedTuple):
 
 
 def read_keys(path: Path, including: tuple[Path, ...] = ()) -> list[Key]:
-    """The keys of a file and of those it includes. Of two with one name, the later holds."""
+    """The keys of a file and of the files that it includes. If two keys have the same name, the later one applies."""
     path = path.resolve()
     own = _own_keys(path)
     inherited = []

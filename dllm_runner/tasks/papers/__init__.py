@@ -1,1 +1,1 @@
-"""Benchmarks as a paper ran them: the authors' data, instruction and metric, with a sound metric beside it."""
+"""Benchmarks as a paper ran them, with the authors' data, instruction and metric. A sound metric is reported too."""

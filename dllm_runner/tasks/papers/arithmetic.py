@@ -1,4 +1,4 @@
-"""The value of an arithmetic expression in a reply. It is parsed, and never run."""
+"""Evaluates an arithmetic expression from a reply. The expression is parsed, and never run as Python."""
 
 import ast
 import math
@@ -24,12 +24,12 @@ _PYTHONS: Operators = {**_FOUR, ast.FloorDiv: operator.floordiv, ast.Pow: math.p
 
 
 def exact_value(expression: str) -> Fraction | None:
-    """With the four operations only. None for anything else, and for a division by zero."""
+    """The exact value, using only + - * and /. None for any other expression, and for a division by zero."""
     return _value(expression, _FOUR, lambda number: Fraction(str(number)))
 
 
 def python_value(expression: str) -> float | None:
-    """What the authors' `eval` gives: rounded as floats are, and with `**` and `//`."""
+    """The value that the authors' `eval` would give, with floating-point rounding, `**` and `//`. None if invalid."""
     return _value(expression, _PYTHONS, lambda number: number)
 
 

@@ -1,4 +1,4 @@
-"""The verdicts of d1's `parse_and_get_acc.py` (Zhao et al. 2025), faults included, so that scores compare."""
+"""Grades replies as d1's `parse_and_get_acc.py` does (Zhao et al. 2025), faults included, to compare with its scores."""
 
 import re
 
@@ -20,7 +20,10 @@ _GRID_PLACES = (
 
 
 def gsm8k(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The first box with a number, else the <answer> block. 8,000 reads as 8, and no negative target can be met."""
+    """Takes the first box with a number, else the <answer> block.
+
+    It reads 8,000 as 8, and fails any negative target.
+    """
     in_boxes = (number for box in re.findall(r"\\boxed\{(.*?)\}", reply.text) for number in _numbers(box))
     answer = next(in_boxes, "") or "".join(_numbers(_answer_block(reply.text))[-1:])
     target = doc["answer"].rpartition("####")[2].strip().replace(",", "")
@@ -28,13 +31,13 @@ def gsm8k(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
 
 
 def math500(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The last box, compared as text after MATH's own normaliser."""
+    """Takes the last box, and compares it as text after MATH's own normalisation."""
     answer = _last_box(reply.text) or _answer_block(reply.text)
     return answer, is_equiv(answer, doc["answer"])
 
 
 def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The last box uses each number once, and comes to the target. Powers and floor division pass."""
+    """The last box must use each number once, and equal the target. Powers and floor division are accepted."""
     box = _last_box(reply.text)
     expression = (_answer_block(reply.text) or reply.text) if box is None else box
     expression = re.sub(r"\\times|\\cdot", "*", expression.replace(r"\div", "/"))
@@ -50,7 +53,7 @@ def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
 
 
 def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The share of blank cells that equal the stored solution's. All 4s gets a quarter."""
+    """Gives the share of blank cells that equal the stored solution's. A grid of all 4s gets about a quarter."""
     text = reply.text + ("" if reply.is_cut_off else _END)  # The authors keep the end token, which closes an <answer>.
     found = (re.search(place, text, re.DOTALL) for place in _GRID_PLACES)
     grid = next(filter(None, ("".join(match[1].split()) for match in found if match)), "")
@@ -59,7 +62,7 @@ def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
 
 
 def _numbers(text: str) -> list[str]:
-    """The whole text, if it is a number to Python, else the numbers in it."""
+    """The whole text if Python's `float` accepts it, else the numbers in the text."""
     try:
         float(text)
     except ValueError:
@@ -73,7 +76,7 @@ def _answer_block(reply: str) -> str:
 
 
 def _last_box(reply: str) -> str | None:
-    """What it holds. The whole reply if there is no box, and None if the box is never closed."""
+    """The content of the last box. Returns the whole reply if it has no box, and None if the box is never closed."""
     if not re.search(r"\\boxed|\\fbox", reply):
         return reply
     box = last_boxed_only_string(reply)

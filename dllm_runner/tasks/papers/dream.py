@@ -1,4 +1,4 @@
-"""The verdicts of Dream's planning scripts (Ye et al. 2025), faults included, so that scores compare."""
+"""Grades replies as Dream's planning scripts do (Ye et al. 2025), faults included, so that scores are comparable."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from dllm_runner.tasks.papers.sound import solves_sudoku
 
 
 def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """Equations that use each number and result once. Numbers are compared as text, so a stray space fails."""
+    """The equations must use each number and each result once. Numbers are compared as text, so a stray space fails."""
     line = reply.text.partition("\n")[0]
     *numbers, target = doc["input"].split(",")
     equations = line.split(",")
@@ -20,7 +20,7 @@ def countdown(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
 
 
 def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The reply opens with a whole solution, in four lines."""
+    """The reply must begin with a whole solution, in four lines."""
     grid = reply.text.replace(" ", "")[: len(doc["input"])]
     has_four_lines = re.fullmatch(r"(?:\d{4}\n){3}\d{4}", grid)
     return grid, bool(has_four_lines) and solves_sudoku(grid.replace("\n", ""), doc["input"].replace("\n", ""))

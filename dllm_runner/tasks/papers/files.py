@@ -1,4 +1,4 @@
-"""The authors' own files, pinned by commit and digest. They are read as data, and never imported or run."""
+"""Fetches the authors' own files, pinned by commit and digest. They are read as data, and never imported or run."""
 
 import ast
 import csv
@@ -19,7 +19,7 @@ COMMITS = {
     "dllm-reasoning/d1": "837888f22c21a5da91a0af2b0d7b19e81d9b47ec",
     "DreamLM/Dream": "fac0a7f2664b4adf0925fe682b7866923fa2d62b",
 }
-# By ORG/NAME/PATH, which is also a file's place under `data_dir`.
+# Keyed by ORG/NAME/PATH, which is also the file's path under `data_dir`.
 SHA256 = {
     "dllm-reasoning/d1/eval/gsm8k.py": "32340c4aef00d05ba95836d5fca2431718a0575850cd3743ccf2831dc5a69873",
     "dllm-reasoning/d1/eval/math500.py": "99228831a1567e936e26339ecaa121edea3dcc36657d5a688bf61bfeadf48d46",
@@ -38,7 +38,7 @@ _SECONDS_TO_WAIT = 30
 
 
 def read_rows(name: str, options: Options) -> list[dict[str, str]]:
-    """Every cell is text: a Sudoku may start with 0."""
+    """The rows of a CSV or JSON Lines file. A CSV's cells stay text, since a Sudoku may start with 0."""
     lines = read_file(name, options).splitlines()
     return list(csv.DictReader(lines) if name.endswith(".csv") else map(json.loads, lines))
 
@@ -53,7 +53,7 @@ def read_constant(name: str, variable: str, options: Options) -> str:
 
 
 def read_file(name: str, options: Options) -> str:
-    """From `data_dir`, else from the cache, else from its repository."""
+    """The text of a pinned file: from `data_dir`, else from the cache, else downloaded from its repository."""
     if name not in SHA256:
         raise UserError(
             f"{name} is not a pinned file.{did_you_mean(name, SHA256)} For your own data, use dataset_path instead."
@@ -97,5 +97,5 @@ def _is_pinned(content: bytes, name: str) -> bool:
 
 
 def _joined(node: ast.expr) -> str:
-    """String literals, with or without `+` between them."""
+    """The value of a string literal, or of several that are joined by `+`."""
     return _joined(node.left) + _joined(node.right) if isinstance(node, ast.BinOp) else ast.literal_eval(node)

@@ -1,4 +1,4 @@
-"""Verdicts that accept every right answer and no other, whatever its form. The target has no say in what is read."""
+"""Graders that accept every right answer in any form, and no wrong one. The target never affects what is read."""
 
 import re
 from collections import Counter
@@ -27,13 +27,13 @@ _BOXES = [(corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 1
 
 
 def maths(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """On GSM8K or MATH-500."""
+    """Grades the final answer to a problem of GSM8K or MATH-500."""
     answer = final_answer(reply.conclusion, doc.get("question") or doc.get("problem", ""))
     return answer, is_equivalent(answer, doc["answer"].rpartition("####")[2].strip())
 
 
 def countdown_expression(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """One expression of the four operations, which uses each number once and is exactly the target."""
+    """The answer must be one expression of + - * and / that uses each number once, and equals the target exactly."""
     section = _answer_section(reply)
     lines = [line for line in section.splitlines() if re.search(r"\d", line)]
     statement = last_box(section) or re.split(r"\bis\b|:|\\boxed\{", "".join(lines[-1:]))[-1].strip("*.> ")
@@ -44,7 +44,7 @@ def countdown_expression(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
 
 
 def countdown_steps(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """True equations, each on numbers that are at hand by then, which leave only the target."""
+    """Each equation must be true, and use only numbers that are still available. Only the target may be left over."""
     line = reply.conclusion.strip().partition("\n")[0]
     numbers, _, target = doc["input"].rpartition(",")
     at_hand, value = _numbers(numbers), None
@@ -53,19 +53,20 @@ def countdown_steps(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
         value = exact_value(expression)
         if value is None or value != exact_value(result) or not _numbers(expression) <= at_hand:
             return line, False
-        # A sign is written as an operation. Where the target is positive, that solves no further puzzle.
+        # A result is reused without its sign, since a minus is written as an operation. For a positive target, that
+        # makes no further puzzle solvable.
         at_hand = at_hand - _numbers(expression) + Counter([abs(value)])
     return line, value == int(target) and at_hand.total() == 1
 
 
 def sudoku(reply: WrittenReply, doc: Doc) -> tuple[str, float]:
-    """The last grid is a solution. A puzzle may have others than the stored one."""
+    """The reply's last grid must solve the puzzle. It need not be the stored solution, since there may be others."""
     grid = re.sub(r"\D", "", "".join(_GRID.findall(_answer_section(reply))[-1:]))
     return grid, solves_sudoku(grid, doc["Puzzle"])
 
 
 def solves_sudoku(grid: str, puzzle: str) -> bool:
-    """Both are digits, by rows. A blank is 0."""
+    """`grid` and `puzzle` are strings of digits, row by row. A blank cell of the puzzle is 0."""
     return (
         len(grid) == len(puzzle)
         and all(given in ("0", digit) for given, digit in zip(puzzle, grid, strict=True))
@@ -78,7 +79,7 @@ def _answer_section(reply: WrittenReply) -> str:
 
 
 def _plain(text: str) -> str:
-    """LaTeX and typeset signs as + - * / and parentheses."""
+    """Rewrites LaTeX and typeset signs as + - * / and parentheses."""
     for _ in range(3):  # Fractions nest.
         text = _FRACTION.sub(r"((\1)/(\2))", text)
     for spelling, plain in _SPELLINGS.items():

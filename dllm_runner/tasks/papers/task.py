@@ -1,4 +1,4 @@
-"""A task with a `metadata.paper_protocol` section, which names the authors' files and the readers of its replies."""
+"""A task with a `metadata.paper_protocol` section, which names the authors' files and how replies are graded."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +21,7 @@ from dllm_runner.tasks.papers.files import read_constant, read_rows
 PaperReader = Callable[[WrittenReply, Doc], tuple[str, float]]
 
 _AUTHORS, _SOUND = ("exact_match", AUTHORS), ("exact_match", TOLERANT)
-# Readers by metric and filter.
+# For each value of `scoring`, the readers by (metric, pipeline).
 _SCORINGS: dict[str, dict[tuple[str, str], PaperReader]] = {
     "d1_gsm8k": {_AUTHORS: d1.gsm8k, _SOUND: sound.maths},
     "d1_math500": {_AUTHORS: d1.math500, _SOUND: sound.maths},

@@ -20,7 +20,7 @@ MOST_CELLS = 2**24
 
 class TableRow(NamedTuple):
     place: str  # For messages: "questions.csv, row 7".
-    cells: dict[str, CellValue]  # By `column_name`.
+    cells: dict[str, CellValue]  # Keyed by the normalised `column_name`.
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
@@ -31,7 +31,7 @@ def column_name(text: str) -> str:
 
 
 def tidy(text: str) -> str:
-    """A cell without the differences that nobody sees: padding, and how accents are stored."""
+    """Removes invisible differences from a cell: strips white space, and composes accents."""
     return unicodedata.normalize("NFC", text.strip())
 
 
@@ -63,7 +63,10 @@ def by_column_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def check_size(path: Path, *, size: int = 0, rows: int = 0, cells: int = 0) -> None:
-    """`size` is in bytes, unpacked."""
+    """Refuses a table that is past a limit. `size` is in bytes, after unpacking.
+
+    Each reader calls this as it goes, since a file of a few kilobytes can unpack to any size.
+    """
     if size > MOST_BYTES:
         limit = f"{MOST_BYTES // MIB} MiB, packed or unpacked"
     elif rows > MOST_ROWS:

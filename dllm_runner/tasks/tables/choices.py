@@ -1,4 +1,4 @@
-"""A table's choices, and which one each row's answer names."""
+"""Reads a table's choices, and works out which choice each row's answer names."""
 
 import ast
 import re
@@ -17,11 +17,11 @@ _LIST_ITEM = re.compile(rf"""\s*(?:({_QUOTED})\s*,?|([^,'"\s][^,]*)(?:,|$))""")
 
 
 def find_choice_columns(columns: Sequence[str], where: str) -> list[str]:
-    """The column of lists, or a column for each choice in order; none for a generation task."""
+    """The one column that lists the choices, or one column per choice in order. Empty if the table has no choices."""
     lists = [name for name in columns if name in _LIST_COLUMNS]
     marks = {name: found[1] for name in columns if name not in lists and (found := _CHOICE_COLUMN.fullmatch(name))}
     positions = {name: int(mark) if mark.isdigit() else ascii_lowercase.index(mark) + 1 for name, mark in marks.items()}
-    # Columns such as `n` and `x` are something else.
+    # A column such as `n` or `x` is too far along the alphabet to be a choice.
     separate = sorted((name for name in marks if positions[name] <= len(marks) + 1), key=positions.__getitem__)
     separate = separate if len(separate) > 1 else []
     first = min(1, positions[separate[0]]) if separate else 1
@@ -49,12 +49,15 @@ def read_choices(rows: Sequence[TableRow], columns: Sequence[str]) -> list[list[
 
 
 def read_labels(rows: Sequence[TableRow], answers: Sequence[str], choices: Sequence[list[str]]) -> list[int]:
-    """The position of each right choice. A reading that fits every row settles rows that could be read two ways."""
+    """The index of each row's right choice. An answer may be a choice's text, its letter or its number.
+
+    If only one of these readings fits every row, that reading also settles the rows that are ambiguous by themselves.
+    """
     by_text = [_by_text(*pair) for pair in zip(answers, choices, strict=True)]
     by_letter = [_by_letter(*pair) for pair in zip(answers, choices, strict=True)]
     if (None in by_text) != (None in by_letter):
         return [label for label in (by_letter if None in by_text else by_text) if label is not None]
-    # If most answers are choices' texts, the others are slips, not positions.
+    # Answers are read as numbers only if most of them match no choice's text. Otherwise the rest are typing mistakes.
     if by_text.count(None) > len(rows) / 2 and all(re.fullmatch(r"\d{1,4}(\.0)?", answer) for answer in answers):
         return _by_number(rows, [int(float(answer)) for answer in answers], choices)
 
@@ -80,13 +83,13 @@ def also_fit_as_numbers(answers: Sequence[str], choices: Sequence[list[str]]) ->
 
 
 def quoted_items(cell: str) -> list[str]:
-    """The items of a cell such as ["Oslo", "oslo"]. [5, 6, 8] has none: it is one answer."""
+    """The items of a cell such as ["Oslo", "oslo"]. Empty for unquoted items, since [5, 6, 8] is one answer."""
     items = parse_list(cell) if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell) else None
     return [text for item in items or () if (text := tidy(item))]
 
 
 def _separator(cells: list[str]) -> str | None:
-    """One for the whole column, so that a semicolon inside a choice does not split it."""
+    """The separator of choices. It is chosen for the whole column, so a semicolon inside one choice splits nothing."""
     cells = [cell for cell in cells if parse_list(cell) is None]
     for separator in "\n|;":
         if sum(separator in cell for cell in cells) > len(cells) / 2:

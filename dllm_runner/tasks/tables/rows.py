@@ -1,4 +1,4 @@
-"""The rows of a table, from any of its formats."""
+"""Reads the rows of a table in any of the supported file formats."""
 
 import csv
 import json
@@ -38,7 +38,7 @@ Required = Mapping[str, str]  # The columns to look for, each with the flag that
 
 
 def read_table(path: Path, required: Required, warn: Warn) -> list[TableRow]:
-    """Every row that holds something."""
+    """The table's rows, without the empty ones."""
     read = _READERS.get(table_format(path), _read_json)
     try:
         rows = [row for row in read(path, required, warn) if any(row.cells.values())]
@@ -86,7 +86,7 @@ def _read_json(path: Path, required: Required, warn: Warn) -> list[TableRow]:
 
 
 def _items(whole: dict[str, Any], required: Required, path: Path) -> list[Any] | None:
-    """The records in a file's one object; None when that is itself a record."""
+    """The records inside a file that holds one JSON object. None if that object is itself the only record."""
     if (records := frame_records(whole, required)) or whole.keys() & {*required, *STAND_INS}:
         return records
     lists = [key for key, item in whole.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
@@ -110,7 +110,7 @@ def _read_parquet(path: Path, required: Required, warn: Warn) -> list[TableRow]:
 
 
 def _check_parquet_size(path: Path) -> None:
-    """The file states its unpacked size, but there a value that many rows repeat counts once. So it is measured too."""
+    """Checks the size that the file states, and then measures it, since a repeated value is stated only once."""
     with parquet.ParquetFile(path) as file:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         stated = sum(group.total_byte_size for group in groups)
@@ -140,7 +140,7 @@ def _read_workbook(path: Path, required: Required, warn: Warn) -> list[TableRow]
 
 
 def _sheet_grid(sheet: Sheet, titles: int, path: Path, required: Required) -> Iterator[list[str]]:
-    """From the header down. A cell whose look is in doubt is refused only in a column that can affect a score."""
+    """The cells' texts, from the header down. A doubtful cell is refused only if its column can affect a score."""
     rows = islice(sheet.rows(), titles, None)
     columns = [column_name(cell.text) for cell in next(rows)]
     yield list(columns)
@@ -199,13 +199,16 @@ def _delimited_grid(lines: Iterable[str], delimiter: str, titles: int, path: Pat
 
 
 def _header_fit(cells: Sequence[str], required: Required) -> tuple[int, bool, bool]:
-    """With none of the names anywhere, the first line of several cells is the likeliest header to show."""
+    """A sort key for how likely a line is to be the header.
+
+    If no line has a required name, the first line with several cells wins, so the error can show its columns.
+    """
     names = set(map(column_name, cells))
     return len(names & required.keys()), not STAND_INS.isdisjoint(names), sum(map(bool, cells)) > 1
 
 
 def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: Required, warn: Warn) -> list[TableRow]:
-    """`grid` starts with the header, which has `titles` lines above it."""
+    """Turns a grid of cells into rows. `grid` starts with the header, and `titles` is the number of lines above it."""
     columns = list(map(column_name, _without_empty_end(next(grid))))
     if STAND_INS.isdisjoint(columns):
         require_columns(columns, required, path)
@@ -237,7 +240,8 @@ def _under_header(grid: Iterator[list[str]], titles: int, path: Path, required: 
             if cells[position]:
                 left_out.append(cells[position])
     for position, cells in unnamed.items():
-        if cells and not (position == 0 and all(map(str.isdecimal, cells))):  # That is pandas' row numbers.
+        # An unnamed first column of numbers is pandas' index.
+        if cells and not (position == 0 and all(map(str.isdecimal, cells))):
             warn(f"{path}: column {position + 1} has no name, and is left out. It starts with {cells[0][:40]!r}.")
     return rows
 

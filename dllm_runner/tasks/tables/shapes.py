@@ -1,4 +1,4 @@
-"""Other common shapes of a table, turned into rows of question, choices and answer."""
+"""Converts other common layouts, such as ARC's and chats, into rows of question, choices and answer."""
 
 import ast
 import json
@@ -44,7 +44,7 @@ def frame_records(whole: dict[str, CellValue], required: Collection[str]) -> lis
 
 
 def plain_row(row: TableRow, question: str, answer: str, *, keep_roles: bool = True) -> TableRow:
-    """A chat's question is its messages joined, which is how it reads without the chat template."""
+    """Converts one row. For a chat, the question is the messages joined, as they are shown without a chat template."""
     cells = dict(row.cells)
     if answer not in cells and _ARC_ANSWER in cells:
         cells[answer] = cells.pop(_ARC_ANSWER)
@@ -78,7 +78,7 @@ def plain_row(row: TableRow, question: str, answer: str, *, keep_roles: bool = T
 
 
 def _objects(cell: CellValue | None) -> CellValue | None:
-    """A list of objects that a CSV holds as text: JSON, Python's, or NumPy's, which has no commas."""
+    """Parses a list of objects that a CSV holds as text, in the notation of JSON, Python or NumPy (with no commas)."""
     if isinstance(cell, str) and re.match(r"\[\s*{", cell):
         for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"}\s+{", "}, {", text))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -98,7 +98,7 @@ def _labelled_choices(cell: CellValue | None) -> list[tuple[CellValue, CellValue
 
 
 def _turns(row: TableRow, cell: CellValue | None) -> list[tuple[str, str]]:
-    """A chat's roles and texts, in OpenAI's or ShareGPT's form; none for any other cell."""
+    """The (role, text) pairs of a chat in OpenAI's or ShareGPT's format. Empty for any other cell."""
     turns = []
     for message in cell if isinstance(cell, list) else ():
         if not isinstance(message, dict):

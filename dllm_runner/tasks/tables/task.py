@@ -1,4 +1,4 @@
-"""A file of questions and answers as an lm-eval task. docs/own-tasks.md describes the rules."""
+"""Turns a table of questions and answers into an lm-eval task. docs/own-tasks.md describes the rules."""
 
 import json
 import math
@@ -64,7 +64,10 @@ def table_task(path: Path, options: Options, warn: Warn) -> dict[str, Any]:
 
 
 def read_documents(path: Path, options: Options, warn: Warn) -> list[TableDoc]:
-    """`question` and `answer`; for a choice task `choices` and `label` too; and the file's other columns, as text."""
+    """One document per row, with `question`, `answer`, and the file's other columns as text.
+
+    The documents of a choice task also have `choices` and `label`.
+    """
     question, answer = column_name(options.question_column), column_name(options.answer_column)
     named = [column_name(name) for name in options.choice_columns]
     if len({question, answer, *named}) < 2 + len(named):
@@ -129,7 +132,7 @@ def _written_answers(rows: Sequence[TableRow], column: str, *, flat: bool) -> li
 
 
 def _without_thinking(answer: Any) -> Any:
-    """A reasoning model's training data holds its thinking, which is dropped from replies too."""
+    """Drops thinking from an answer, as from a reply. A reasoning model's training data often holds some."""
     if isinstance(answer, list):
         return list(map(_without_thinking, answer))
     return without_thinking(answer) or answer
@@ -161,7 +164,7 @@ def _generation_config(documents: Sequence[TableDoc]) -> dict[str, Any]:
     cells = [document["answer"] for document in documents]
     answers = [answer for cell in cells for answer in (cell if isinstance(cell, list) else [cell])]
     stop = next((stop for stop in ("\n", "\n\n") if not any(stop in answer for answer in answers)), "\n\nQ:")
-    # No tokenizer needs more than a token a byte. The space before the answer and the stop need room too.
+    # No tokenizer needs more than one token per byte. The space before the answer and the stop string need room too.
     needed = max(len(f" {answer}{stop}".encode()) for answer in answers)
     canvas = min(math.ceil(needed / _CANVAS_STEP) * _CANVAS_STEP, _LONGEST_CANVAS)
     return {

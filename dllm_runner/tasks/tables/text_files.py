@@ -1,4 +1,4 @@
-"""A user's file as text, or as the JSON values in it."""
+"""Reads a user's file as text, or as a series of JSON values."""
 
 import gzip
 import json
@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
-    """Each value with its place, for messages. JSON Lines and the items of one list read alike."""
+    """Each value, with its place in the file for messages. The file may be JSON Lines or one JSON list."""
     text = read_text(path)
     line, start, end = 1, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):

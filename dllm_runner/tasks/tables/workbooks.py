@@ -39,8 +39,8 @@ _DIGITS = re.compile(r"(?P<whole>[#0]*(?:,[#0]{3})*)(?:\.(?P<decimals>0*#*))?")
 
 
 class ShownCell(NamedTuple):
-    text: str  # The stored value, if there is a doubt.
-    doubt: str = ""  # Why the file does not tell what a spreadsheet shows, and the remedy. It ends a sentence.
+    text: str  # As a spreadsheet shows it. If there is a doubt, the raw stored value.
+    doubt: str = ""  # Why the shown text is unknown, and the remedy. It completes the sentence "the cell ...".
 
 
 _EMPTY = ShownCell("")
@@ -53,9 +53,9 @@ class Sheet(NamedTuple):
     formulas: Any
 
     def rows(self) -> Iterator[list[ShownCell]]:
-        """From row 1, each as far as its own last cell."""
+        """The rows from row 1 on. Each row ends at its own last cell."""
         for sheet in self:
-            sheet.reset_dimensions()  # Or one far cell would make every row as wide as its own.
+            sheet.reset_dimensions()  # Otherwise one distant cell would make every row that wide.
         for cells, formulas in zip(self.results.iter_rows(), self.formulas.iter_rows(), strict=True):
             yield [
                 _EMPTY if cell is EMPTY_CELL else _shown(cell, is_formula=formula.data_type == "f")
@@ -65,13 +65,14 @@ class Sheet(NamedTuple):
 
 @contextmanager
 def open_sheets(path: Path) -> Iterator[dict[str, Sheet]]:
-    """By name. Rows are parsed only when they are asked for, so damage can also show within the block."""
+    """The sheets by name. Rows are parsed on demand, so a damaged file may also raise inside the `with` block."""
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(path, size=sum(member.file_size for member in archive.infolist()))
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", module="openpyxl")  # They name features that saving would lose.
+            # Its warnings are about features that saving would lose.
+            warnings.filterwarnings("ignore", module="openpyxl")
             results, formulas = (
                 stack.enter_context(closing(load_workbook(path, read_only=True, data_only=data_only, keep_links=False)))
                 for data_only in (True, False)
@@ -79,7 +80,7 @@ def open_sheets(path: Path) -> Iterator[dict[str, Sheet]]:
             yield {sheet.title: Sheet(sheet, formulas[sheet.title]) for sheet in results.worksheets}
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # openpyxl lets those of zipfile and of its XML parser through.
+    except Exception as error:  # openpyxl passes on the errors of zipfile and of its XML parser.
         raise UserError(
             f"Cannot read {path} as a workbook ({explain(error)}). Check the path, or save it again."
         ) from error
@@ -120,13 +121,14 @@ class _Section:
                 self.texts[-1] += token[str(token.lastgroup)]
 
     def filled(self, values: list[str | None]) -> str | None:
-        """With a value for each code; None if one is unknown."""
+        """The section's text with a value in place of each code. None if any of the values is None."""
         if None in values:
             return None
         return "".join(f"{text}{value}" for text, value in zip(self.texts, [*values, ""], strict=True))
 
 
 def format_value(value: Any, number_format: str) -> str | None:
+    """The value as a spreadsheet shows it in that format, or None if that cannot be told."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, str) and "@" not in number_format:
@@ -140,7 +142,7 @@ def format_value(value: Any, number_format: str) -> str | None:
 
 
 def _format_number(number: Decimal, sections: list[_Section]) -> str | None:
-    """A second section is for negative numbers, and brings its own sign. A third is for zero."""
+    """If a format has a second section, that is for negative numbers and has its own sign. A third is for zero."""
     sections = [section for section in sections if section.codes != ["@"]] or [_Section("General")]
     position = 1 if number < 0 else 2 if number == 0 else 0
     section = sections[position] if position < len(sections) else sections[0]
@@ -186,7 +188,8 @@ def _format_time(value: date | time | timedelta, section: _Section) -> str | Non
     values: list[str | None] = []
     for before, code, after in zip(["", *codes], codes, [*codes[1:], ""], strict=False):
         field = code if code == "am/pm" else code[:1]
-        if field == "m" and not (before.startswith("h") or after.startswith("s")):  # Only there is it minutes.
+        # m means minutes only after hours or before seconds.
+        if field == "m" and not (before.startswith("h") or after.startswith("s")):
             field = "month"
         if field not in fields:
             values.append(None)

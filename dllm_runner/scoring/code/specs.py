@@ -40,14 +40,18 @@ def code_task(config: dict[str, Any], options: Options) -> CodeTask | None:
 def code_spec(config: dict[str, Any], locate_dataset: Callable[[str], str]) -> CodeSpec | None:
     if (section := read_section(config, "code", _KEYS, required="tests")) is not None:
         return _own_spec(section)
+    if (config.get("metadata") or {}).get("graded_as") == "humaneval_plus":  # Our chat form of that task.
+        return _humaneval_plus(locate_dataset, ks=())
     if not (metric := builtin_metric(config)):
         return None
     data = Path(config.get("dataset_path") or "").name
     if benchmark_of(metric["metric"]) == "mbpp":
         return CodeSpec(problems.mbpp, builtin_name="pass_at_1", extended=data == "mbppplus")
     ks = _checked_ks(metric.get("k", 1))
-    if data != "humanevalplus":
-        return CodeSpec(problems.humaneval, ks)
+    return _humaneval_plus(locate_dataset, ks) if data == "humanevalplus" else CodeSpec(problems.humaneval, ks)
+
+
+def _humaneval_plus(locate_dataset: Callable[[str], str], ks: tuple[int, ...]) -> CodeSpec:
     originals = {doc["task_id"]: doc for doc in datasets.load_dataset(locate_dataset(_HUMANEVAL), split="test")}
     return CodeSpec(lambda doc: problems.humaneval_plus(doc, originals[doc["task_id"]]), ks, extended=True)
 

@@ -1,4 +1,7 @@
-"""Grades replies as d1's `parse_and_get_acc.py` does (Zhao et al. 2025), faults included, to compare with its scores."""
+"""Grades replies as d1's `parse_and_get_acc.py` does (Zhao et al. 2025).
+
+Its faults are kept, so that scores compare.
+"""
 
 import re
 

@@ -88,7 +88,7 @@ class Scorer:
 
 
 def scorer_of(task: Task) -> Scorer:
-    """The task itself if it is a Scorer, else the scorer that `load_task` attached to it."""
+    """The task itself if it is a Scorer, else the scorer that `build_task` attached to it."""
     return task if isinstance(task, Scorer) else task.dllm_scorer
 
 

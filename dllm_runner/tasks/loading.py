@@ -1,4 +1,4 @@
-"""Loads a selected task: its config, its data and its scorer."""
+"""Loads a selected task: reads its config, finds its data, and builds the lm-eval task."""
 
 import glob
 import inspect
@@ -13,26 +13,18 @@ from lm_eval import defaults
 from lm_eval.api.task import Task
 
 from dllm_runner.errors import TaskError, UserError
-from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, TaskFactory, load_yaml, upgrading_function_names
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml, upgrading_function_names
 from dllm_runner.models.sources import digest_files
 from dllm_runner.option_types import SetBy
 from dllm_runner.options import Options
 from dllm_runner.scoring.code.builtin import builtin_code_defused
-from dllm_runner.scoring.code.graders import confined
-from dllm_runner.scoring.code.specs import code_task
-from dllm_runner.scoring.judged_task import judged_task
 from dllm_runner.scoring.repeats import add_repeats
-from dllm_runner.scoring.standard import StandardScorer
+from dllm_runner.tasks.building import build_task
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_file
 from dllm_runner.tasks.data import check_sentence_splitter, loading_data, without_script
-from dllm_runner.tasks.papers.task import paper_task
-from dllm_runner.tasks.reversal import load_pairs
 from dllm_runner.tasks.tables.task import table_task
 from dllm_runner.tasks.targets import mend_targets
-
-# Each returns a task that is a `Scorer`, or None for a config that is not of its kind.
-_SCORERS = (code_task, judged_task, paper_task)
 
 
 def check_task(selected: SelectedTask, options: Options) -> None:
@@ -99,7 +91,7 @@ def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], optio
     examples = (config.get("fewshot_config") or {}).get("split") or config.get("fewshot_split")
     examples = examples or config.get("training_split") or config.get("validation_split")
     try:
-        return _build_task(config, options)
+        return build_task(config, options)
     except KeyError as error:
         lacks = f"{config.get('dataset_path')} has no split {error}"
         if error.args == (scored,) and not users_file(selected):  # For a user's file, the caller names the line.
@@ -152,18 +144,3 @@ def _anchor_data_paths(config: dict[str, Any], folder: Path) -> None:
         and "dataset_path" in config
     ):
         config["dataset_path"] = anchor(config["dataset_path"])
-
-
-def _build_task(config: dict[str, Any], options: Options) -> Task:
-    """`config` must have been read under `builtin_code_defused`."""
-    config = {key: value for key, value in config.items() if key not in ("tag", "group", "task_list")}
-    for build in _SCORERS:
-        if task := build(config, options):
-            return task
-
-    if config.get("custom_dataset") is load_pairs and options.reversal_pairs:
-        config = config | {"dataset_kwargs": {"pairs": options.reversal_pairs}}
-    config, sandbox = confined(config, options.sandbox, consent=options.allow_code_execution)
-    task = TaskFactory().build(Entry(config["task"], Kind.TASK, None, cfg=config), registry={})
-    task.dllm_scorer = StandardScorer(task, None if "class" in config else sandbox)  # A class may ignore its config.
-    return task

@@ -154,7 +154,7 @@ def _estimate_lines(
 def _to_cut_time(tasks: list[PreparedTask], checkpoint: Checkpoint) -> Iterator[str]:
     first = [next(iter(task.documents[0].requests.values())) for task in tasks]
     samplings = [request.sampling for request in first if isinstance(request, Generation)]
-    plain = [sampling for sampling in samplings if not sampling.adaptive and not sampling.sampler]
+    plain = [s for s in samplings if not s.adaptive and not s.sampler and s.mode in (None, "diffusion")]
     ways = []
     documents = sum(len(task.documents) for task in tasks)
     kept = sum(min(len(task.documents), _FEW_DOCUMENTS) for task in tasks)

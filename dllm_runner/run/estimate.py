@@ -60,7 +60,8 @@ class Estimate(NamedTuple):
 def count_passes(tasks: Sequence[PreparedTask], conventions: Conventions) -> list[Passes]:
     """The most passes that the tasks can take: those that feed a whole sequence, and those that use the cache."""
     documents = [document for task in tasks for document in task.documents]
-    counted = np.linspace(0, len(documents) - 1, min(len(documents), _DOCUMENTS_COUNTED)).round().astype(int)
+    count = min(len(documents), _DOCUMENTS_COUNTED)
+    counted = [int((place + 0.5) * len(documents) / count) for place in range(count)]
     found = [
         passes._replace(number=passes.number * len(documents) / len(counted))
         for index in counted
@@ -96,7 +97,9 @@ def _passes_of_reply(request: Generation, conventions: Conventions) -> Iterator[
     if grid := conventions.grid(prompt, block):
         canvas = grid.stop_of(prompt + reply - 1) - prompt  # The last block is decoded whole.
         count *= min(canvas / (reply + request.off_grid * block), 1)
-        fed_again = (canvas - block) * _sequences_per_pass(request)  # Each finished block, to store its keys.
+        # A finished block is fed again to store its keys, unless the mode's passes store what they feed.
+        stores_as_it_goes = sampling.mode in ("autoregressive", "self_speculation")
+        fed_again = 0 if stores_as_it_goes else (canvas - block) * _sequences_per_pass(request)
         yield Passes(count, block + fed_again / count, masks, cached=prompt + reply / 2)
     elif sampling.cache == "none":
         yield Passes(count, length, masks)
@@ -108,18 +111,22 @@ def _passes_of_reply(request: Generation, conventions: Conventions) -> Iterator[
 
 def _passes_of_likelihoods(requests: list[Likelihood], conventions: Conventions) -> Iterator[Passes]:
     """A document's choices share a pass wherever the mask hides all that differs between them."""
-    passes: dict[tuple[Tokens, Tokens], Passes] = {}  # By the text before the masked part, and that part.
+    passes: dict[tuple[Tokens, Tokens], Passes] = {}  # By the text before the masked block, and that block.
+    in_view = int(conventions.causal_context)  # Such a model scores a block's first token without masking it.
     for request in requests:
+        sequences = _sequences_per_pass(request)
         for prompt, answer, suffix in request.spans:
             grid, known, start = conventions.grid(len(prompt), request.block_length), prompt + answer, len(prompt)
             while start < len(known):
-                stop = grid.stop_of(start) if grid else len(known)
-                before, part = known[:start], known[start:stop]
+                stop = grid.stop_of(start) if grid else len(known)  # Under full attention, the answer is one block.
+                before, block = known[: start + in_view], known[start + in_view : stop]
                 tokens, cached = (grid.length, start) if grid else (len(known) + len(suffix), 0)
-                masks = plan_masks(len(part), request.mc_num, np.random.default_rng(request.seed))
+                masks = plan_masks(len(block), request.mc_num, np.random.default_rng(request.seed))
                 for mask, scored in masks.items():
-                    masked = tuple(-1 if position in mask else token for position, token in enumerate(part))
-                    passes[before, masked] = Passes(_sequences_per_pass(request), tokens, len(scored), cached)
+                    masked = tuple(-1 if position in mask else token for position, token in enumerate(block))
+                    passes[before, masked] = Passes(sequences, tokens, len(scored), cached)
+                if grid and stop < len(known):  # The block is also fed unmasked, to store its keys.
+                    passes[before, block] = Passes(sequences, tokens, in_view, cached)
                 start = stop
     yield from passes.values()
 

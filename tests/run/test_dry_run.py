@@ -29,6 +29,8 @@ def printed(**options):
         ("sdar", "toy_add", {}),
         ("llada", "toy_colour", {"cfg_scale": 1}),
         ("sdar", "toy_colour_word", {}),
+        ("nemotron", "toy_add", {"mode": "autoregressive"}),
+        ("nemotron", "toy_colour_word", {}),
         ("bert", "toy_colour_word", {"mc_num": 4}),
     ],
 )

@@ -26,6 +26,7 @@ from dllm_runner.run.plan import Plan, make_plan, resuming
 from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
 from dllm_runner.run.session import Session
 from dllm_runner.run.training import (
+    LOSS,
     base_options,
     checkpoint_options,
     find_checkpoints,
@@ -78,7 +79,7 @@ class _Curve(Series):
         self._latest = loadable[-1]
         self._latest_facts = self._facts_of(training / self._latest.label)
         self.check(self._latest)
-        # A run of the first release reads each checkpoint's own template, which a deleted or broken one cannot give.
+        # Deleted checkpoints are scored on the latest one's prompts in any case, and broken ones are never run.
         earlier = [point for point in points if point.label == BASE or point in loadable[:-1]]
         prompted = {point.label: point for point in with_prompts_of(self._latest.options, earlier)}
         self.points = [prompted.get(point.label, point) for point in points]
@@ -130,7 +131,8 @@ class _Curve(Series):
         """Notices that a new training has begun in the same folder, and notes that in the run folders of the old one.
 
         One training only ever adds later steps. So a new one has begun if a scored step now has other weights, or if
-        a checkpoint has appeared before the last scored step. Its next checkpoints would no longer show that.
+        a checkpoint has appeared before the last scored step. The note is needed because the signs pass as that
+        training goes on.
         """
         runs = {step: _weights_of(run) for step, run in scored.items() if not _training_record(run).get("replaced")}
         digests = {step: saved["digest"] for step, saved in runs.items() if self._is_in_training_folder(saved)}
@@ -163,22 +165,24 @@ class _Curve(Series):
         return status
 
     def _refuse_other_training(self, deleted: Point) -> None:
-        if not self._is_in_training_folder(weights := _weights_of(deleted.folder)):
-            raise OtherRunError(f"They were in another training's folder, {Path(weights['path']).parent}.")
         if _step(deleted) > _step(self._latest):
             raise OtherRunError("It lies beyond every checkpoint that now exists, so it may be of another training.")
         record = _training_record(deleted.folder)
         if record.get("replaced"):
             raise OtherRunError("A new training has since begun in their folder.")
-        for name, value in record.get("facts", {}).items():
-            if self._latest_facts.get(name, value) != value:
+        shared = {name: value for name, value in record.get("facts", {}).items() if name in self._latest_facts}
+        for name, value in shared.items():
+            if self._latest_facts[name] != value:
                 raise OtherRunError(f"They were of another training than {self._latest.label}: the {name} differs.")
+        has_same_losses = any(name.startswith(LOSS) for name in shared)  # Then the training has only been moved.
+        if not (has_same_losses or self._is_in_training_folder(weights := _weights_of(deleted.folder))):
+            raise OtherRunError(f"They were in another training's folder, {Path(weights['path']).parent}.")
 
     def _facts_of(self, checkpoint: Path) -> dict[str, str]:
         try:
             return training_facts(checkpoint)
         except UserError as error:  # Its weights may be whole even so.
-            self._warn(f"It cannot be told which training {checkpoint.name} belongs to. {error}")
+            self._warn(f"Cannot tell which training {checkpoint.name} belongs to. {error}")
             return {}
 
     def _score_saved_answers(self, deleted: Point) -> str:
@@ -191,9 +195,8 @@ class _Curve(Series):
             about = {"model": saved.model, "adaptor": saved.adaptor, "environment": saved.environment}
             plan = replace(plan, applied=replace(plan.applied, given=deleted.options))
             log.note("The checkpoint is gone, so its saved answers are scored")
-            return run_and_finish(Session(plan, log, answers), about, deleted.folder, None, self.caller.cancel)[
-                "status"
-            ]
+            results = run_and_finish(Session(plan, log, answers), about, deleted.folder, cancel=self.caller.cancel)
+        return results["status"]
 
     def write_summary(self) -> dict[str, Any]:
         runs = {_step(point): point.folder for point in self.points if point.label in self.statuses}

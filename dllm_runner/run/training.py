@@ -12,6 +12,7 @@ from dllm_runner.models.sources import ADAPTOR_CONFIG, MODEL_WEIGHTS, locate
 from dllm_runner.option_types import OFF
 from dllm_runner.options import Options
 
+LOSS = "loss at step"  # How the name of a logged loss begins, among the `training_facts`.
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 # These keys of an adaptor's config can change when one training is resumed.
 _NOT_OF_THE_TRAINING = ("base_model_name_or_path", "peft_version")
@@ -82,4 +83,4 @@ def training_facts(checkpoint: Path) -> dict[str, str]:
         if key not in _NOT_OF_THE_TRAINING
     }
     log = source.read_json("trainer_state.json").get("log_history") or []
-    return config | {f"loss at step {entry.get('step')}": str(entry["loss"]) for entry in log if "loss" in entry}
+    return config | {f"{LOSS} {entry.get('step')}": str(entry["loss"]) for entry in log if "loss" in entry}

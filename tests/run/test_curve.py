@@ -160,6 +160,8 @@ def test_a_deleted_checkpoint_keeps_its_point_through_calls_with_other_settings(
     after = json.loads((tmp_path / "runs/checkpoint-10/results.json").read_text())
     assert all(after[part] == before[part] for part in ("results", "model", "adaptor", "options", "settings", "cost"))
     assert f"adaptor: {deleted}" in (tmp_path / "runs/checkpoint-10/recipe.yaml").read_text()
+    moved = (tmp_path / "sft").rename(tmp_path / "moved")
+    assert [*scores(curve(moved, options(tmp_path, limit=2)))] == [0, 10, 20]
 
 
 def test_a_deleted_checkpoint_is_scored_by_the_task_as_it_is_now(tmp_path):

@@ -23,9 +23,9 @@ class Turns:
         self._holder: Literal["model", "scorer"] | None = None
         self._is_wanted = self._is_over = False
         self._waiting_since: float | None = None
-        self.forgive()
+        self.reset_budget()
 
-    def forgive(self) -> None:
+    def reset_budget(self) -> None:
         """Restarts the count of time that the model waited for the scorer."""
         with self._changed:
             self._began, self._lost = time.monotonic(), 0.0

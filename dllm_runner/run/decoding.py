@@ -59,7 +59,7 @@ class Decoder(threading.Thread):
 
     def run(self) -> None:
         current_turns.set(self.turns)
-        self.turns.forgive()
+        self.turns.reset_budget()
         try:
             with closing(self._runner.run(self._groups(), self.halt)) as updates:
                 for finished, self._in_flight, _ in updates:

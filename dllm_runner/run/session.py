@@ -125,7 +125,7 @@ class Session:
         effort.seconds += time.monotonic() - began
         effort.cpu_seconds += time.thread_time() - cpu_began
         if document in self._resumed:  # New documents come after these, and would wait long for their share.
-            self._decoder.turns.forgive()
+            self._decoder.turns.reset_budget()
         return document, outcome
 
     def _queue(self, document: Document) -> None:

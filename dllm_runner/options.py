@@ -354,7 +354,8 @@ class Options:
         "switch", "Stop at the first task that fails.", Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL, default=False
     )
     show_progress: bool = _run(
-        "switch", "Print each document's result, and a final table.",
+        "switch", "Print each document's result as it comes. Without it, a command prints only its warnings and final "
+        "scores, and Python prints nothing.",
         Trait.MODEL | Trait.RESCORING | Trait.THIS_CALL | Trait.NEUTRAL | Trait.ANY_BACKEND, default=True,
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS
+from dllm_runner.report.plain_text import show
 
 _PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B", "pairs": "A=1,B=2"}
 _HELP_COLUMN = 28
@@ -29,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every option, with its default.")
 
     def print_help(self, file: Any = None) -> None:
-        print(self._short_help() if self._example else self.format_help().rstrip(), file=file)
+        show(self._short_help() if self._example else self.format_help().rstrip())
 
     def _short_help(self) -> str:
         lines = [f"{self.description}\n\n  {self._example}\n"]
@@ -63,7 +64,7 @@ class Parser(argparse.ArgumentParser):
 
 class _HelpAll(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(parser.format_help(), end="")
+        show(parser.format_help().rstrip())
         parser.exit()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.bundle import CLASSIC_FILES, PLUGIN_ID, TASK_FILES, write_bundle
+from dllm_runner.report.plain_text import show
 
 # Where the plugin store is, relative to the app's home folder, its installed source folder, or a checkout.
 _STORES = ("src/transformerlab/plugins", "transformerlab/plugins", "api/transformerlab/plugins")
@@ -28,11 +29,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.task:
         target = arguments.task.expanduser()
         write_bundle(target, TASK_FILES)
-        print(f"Wrote the task to {target}.\nIn the app, choose Tasks > New > Upload from your Computer, and pick it.")
+        show(f"Wrote the task to {target}.\nIn the app, choose Tasks > New > Upload from your Computer, and pick it.")
     else:
         target = _find_store(arguments.app) / PLUGIN_ID
         write_bundle(target, CLASSIC_FILES)
-        print(
+        show(
             f"Copied the plugin to {target}.\n"
             "In the app, open Plugins > Plugin Script Store, and install or reinstall Diffusion LLM Evaluator."
         )

@@ -4,6 +4,8 @@ import argparse
 import inspect
 import textwrap
 
+from dllm_runner.report.plain_text import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """This command has no arguments."""
@@ -15,5 +17,5 @@ def run(arguments: argparse.Namespace) -> None:
     for sampler in map(load_sampler, shipped_names()):
         defaults = ",".join(f"{name}={parameter.default}" for name, parameter in sampler.parameters.items())
         about = str(inspect.getdoc(inspect.getmodule(sampler.function))).replace("\n\n", "\n")
-        print(f"{sampler.name}\n{textwrap.indent(about, '  ')}\n  Defaults: {defaults}\n")
-    print("Use one with --sampler NAME --sampler-args name=value, or your own with --sampler FILE.py:NAME.")
+        show(f"{sampler.name}\n{textwrap.indent(about, '  ')}\n  Defaults: {defaults}\n")
+    show("Use one with --sampler NAME --sampler-args name=value, or your own with --sampler FILE.py:NAME.")

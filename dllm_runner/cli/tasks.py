@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from dllm_runner.cli.flags import add_options, given_options
+from dllm_runner.report.plain_text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     include_path = given_options(arguments).get("include_path", ())
     if arguments.copy:
         name, folder = arguments.copy[0], Path(arguments.copy[1]).expanduser()
-        print(*copy_task(name, folder, include_path), sep="\n")
-        print("Run the copy with", shlex.join(["--include-path", str(folder), "--tasks", name]))
+        show("\n".join(map(str, copy_task(name, folder, include_path))))
+        show(f"Run the copy with {shlex.join(['--include-path', str(folder), '--tasks', name])}")
     else:
         kinds = list_tasks(arguments.pattern, include_path)
-        print(*(name if kind == "task" else f"{name}  ({kind})" for name, kind in kinds.items()), sep="\n")
+        show("\n".join(name if kind == "task" else f"{name}  ({kind})" for name, kind in kinds.items()))

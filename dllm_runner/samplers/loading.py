@@ -23,8 +23,8 @@ from dllm_runner.samplers.functions import dependencies
 from dllm_runner.samplers.imports import OwnModules, imported_sources
 from dllm_runner.samplers.step import Declaration
 from dllm_runner.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
+from dllm_runner.wording import advice, flag
 
-COPIES = "sampler/" + "[0-9a-f]" * 16  # A glob for a run folder's copies of samplers, which are named by digest.
 _SHIPPED = Path(__file__).with_name("shipped")
 # The loaded samplers, keyed by the option's value and the digest. Editing a file during a run then has no effect on it.
 _in_use: dict[tuple[str, str | None], "Sampler"] = {}
@@ -92,9 +92,9 @@ class Sampler:
         try:
             bound = inspect.signature(self.function).bind(None, **given)
         except TypeError as error:
-            advice = "".join(did_you_mean(name, parameters) for name in given if name not in parameters)
+            nearest = "".join(did_you_mean(name, parameters) for name in given if name not in parameters)
             raise UserError(
-                f"The sampler {self.name} does not fit sampler_args: {error}.{advice} "
+                f"The sampler {self.name} does not fit sampler_args: {error}.{nearest} "
                 f"After the step or the canvas, it takes {', '.join(parameters) or 'no arguments'}."
             ) from None
         bound.apply_defaults()
@@ -126,15 +126,15 @@ def load_sampler(value: str) -> Sampler:
         raise UserError(f"The sampler {name} was a function in another program. Give it again, or as FILE.py:NAME.")
     elif value.startswith(UNTRUSTED):
         raise UserError(
-            "The recipe's sampler is Python code, which would run with all your rights. If you trust it, pass "
-            f"--sampler {shlex.quote(value.removeprefix(UNTRUSTED))}"
+            "The recipe's sampler is Python code, which would run with all your rights. If you trust it, "
+            + flag("sampler", shlex.quote(value.removeprefix(UNTRUSTED)), verb="pass")
         )
     elif file.endswith(".py"):
         sampler = _from_file(Path(file).expanduser().resolve(), name)
     else:
         raise UserError(
             f"There is no sampler {value!r}.{did_you_mean(value, shipped_names())} "
-            "Name one that `dllm-eval samplers` lists, or your own as FILE.py:NAME."
+            f"Name {advice('one that `dllm-eval samplers` lists', app='a shipped one')}, or your own as FILE.py:NAME."
         )
     _in_use[value, sampler.digest] = sampler
     return sampler

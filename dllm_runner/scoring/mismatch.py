@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dllm_runner.scoring.headline import TOLERANT
+from dllm_runner.results.headline import TOLERANT
 from dllm_runner.scoring.maths import is_maths
 from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.wording import flag
 
 Sample = dict[str, Any]
 
@@ -39,7 +40,7 @@ def _with_example(problem: str, sample: Sample, key: str) -> str:
     return (
         f"{problem}, so the score may measure their form. Document {sample['doc_id']} was read as "
         f"{_extracted(sample, key)[:60]!r}, and its target is {next(_targets(sample), '')[:60]!r}. Try a more "
-        "tolerant metric or task, or show the model the form with --num-fewshot."
+        f"tolerant metric or task, or show the model the form with {flag('num_fewshot')}."
     )
 
 

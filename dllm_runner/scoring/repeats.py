@@ -11,14 +11,15 @@ from lm_eval.api.task import Task
 from dllm_runner.errors import TaskError, UserError
 from dllm_runner.lm_eval_internals import declare_shares
 from dllm_runner.options import Options
+from dllm_runner.results.headline import TOLERANT
 from dllm_runner.scoring.code.problems import USUAL_KS, pass_at_k
 from dllm_runner.scoring.code.task import CodeTask
-from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.judged_task import JudgedTask
 from dllm_runner.scoring.protocol import Pipeline, Responses, Score, scorer_of
 from dllm_runner.scoring.standard import has_own_grader
 from dllm_runner.scoring.tolerant import question_of
 from dllm_runner.scoring.voting import majority, stated_answer
+from dllm_runner.wording import flag
 
 _RIGHT_OR_WRONG = re.compile(r"acc|match|correct|solved|math_verify|^em$")
 
@@ -39,7 +40,7 @@ def add_repeats(task: Task, options: Options, warn: Callable[[str], None]) -> No
     elif count > 1:
         warn(
             f"{name}: repeats has no effect, since no metric is known to call a reply right or wrong. "
-            "If one is a mean of 1 for right and 0 for wrong, name it with --primary-metric."
+            f"If one is a mean of 1 for right and 0 for wrong, name it with {flag('primary_metric')}."
         )
 
 
@@ -118,6 +119,7 @@ def _is_right(value: Any, metric: str) -> bool:
     """Only full credit is a pass. Partial credit, as for some of a Sudoku's cells, is not."""
     if not 0 <= value <= 1:
         raise TaskError(
-            f"pass@k needs a metric from 0 to 1, and a reply's {metric} is {value}. Name another as --primary-metric."
+            f"pass@k needs a metric from 0 to 1, and a reply's {metric} is {value}. "
+            f"Name another as {flag('primary_metric')}."
         )
     return bool(value == 1)

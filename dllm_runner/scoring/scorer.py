@@ -12,7 +12,6 @@ from lm_eval.api.instance import Instance
 from dllm_runner.answers import Answer
 from dllm_runner.options import Options
 from dllm_runner.scoring import letters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
-from dllm_runner.scoring.code.task import WholeProgram
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.protocol import Responses, WrittenReply
 from dllm_runner.scoring.reading import conclusion_of
@@ -83,7 +82,7 @@ def _response(instance: Instance, answer: Answer, options: Options) -> Any:
         return lm_eval_response(instance.request_type, answer)
     text, prompt = answer.text or "", instance.args[0]
     conclusion = conclusion_of(text, answer.finish_reason, prompt, options.think_end_token, options.until or ())
-    is_whole_program = (answer.is_whole_program or isinstance(text, WholeProgram)) and conclusion == text
+    is_whole_program = answer.is_whole_program and conclusion == text  # With thinking before it, it is a reply.
     return WrittenReply(text, conclusion, answer.finish_reason == "length", is_whole_program)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.lm_eval_internals import counting_any_sign_in_ifeval, filters_of
+from dllm_runner.results.headline import TOLERANT
 from dllm_runner.scoring.code.sandbox import Sandbox
-from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.protocol import Doc, Scorer, filter_and_grade
 from dllm_runner.scoring.tolerant import tolerant_pipeline
 

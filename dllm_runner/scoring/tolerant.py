@@ -13,8 +13,8 @@ from lm_eval.api.task import ConfigurableTask, Task
 
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import compiling_templates_once
+from dllm_runner.results.headline import TOLERANT
 from dllm_runner.scoring.answer_finding import find_answer, last_box
-from dllm_runner.scoring.headline import TOLERANT
 from dllm_runner.scoring.letters import final_letter
 from dllm_runner.scoring.maths import final_answer, is_equivalent, is_maths
 from dllm_runner.scoring.protocol import Doc, Pipeline, Responses, Score

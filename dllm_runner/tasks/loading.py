@@ -25,6 +25,7 @@ from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_
 from dllm_runner.tasks.data import check_sentence_splitter, loading_data, without_script
 from dllm_runner.tasks.tables.task import table_task
 from dllm_runner.tasks.targets import mend_targets
+from dllm_runner.wording import flag
 
 
 def check_task(selected: SelectedTask, options: Options) -> None:
@@ -32,9 +33,8 @@ def check_task(selected: SelectedTask, options: Options) -> None:
     check_syntax(selected)
     config = read_config(selected, resolve_functions=False)
     if config.get("unsafe_code") and not options.allow_code_execution:
-        raise UserError(
-            f"{selected.task_name} runs code that the model writes. To allow that, pass --allow-code-execution."
-        )
+        consent = flag("allow_code_execution", True, verb="pass")
+        raise UserError(f"{selected.task_name} runs code that the model writes. To allow that, {consent}.")
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise UserError(f"{selected.task_name} needs images or sound, and these models read only text. Leave it out.")
     # RULER would load the model's tokenizer with the checkpoint's own code.
@@ -100,7 +100,7 @@ def _build_from_its_splits(selected: SelectedTask, config: dict[str, Any], optio
             raise
         if shots := _shots(config.get("num_fewshot"), options):
             raise TaskError(
-                f"{lacks}, from which the {shots} examples come. Add it, or pass --num-fewshot 0."
+                f"{lacks}, from which the {shots} examples come. Add it, or {flag('num_fewshot', 0, verb='pass')}."
             ) from error
     unused: dict[str, Any] = {"fewshot_split": None, "training_split": None, "fewshot_config": {"samples": []}}
     unused |= {"validation_split": None} if config.get("test_split") else {}

@@ -10,6 +10,7 @@ import datasets
 
 from dllm_runner.errors import UserError
 from dllm_runner.tasks.tables.rows import read_table
+from dllm_runner.wording import flag
 
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
@@ -17,7 +18,8 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 def load_pairs(pairs: str | None = None, **_: Any) -> dict[str, datasets.Dataset]:
     if not pairs:
         raise UserError(
-            "It needs a file of line pairs. Pass --reversal-pairs FILE: CSV or JSON, with the columns first and second."
+            f"It needs a file of line pairs. {flag('reversal_pairs', 'FILE', verb='Pass')}: "
+            "CSV or JSON, with the columns first and second."
         )
     rows = []
     for row in read_table(Path(pairs).expanduser(), {}, logging.getLogger(__name__).warning):

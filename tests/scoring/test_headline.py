@@ -8,10 +8,9 @@ import yaml
 from dllm_runner import load_scores
 from dllm_runner.analysis.comparison import compare
 from dllm_runner.analysis.ranking import headline_metrics
-from dllm_runner.analysis.runs import read_run
-from dllm_runner.report.score_table import build_table
-from dllm_runner.report.table_axes import PublishedScore
-from dllm_runner.scoring.headline import FIRST, choose_headline
+from dllm_runner.report.paper_table import PublishedScore, build_table
+from dllm_runner.results import Results
+from dllm_runner.results.headline import FIRST, choose_headline
 from tests.scoring.small_sets import scores, write_lines
 from tests.tiny import read_lines
 
@@ -95,7 +94,7 @@ def test_a_run_of_an_earlier_release_follows_the_new_headline(gsm8k_run):
     assert [leading(runs), leading(runs[::-1])] == [(TOLERANT, "worse"), (TOLERANT, "better")]
     assert [column.metric for column in build_table(runs).columns] == [TOLERANT]
     assert list(load_scores(runs).query("primary")["metric"]) == [TOLERANT, TOLERANT]
-    assert headline_metrics(list(map(read_run, runs))) == {"gsm8k": TOLERANT}
+    assert headline_metrics(list(map(Results.load, runs))) == {"gsm8k": TOLERANT}
     assert list(load_scores(runs[0]).query("primary")["metric"]) == [STRICT]  # By itself, it keeps its meaning.
 
 

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.analysis.runs import read_run
 from dllm_runner.cli.main import main
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import build_documents, prepare_task
 from dllm_runner.recipes.applying import apply_recipe
+from dllm_runner.results import Results
 from dllm_runner.tasks.catalog.copying import copy_task
 from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
@@ -23,7 +23,7 @@ def score(shared, task, replies, output):
 
 
 def headline(folder, task):
-    results = read_run(folder).results
+    results = Results.load(folder).to_json()
     return results["results"][task][results["primary_metrics"][task]]
 
 
@@ -44,14 +44,14 @@ def documents(shared, name, **options):
 def test_every_real_reply_gets_its_authors_verdict(shared, tmp_path, name, percent):
     file, task = shared / f"real-replies/{name}.jsonl", f"d1_{name}"
     assert score(shared, task, file, tmp_path) == 0
-    run = read_run(tmp_path)
-    metric = run.results["primary_metrics"][task]
+    run = Results.load(tmp_path)
+    metric = run.to_json()["primary_metrics"][task]
     lines = map(json.loads, file.read_bytes().splitlines())
     theirs = {line["doc_id"]: line["authors_correct"] / line.get("empty_cells", 1) for line in lines}
     assert {sample["doc_id"]: sample["metrics"][metric] for sample in run.samples()} == theirs
     assert round(100 * headline(tmp_path, task), 1) == percent
-    assert run.results["partial"] == (name == "gsm8k")
-    assert not [warning for warning in run.results["warnings"] if warning.startswith("lm-eval")]
+    assert run.to_json()["partial"] == (name == "gsm8k")
+    assert not [warning for warning in run.to_json()["warnings"] if warning.startswith("lm-eval")]
 
 
 def test_all_4s_fills_a_quarter_of_d1s_cells_and_solves_nothing(shared, tmp_path, capsys):
@@ -60,7 +60,7 @@ def test_all_4s_fills_a_quarter_of_d1s_cells_and_solves_nothing(shared, tmp_path
     assert score(shared, "d1_sudoku", tmp_path / "all.jsonl", tmp_path / "run") == 0
     assert main(["score", str(tmp_path / "run"), "--output", str(tmp_path / "again")]) == 0
     for folder in ("run", "again"):
-        values = read_run(tmp_path / folder).results["results"]["d1_sudoku"]
+        values = Results.load(tmp_path / folder).to_json()["results"]["d1_sudoku"]
         assert (round(values["cell_accuracy,authors"], 3), values["solved,tolerant"]) == (0.262, 0)
 
     write_lines(tmp_path / "renumbered.jsonl", lines[:256])
@@ -84,7 +84,7 @@ def test_dreams_tasks_show_eight_examples_and_pass_their_own_solutions(shared, t
     write_lines(tmp_path / "gold.jsonl", lines)
     assert score(shared, task, tmp_path / "gold.jsonl", tmp_path / "run") == 0
     assert headline(tmp_path / "run", task) == 1
-    assert read_run(tmp_path / "run").results["n-samples"][task]["original"] == rows
+    assert Results.load(tmp_path / "run").to_json()["n-samples"][task]["original"] == rows
 
 
 @pytest.mark.parametrize(("task", "answer"), [("aime24", "33"), ("aime25", "70"), ("math500", r"(3, \pi/2)")])
@@ -92,7 +92,7 @@ def test_competition_maths_has_the_tolerant_reader(shared, tmp_path, task, answe
     reply = f"From $x$, the answer is ${answer}$."
     write_lines(tmp_path / "two.jsonl", [{"doc_id": row, "reply": reply} for row in (0, 1)])
     assert score(shared, task, tmp_path / "two.jsonl", tmp_path / "run") == 0
-    assert [sample["metrics"]["exact_match,tolerant"] for sample in read_run(tmp_path / "run").samples()] == [1, 0]
+    assert [sample["metrics"]["exact_match,tolerant"] for sample in Results.load(tmp_path / "run").samples()] == [1, 0]
 
 
 def test_aime_gets_a_canvas_that_the_model_can_hold(shared):

@@ -12,6 +12,7 @@ from dllm_runner.diffusion.queries import Reading
 from dllm_runner.errors import UserError
 from dllm_runner.samplers import Canvas, Passes, Sampling, declare, even_quota
 from dllm_runner.samplers.shipped._arguments import check_numbers
+from dllm_runner.wording import flag
 
 _ENTRY = re.compile(r"\s*(\d+)\s*:\s*(\S.*?)\s*", re.DOTALL)
 
@@ -32,7 +33,7 @@ def _check(
     if not (fixed := _constraints(constraints_text)) and answer_start is None:
         raise UserError("early_commit needs to know where the answer is. Give answer_start or constraints_text.")
     if (max(fixed)[0] + 2 if answer_start is None else answer_start) >= options.max_new_tokens:
-        raise UserError("early_commit's answer starts past the canvas. Move it, or raise --max-new-tokens.")
+        raise UserError(f"early_commit's answer starts past the canvas. Move it, or raise {flag('max_new_tokens')}.")
 
 
 @declare(check=_check, curve="early_threshold=7.5,5,2.5")

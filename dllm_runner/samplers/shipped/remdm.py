@@ -8,6 +8,7 @@ import torch
 from dllm_runner.errors import UserError
 from dllm_runner.samplers import Sampling, Step, declare
 from dllm_runner.samplers.shipped._arguments import check_numbers
+from dllm_runner.wording import flag
 
 
 def _drafted(block_length: int) -> int:
@@ -17,7 +18,7 @@ def _drafted(block_length: int) -> int:
 def _check(options: Sampling, remdm_number: int) -> None:
     check_numbers(0, int, remdm_number=remdm_number)
     if options.steps < options.max_new_tokens or options.steps_per_block > options.block_length:
-        raise UserError("remdm chooses its own steps, two for each token. Leave --steps out.")
+        raise UserError(f"remdm chooses its own steps, two for each token. Leave {flag('steps')} out.")
     if remdm_number > (most := _drafted(options.block_length)):
         raise UserError(f"remdm drafts {most} tokens of each block, so remdm_number must be at most that.")
 

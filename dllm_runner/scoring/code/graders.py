@@ -23,6 +23,7 @@ from dllm_runner.patching import patched
 from dllm_runner.scoring.code import builtin
 from dllm_runner.scoring.code.sandbox import Sandbox, Tests, Verdict, working_sandbox
 from dllm_runner.scoring.code.statements import error_line
+from dllm_runner.wording import advice, flag
 
 _SCORING_KEYS = ("process_results", "metric_list", "filter_list", "class")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
@@ -52,7 +53,7 @@ class Reach:
 
 
 def confined(
-    config: dict[str, Any], kind: str, *, consent: bool, consent_flag: str = "--allow-code-execution"
+    config: dict[str, Any], kind: str, *, consent: bool, consent_flag: str | None = None
 ) -> tuple[dict[str, Any], Sandbox | None]:
     """Returns the config with its graders moved into a sandbox of that kind, and the sandbox.
 
@@ -69,13 +70,15 @@ def confined(
     if config.get("class") in movable or (config.get("unsafe_code") and is_own and not (movable or runners)):
         runners.add("its own code")
 
+    give_consent = f"pass {consent_flag}" if consent_flag else flag("allow_code_execution", True, verb="pass")
     if runners and not (consent and kind == "subprocess"):
         raise UserError(
             f"Its grader can run a reply as code ({', '.join(sorted(runners))}), in a way that the sandbox cannot "
-            f"confine. To let it reach your files and the network, pass {consent_flag} --sandbox subprocess."
+            f"confine. To let it reach your files and the network, {give_consent}{advice('', app=' and')} "
+            f"{flag('sandbox', 'subprocess')}."
         )
     if not consent and (movable or config.get("unsafe_code")):
-        raise UserError(f"It runs code that the model writes. To allow that, pass {consent_flag}.")
+        raise UserError(f"It runs code that the model writes. To allow that, {give_consent}.")
     if not (movable or runners):
         return config | ({"unsafe_code": False} if config.get("unsafe_code") else {}), None
 

@@ -29,6 +29,7 @@ from dllm_runner.scoring.code.isolation import (
     seccomp_filter,
     why_bubblewrap_is_missing,
 )
+from dllm_runner.wording import flag
 
 OUTPUT_BYTES = 16 * 2**20
 SCRATCH_BYTES = 64 * 2**20
@@ -83,11 +84,12 @@ def working_sandbox(kind: str) -> "Sandbox":
         if not (problem := sandbox.self_test()):
             return sandbox
         problems.append(f"The {sandbox.kind} sandbox does not work here: {problem}.")
+    unconfined, either = flag("sandbox", "subprocess", verb="pass"), flag("sandbox", "auto", verb="Pass")
     remedy = {
-        "auto": "Install bubblewrap and allow it user namespaces, or use Linux 5.13 or later with Landlock on. Or pass "
-        "--sandbox subprocess, which lets generated code reach your files and the network.",
+        "auto": "Install bubblewrap and allow it user namespaces, or use Linux 5.13 or later with Landlock on. Or "
+        f"{unconfined}, which lets generated code reach your files and the network.",
         "subprocess": "Generate and score on another machine.",
-    }.get(kind, "Pass --sandbox auto to try the other, or --sandbox subprocess, which can reach your files.")
+    }.get(kind, f"{either} to try the other sandbox, or {unconfined}, which can reach your files.")
     raise UserError(" ".join([*problems, remedy]))
 
 

@@ -17,6 +17,7 @@ from dllm_runner.scoring.code.sandbox import Tests, working_sandbox
 from dllm_runner.scoring.code.task import CodeSpec, CodeTask
 from dllm_runner.scoring.protocol import Doc
 from dllm_runner.scoring.sections import fill_in, read_section
+from dllm_runner.wording import flag
 
 _HUMANEVAL = "openai/openai_humaneval"
 _KEYS = {
@@ -33,7 +34,8 @@ def code_task(config: dict[str, Any], options: Options) -> CodeTask | None:
     if not (spec := code_spec(config, options.locate_dataset)):
         return None
     if not options.allow_code_execution:
-        raise UserError("It runs code that the model writes. To allow that, pass --allow-code-execution.")
+        consent = flag("allow_code_execution", True, verb="pass")
+        raise UserError(f"It runs code that the model writes. To allow that, {consent}.")
     return CodeTask(config, spec, working_sandbox(options.sandbox))
 
 

@@ -14,18 +14,14 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.lm_eval_internals import apply_filter, filters_of
+from dllm_runner.results.headline import SANITIZED
 from dllm_runner.scoring.code.problems import USUAL_KS, Problem, pass_at_k
 from dllm_runner.scoring.code.sandbox import Outcome, Sandbox, Tests, Verdict
 from dllm_runner.scoring.code.statements import essence
-from dllm_runner.scoring.headline import SANITIZED
 from dllm_runner.scoring.protocol import Doc, Responses, Score, Scorer
 
 _MOST_PROGRAMS = 16
 _NO_CODE = Outcome(Verdict.ERROR, "the reply does not define the function that the tests call")
-
-
-class WholeProgram(str):
-    """A reply that is a program already, as EvalPlus's `solution` is. lm-eval's score takes it as it stands."""
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
 from dllm_runner.tasks.catalog.index import build_index, index_folder
 from dllm_runner.tasks.catalog.trust import Trust
 from dllm_runner.tasks.tables.task import is_table
-
-_FIND_ONE = "`dllm-eval tasks PATTERN` lists the known ones."
+from dllm_runner.wording import advice, flag
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def select(names: Sequence[str], include_path: Sequence[str] = (), trust: Trust 
     Pass `trust` if some names or folders come from a recipe or a run folder, and not from the user.
     """
     if not names:
-        raise UserError(f"No task was named. Pass --tasks; {_FIND_ONE}")
+        raise UserError(f"No task was named. {flag('tasks', verb='Pass')}; {_how_to_find_one()}")
     index = build_index(include_path)
     selection, expander = Selection(), GroupExpander(SelectedTask, _task_in_group, trust.check if trust else None)
     for name in names:
@@ -71,6 +70,13 @@ def list_tasks(pattern: str | None, include_path: Sequence[str] = ()) -> dict[st
     return {name: index[name].kind.name.lower().removeprefix("py_") for name in names}
 
 
+def _how_to_find_one() -> str:
+    return advice(
+        "`dllm-eval tasks PATTERN` lists the known ones.",
+        app="Give the name of an lm-eval task, or the path of a task file.",
+    )
+
+
 def _is_glob(name: str) -> bool:
     return any(character in name for character in "*?[")
 
@@ -85,7 +91,7 @@ def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
     elif _is_glob(name) and (matches := sorted(fnmatch.filter(index, name))):
         yield from (index[match] for match in matches)
     else:
-        raise UserError(f"Unknown task {name!r}.{did_you_mean(name, index)} {_FIND_ONE}")
+        raise UserError(f"Unknown task {name!r}.{did_you_mean(name, index)} {_how_to_find_one()}")
 
 
 def _entry_from_file(path: Path, index: MutableMapping[str, Entry]) -> Entry:
@@ -109,7 +115,7 @@ def _task_in_group(member: Any, group: Entry, overrides: dict[str, Any], known: 
     if isinstance(member, str) or name is None:
         raise UserError(
             f"The group {group.name} lists an unknown task, {member!r}.{did_you_mean(str(name), known)} "
-            "Name its folder in --include-path."
+            f"Name its folder in {flag('include_path')}."
         )
     return SelectedTask(f"{group.name}::{name}", group.yaml_path, overrides | member, inline=True)
 

@@ -12,6 +12,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS
 from dllm_runner.tasks.catalog.index import OWN_TASKS
 from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys, walk
+from dllm_runner.wording import flag
 
 _SHIPPED = (BUILTIN_TASKS.resolve(), OWN_TASKS.resolve())
 _LOADS_CODE = ("trust_remote_code", "hf_evaluate", "use_prompt")
@@ -32,7 +33,7 @@ class Trust:
             folders = dict.fromkeys([*self.searched, str(path.parent)])  # The flag replaces a recipe's folders.
             raise UserError(
                 f"{key}: this runs Python with all your rights, and only a recipe or a run folder names the file. "
-                f"If you trust it, pass --include-path {shlex.quote(','.join(folders))}"
+                f"If you trust it, {flag('include_path', shlex.quote(','.join(folders)), verb='pass')}"
             )
 
     def _covers(self, path: Path) -> bool:

@@ -13,6 +13,7 @@ import requests
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import TaskError, UserError, did_you_mean
 from dllm_runner.options import Options
+from dllm_runner.wording import flag
 
 HOST = "https://raw.githubusercontent.com"
 COMMITS = {
@@ -78,7 +79,7 @@ def read_file(name: str, options: Options) -> str:
 
 
 def _download(url: str, name: str) -> str:
-    remedy = f"Save {url} as DIR/{name}, and pass --data-dir DIR."
+    remedy = f"Save {url} as DIR/{name}, and {flag('data_dir', 'DIR', verb='pass')}."
     if datasets.config.HF_HUB_OFFLINE:
         raise TaskError(f"Offline mode is on, and one of its files is not in the cache. {remedy}")
     try:

@@ -11,7 +11,7 @@ from lm_eval.api.task import ConfigurableTask
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import declare_shares
 from dllm_runner.options import Options
-from dllm_runner.scoring.headline import AUTHORS, TOLERANT
+from dllm_runner.results.headline import AUTHORS, TOLERANT
 from dllm_runner.scoring.protocol import Doc, Responses, Score, Scorer, WrittenReply
 from dllm_runner.scoring.sections import read_section
 from dllm_runner.tasks.papers import d1, dream, sound

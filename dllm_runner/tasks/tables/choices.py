@@ -7,6 +7,7 @@ from string import ascii_lowercase
 
 from dllm_runner.errors import UserError
 from dllm_runner.tasks.tables.cells import CellValue, TableRow, tidy
+from dllm_runner.wording import flag
 
 _LIST_COLUMNS = ("choices", "options")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _-]?|\()?([a-z]|\d{1,2})[).]?")
@@ -29,7 +30,7 @@ def find_choice_columns(columns: Sequence[str], where: str) -> list[str]:
     if not in_sequence or len(lists) + bool(separate) > 1:
         raise UserError(
             f"{where}: the columns {', '.join(map(repr, lists + separate))} are not one full set of choices. "
-            "Keep either `choices` or A, B and so on, or name them in order with --choice-columns."
+            f"Keep either `choices` or A, B and so on, or name them in order with {flag('choice_columns')}."
         )
     return lists or separate
 

@@ -23,6 +23,7 @@ from dllm_runner.tasks.tables.choices import (
 )
 from dllm_runner.tasks.tables.rows import SUFFIXES, Warn, read_table, require_columns, table_format
 from dllm_runner.tasks.tables.shapes import TURNS, plain_row
+from dllm_runner.wording import flag
 
 _OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
 _FLAT_FORMATS = (".csv", ".tsv", ".xlsx")  # Their cells can hold a list only as text.
@@ -72,7 +73,8 @@ def read_documents(path: Path, options: Options, warn: Warn) -> list[TableDoc]:
     named = [column_name(name) for name in options.choice_columns]
     if len({question, answer, *named}) < 2 + len(named):
         raise UserError("question_column, answer_column and choice_columns must name different columns.")
-    required = {question: "--question-column", answer: "--answer-column"} | dict.fromkeys(named, "--choice-columns")
+    required = {question: flag("question_column"), answer: flag("answer_column")}
+    required |= dict.fromkeys(named, flag("choice_columns"))
     keep_roles = not upgrade.has_first_defaults(options)
     rows = [plain_row(row, question, answer, keep_roles=keep_roles) for row in read_table(path, required, warn)]
     columns = list(dict.fromkeys(name for row in rows for name in row.cells))
@@ -90,7 +92,7 @@ def read_documents(path: Path, options: Options, warn: Warn) -> list[TableDoc]:
     if unused := [name for name in others if name not in choice_columns and any(row.cells.get(name) for row in rows)]:
         warn(
             f"{path}: the model does not see {', '.join(map(repr, unused))}. If these columns are choices, name them "
-            "with --choice-columns. A passage belongs in the question."
+            f"with {flag('choice_columns')}. A passage belongs in the question."
         )
     kept = [name for name in others if name not in (*choice_columns, "question", "choices", *answers[0])]
     if TURNS in columns:

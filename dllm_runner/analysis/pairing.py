@@ -211,11 +211,3 @@ def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Differe
     return Difference(
         float(score(before)), float(score(after)), interval, method, documents, changed, gained, lost, needed
     )
-
-
-# SHIM
-Side = Results
-
-
-def load_metrics(run: Results) -> Results:
-    return run

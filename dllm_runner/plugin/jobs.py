@@ -9,7 +9,6 @@ import sys
 import textwrap
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -51,10 +50,6 @@ class LabJob(ABC):
     @abstractmethod
     def log_pages(self, pages: list[str]) -> None:
         """Says in the log how to open these artifacts."""
-
-    def page_links(self, pages: list[str]) -> Iterator[str]:  # SHIM
-        self.log_pages(pages)
-        return iter(())
 
     @abstractmethod
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:

@@ -154,11 +154,3 @@ def _shorten(text: str) -> str:
 def _one_line(text: str) -> str:
     """The viewers drop line breaks, which would run words together."""
     return " ↵ ".join(text.strip().splitlines())
-
-
-# SHIM
-SCORE_COLUMNS, DETAIL_COLUMNS, detail_rows = ("metric", "score", "stderr"), _DETAIL_COLUMNS, _detail_rows
-
-
-def score_rows(run: Results) -> Sequence[Any]:
-    return scores_table([run]).rows

@@ -3,7 +3,6 @@
 import re
 
 from dllm_runner.plugin.fields import FIELDS, SHOWN, title
-from dllm_runner.plugin.labels import whose as whose  # SHIM
 
 _FLAG = re.compile(r"(?P<verb>\b[Pp]ass )?(?<![\w-])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?P<word> [\w-]+)?")
 _COMMANDS = {

@@ -124,8 +124,3 @@ def write_page(
     content |= {"title": title, "elements": elements, "script": Markup(script), "script_digest": digest}
     with replacing(path) as file:
         file.writelines(environment.get_template("page.html").generate(content))
-
-
-# SHIM
-Block = Element
-print_blocks = print_elements

@@ -246,7 +246,3 @@ def _plot(axes: "Axes", name: str, description: str, data: Sequence[dict[str, An
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     url = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
     return Plot(url, description, name, axes.figure, data)
-
-
-# SHIM
-Checkpoint = StepScore

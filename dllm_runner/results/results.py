@@ -306,10 +306,6 @@ class Results:
             with replacing(folder / SAMPLES) as samples_file:
                 samples_file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
 
-    @cached_property
-    def results(self) -> dict[str, Any]:  # SHIM
-        return self.to_json()
-
     @property
     def is_ours(self) -> bool:
         return self.format_version is not None

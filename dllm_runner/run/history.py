@@ -29,9 +29,10 @@ class _Table(NamedTuple):
         titles = (title if title == name else "_".join(title.lower().split()) for title in self.header)
         return next((position for position, title in enumerate(titles) if title == name), None)
 
-    def cells(self, name: str) -> list[str]:
+    def cells(self, name: str) -> list[float | str]:
+        """A column's cells, as numbers where they are any. A spreadsheet may spell one number in several ways."""
         position = self.position(name)
-        return ["" if position is None else row[position].strip() for row in self.rows]
+        return ["" if position is None else _number_or_text(row[position]) for row in self.rows]
 
 
 def score_name(score: Score, separator: str) -> str:
@@ -96,9 +97,16 @@ def _continuing_score(table: _Table, task: TaskResults) -> Score | None:
     """
     earlier = table.cells(f"evaluation_{task.name}")
     for score in task.scores:  # The headline comes first.
-        if all(held == own for held, own in zip(earlier, table.cells(_column(score)), strict=True) if held):
+        if all(held == own for held, own in zip(earlier, table.cells(_column(score)), strict=True) if held != ""):
             return score
     return None
+
+
+def _number_or_text(cell: str) -> float | str:
+    try:
+        return float(cell)
+    except ValueError:
+        return cell.strip()
 
 
 def _padded(rows: list[list[str]], length: int) -> list[list[str]]:

@@ -83,6 +83,8 @@ HEADER = "evaluation_gsm8k,evaluation_gsm8k_exact_match_strict-match,evaluation_
     [
         (HEADER + "0.2,0.2,0.8\n", "0.25", f"keeps {STRICT}"),  # As release 1.0.0 wrote it.
         (HEADER + "0.2,0.2,\n,,0.5\n0,0,0\n", "0.25", f"keeps {STRICT}"),
+        (HEADER + "2E-01,0.20,0.8\n0,0,0.5\n", "0.25", f"keeps {STRICT}"),
+        (HEADER + "0,0,0.5\n", "0.25", f"keeps {STRICT}"),
         (HEADER + "0.8,0.2,0.8\n", "0.75", ""),
         (HEADER + "0,0,0\n", "0.75", ""),  # Either meaning fits these rows.
         (HEADER + "0.2,0.2,0.8\n0.8,0.2,0.8\n", "", "stays empty"),

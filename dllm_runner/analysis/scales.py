@@ -1,5 +1,0 @@
-"""SHIM: forwards old names until their last callers have moved."""
-
-# ruff: noqa
-# mypy: ignore-errors
-from dllm_runner.results import Scale

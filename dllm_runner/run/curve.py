@@ -198,12 +198,15 @@ class _Curve(Series):
             results = run_and_finish(Session(plan, log, answers), about, deleted.folder, cancel=self.caller.cancel)
         return results["status"]
 
-    def write_summary(self) -> dict[str, Any]:
+    def write_summary(self, *, is_final: bool) -> dict[str, Any]:
         runs = {_step(point): point.folder for point in self.points if point.label in self.statuses}
-        summary = super().write_summary() | {"training": str(self._training.resolve()), "dropped": self._dropped}
+        summary = super().write_summary(is_final=is_final) | {
+            "training": str(self._training.resolve()),
+            "dropped": self._dropped,
+        }
         summary |= checkpoint_curve(runs)
         write_json(self._folder / SUMMARY, summary)
-        write_curve_page(summary, self._folder / PAGE, self._plots)
+        write_curve_page(summary, self._folder / PAGE, self._plots if is_final else None)
         return summary
 
     def _warn(self, text: str) -> None:

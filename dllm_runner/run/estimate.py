@@ -235,21 +235,21 @@ class CostMeter:
 
     @torch.no_grad()
     def _seconds_of_batch(self, passes: Passes, batch: int) -> float:
-        denoiser, fed, cached = self._denoiser, max(round(passes.tokens), 1), math.ceil(passes.cached)
+        denoiser, checkpoint, fed = self._denoiser, self._network.checkpoint, max(round(passes.tokens), 1)
+        block = checkpoint.family.block_length if checkpoint.family.block_causal else 1
+        cached = block * math.ceil(passes.cached / block)  # The prefix cache holds whole blocks.
         ids = np.random.default_rng(0).integers(denoiser.vocabulary, size=(batch, fed))  # Experts need varied tokens.
         # Every row is asked for, so that the last of these few layers does as much work as the others.
         feeds = [Feed(tuple(tokens), list(range(fed))) for tokens in ids.tolist()]
         cache = None
         if cached:
             length = cached + fed
-            grid = BlockGrid(fed, cached % fed) if self._conventions.block_causal else None
+            grid = BlockGrid(block, 0) if checkpoint.family.block_causal else None
             slots = (range(number * length, (number + 1) * length) for number in range(batch))
             feeds = [feed._replace(start=cached, slot=slot, grid=grid) for feed, slot in zip(feeds, slots, strict=True)]
             cache = [layer.zero_() for layer in denoiser.new_cache(batch * length)]
         layer = self._timed(lambda: denoiser.encode(feeds, cache)) / self._network.timed_layers
-        skipped = (
-            _SKIPPED_IN_LAST_LAYER * (1 - passes.rows / passes.tokens) if self._network.checkpoint.architecture else 0
-        )
+        skipped = _SKIPPED_IN_LAST_LAYER * (1 - passes.rows / passes.tokens) if checkpoint.architecture else 0
         body = layer * (self._network.layers - skipped)
 
         rows = batch * passes.rows

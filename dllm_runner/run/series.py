@@ -85,7 +85,7 @@ class Series:
             if not self.statuses:
                 raise
         finally:
-            summary = self.write_summary() if self.statuses else None
+            summary = self.write_summary(is_final=True) if self.statuses else None
         if summary is None:
             label, cause = next(iter(self.failures.items()))
             raise UserError(f"Nothing could be scored. {label}: {cause}")
@@ -107,7 +107,8 @@ class Series:
                 return
             self._points_left -= 1
             if is_new and self._points_left and self.statuses:
-                self.write_summary()  # A long series shows its first results early, and keeps them if it is killed.
+                # A long series shows its first results early, and keeps them if it is killed.
+                self.write_summary(is_final=False)
 
     def _leave_out(self, point: Point, error: UserError) -> None:
         if self.options.fail_on_error:
@@ -150,7 +151,7 @@ class Series:
         plan.model.check_weights(log)
         return log.failures
 
-    def write_summary(self) -> dict[str, Any]:
+    def write_summary(self, *, is_final: bool) -> dict[str, Any]:
         """Returns what the points have come to so far. A subclass adds to it, and writes it to its folder."""
         return {"format_version": upgrade.FORMAT_VERSION, "status": self.status, "failures": self.failures}
 

@@ -85,7 +85,7 @@ class _Sweep(Series):
                 if not all(task in others for others in unloadable.values()):
                     raise UserError(f"With {setting}: {task} cannot load. {cause}")
 
-    def write_summary(self) -> dict[str, Any]:
+    def write_summary(self, *, is_final: bool) -> dict[str, Any]:
         runs = [
             {
                 "setting": point.label,
@@ -99,9 +99,9 @@ class _Sweep(Series):
             for values, point in zip(self._shown, self.points, strict=True)
             if point.label in self.statuses
         ]
-        summary = super().write_summary() | {"runs": runs} | summarise_sweep(scored, self._y_max)
+        summary = super().write_summary(is_final=is_final) | {"runs": runs} | summarise_sweep(scored, self._y_max)
         write_json(self._folder / SUMMARY, summary)
-        write_sweep_page(summary, self._folder / PAGE, self._plots)
+        write_sweep_page(summary, self._folder / PAGE, self._plots if is_final else None)
         return summary
 
 

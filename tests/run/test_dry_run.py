@@ -11,13 +11,13 @@ from dllm_runner.options import Options
 from dllm_runner.run import estimate
 from dllm_runner.run.dry_run import dry_run
 from dllm_runner.run.plan import make_plan
-from tests import tiny
+from tests import stand_in_card, tiny
 from tests.models.test_experts import needs_gemma
 
 
 def printed(**options):
     lines = []
-    assert dry_run(Options(device="cpu", limit=2, **options), lines.append)
+    assert dry_run(Options(**{"device": "cpu", "limit": 2} | options), lines.append)
     return "\n".join(lines)
 
 
@@ -47,7 +47,8 @@ def test_the_count_from_some_documents_is_near_the_tokens_that_the_whole_run_fee
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("llada", {"cache": "dual"}), ("llada2", {"model_type": "llada2.1"}), ("bert", {})]
+    ("family", "options"),
+    [("llada", {"cache": "dual"}), ("llada2", {"model_type": "llada2.1"}), ("llada2.2", {}), ("bert", {})],
 )
 def test_it_needs_no_weights_and_gives_a_range_where_replies_may_end(tmp_path, family, options):
     model = shutil.copytree(tiny.model(family), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -56,6 +57,13 @@ def test_it_needs_no_weights_and_gives_a_range_where_replies_may_end(tmp_path, f
     assert "Peak memory: about" in text
     assert "To cut the memory:\n  --dtype bfloat16" in text
     assert "--cache dual" not in text  # It is on already, or of no use to the family.
+
+
+@pytest.mark.parametrize(("family", "options"), [("llada", {"cache": "dual"}), ("sdar", {}), ("bert", {})])
+def test_it_times_its_layers_on_a_card(family, options):
+    with stand_in_card.cards(1, stand_in_card.H100):
+        text = printed(model=tiny.model(family), tasks=tiny.task("toy_add"), device="cuda", **options)
+    assert re.search(r"on cuda:0, in bfloat16\nTime: from ", text)
 
 
 def test_a_model_that_is_far_too_large_gets_its_size_and_no_time(tmp_path):

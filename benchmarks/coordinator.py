@@ -17,8 +17,8 @@ from unittest.mock import patch
 from benchmarks.ray_cluster import loopback_cluster
 from dllm_runner import evaluate, events
 from dllm_runner.answers import Answer, Cost, Trace
-from dllm_runner.distributed.cluster import actors, dispatch
-from dllm_runner.distributed.cluster.replica import REPORT_SECONDS, Report
+from dllm_runner.distributed import coordinator, dispatch, ray_cluster
+from dllm_runner.distributed.replica import REPORT_SECONDS, Report
 from dllm_runner.engine.runner import Group
 
 REPLICAS, PROMPT, CANVAS = 256, 1200, 256
@@ -27,6 +27,9 @@ MODEL = Path(__file__).parents[1] / "tests" / "tiny-models" / "tiny-llada"
 
 
 class InstantReplica:
+    def __init__(self, **_: object) -> None:
+        pass
+
     def begin(self, *_: object) -> Report:
         return Report({}, {})
 
@@ -54,11 +57,11 @@ class Usage(NamedTuple):
 
 def measure(replicas: int, data_dir: str | None) -> Usage:
     clock: dict[type, float] = {}
-    calls, expect = 0, dispatch._Dispatch._expect
+    calls, expect = 0, dispatch._Run._call
 
-    class ManyActors(actors.Actors):
-        def fill_new_nodes(self) -> list[actors.Actor]:
-            started = super().fill_new_nodes()
+    class ManyActors(ray_cluster.Actors):
+        def grow(self) -> list[dispatch.Handle]:
+            started = super().grow()
             copies = [replace(actor) for actor in started for _ in range(replicas - 1)]
             self.alive += copies
             return started + copies
@@ -73,8 +76,9 @@ def measure(replicas: int, data_dir: str | None) -> Usage:
 
     with (
         tempfile.TemporaryDirectory() as output,
-        patch.multiple(actors, Replica=InstantReplica, Actors=ManyActors),
-        patch.object(dispatch._Dispatch, "_expect", count_call),
+        patch.object(ray_cluster, "Replica", InstantReplica),
+        patch.object(coordinator, "Actors", ManyActors),
+        patch.object(dispatch._Run, "_call", count_call),
     ):
         began = time.process_time()
         options = {"max_length": PROMPT + CANVAS, "max_new_tokens": CANVAS, "show_progress": False}

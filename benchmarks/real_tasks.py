@@ -28,6 +28,7 @@ from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import prepare_task
+from dllm_runner.run.model import open_model
 from dllm_runner.tasks.catalog.selection import select
 
 TINY = Path(__file__).parents[1] / "tests" / "tiny-models"
@@ -43,7 +44,7 @@ def load_engine(options: Options) -> Engine:
 
 def requests_for(task: str, options: Options, **changes: object) -> list[list[Request]]:
     with quiet_lm_eval(print):
-        prepared = prepare_task(select([task]).tasks[task], replace(options, **changes), open_checkpoint(options))
+        prepared = prepare_task(select([task]).tasks[task], replace(options, **changes), open_model(options))
     return [list(document.requests.values()) for document in prepared.documents]
 
 

@@ -11,7 +11,7 @@ _EXPORTS = {
     "generate": "run.generate",
     "load_samples": "report.frames",
     "load_scores": "report.frames",
-    "DiffusionLM": "prompts.lm",
+    "DiffusionLM": "integrations.lm_eval_model",
     "ReplicaError": "errors",
     "Stopped": "errors",
     "TaskError": "errors",
@@ -31,7 +31,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from dllm_runner.errors import ReplicaError, Stopped, TaskError, UserError
-    from dllm_runner.prompts.lm import DiffusionLM
+    from dllm_runner.integrations.lm_eval_model import DiffusionLM
     from dllm_runner.report.frames import load_samples, load_scores
     from dllm_runner.run.evaluate import evaluate
     from dllm_runner.run.generate import generate

@@ -1,4 +1,4 @@
-"""What the engine says about one request, as the journal stores it."""
+"""A model's answer to one request, and what it cost, as the journal stores them."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,8 +10,8 @@ FinishReason = Literal["end", "stop", "length", "exact", "estimated", "given", "
 
 @dataclass(slots=True)
 class Cost:
-    forward_passes: int = 0  # Sequences through the model.
-    shared_passes: int = 0  # Sequences that another request had already paid for.
+    forward_passes: int = 0  # Counted by sequence: a batch of eight is eight.
+    shared_passes: int = 0  # Sequences that another request needed too, and that are counted in its passes.
     tokens_fed: int = 0
     reply_tokens: int = 0
     seconds: float = 0.0
@@ -24,7 +24,7 @@ class Cost:
         self.seconds += other.seconds
 
     def to_result(self, *, of_replies: bool) -> dict[str, Any]:
-        """As results hold it. A pass that was shared counts for each of its requests, so sharing raises no TPF."""
+        """The cost in results.json. A shared pass counts for each of its requests, so sharing never raises TPF."""
         passes = self.forward_passes + self.shared_passes
         if not (of_replies and passes):
             return _as_dict(self)
@@ -42,10 +42,10 @@ class Trace:
     pieces: list[str | None]
     steps: list[int | None]
     confidences: list[float | None]
-    runners_up: list[list[list[Any]] | None] | None = None  # By position: [piece, probability] of the next likeliest.
-    taken_back: list[list[Any]] | None = (
-        None  # Each [position, piece, the step that committed it, the step that undid it].
-    )
+    # For each position, [piece, probability] of the next likeliest tokens.
+    runners_up: list[list[list[Any]] | None] | None = None
+    # For each token that was masked again: [position, piece, the step that committed it, the step that undid it].
+    taken_back: list[list[Any]] | None = None
 
     @classmethod
     def masked(cls, length: int) -> "Trace":
@@ -94,7 +94,7 @@ class Answer:
 
 
 def describe_speed(cost: dict[str, Any], replicas: int) -> str:
-    """From `Cost.to_result` of some replies."""
+    """One line on the speed of decoding. `cost` is from `Cost.to_result`, for replies."""
     shared = f" and {cost['shared_passes']:,} shared" if cost["shared_passes"] else ""
     each = f" on each of {replicas} replicas" if replicas > 1 else ""
     return (
@@ -104,7 +104,7 @@ def describe_speed(cost: dict[str, Any], replicas: int) -> str:
 
 
 def _known(kind: type[Cost | Trace], values: dict[str, Any]) -> dict[str, Any]:
-    """Another release may have written more fields, or fewer. So every new field needs a default."""
+    """Drops the fields that only a later release knows. An earlier one wrote fewer, so a new field needs a default."""
     return {name: value for name, value in values.items() if name in kind.__slots__}
 
 

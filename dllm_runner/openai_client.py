@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from dllm_runner.answers import FinishReason
 from dllm_runner.errors import Stopped, UserError, redact
 from dllm_runner.secrecy import storable_address
+from dllm_runner.wording import flag
 
 Body = dict[str, Any]
 Changes = dict[str, str | None]  # By request field that the server refused: its new name, or None if it is dropped.
@@ -175,7 +176,7 @@ class Client:
                     raise
                 shortest = shortest or ask(_SHORTEST_REPLY)  # This raises too, unless the length is the trouble.
                 if not may_shorten:
-                    raise RequestRefused(f"{failure}. A lower --max-new-tokens would fit") from None
+                    raise RequestRefused(f"{failure}. A lower {flag('max_new_tokens')} would fit") from None
             if (length := length // 2) <= _SHORTEST_REPLY:
                 return shortest
 

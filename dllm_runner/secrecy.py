@@ -1,7 +1,7 @@
 """What may be stored of an address or of a backend's arguments.
 
-A key can go by any name, so only values that are known to be harmless are stored. Each other value is stored as a
-digest, which still tells two runs apart, and is hidden in messages from then on.
+An API key can go by any name, so only values that are known to be harmless are stored as they are. Any other value is
+stored as a digest, which still tells two runs apart. From then on, that value is also hidden in messages.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ def is_address(value: Any) -> bool:
 
 
 def storable_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """For any record that may hold addresses or `backend_args`, such as a run's options. It can be applied twice."""
+    """Replaces possible secrets in a record's addresses and `backend_args`. Applying it again changes nothing."""
     stored = {name: storable_address(value) if is_address(value) else value for name, value in options.items()}
     if isinstance(arguments := options.get("backend_args"), Mapping):
         stored["backend_args"] = storable_arguments(arguments)
@@ -44,7 +44,7 @@ def storable_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def storable_address(address: str) -> str:
-    """Keeps the host, the port, and the usual parts of an API's path."""
+    """Keeps the host, the port and the usual parts of an API's path, and replaces the other parts by digests."""
     try:
         scheme, place, path, query, fragment = urlsplit(address)
     except ValueError:
@@ -81,7 +81,7 @@ def _digest(value: Any) -> str:
 
 @cache
 def _slow_hash(text: str) -> str:
-    """Slow, so that a weak password is hard to find by guessing."""
+    """The hash is slow on purpose, so that a weak password is hard to find by guessing."""
     return f"digest-{hashlib.pbkdf2_hmac('sha256', text.encode(), b'dllm-eval', 100_000, 8).hex()}"
 
 

@@ -32,7 +32,7 @@ def is_marker(token: str) -> bool:
 
 
 def answer_start(reply: str) -> int | None:
-    """Where stop strings begin to count: after the thinking that a reply opens with. None while that goes on."""
+    """The index from which stop strings count, which is after any opening thinking. None if that has not ended."""
     if not (opening := _OPENING.match(reply)):
         return 0
     closing = _CLOSING.search(reply, opening.end())
@@ -46,20 +46,20 @@ def is_only_thinking(reply: str) -> bool:
 
 
 def may_yet_think(start_of_reply: str) -> bool:
-    """Whether more text could turn this into the opening of thinking."""
+    """Whether the text so far could still grow into a marker that opens thinking."""
     text = start_of_reply.lstrip().lower()
     return any(opening.lower().startswith(text) for opening in MARKERS)
 
 
 def up_to_stop(reply: str, stops: Iterable[str]) -> str:
-    """A finished reply, up to the first stop string after its thinking. A chat template may have opened that."""
+    """Cuts a finished reply at the first stop string after its thinking, which the prompt may have opened."""
     start = closing.end() if (closing := _CLOSING.search(reply)) else answer_start(reply)
     ends = (reply.find(stop, start) for stop in stops if stop and start is not None)
     return reply[: min((end for end in ends if end >= 0), default=len(reply))]
 
 
 def closing_in_template(template: str) -> str | None:
-    """The marker with which a chat template ends thinking, if it knows of any."""
+    """The marker that ends thinking in a chat template, or None if the template has none."""
     known = (closing for closing in MARKERS.values() if closing in template)
     own = (tag for tag in re.findall(_TAG, template) if _ABOUT_THINKING.search(tag) and _CLOSES.search(tag))
     return next(known, None) or next(own, None)
@@ -67,7 +67,7 @@ def closing_in_template(template: str) -> str | None:
 
 def closing_owed(prompt: str, template: str = "") -> str | None:
     """For a prompt that ends by opening the model's thinking, the marker that will close it."""
-    prompt = prompt[-200:].rstrip().removesuffix("thought")  # Gemma names its channel.
+    prompt = prompt[-200:].rstrip().removesuffix("thought")  # Gemma's marker is followed by the channel's name.
     if known := next((closing for opening, closing in MARKERS.items() if prompt.endswith(opening)), None):
         return known
     tag = re.search(rf"(?:{_TAG})\Z", prompt)

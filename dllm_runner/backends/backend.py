@@ -1,156 +1,131 @@
-"""What all backends share: turning a task into calls, and saying which options apply."""
+"""What all backends share. A backend is a model that is asked in text, where our engine is asked in tokens."""
 
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from lm_eval.api.instance import Instance
 
-from dllm_runner.backends.calls import Call, Chat, decoding_of, generation_arguments
-from dllm_runner.engine.runner import Runner
+from dllm_runner.backends.calls import Call, decoding_of, further_arguments, generation_arguments
 from dllm_runner.errors import UserError
 from dllm_runner.journal import FIRST_VERSIONS
-from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader
-from dllm_runner.models.placement import Placement
+from dllm_runner.model import Chat, Encoded, Model, PromptEncoder, RequestOrigin
 from dllm_runner.models.sources import telling_names
 from dllm_runner.models.training import tuning_by_name
-from dllm_runner.option_types import Trait
+from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import SPECS, Options, names_with
-from dllm_runner.prompts.encoding import Origin
-from dllm_runner.prompts.needs import Profile
-from dllm_runner.prompts.preparation import (
-    add_requests,
-    add_task_settings,
-    build_documents,
-    check_settings,
-    prompt_settings,
-)
 from dllm_runner.prompts.settings import TaskSettings
-from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.samplers.loading import Sampler
 from dllm_runner.secrecy import storable_arguments
-from dllm_runner.tasks.catalog.selection import SelectedTask
 
-# Arguments that change only how fast answers come, so a run resumes with others.
+# Arguments that change only how fast the answers come. A run may resume with other values of them.
 _SPEED_ARGUMENTS = (
     *("batch_size", "max_batch_size", "device", "parallelize", "gpu_memory_utilization", "tensor_parallel_size"),
     *("data_parallel_size", "num_concurrent", "max_retries", "timeout"),
 )
 
 
-class Backend(ABC):
-    """A `run.model.Model` that is asked in text."""
+class Backend(Model):
+    def __init__(self, name: str, backend: str, arguments: dict[str, Any], options: Options) -> None:
+        names = telling_names(Path(name))
+        super().__init__(name, options.tuning or tuning_by_name(names), names)
+        self.backend, self.arguments, self.title = backend, arguments, f"the backend {backend}"
+        self.honoured = set(names_with(Trait.ANY_BACKEND))  # The options of a model that apply to this one.
+        self.chats: dict[str, Chat] = {}  # The messages behind each text that `render_chat` has returned.
 
-    family = None
-    chat_template: str | None = None  # Known only where it is applied here.
-    max_length: int | None = None
+    def render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
+        """The real template is applied where the model is, so this text is only what samples and reports show."""
+        text = "".join(f"<|{message['role']}|>\n{message['content']}\n" for message in messages)
+        self.chats[text] = messages
+        return text
 
-    def __init__(self, name: str, backend: str, arguments: dict[str, Any]) -> None:
-        self.name, self.backend, self.arguments = name, backend, arguments
-        self.title = f"the backend {backend}"
-        self.honoured = set(names_with(Trait.ANY_BACKEND))
-        self.folders: list[Path] = []
-        self.placements: list[Placement] = []
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
-        self._chats: dict[str, Chat] = {}
+    def encoder(self, options: Options) -> PromptEncoder:
+        return _CallEncoder(self, options)
 
-    @abstractmethod
-    def open_runner(self, loader: Loader, log: RunLog) -> Runner: ...
-
-    def check_weights(self, log: RunLog) -> None:  # noqa: B027
-        """They are the backend's to check."""
+    def settings(
+        self, options: Options, sampler: Sampler | None, *, generates: bool, scores_likelihoods: bool
+    ) -> dict[str, Any]:
+        settings = self.template_variables(options)
+        if generates:
+            settings |= decoding_of(options) | {"think_end_token": options.think_end_token}
+        if scores_likelihoods:
+            settings["exact_likelihood"] = True
+        return settings
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "family": self.backend, "backend": self.backend, "dtype": None} | self._arguments()
+        about = {"name": self.name, "family": self.backend, "backend": self.backend, "dtype": None}
+        return about | self._stored_arguments()
 
-    def describe_adaptor(self) -> dict[str, Any] | None:
-        return None
-
-    def describe_work(self, requests: Sequence[Any], tasks: Sequence[PreparedTask]) -> str:
+    def describe_work(self, requests: Sequence[Call]) -> str:
         return f"{len(requests):,} requests, for {self.title}"
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"model": self.name, "backend": self.backend} | self._arguments()
+        return {"model": self.name, "backend": self.backend} | self._stored_arguments()
 
     def algorithm_versions(self) -> dict[str, int]:
         return dict(FIRST_VERSIONS)
 
-    def unhonoured(self, options: Options) -> list[str]:
-        """The options that are set, and that mean nothing here."""
+    def unhonoured(self, options: Options, set_by: SetBy) -> list[str]:
+        """The options that the user or the recipe has set, and that mean nothing to this backend."""
         names = (name for name in names_with(Trait.MODEL | Trait.WEIGHTS) if name not in self.honoured)
-        return [name for name in names if not _is_off(name, getattr(options, name))]
+        return [name for name in names if options.set_by(name) == set_by and not _is_off(name, getattr(options, name))]
 
-    def profile(self, options: Options) -> Profile:
-        names = telling_names(Path(self.name))
-        return Profile(tuning=options.tuning or tuning_by_name(names), names=names)
-
-    def prepare(self, selected: SelectedTask, options: Options) -> PreparedTask:
-        self._chats.clear()
-        prepared = build_documents(selected, options, partial(self._render_chat, options), self.profile(options))
-        prepared.scorer.check_scoring()
-        prepared.warnings += prepared.scorer.scoring_warnings()
-        add_requests(prepared, partial(self._call, prepared.options, TaskSettings(prepared.options, None)))
-        add_task_settings(prepared, None)
-        prepared.settings = settings = self.settings_of(prepared)
-        if unused := self.unhonoured(options):  # The user's own were refused.
-            prepared.warnings.append(f"The recipe sets {', '.join(unused)}, which {self.title} does not take.")
-        varies = bool(settings.get("temperature")) and settings["top_k"] != 1 and settings["top_p"] != 0
-        warnings = [*check_settings(prepared, varies=varies), *self._warn(prepared)]
-        prepared.warnings += [f"{prepared.name}: {warning}" for warning in warnings]
-        return prepared
-
-    def settings_of(self, prepared: PreparedTask) -> dict[str, Any]:
-        options = prepared.options
-        settings = prompt_settings(prepared, self.chat_template, self.max_length) | self._template_variables(options)
-        if prepared.generates:
-            settings |= decoding_of(options) | {"think_end_token": options.think_end_token}
-        if any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances):
-            settings["exact_likelihood"] = True
-        return settings
-
-    def _call(
-        self, options: Options, options_for: TaskSettings, instance: Instance, origin: Origin
-    ) -> tuple[str, Call, bool]:
-        kind, arguments = instance.request_type, instance.args
-        if kind == "generate_until":
-            if arguments[1].get("suffix"):
-                raise UserError(f"It needs a gap filled, and {self.title} cannot see the text after one. Leave it out.")
-            arguments = (arguments[0], generation_arguments(options_for(arguments[1]), arguments[1]))
-        seed = xxhash.xxh32_intdigest(json.dumps([options.seed or 0, *origin]).encode()) >> 1  # Some take only int32.
-        call = Call(kind, arguments, self._chats.get(arguments[0]), self._template_variables(options), origin, seed)
-        call, truncated = self._fit(call)
-        return call.key(instance.idx), call, truncated
-
-    def _fit(self, call: Call) -> tuple[Call, bool]:
-        """The call as this backend can answer it, and whether it is known to cut the prompt."""
-        return call, False
-
-    def _warn(self, prepared: PreparedTask) -> Iterator[str]:
-        yield from ()
-
-    def _render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
-        """The template is applied where the model is, so this text is only what samples and reports show."""
-        text = "".join(f"<|{message['role']}|>\n{message['content']}\n" for message in messages)
-        self._chats[text] = messages
-        return text
-
-    def _template_variables(self, options: Options) -> dict[str, Any]:
+    def template_variables(self, options: Options) -> dict[str, Any]:
         is_set = options.apply_chat_template is not False and options.enable_thinking is not None
         return {"enable_thinking": options.enable_thinking} if is_set and "enable_thinking" in self.honoured else {}
 
-    def _arguments(self) -> dict[str, Any]:
+    def fit(self, call: Call) -> Encoded:
+        """The call in a form that this backend can answer. Raises UserError if there is none."""
+        return Encoded(call, truncated=False)
+
+    def task_warnings(self, further: Mapping[str, Any], *, is_sampled: bool) -> Iterator[str]:
+        """`further` has the task's generation arguments that are no option of ours."""
+        yield from ()
+
+    def _stored_arguments(self) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if name not in _SPEED_ARGUMENTS}
         return {"backend_args": storable_arguments(arguments)}
 
 
+class _CallEncoder(PromptEncoder):
+    def __init__(self, backend: Backend, options: Options) -> None:
+        self._backend, self._options, self._options_for = backend, options, TaskSettings(options, None)
+
+    def encode(
+        self, kind: str, arguments: tuple[Any, ...], origin: RequestOrigin, *, chat: bool, greedy: bool
+    ) -> Encoded:
+        backend, options, prompt = self._backend, self._options, arguments[0]
+        if kind == "generate_until":
+            if arguments[1].get("suffix"):
+                raise UserError(
+                    f"The prompt has a gap to fill, and {backend.title} cannot see the text after it. Leave it out."
+                )
+            arguments = (prompt, generation_arguments(self._options_for(arguments[1]), arguments[1]))
+        # Some servers take only a signed 32-bit seed.
+        seed = xxhash.xxh32_intdigest(json.dumps([options.seed or 0, *origin]).encode()) >> 1
+        variables = backend.template_variables(options)
+        return backend.fit(Call(kind, arguments, backend.chats.get(prompt), variables, origin, seed))
+
+    def key(self, request: Call, origin: RequestOrigin, index: int) -> str:
+        content = [origin, index, request.seed, request.kind, request.arguments, request.template_variables]
+        return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+    def varies(self, request: Call) -> bool:
+        return request.is_sampled and request.arguments[1].get("top_k") != 1 and request.arguments[1].get("top_p") != 0
+
+    def warnings(self, task: str, documents: Sequence[Sequence[Call]], arguments: Mapping[str, Any]) -> Iterator[str]:
+        backend = self._backend
+        if unused := backend.unhonoured(self._options, SetBy.RECIPE):  # The user's own have been refused.
+            yield f"The recipe sets {', '.join(unused)}, which {backend.title} does not take."
+        is_sampled = any(call.is_sampled for call in documents[0])
+        for warning in backend.task_warnings(further_arguments(arguments), is_sampled=is_sampled):
+            yield f"{task}: {warning}"
+
+
 def _is_off(name: str, value: Any) -> bool:
+    """Whether a value turns its option off. A cfg_scale of 0 does, but a threshold of 0 does not."""
     spec = SPECS[name]
-    # A threshold of 0 commits everything, where a cfg_scale of 0 does nothing.
     return (
         value is False or value == spec.default or (f"{value:g}" if isinstance(value, float) else value) == spec.unset
     )

@@ -1,9 +1,9 @@
 """A checkpoint that one of lm-eval's classes loads, such as hf or vllm."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
@@ -14,50 +14,54 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from dllm_runner import upgrade
 from dllm_runner.answers import Answer, Cost, FinishReason
-from dllm_runner.backends.calls import Call, Chat
+from dllm_runner.backends.calls import Call
 from dllm_runner.backends.model_class import ModelClass
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError, explain
-from dllm_runner.log import RunLog
+from dllm_runner.model import Chat, Encoded
 from dllm_runner.models.adaptor import Adaptor
 from dllm_runner.models.checkpoint import compare_bases, locate_both
 from dllm_runner.models.detection import choose_family
 from dllm_runner.models.hub_kernels import import_bitsandbytes
-from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.models.sources import MODEL_WEIGHTS, Source, digest_files
 from dllm_runner.models.tokenizer import has_tokenizer
 from dllm_runner.models.training import tuning_of
 from dllm_runner.options import Options
-from dllm_runner.prompts.needs import Profile
 from dllm_runner.thinking import is_marker
+from dllm_runner.wording import flag
 
 # The option that each of lm-eval's arguments stands for.
 _OPTION_OF = {"pretrained": "model", "peft": "adaptor", "lora_local_path": "adaptor", "revision": "revision"}
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank that vLLM takes, from its default up.
-_TOKEN_IDS = ("bos", "eos", "pad", "decoder_start", "forced_bos")  # What a generation config must keep.
+_TOKEN_IDS = ("bos", "eos", "pad", "decoder_start", "forced_bos")  # The ids that a generation config must keep.
 
 
 class Baseline(ModelClass):
-    def __init__(self, backend: str, options: Options) -> None:
+    has_tokenizer = True
+    max_length: int
+
+    def __init__(self, backend: str, options: Options, note: Callable[[str], None]) -> None:
         options = _with_checkpoint_as_options(options)
-        super().__init__(backend, replace(options, model=None))
+        super().__init__(backend, replace(options, model=None), note)
         self._source, self._adaptor = locate_both(options)
         self._source.require("config.json", "a model")
         self._adaptor_arguments = self._arguments_for(self._adaptor) if self._adaptor else {}
         self.name = self._source.name
         self.honoured |= {*_OPTION_OF.values(), "enable_thinking"}
         self._keeps_generation_config = upgrade.has_first_defaults(options)
-        self._sources = sources = [self._adaptor.source, self._source] if self._adaptor else [self._source]
+        sources = [self._adaptor.source, self._source] if self._adaptor else [self._source]
         self.folders = [source.folder for source in sources]
+        self.tuning = options.tuning or tuning_of(sources, None)
+        self.names = [name for source in sources for name in source.names]
         if self._adaptor:
             self.warnings += [*compare_bases(self._source, self._adaptor), *self._adaptor.untrained_warnings()]
         if issubclass(self._class, HFLM):
             self._place(options)
             self.warnings += self._diffusion_warnings(sources)
 
-        own = self._adaptor and has_tokenizer(self._adaptor.source)
-        self._adaptors_tokenizer = {"tokenizer": str(sources[0].folder)} if own else {}
+        has_its_own = self._adaptor and has_tokenizer(self._adaptor.source)
+        self._adaptors_tokenizer = {"tokenizer": str(sources[0].folder)} if has_its_own else {}
         arguments = self._arguments_to_load()
         shared = {name: arguments[name] for name in ("revision", "trust_remote_code") if name in arguments}
         shared.setdefault("trust_remote_code", False)  # Otherwise transformers asks on the terminal.
@@ -70,33 +74,23 @@ class Baseline(ModelClass):
         if options.tuning and options.tuning.chat_template:
             self._tokenizer.chat_template = options.tuning.chat_template
         self.chat_template = self._tokenizer.chat_template and self._tokenizer.get_chat_template()
+        self.can_chat = bool(self.chat_template)
         limit = arguments.get("max_length") or arguments.get("max_model_len")
-        self.max_length: int = limit or resolve_max_length(self._config, self._tokenizer, default=2048)
-        self._count = lru_cache(maxsize=4)(self._count_tokens)  # A question's choices come in a row.
+        self.max_length = limit or resolve_max_length(self._config, self._tokenizer, default=2048)
+        self._count = lru_cache(maxsize=4)(self.count_tokens)  # A question's choices all have one prompt.
 
     @cached_property
     def _digest(self) -> str:
         return digest_files([*self._source.weight_files(MODEL_WEIGHTS), self._source.folder / "config.json"])
 
-    def check_weights(self, log: RunLog) -> None:
-        log.note(f"Checking the weights of {self.name}")
+    def check_weights(self) -> None:
+        self._note(f"Checking the weights of {self.name}")
         self._source.weight_files(MODEL_WEIGHTS)
 
-    def profile(self, options: Options) -> Profile:
-        return Profile(
-            tuning=options.tuning or tuning_of(self._sources, None),
-            names=[name for source in self._sources for name in source.names],
-            can_chat=bool(self.chat_template),
-            chat_template=self.chat_template,
-            renderer=lambda chosen: partial(self._render_chat, chosen),
-            max_length=self.max_length,
-            count_tokens=self._count_tokens,
-        )
-
-    def open_runner(self, loader: Loader, log: RunLog) -> Runner:
+    def load(self) -> Runner:
         if self._adaptor:
             import_bitsandbytes()
-        super().open_runner(loader, log)
+        super().load()
         if isinstance(self._model, HFLM):
             self._keep_thinking_markers()
             if not self._keeps_generation_config:
@@ -128,18 +122,19 @@ class Baseline(ModelClass):
         }
 
     def _place(self, options: Options) -> None:
-        """On the device, and in the dtype, that a diffusion model would get."""
+        """Chooses the device and the dtype that a diffusion model would get."""
         self.placements = choose_placements(replace(options, device=self.arguments.get("device")))[:1]
         if "," in self.arguments.get("device", ""):
             raise UserError(
                 f"The backend {self.backend} takes one device. To spread the model, choose the GPUs with "
-                "CUDA_VISIBLE_DEVICES and pass --model-parallel."
+                f"CUDA_VISIBLE_DEVICES and {flag('model_parallel', True, verb='pass')}."
             )
+        self.replicas = 1
         self.arguments["device"] = str(self.placements[0].devices[0])
         self.arguments.setdefault("dtype", self.placements[0].dtype_name)
 
     def _turn_off_generation_config(self) -> None:
-        """A checkpoint's penalties, beams and filters would apply unseen, and so would transformers' top_k of 50."""
+        """Otherwise the checkpoint's penalties, beams and filters, and transformers' top_k of 50, apply unrecorded."""
         network = self._model.model.get_base_model() if self._adaptor else self._model.model
         names = (f"{role}_token_id" for role in _TOKEN_IDS)
         token_ids = {name: getattr(network.generation_config, name) for name in names}
@@ -147,7 +142,7 @@ class Baseline(ModelClass):
         network.generation_config = GenerationConfig(**token_ids, do_sample=True, top_k=0)
 
     def _keep_thinking_markers(self) -> None:
-        """lm-eval drops special tokens from a reply, and thinking without its markers would pass for the answer."""
+        """Stops lm-eval from dropping these special tokens. Without them, thinking would pass for the answer."""
         tokenizer, decode = self._model.tokenizer, self._model.tok_decode
         special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         dropped = {id_ for id_, text in special.items() if not is_marker(text)}
@@ -167,12 +162,12 @@ class Baseline(ModelClass):
             return
         yield (
             f"{sources[0].name} is a {family.name} diffusion model, and {self.title} reads it from left to right, "
-            "so the scores mean little. Leave --backend out."
+            f"so the scores mean little. Leave {flag('backend')} out."
         )
 
     def _arguments_to_load(self) -> dict[str, Any]:
         source = self._source
-        # A checkpoint's own code is not among the files that we download.
+        # We do not download a checkpoint's own code, so a class that needs it has to fetch the model by name.
         by_name = source.revision and self.arguments.get("trust_remote_code")
         place = (
             {"pretrained": source.name, "revision": source.revision} if by_name else {"pretrained": str(source.folder)}
@@ -185,7 +180,7 @@ class Baseline(ModelClass):
         folder, config = str(adaptor.source.folder), adaptor.config
         if "peft" in self._parameters:
             return {"peft": folder}
-        remedy = "Merge it into its base, or use --backend hf."
+        remedy = f"Merge it into its base, or use {flag('backend', 'hf')}."
         if "lora_local_path" not in self._parameters:
             raise UserError(f"The backend {self.backend} takes no adaptor. {remedy}")
         if config.get("init_lora_weights") in ("pissa", "olora") or config["rank_pattern"] or config["alpha_pattern"]:
@@ -196,9 +191,9 @@ class Baseline(ModelClass):
         rank = config.get("r", 0)
         return {"lora_local_path": folder, "max_lora_rank": next((most for most in _VLLM_RANKS if most >= rank), rank)}
 
-    def _render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
+    def render_chat(self, options: Options, messages: Chat, add_generation_prompt: bool = True) -> str:
         if not self.chat_template:
-            raise UserError(f"{self.name} has no chat template. Pass --no-apply-chat-template.")
+            raise UserError(f"{self.name} has no chat template. {flag('apply_chat_template', False, verb='Pass')}.")
         variables = {name: value for name, value in self.arguments.items() if name == "enable_thinking"}
         try:
             return self._tokenizer.apply_chat_template(
@@ -206,40 +201,40 @@ class Baseline(ModelClass):
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                **(self.arguments.get("chat_template_args") or {}) | variables | self._template_variables(options),
+                **(self.arguments.get("chat_template_args") or {}) | variables | self.template_variables(options),
             )
         except (jinja2.TemplateError, ValueError) as error:
             raise UserError(
                 f"The chat template failed ({explain(error)}). Change the prompt, or turn it off."
             ) from error
 
-    def _fit(self, call: Call) -> tuple[Call, bool]:
+    def fit(self, call: Call) -> Encoded:
         if call.kind == "loglikelihood_rolling":
-            return call, False
+            return Encoded(call, truncated=False)
         prompt, rest = call.arguments
-        if call.kind == "loglikelihood" and not rest:  # lm-eval fails on it.
+        if call.kind == "loglikelihood" and not rest:  # lm-eval fails on an empty continuation.
             rest = self._tokenizer.eos_token
             call = replace(call, arguments=(prompt, rest))
         # The last token of a continuation is predicted, and never fed.
-        reply = rest["max_gen_toks"] if call.kind == "generate_until" else self._count_tokens(rest) - 1
+        reply = rest["max_gen_toks"] if call.kind == "generate_until" else self.count_tokens(rest) - 1
         room = self.max_length - (0 if self._config.is_encoder_decoder else reply)
         if room < 1:
-            remedy = "Lower --max-new-tokens" if call.kind == "generate_until" else "Leave this task out"
+            remedy = f"Lower {flag('max_new_tokens')}" if call.kind == "generate_until" else "Leave this task out"
             raise UserError(f"A reply of {reply} tokens leaves no room in the model's {self.max_length}. {remedy}.")
-        return call, self._count(prompt) > room
+        return Encoded(call, truncated=self._count(prompt) > room)
 
     def _reply(self, call: Call, text: str, seconds: float) -> Answer:
-        """lm-eval returns only the text, so its length stands for the reason."""
-        tokens = self._count_tokens(text)
+        """lm-eval returns only the text, so its length has to tell whether it was cut off."""
+        tokens = self.count_tokens(text)
         reason: FinishReason = "length" if tokens >= call.arguments[1]["max_gen_toks"] else "stop"
         return Answer(reason, Cost(reply_tokens=tokens, seconds=seconds), text=text)
 
-    def _count_tokens(self, text: str) -> int:
+    def count_tokens(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _with_checkpoint_as_options(options: Options) -> Options:
-    """So that a checkpoint that is named in lm-eval's way is found, checked and recorded like any other."""
+    """Moves arguments such as `pretrained` into our options, so that the checkpoint is checked and recorded."""
     arguments, named = dict(options.backend_args or {}), {}
     for name, option in _OPTION_OF.items():
         if name in arguments:

@@ -1,17 +1,14 @@
-"""What a backend is asked: text, where the engine is asked for tokens."""
+"""A backend's requests, and the generation arguments in them."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import xxhash
-
 from dllm_runner.diffusion.sampling import Sampling
+from dllm_runner.model import Chat, RequestOrigin
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Origin
 from dllm_runner.prompts.settings import LENGTH_NAMES
 
-Chat = list[dict[str, str]]
 _OURS = {*(field.name for field in fields(Sampling)), *LENGTH_NAMES, "until", "do_sample", "suffix", "add_bos_token"}
 
 
@@ -20,15 +17,15 @@ class Call:
     """One of lm-eval's requests, with all that decides its answer apart from the model."""
 
     kind: str
-    arguments: tuple[Any, ...]  # The prompt, then a continuation or the generation arguments.
-    chat: Chat | None  # The prompt's messages, where the backend applies the chat template.
+    arguments: tuple[Any, ...]  # The prompt, and then either a continuation or the generation arguments.
+    chat: Chat | None  # The prompt's messages, if the backend applies the chat template itself.
     template_variables: dict[str, Any]
-    origin: Origin
+    origin: RequestOrigin
     seed: int
-    most_passes = 1  # The true figure is unknown. With `length`, this weighs the call in the progress bar.
+    most_passes = 1  # The true number is unknown. The progress bar weighs a call by this times `length`.
 
     def __str__(self) -> str:
-        """As a dry run shows it."""
+        """The call as a dry run shows it."""
         if self.kind == "generate_until":
             return f"{self.arguments[0]}[[up to {self.arguments[1]['max_gen_toks']} tokens]]"
         return f"{''.join(self.arguments[:-1])}[[scored: {self.arguments[-1]!r}]]"
@@ -46,17 +43,12 @@ class Call:
         return self.arguments[1]["until"] if self.kind == "generate_until" else []
 
     def without_stops(self) -> "Call":
-        """For a model that may think. Its reply is then cut here, after the thinking."""
+        """The call without stop strings, which could cut a model's thinking. We then apply them to the reply."""
         return replace(self, arguments=(self.arguments[0], self.arguments[1] | {"until": []})) if self.stops else self
-
-    def key(self, index: int) -> str:
-        """Saved journals depend on its exact form."""
-        content = [self.origin, index, self.seed, self.kind, self.arguments, self.template_variables]
-        return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def decoding_of(options: Options) -> dict[str, Any]:
-    """From resolved options. Where a filter is None, the backend has its own."""
+    """A backend's decoding settings, from resolved options. If top_p or top_k is None, its own default applies."""
     return {
         "max_new_tokens": options.max_new_tokens,
         "temperature": options.temperature or 0.0,
@@ -67,7 +59,7 @@ def decoding_of(options: Options) -> dict[str, Any]:
 
 
 def generation_arguments(options: Options, task_arguments: dict[str, Any]) -> dict[str, Any]:
-    """From resolved options, as lm-eval's model classes take them."""
+    """The generation arguments in the form that lm-eval's model classes take, from resolved options."""
     decoding = decoding_of(options)
     is_sampled = decoding["temperature"] > 0
     filters = {name: decoding[name] for name in ("top_p", "top_k") if is_sampled and decoding[name] is not None}
@@ -77,11 +69,11 @@ def generation_arguments(options: Options, task_arguments: dict[str, Any]) -> di
         "do_sample": is_sampled,
         "temperature": decoding["temperature"],
         **filters,
-        # Thinking is full of stop strings. They are then applied to what follows it, by `without_thinking`.
+        # Stop strings would cut the thinking short. `without_thinking` applies them to the text after it.
         "until": [] if options.think_end_token else [stop for stop in decoding["until"] if stop],
     }
 
 
-def further_arguments(task_arguments: dict[str, Any]) -> dict[str, Any]:
+def further_arguments(task_arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A task's generation arguments that are no option of ours, such as repetition_penalty."""
     return {name: value for name, value in task_arguments.items() if name not in _OURS}

@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,13 +22,12 @@ from dllm_runner.backends.calls import Call
 from dllm_runner.engine.runner import Runner, Update
 from dllm_runner.engine.turns import model_turn
 from dllm_runner.errors import Stopped, UserError, did_you_mean, explain
-from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader
 from dllm_runner.options import EIGHT_BITS, SPECS, Options
 from dllm_runner.secrecy import is_address, storable_address
 from dllm_runner.thinking import is_only_thinking, up_to_stop
+from dllm_runner.wording import flag
 
-# The options that a class may take too, each with its name in lm-eval.
+# Our options that a class may take as arguments, each with its name in lm-eval.
 _ARGUMENT_OF = {
     "batch_size": "batch_size",
     "device": "device",
@@ -55,15 +54,17 @@ def find_class(name: str) -> type[LM]:
 
 
 def parameters_of(model_class: type[LM]) -> set[str]:
-    """With those that it passes on to its parents."""
+    """The names of a class's arguments, including those of its parent classes."""
     return {name for parent in model_class.__mro__ for name in inspect.signature(parent.__init__).parameters}  # type: ignore[misc]
 
 
 class ModelClass(Backend):
-    def __init__(self, backend: str, options: Options) -> None:
-        self._class, arguments = find_class(backend), dict(options.backend_args or {})
+    def __init__(self, backend: str, options: Options, note: Callable[[str], None]) -> None:
+        self._class, self._note, arguments = find_class(backend), note, dict(options.backend_args or {})
         if options.dtype in EIGHT_BITS:
-            raise UserError(f"dtype {options.dtype} is our engine's own. Quantise through --backend-args instead.")
+            raise UserError(
+                f"dtype {options.dtype} is our engine's own. Quantise through {flag('backend_args')} instead."
+            )
         self._parameters = parameters_of(self._class)
         taken = {option: name for option, name in _ARGUMENT_OF.items() if name in self._parameters}
         for option, name in (taken | {"model": "model"}).items():
@@ -71,18 +72,18 @@ class ModelClass(Backend):
             if value != SPECS[option].default and arguments.setdefault(name, value) != value:
                 raise UserError(f"{option} is {value}, and backend_args has {name}={arguments[name]}. Keep one.")
         name = str(arguments.get("model") or arguments.get("pretrained") or backend)
-        super().__init__(storable_address(name) if is_address(name) else name, backend, arguments)
+        super().__init__(storable_address(name) if is_address(name) else name, backend, arguments, options)
         self.honoured |= taken.keys()
         self._seed = {"seed": options.seed} if options.seed is not None and "seed" in self._parameters else {}
         self._is_vllm = any(parent.__name__ == "VLLM" for parent in self._class.__mro__)  # It may not be installed.
 
-    def open_runner(self, loader: Loader, log: RunLog) -> Runner:
-        log.note(f"Starting {self.title}")
+    def load(self) -> Runner:
+        self._note(f"Starting {self.title}")
         arguments = self._seed | self._arguments_to_load()
         try:
             self._model = self._class.create_from_arg_obj(arguments)
-        except Exception as error:  # Each class has its own.
-            raise UserError(f"Cannot start {self.title} ({explain(error)}). Check --backend-args.") from error
+        except Exception as error:  # Each class raises its own kinds of error.
+            raise UserError(f"Cannot start {self.title} ({explain(error)}). Check {flag('backend_args')}.") from error
         size = str(arguments.get("batch_size") or getattr(self._model, "batch_size", 1))
         documents = (int(size) if size.isdigit() else _DOCUMENTS_FOR_AUTO) * arguments.get("num_concurrent", 1)
         # With data parallelism, lm-eval's vllm class loads the model again for each list of requests.
@@ -91,14 +92,15 @@ class ModelClass(Backend):
         return self
 
     def run(self, groups: Iterable[Any], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
-        """A batch of documents at a time, since a class answers a whole list or nothing."""
+        """Asks for one batch of documents at a time, since a class returns nothing until its whole list is done."""
         remaining = iter(groups)
         while batch := list(itertools.islice(remaining, self._documents_at_once)):
             calls: dict[str, Call] = {key: call for group in batch for key, call in group.items()}
             for kind in dict.fromkeys(call.kind for call in calls.values()):
                 if cancel and cancel.is_set():
                     raise Stopped
-                with model_turn() if self.placements else nullcontext():  # Only one in this process has a placement.
+                # A model that runs in this process has a placement, and takes turns with the scorers.
+                with model_turn() if self.placements else nullcontext():
                     answers = self._answer(kind, {key: call for key, call in calls.items() if call.kind == kind})
                 yield Update(answers, {})
 
@@ -107,8 +109,8 @@ class ModelClass(Backend):
 
     def _answer(self, kind: str, calls: dict[str, Call]) -> dict[str, Answer]:
         began = time.monotonic()
-        # Only a chat whose template is applied elsewhere has `chat`. That template may open the model's thinking,
-        # which no stop string must cut.
+        # A call has `chat` only if its template is applied elsewhere. That template may open the model's thinking,
+        # which a stop string must not cut, so such a call is sent without them.
         responses = self._ask(kind, {key: call.without_stops() if call.chat else call for key, call in calls.items()})
         if again := {key: call.without_stops() for key, call in calls.items() if self._was_cut(call, responses[key])}:
             responses |= self._ask(kind, again)
@@ -128,7 +130,9 @@ class ModelClass(Backend):
             responses = getattr(self._model, kind)(list(map(self._instance, calls.values())), disable_tqdm=True)
         except Exception as error:
             task = next(iter(calls.values())).origin.task
-            raise UserError(f"In {task}, {self.title} failed ({explain(error)}). Mend that, and resume.") from error
+            raise UserError(
+                f"In {task}, {self.title} failed ({explain(error)}). Mend that, and resume the run."
+            ) from error
         return dict(zip(calls, responses, strict=True))
 
     def _instance(self, call: Call) -> Instance:
@@ -145,7 +149,9 @@ class ModelClass(Backend):
             return self._reply(call, up_to_stop(response, call.stops), seconds)
         value, is_greedy = response if call.kind == "loglikelihood" else (response, False)
         if math.isnan(value):
-            raise UserError(f"In {call.origin.task}, {self.title} gave a likelihood that is NaN. Try another --dtype.")
+            raise UserError(
+                f"In {call.origin.task}, {self.title} gave a likelihood that is NaN. Try another {flag('dtype')}."
+            )
         return Answer("exact", Cost(seconds=seconds), loglikelihood=float(value), is_greedy=bool(is_greedy))
 
     def _reply(self, call: Call, text: str, seconds: float) -> Answer:

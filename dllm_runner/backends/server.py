@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible server.
 
-lm-eval's clients drop the reason that a reply ended, and return nothing until a whole list is answered.
+lm-eval's own clients do not serve here: they drop the reason that a reply ended, and return nothing until a whole list
+of requests is answered.
 """
 
 import os
@@ -8,29 +9,27 @@ import queue
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from dllm_runner.answers import Answer, Cost
 from dllm_runner.backends.backend import Backend
-from dllm_runner.backends.calls import Call, further_arguments
+from dllm_runner.backends.calls import Call
 from dllm_runner.engine.runner import Runner, Update
 from dllm_runner.errors import Stopped, UserError, did_you_mean
-from dllm_runner.log import RunLog
-from dllm_runner.models.loading import Loader
+from dllm_runner.model import Encoded
 from dllm_runner.openai_client import Changes, Client, Endpoint, RequestRefused, ServerFailure
 from dllm_runner.option_types import SetBy, Spec
 from dllm_runner.options import Options
-from dllm_runner.prompts.needs import Profile
-from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.thinking import is_only_thinking, up_to_stop
+from dllm_runner.wording import flag
 
 KEY_VARIABLE = "MODEL_API_KEY"
 _ARGUMENTS = {
     "model": Spec(section="", kind="text", help="Which of the server's models."),
     "num_concurrent": Spec(section="", kind="integer", help="Requests in flight.", default=32, minimum=1, maximum=4096),
-    "max_retries": Spec(section="", kind="integer", help="With pauses that double.", default=5, minimum=0),
+    "max_retries": Spec(section="", kind="integer", help="For one request.", default=5, minimum=0),
     "timeout": Spec(section="", kind="number", help="Seconds for one reply.", default=600, minimum=0.001),
     "extra_body": Spec(section="", kind="pairs", help="Further fields of each request."),
 }
@@ -38,7 +37,7 @@ _ARGUMENTS = {
 _FIELD_OF = {"max_new_tokens": "max_tokens", "enable_thinking": "chat_template_kwargs"} | {
     name: name for name in ("temperature", "top_p", "top_k", "seed")
 }
-_MOST_STOPS = 4  # The API's limit. All are applied to the reply.
+_MOST_STOPS = 4  # The most stop strings that OpenAI's API takes. We apply all of them to the reply.
 _POLL_SECONDS = 0.05
 
 
@@ -55,11 +54,12 @@ class Server(Backend):
         endpoint = Endpoint(url, settings["model"] or "", key, settings["timeout"], settings["max_retries"] + 1)
         self._client = Client(endpoint, "model", KEY_VARIABLE)
         listed = self._find_model(settings["model"])
-        super().__init__(listed["id"], "server", {name: value for name, value in given.items() if name != "model"})
+        given.pop("model", None)
+        super().__init__(listed["id"], "server", given, options)
         self.title = "the server"
         self.honoured.add("enable_thinking")
         context = listed.get("max_model_len")  # vLLM and SGLang list it.
-        self._context = context if isinstance(context, int) and context > 0 else None
+        self.max_length = context if isinstance(context, int) and context > 0 else None
         set_by_user = (name for name in _FIELD_OF if options.set_by(name) == SetBy.USER and not options.is_off(name))
         self._fixed = [*map(_FIELD_OF.__getitem__, set_by_user), *(settings["extra_body"] or ())]
         self._changes: dict[str | None, Changes] = defaultdict(dict)  # By task.
@@ -70,10 +70,7 @@ class Server(Backend):
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"url": self._client.url}
 
-    def profile(self, options: Options) -> Profile:
-        return replace(super().profile(options), max_length=self._context)
-
-    def open_runner(self, loader: Loader, log: RunLog) -> Runner:
+    def load(self) -> Runner:
         return self
 
     def run(self, groups: Iterable[Any], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
@@ -117,24 +114,24 @@ class Server(Backend):
         if errors:
             raise errors[0]
 
-    def _fit(self, call: Call) -> tuple[Call, bool]:
+    def fit(self, call: Call) -> Encoded:
         if call.kind != "generate_until":
             raise UserError(
-                "It needs likelihoods, and a server gives only replies. Use a form that generates, such as "
-                "mmlu_letter; or for an autoregressive model, --backend local-completions."
+                "The task needs likelihoods, and a server gives only replies. Use a form that generates, such as "
+                f"mmlu_letter; or for an autoregressive model, {flag('backend', 'local-completions')}."
             )
         length = call.arguments[1]["max_gen_toks"]
-        if self._context and length >= self._context and "max_tokens" in self._fixed:
+        if self.max_length and length >= self.max_length and "max_tokens" in self._fixed:
             raise UserError(
-                f"A reply of {length:,} tokens leaves no room for a prompt in the server's {self._context:,}. "
-                "Lower --max-new-tokens, or leave it out."
+                f"A reply of {length:,} tokens leaves no room for a prompt in the server's {self.max_length:,}. "
+                f"Lower {flag('max_new_tokens')}, or leave it out."
             )
-        return call, False
+        return Encoded(call, truncated=False)
 
-    def _warn(self, prepared: PreparedTask) -> Iterator[str]:
-        if ignored := further_arguments(prepared.documents[0].instances[0].args[1]):
-            yield f"its generation arguments {', '.join(ignored)} are not sent. Put them in extra_body if they apply."
-        if prepared.settings["temperature"]:
+    def task_warnings(self, further: Mapping[str, Any], *, is_sampled: bool) -> Iterator[str]:
+        if further:
+            yield f"its generation arguments {', '.join(further)} are not sent. Put them in extra_body if they apply."
+        if is_sampled:
             yield "a server may ignore the temperature: SGLang decodes LLaDA2 greedily. Check that the samples differ."
 
     def _find_model(self, name: str | None) -> dict[str, Any]:
@@ -149,11 +146,11 @@ class Server(Backend):
             return next((model for model in models if model["id"] == name), {"id": name})
         if len(models) != 1:
             names = ", ".join(model["id"] for model in models[:10]) or "no model"
-            raise UserError(f"{self._client.url} lists {names}. Name one with --backend-args model=NAME.")
+            raise UserError(f"{self._client.url} lists {names}. Name one with {flag('backend_args', 'model=NAME')}.")
         return models[0]
 
     def _answer(self, call: Call, halt: threading.Event) -> Answer:
-        """A server applies stop strings to thinking too, and any chat may begin with some. So we apply them here."""
+        """A server's stop strings would cut thinking, with which any chat reply may begin. So we apply them here."""
         try:
             answer = self._ask(call.without_stops() if call.chat else call, halt)
             if call.stops and not call.chat and answer.finish_reason == "stop" and is_only_thinking(answer.text or ""):
@@ -185,7 +182,7 @@ class Server(Backend):
             body["seed"] = call.seed
         if "top_p" in arguments:
             body["top_p"] = arguments["top_p"]
-        # The rest are not in OpenAI's API, so they are sent only where they are needed.
+        # The fields below are not in OpenAI's API, so they are sent only where they are needed.
         if "top_k" in arguments:
             body["top_k"] = arguments["top_k"] or -1
         if call.template_variables:
@@ -200,9 +197,11 @@ class Server(Backend):
         elif failure.status in (401, 403):
             remedy = f"Put its key in the environment variable {KEY_VARIABLE}."
         elif call and not call.chat and failure.status in (404, 405):
-            remedy = "Check the model's name and the address. If it serves only chats, pass --apply-chat-template."
+            use_chats = flag("apply_chat_template", True, verb="pass")
+            remedy = f"Check the model's name and the address. If it serves only chats, {use_chats}."
         elif failure.status in (404, 405) or not call:
-            remedy = "Check the address, which usually ends in /v1, and name the model with --backend-args model=NAME."
+            by_name = flag("backend_args", "model=NAME")
+            remedy = f"Check the address, which usually ends in /v1, and name the model with {by_name}."
         else:
             remedy = "Check the server's log and your quota, and then resume."
         asked = f" document {call.origin.doc_id} of {call.origin.task}" if call else ""

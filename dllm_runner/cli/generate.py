@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from dllm_runner.cli.flags import Parser, add_options, given_options
 from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS, Options
-from dllm_runner.report.plain_text import printable
+from dllm_runner.report.plain_text import ignoring_closed_pipe, printable
+from dllm_runner.run.generate_options import FOR_A_DOCUMENT
 
 if TYPE_CHECKING:
     from dllm_runner.models.tokenizer import Tokenizer
@@ -20,31 +21,36 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "prompt", nargs="?", metavar="PROMPT", help="The text, with <gap> where to fill in, else stdin."
+        "prompt", nargs="?", metavar="PROMPT", help="The text, or else stdin. <gap> marks a place to fill in."
     )
     parser.add_argument("--task", metavar="T", help="Take the prompt from this task, as a run would.")
     parser.add_argument("--doc", metavar="N", type=int, help="The task's document, from 0.")
     parser.add_argument("--html", metavar="FILE", type=Path, help="Write a replay of the canvas, step by step.")
-    add_options(parser, (name for name in SPECS if name not in ("tasks", "limit", "output")))
+    add_options(parser, (name for name in SPECS if name in FOR_A_DOCUMENT))
     parser.shorten_help('dllm-eval generate --model MODEL "Why is the sky blue?" --html sky.html')
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = Options.parse(given_options(arguments) | ({"tasks": arguments.task} if arguments.task else {}))
-    prompts, document = [], (arguments.doc or 0) if options.tasks else None
-    if options.tasks:
-        if arguments.prompt is not None or (arguments.doc or 0) < 0:
-            raise UserError("With --task, name its document by --doc, from 0, and give no prompt.")
-    elif arguments.doc is not None or (arguments.prompt is None and sys.stdin.isatty()):
+    if options.tasks and (arguments.prompt is not None or (arguments.doc or 0) < 0):
+        raise UserError("With --task, name its document by --doc, from 0, and give no prompt.")
+    if not options.tasks and (arguments.doc is not None or (arguments.prompt is None and sys.stdin.isatty())):
         raise UserError("Give a prompt, pipe one in, or pass --task and --doc.")
-    else:
-        prompts = [_piped_prompt() if arguments.prompt in (None, "-") else arguments.prompt]
-    from dllm_runner.run.generate import answer_prompts
+    prompt = _piped_prompt() if arguments.prompt in (None, "-") and not options.tasks else arguments.prompt
+    from dllm_runner.run.generate import answer_all, open_for_generating, request_for_document, requests_for_prompts
 
+    applied, model = open_for_generating(options)
+    if arguments.html and not model.family:
+        raise UserError("A backend or a server has no canvas to replay. Leave --html out.")
+    if options.tasks:
+        requests = [request_for_document(applied, model, arguments.doc or 0)]
+    else:
+        requests = list(requests_for_prompts(applied, model, [prompt]))
     with _live_canvas(options.show_progress) as watch:
-        (found,) = answer_prompts(options, prompts, document, watch)
+        (found,) = answer_all(model, requests, watch)
     reply = str(found.answer.text)
-    print(_safe(reply) if sys.stdout.isatty() else reply)
+    with ignoring_closed_pipe(sys.stdout):
+        print(_safe(reply) if sys.stdout.isatty() else reply, flush=True)
     if arguments.html:
         from dllm_runner.report.replay_page import write_replay
 
@@ -61,7 +67,7 @@ def _piped_prompt() -> str:
 
 @contextmanager
 def _live_canvas(show: bool) -> Iterator["Watcher"]:
-    """Draws only on a terminal, and leaves nothing behind."""
+    """Shows the canvas as it fills. It draws only on a terminal, and erases it at the end."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text

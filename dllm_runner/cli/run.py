@@ -3,18 +3,16 @@
 import argparse
 import secrets
 import shlex
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from dllm_runner import events
 from dllm_runner.cli.flags import Parser, add_options, given_options
-from dllm_runner.cli.outcome import EXIT_STATUS
+from dllm_runner.cli.outcome import EXIT_STATUS, conclude
 from dllm_runner.errors import redact
 from dllm_runner.options import Options
-from dllm_runner.report.plain_text import printable
+from dllm_runner.report.plain_text import show
 
 
 def add_arguments(parser: Parser) -> None:
@@ -32,13 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
         return evaluate_and_report(options, arguments.command_line)
     from dllm_runner.run.dry_run import dry_run
 
-    return EXIT_STATUS["complete" if dry_run(options, print) else "failed"]
+    return EXIT_STATUS["complete" if dry_run(options, show) else "failed"]
 
 
 def evaluate_and_report(options: Options, command_line: list[str]) -> int:
     resumes = [word for word in command_line if word != "--overwrite"]
     is_new_folder = not options.output
-    if is_new_folder:  # Hours of work should never depend on a flag that was forgotten.
+    if is_new_folder:  # Always write a folder, so that a forgotten --output cannot lose hours of work.
         options = replace(options, output=default_output())
         resumes += ["--output", str(options.output)]
     from dllm_runner.run.evaluate import run_evaluation
@@ -49,25 +47,18 @@ def evaluate_and_report(options: Options, command_line: list[str]) -> int:
         nonlocal has_begun
         if isinstance(event, events.Started):
             has_begun = True
-            if options.show_progress and is_new_folder:  # A killed run prints nothing more.
-                print(printable(f"Writing to {options.output}. Name that as --output to resume."), flush=True)
+            if options.show_progress and is_new_folder:  # Say so now, since a killed run prints nothing later.
+                show(f"Writing to {options.output}. Name that as --output to resume.")
 
     try:
         results = run_evaluation(options, listeners=[listen])  # Empty for a rank that only served another.
         is_complete = results.get("status", "complete") == "complete"
     finally:
         if has_begun and not is_complete:
-            print(printable(redact(f"To resume: {shlex.join(resumes)}")), file=sys.stderr)
-    return exit_status(results, options) if results else EXIT_STATUS["complete"]
+            show(redact(f"To resume: {shlex.join(resumes)}"), to_stderr=True)
+    return conclude(results, options) if results else EXIT_STATUS["complete"]
 
 
 def default_output() -> str:
     """A new folder's name. Its random end keeps apart runs that start in one second, even on several machines."""
     return str(Path("runs") / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}")
-
-
-def exit_status(results: dict[str, Any], options: Options) -> int:
-    if not options.show_progress:
-        for task, message in results["failures"].items():
-            print(printable(f"dllm-eval: {task} failed: {message}"), file=sys.stderr)
-    return EXIT_STATUS[results["status"]]

@@ -1,1 +1,1 @@
-"""Other frameworks' calls, turned into ours. Each module needs its own framework, and none of the others."""
+"""Adapters for other frameworks. Each module imports only its own framework."""

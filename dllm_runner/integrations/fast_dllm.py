@@ -30,7 +30,7 @@ def habits(model_name: str, arguments: dict[str, Any], chat: bool) -> Habits:
 
 
 def in_our_words(model_name: str, arguments: dict[str, Any], habits: Habits) -> dict[str, Any]:
-    """The arguments, with those that only Fast-dLLM has replaced. Speed is always shown."""
+    """Replaces the arguments that only Fast-dLLM has by ours. show_speed is dropped, since we always show it."""
     spent = (*FAST_DLLM_NAMES, *(("apply_chat_template", "add_bos_token") if habits.user_turn else ()))
     ours = {name: value for name, value in arguments.items() if name not in spent}
     cached, dual = switch(arguments, "use_cache"), switch(arguments, "dual_cache")

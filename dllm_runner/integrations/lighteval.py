@@ -11,7 +11,7 @@ from lighteval.tasks.prompt_manager import PromptManager
 from dllm_runner.engine.requests import Generation, Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.integrations.recipe_options import model_options
-from dllm_runner.prompts.responder import Question, Responder, Response
+from dllm_runner.integrations.responder import Question, Responder, Response
 
 _PARAMETERS = {"stop_tokens": "until"} | {
     name: name for name in ("max_new_tokens", "temperature", "top_p", "top_k", "seed")
@@ -32,7 +32,7 @@ class DiffusionModel(LightevalModel):
         self._responder = Responder(model_options({"model": config.model_name, **self.options, **given}))
         self._chat = bool(self._responder.options.apply_chat_template)
         self._prompts = PromptManager(self._chat, system_prompt=config.system_prompt)
-        # The pipeline insists on a cache. Its own knows nothing of our options, and would give stale answers.
+        # The pipeline needs a cache object. Lighteval's own ignores our options, and would give stale answers.
         self._cache = SimpleNamespace(_init_registry=lambda registry: None)
 
     @property

@@ -15,10 +15,11 @@ from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
 from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.distributed.store import current_launch
-from dllm_runner.distributed.worker import identity
+from dllm_runner.distributed.launcher import current_launch
+from dllm_runner.distributed.replica import identity_of
 from dllm_runner.errors import UserError
 from dllm_runner.integrations import fast_dllm
+from dllm_runner.integrations.lm_eval_model import DiffusionLM
 from dllm_runner.integrations.model_args import DEFAULTS, check_claims, switch, translate
 from dllm_runner.lm_eval_internals import (
     BUILTIN_TASKS,
@@ -32,8 +33,6 @@ from dllm_runner.lm_eval_internals import (
 from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, names_with
 from dllm_runner.patching import patched
-from dllm_runner.prompts.lm import DiffusionLM
-from dllm_runner.prompts.responder import DistributedResponder
 from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.samplers.loading import load_sampler
 from dllm_runner.scoring.code.builtin import builtin_code_defused
@@ -43,7 +42,7 @@ from dllm_runner.tasks.catalog.index import OWN_TASKS, builtin_index
 from dllm_runner.tasks.data import loading_data, without_script
 
 logger = logging.getLogger(__name__)
-_PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Those that need nothing but lm-eval.
+_PLAIN_OWN_TASKS = (OWN_TASKS / "gsm8k", OWN_TASKS / "letter")  # Our tasks that plain lm-eval can run.
 
 
 def run_lm_eval_cli(words: list[str]) -> None:
@@ -81,7 +80,7 @@ def _prepared(kind: str, consent: bool, config: dict[str, Any]) -> dict[str, Any
 
 
 def _typed_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Later, a flag that was left out cannot be told from one that was given its default, such as `cuda:0`."""
+    """The flags that the user gave. Later, one that was left out looks like one set to its default."""
     try:
         from_file = EvaluatorConfig.load_yaml_config(arguments.config) if arguments.config else {}
     except (OSError, TypeError, ValueError) as error:
@@ -98,9 +97,9 @@ def _evaluate_on_first_rank(cli: HarnessCLI, arguments: argparse.Namespace, type
         nonlocal began
         began, name = True, call["model"]
         model = CommandLineLM(call, typed)
-        if call["use_cache"]:  # lm-eval's key has neither the model nor its settings.
+        if call["use_cache"]:  # lm-eval's cache key covers neither the model nor its settings.
             call["use_cache"] += f"_{model.digest}"
-        if not call["model_args"].keys() & {"model", "pretrained"}:  # Or its output gets a random name.
+        if not call["model_args"].keys() & {"model", "pretrained"}:  # Else lm-eval names its output at random.
             call["model_args"] = {"model": model.options.model or model.options.adaptor} | call["model_args"]
         results = simple_evaluate(**call | {"model": model})
         results["config"] |= {"model": name, "device": str(model.device), "batch_size": model.batch_size}
@@ -119,7 +118,7 @@ def _evaluate_on_first_rank(cli: HarnessCLI, arguments: argparse.Namespace, type
 class CommandLineLM(DiffusionLM):
     """The model, made from the arguments of lm-eval's call to `simple_evaluate`, and the flags that were typed."""
 
-    _responder_class = DistributedResponder
+    _is_alone = False
 
     def __init__(self, call: dict[str, Any], typed: dict[str, Any]) -> None:
         chat = call["apply_chat_template"]
@@ -158,12 +157,12 @@ class CommandLineLM(DiffusionLM):
         settings = {name: value for name, value in self.options.given().items() if name not in neutral}
         if self.options.sampler:
             settings["sampler_digest"] = load_sampler(self.options.sampler).digest
-        parts = (identity(self._checkpoint), self._placement.dtype_name, settings, self._checks_greedy)
+        parts = (identity_of(self._checkpoint), self._placement.dtype_name, settings, self._checks_greedy)
         return xxhash.xxh3_64_hexdigest(f"{parts!r}{self._habits if self._habits.user_turn else ''}".encode())
 
 
 def _defaults(call: dict[str, Any]) -> dict[str, Any]:
-    """The model name's, less what `--gen_kwargs` sets, which reaches the model with each request."""
+    """The defaults of the `--model` name, without those that `--gen_kwargs` sets for each request."""
     asked = call["gen_kwargs"] or {}
     asked = simple_parse_args_string(asked) if isinstance(asked, str) else asked
     if ignored := ignored_arguments(asked):
@@ -184,5 +183,5 @@ def _flag_options(call: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]
 
 
 def _index(folder: Path) -> dict[str, Entry]:
-    """Spares the half minute that lm-eval takes to parse its own task files, and adds ours."""
+    """Indexes a folder of tasks. lm-eval's own take half a minute to parse, so they come from our saved index."""
     return builtin_index() | TaskIndex.build(_PLAIN_OWN_TASKS) if folder == BUILTIN_TASKS else TaskIndex.build([folder])

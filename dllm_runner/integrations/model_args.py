@@ -4,15 +4,15 @@ import json
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.integrations.responder import MODEL_OPTIONS
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.option_types import Spec
 from dllm_runner.options import SPECS
-from dllm_runner.prompts.responder import MODEL_OPTIONS
 
 _GREEDY = {"temperature": 0, "top_p": 1, "top_k": 0}
 _LLADA = _GREEDY | {"model_type": "llada", "max_new_tokens": 1024, "steps": 1024, "block_length": 1024}
 _SHORT = _GREEDY | {"max_new_tokens": 128, "steps": 128}
-# What each of their classes does when an argument is left out. None of them looks at the task's own settings.
+# The defaults of each of their model classes. None of these classes reads the task's own settings.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "dllm": {},
     "llada_dist": _LLADA,
@@ -38,7 +38,7 @@ _OTHER_NAMES = {
     "suppress_tokens": "logits_eos_inf",
     "begin_suppress_tokens": "confidence_eos_eot_inf",
 }
-# Variants that the engine does not have. These are the values of every published command.
+# Arguments for which the engine has only one value. Every published command uses that value.
 _ONLY = {
     "alg_temp": 0,
     "nll_type": "mc",
@@ -50,7 +50,7 @@ _ONLY = {
     "autogptq": False,
 }
 FAST_DLLM_NAMES = ("use_cache", "dual_cache", "show_speed", "save_dir")  # No other script has these.
-# These set no option. trust_remote_code is still lm-eval's to use, for data sets.
+# Arguments that are accepted but set no option. lm-eval still uses trust_remote_code, for data sets.
 _CHECKED = ("mask_id", "right_shift_logits", "add_bos_token", "is_check_greedy", "trust_remote_code")
 _SWITCH = Spec(kind="switch", help="", section="")
 
@@ -71,7 +71,7 @@ def translate(model_name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         elif name not in _CHECKED:
             known = (*MODEL_OPTIONS, *_OTHER_NAMES, *_ONLY, *_CHECKED, *FAST_DLLM_NAMES)
             raise UserError(f"model_args cannot set {name!r}.{did_you_mean(name, known)} See docs/integrations.md.")
-    if model_name == "diffllm":  # It takes its number of draws from the steps.
+    if model_name == "diffllm":  # This class uses its steps as the number of Monte Carlo samples too.
         options.setdefault("mc_num", options.get("steps") or DEFAULTS[model_name]["steps"])
     return {name: value for name, value in options.items() if value is not None}
 
@@ -81,7 +81,7 @@ def switch(arguments: dict[str, Any], name: str) -> bool | None:
 
 
 def check_claims(arguments: dict[str, Any], checkpoint: Checkpoint, chat: bool) -> None:
-    """Some arguments state what we take from the checkpoint, so they have to agree with it."""
+    """Refuses an argument, such as mask_id, that contradicts what we read from the checkpoint."""
     family, tokenizer = checkpoint.family, checkpoint.tokenizer
     conventions = checkpoint.conventions(max(tokenizer.known_ids) + 1)
     claims = {
@@ -115,7 +115,7 @@ def _convert(name: str, value: Any) -> Any:
 
 
 def _ids(name: str, value: Any) -> tuple[int, ...]:
-    """From dllm's `[126081;126348]`, or from a list in a config file."""
+    """Reads token ids from dllm's form `[126081;126348]`, or from a list in a config file."""
     text = json.dumps(value) if isinstance(value, list) else "" if value is None else str(value)
     try:
         return tuple(sorted({int(part) for part in text.strip("[] ").replace(",", ";").split(";") if part}))

@@ -11,7 +11,7 @@ from opencompass.models.base_api import APITemplateParser
 from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
 from dllm_runner.integrations.recipe_options import model_options
-from dllm_runner.prompts.responder import Question, Responder
+from dllm_runner.integrations.responder import Question, Responder
 
 logger = logging.getLogger(__name__)
 _ROLES = {"HUMAN": "user", "BOT": "assistant", "SYSTEM": "system"}
@@ -75,7 +75,7 @@ class DiffusionModel(BaseModel):
         return len(self._tokenizer.encode(self._render(prompt)))
 
     def get_token_len_from_template(self, templates: Any, mode: str = "ppl") -> Any:
-        """OpenCompass's own would count the `repr` of a conversation."""
+        """OpenCompass's own method would count the tokens in a conversation's `repr`."""
         if type(templates) is list:  # One conversation is a subclass of list.
             return [self.get_token_len_from_template(template, mode) for template in templates]
         return self.get_token_len(self.parse_template(templates, mode))
@@ -97,7 +97,7 @@ class DiffusionModel(BaseModel):
 
     def _likelihoods(self, pairs: list[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
         """Each continuation's log-likelihood, and its length in tokens."""
-        # Choices come in separate calls. Under one number they get the same draws, so their noise partly cancels.
+        # A question's choices come in separate calls. One doc_id gives them the same draws, so noise partly cancels.
         responses = self._responder.in_order("loglikelihood", [Question(pair, doc_id=0) for pair in pairs])
         lengths = [len(request.spans[0].answer) for _, request, _ in responses if isinstance(request, Likelihood)]
         return np.array([response.answer.loglikelihood for response in responses]), np.array(lengths)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.integrations.responder import MODEL_OPTIONS
 from dllm_runner.options import Options
-from dllm_runner.prompts.responder import MODEL_OPTIONS
 from dllm_runner.recipes.applying import apply_recipe
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import distributed
 from transformers import TrainerCallback
 
-from dllm_runner.analysis.scores import headline_tasks, is_finished, read_score
 from dllm_runner.errors import WORDED, TaskError, UserError, explain
 from dllm_runner.options import Options
+from dllm_runner.results import Results
 from dllm_runner.run.evaluate import evaluate
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class EvaluationCallback(TrainerCallback):
 
     def __init__(self, tasks: Any = None, *, trainer: Any = None, tokenizer: Any = None, **options: Any) -> None:
         self._options = {"show_progress": False, "tasks": tasks, **options}
-        self._parsed = Options.parse(self._options)  # A slip shows now, and not after the first epoch.
+        self._parsed = Options.parse(self._options)  # So that a bad option shows now, and not after an epoch.
         if not (self._parsed.tasks or self._parsed.recipe):
             raise UserError("EvaluationCallback has nothing to run. Pass tasks or a recipe.")
         if taken := [name for name in ("model", "training_step") if name in options]:
@@ -48,11 +48,11 @@ class EvaluationCallback(TrainerCallback):
             state.log_history.append(scores | {"epoch": state.epoch, "step": state.global_step})
         if failure and self._parsed.fail_on_error:
             raise TaskError(failure)
-        if failure and args.metric_for_best_model:  # Its absence would stop the Trainer, and NaN is never the best.
+        if failure and args.metric_for_best_model:  # A missing metric would stop the Trainer. NaN is never the best.
             metrics.setdefault(f"eval_{args.metric_for_best_model.removeprefix('eval_')}", math.nan)
 
     def _evaluate(self, model: Any, tokenizer: Any, step: int) -> tuple[dict[str, float], str | None]:
-        """The scores, and what failed."""
+        """Returns the scores, and a message if something failed."""
         output = self._parsed.output and Path(self._parsed.output) / f"step-{step}"
         options: dict[str, Any] = self._options | {"output": output, "training_step": step}
         failed = f"The evaluation at step {step} failed"
@@ -61,7 +61,7 @@ class EvaluationCallback(TrainerCallback):
         except Exception as error:
             logger.error("%s: %s", failed, explain(error), exc_info=not isinstance(error, WORDED))
             return {}, f"{failed}: {explain(error)}"
-        if results["status"] == "stopped":  # The run took the Ctrl-C, which was meant for the training too.
+        if results["status"] == "stopped":  # The run caught a Ctrl-C that was meant for the training too.
             raise KeyboardInterrupt
         for warning in results["warnings"]:
             if warning not in self._warned:
@@ -77,6 +77,5 @@ class EvaluationCallback(TrainerCallback):
 
 
 def _primary_scores(results: dict[str, Any]) -> dict[str, float]:
-    names = [name for name in headline_tasks(results) if is_finished(results, name)]
-    scores = {name: read_score(results, name, results["primary_metrics"][name]).value for name in names}
-    return {f"eval_{name}": score for name, score in scores.items() if score is not None}
+    finished = (task for task in Results.from_json(results).headline_tasks if task.finished)
+    return {f"eval_{task.name}": task.headline.value for task in finished if task.headline.value is not None}

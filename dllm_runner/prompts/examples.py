@@ -25,7 +25,7 @@ _PROMPT_METHODS = ("fewshot_context", "construct_requests", "doc_to_text", "doc_
 def build_requests(
     task: Task, chosen: Collection[int], total: int, system_instruction: str | None, style: Style
 ) -> tuple[Shorten, list[str]]:
-    """Fills `task.instances` for at least the `chosen` rows of `total`. Returns a way to shorten them, and warnings."""
+    """Fills `task.instances` for at least the `chosen` rows. Returns a function to shorten a prompt, and warnings."""
     builder = _Builder(task, set(chosen), total, style)
     with (
         patched(task, **builder.stand_ins),
@@ -64,7 +64,7 @@ class _Builder:
         self._same_rows = len(getattr(self.sampler, "df", ())) == total and _examples_from_scored_split(task)
         self._row = -1
         self._doc: Doc = {}
-        self._turns: list[Turns] = []  # Of the row that is being built: each example's, and then the question's.
+        self._turns: list[Turns] = []  # For the current row: each example's turns, then the question's.
         self._example_count = 0
         self._prompts: dict[int, list[Prompt]] = {}  # By row. Some tasks have one for each choice.
         self.stand_ins = {"fewshot_context": self.fewshot_context, "construct_requests": self.construct_requests}
@@ -75,7 +75,7 @@ class _Builder:
         self._row, self._doc = self._row + 1, doc
         if not self._skips_row():
             return self._build_row(doc, num_fewshot, arguments)
-        if num_fewshot:  # Examples come from one random stream, so a row that is passed over still draws its own.
+        if num_fewshot:  # All examples come from one random stream, so a skipped row has to draw too.
             excluded = doc if self._task.fewshot_cfg.split == self._task.config.test_split else None
             self._draw(n=num_fewshot, eval_doc=excluded)
         return ""
@@ -86,7 +86,7 @@ class _Builder:
         return messages
 
     def shorten(self, document: Document, fits: Callable[[Instance], bool]) -> None:
-        """Does nothing where the task's own code made the prompt, whose parts are then unknown."""
+        """Shortens a document's prompts until they fit. One that the task's own code made is left as it is."""
         prompts = self._prompts.get(document.doc_id, [])
         texts = [prompt.render(self._style) for prompt in prompts]
         own = [instance for instance in document.instances if instance.args[0] in texts]
@@ -107,7 +107,7 @@ class _Builder:
         return [] if self._skips_row() else self._requests(**arguments)
 
     def sample(self, n: int, **arguments: Any) -> Sequence[Doc]:
-        """lm-eval's own draw, so that every other document keeps its examples."""
+        """Draws examples as lm-eval does, and then replaces any that is the document itself."""
         drawn = self._draw(n=n, **arguments)
         examples = [example for example in drawn if not self._is_own(example)]
         if len(examples) < len(drawn):
@@ -150,7 +150,7 @@ def _examples_from_scored_split(task: Task) -> bool:
 
 
 def _prompts_are_independent(task: Task) -> bool:
-    """A task's own code may shuffle choices from one random stream, and then every row has to be built."""
+    """Whether a row can be skipped. A task's own code may shuffle all rows' choices from one random stream."""
     if any(getattr(type(task), name, None) is not getattr(ConfigurableTask, name) for name in _PROMPT_METHODS):
         return False
     templates = [getattr(config, name, None) for config in (task.config, task.fewshot_cfg) for name in _TEMPLATES]

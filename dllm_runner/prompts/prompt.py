@@ -11,8 +11,9 @@ from lm_eval.api.utils import Message, maybe_delimit, multiturn_to_singleturn
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
 from dllm_runner.tasks.tables.task import TURNS
+from dllm_runner.wording import flag
 
-Render = Callable[..., str]  # A chat template: messages, and `add_generation_prompt`, to text.
+Render = Callable[..., str]  # Applies a chat template. It takes the messages, and `add_generation_prompt`.
 Turns = tuple[Message, ...]
 
 
@@ -39,7 +40,7 @@ class Prompt:
         return cls(system=system or "", question=(Message("user", text),))
 
     def render(self, style: Style) -> str:
-        """As lm-eval's `fewshot_context` does."""
+        """The prompt's text, as lm-eval's `fewshot_context` would build it."""
         system = [Message("system", self.system)] if self.system else []
         examples = list(chain.from_iterable(self.examples))
         if not style.render_chat:
@@ -52,7 +53,7 @@ class Prompt:
         return style.render_chat(messages, add_generation_prompt=self.question[-1].role != "assistant")
 
     def without(self, examples: int = 0, exchanges: int = 0, characters: int = 0) -> "Prompt":
-        """Each is taken from the start: of the examples, of the chat's earlier turns, and of the user's text."""
+        """Drops the first examples, the first exchanges of the chat, and the first characters of the user's text."""
         starts = [place for place, turn in enumerate(self.history) if not place or turn.role == "user"]
         history = self.history[starts[exchanges] :] if exchanges < len(starts) else ()
         text, *reply = self.question
@@ -61,7 +62,10 @@ class Prompt:
 
 
 def shortened(prompts: Sequence[Prompt], fits: Callable[[list[Prompt]], bool]) -> list[Prompt]:
-    """The least that has to go, alike from all the prompts of one document: examples, earlier turns, then text."""
+    """Shortens all the prompts of one document alike, by the least that makes them fit.
+
+    Examples go first, then the chat's earlier turns, and then the start of the user's text.
+    """
     most = {
         "examples": len(prompts[0].examples),
         "exchanges": len(prompts[0].history),
@@ -78,7 +82,7 @@ def shortened(prompts: Sequence[Prompt], fits: Callable[[list[Prompt]], bool]) -
         lost[part] = count
     raise UserError(
         "The system message and the reply leave no room for the question in the model's context. Shorten the system "
-        "message, or lower --max-new-tokens."
+        f"message, or lower {flag('max_new_tokens')}."
     )
 
 

@@ -1,4 +1,4 @@
-"""The last two layers of a task's settings, its own and the defaults, and the decoding that results."""
+"""Completes the options with a task's own settings and the defaults, and turns them into decoding settings."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -11,11 +11,12 @@ from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import Options, is_approximate, names_with
 from dllm_runner.samplers.loading import sampler_name
 from dllm_runner.settings import Layer, resolve
+from dllm_runner.wording import flag
 
 DEFAULT_MC_NUM = 128
 DEFAULT_LENGTH = 256
-LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # As lm-eval ranks them.
-# Those that a task may set too. It may not name a sampler, which is code.
+LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # The first one set wins.
+# The decoding options that a task may set too. A task may not name a sampler, since that is code.
 _SAMPLING = tuple(field.name for field in fields(Sampling) if not field.name.startswith("sampler"))
 
 
@@ -38,20 +39,23 @@ def length_in(arguments: Mapping[str, Any]) -> int | None:
 
 
 def sampling_of(options: Options, family: Family) -> Sampling:
-    """From resolved options. Steps and blocks that nobody set follow from the reply's length."""
+    """The decoding settings, from resolved options. Unset steps and blocks follow from the reply's length."""
     family = family.in_mode(options.mode)
     values = {name: getattr(options, name) for name in set(_SAMPLING) - unused_by(family)}
     chosen = {name: value for name, value in values.items() if value is not None}
     if options.sampler and family.schedule == "uniform":
-        raise UserError(f"A sampler fills masks, and {family.name} models have none. Leave --sampler out.")
+        raise UserError(f"A sampler fills masks, and {family.name} models have none. Leave {flag('sampler')} out.")
     if options.sampler and options.mode not in (None, "diffusion"):
-        raise UserError(f"A sampler decodes by diffusion, and mode is {options.mode}. Leave out --sampler or --mode.")
+        raise UserError(
+            f"A sampler decodes by diffusion, and mode is {options.mode}. "
+            f"Leave out {flag('sampler')} or {flag('mode')}."
+        )
     if chosen.get("cache", "none") != "none" and not family.can_cache:
-        raise UserError(f"{family.name} models have no cache. Pass --cache none.")
-    if options.sampler:  # It takes the place of these rules.
+        raise UserError(f"{family.name} models have no cache. {flag('cache', 'none', verb='Pass')}.")
+    if options.sampler:  # A sampler decides for itself how many tokens to commit.
         chosen = {name: value for name, value in chosen.items() if name not in ("threshold", "factor")}
     elif options.sampler_args:
-        raise UserError("sampler_args is set, and there is no sampler to take it. Pass --sampler too.")
+        raise UserError(f"sampler_args is set, and there is no sampler to take it. {flag('sampler', verb='Pass')} too.")
     canvas = chosen["max_new_tokens"]
     if family.block_causal and chosen.get("cache") == "prefix":
         del chosen["cache"]  # Finished blocks are always kept, which is exact.
@@ -62,7 +66,7 @@ def sampling_of(options: Options, family: Family) -> Sampling:
     blocks, block_steps = -(-canvas // chosen["block_length"]), family.block_steps or chosen["block_length"]
     chosen.setdefault("steps", blocks * block_steps if family.block_causal else canvas)
     chosen |= {"sampler": options.sampler and sampler_name(options.sampler), "sampler_args": options.sampler_args}
-    if not family.block_causal:  # There it is part of the attention, however short the reply.
+    if not family.block_causal:  # A block-causal model's attention needs the full block length.
         chosen["block_length"] = min(chosen["block_length"], canvas)
     return Sampling(**chosen)
 
@@ -87,12 +91,12 @@ def likelihood_guidance(options: Options, family: Family) -> float:
 
 
 def thinking_switch(options: Options, family: Family) -> dict[str, bool]:
-    """The chat template's variable, if the user or the family sets it."""
+    """The chat template's `enable_thinking` variable, if the user or the family sets it."""
     thinks = family.enable_thinking if options.enable_thinking is None else options.enable_thinking
     return {} if thinks is None else {"enable_thinking": thinks}
 
 
-def ignored_arguments(task_arguments: dict[str, Any]) -> list[str]:
+def ignored_arguments(task_arguments: Mapping[str, Any]) -> list[str]:
     """Generation arguments of a task that have no meaning for a diffusion model."""
     return sorted(task_arguments.keys() - {*_SAMPLING, *LENGTH_NAMES, "until", "do_sample", "suffix", "add_bos_token"})
 

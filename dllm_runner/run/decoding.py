@@ -1,4 +1,4 @@
-"""The thread that runs the engine, journals each answer, and passes on each document once it is whole."""
+"""The thread that runs the engine, journals each answer, and hands over each document once it is answered."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ class Decoder(threading.Thread):
         journal: Journal | None,
         on_answered: Callable[[Document], None],
     ) -> None:
-        """`answers` holds those that are saved already, and receives the rest."""
+        """`answers` holds the saved answers by key, and receives the new ones."""
         super().__init__(name="dllm-decoder", daemon=True)
         self.halt, self.turns = threading.Event(), Turns()
         self.error: BaseException | None = None
@@ -30,7 +30,7 @@ class Decoder(threading.Thread):
         self._owners: dict[str, tuple[Label, Document]] = {}
         self._missing: dict[Document, int] = {}
         self._in_flight: Mapping[str, float] = {}
-        self._work: dict[str, int] = {}  # In tokens fed, at most.
+        self._work: dict[str, int] = {}  # For each unanswered request, the most tokens that it feeds the model.
         self._saved_work = self._done_work = 0
         for label, request in (item for document in documents for item in document.requests.items()):
             work = request.most_passes * request.length

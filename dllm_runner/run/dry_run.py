@@ -12,14 +12,14 @@ from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
+from dllm_runner.model import Model
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.options import Options
 from dllm_runner.report.console import PlainLog, chosen_lines
 from dllm_runner.report.plain_text import printable
-from dllm_runner.run.diffusion_model import DiffusionModel
 from dllm_runner.run.estimate import CostMeter, Estimate, RandomNetwork
-from dllm_runner.run.model import Model
+from dllm_runner.run.model import EngineModel
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask
 
@@ -50,7 +50,7 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     if len(plan.tasks) > 1:
         write(f"In all: {_cost(plan.tasks)}")
     write("")
-    if isinstance(plan.model, DiffusionModel):
+    if isinstance(plan.model, EngineModel):
         with quiet_lm_eval(log.warn):
             for line in _estimate_lines(plan.model.checkpoint, plan.model.placements, benchmarks):
                 write(printable(line))
@@ -65,7 +65,7 @@ def _first_input(task: PreparedTask, model: Model) -> Iterator[str]:
     if isinstance(request, Call):
         yield from ("", f"--- {task.name}, document {task.documents[0].doc_id} ---", *str(request).split("\n"), "---")
         return
-    assert isinstance(model, DiffusionModel)
+    assert isinstance(model, EngineModel)
     tokenizer = model.checkpoint.tokenizer
     if isinstance(request, Generation):
         before, after, gap = request.prompt, request.suffix, f"{request.sampling.max_new_tokens} masks"

@@ -1,27 +1,26 @@
-"""Evaluating: a model and some tasks in, a run folder out."""
+"""Evaluates a model on some tasks, and writes the run folder."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
 from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.errors import UserError
-from dllm_runner.journal import JOURNAL, Journal, read_journal
+from dllm_runner.journal import JOURNAL, Journal, SavedJournal
 from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.log import RunLog
-from dllm_runner.models.live import LIVE_DIGEST, LiveModel, borrow
+from dllm_runner.models.live import LIVE_DIGEST, LiveModel
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
+from dllm_runner.results.folder import claim_folder
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
-from dllm_runner.run.folder import claim_folder, keep_samplers
+from dllm_runner.run.model import python_arguments
 from dllm_runner.run.plan import Plan, make_plan
+from dllm_runner.run.run_recipe import keep_samplers
 from dllm_runner.run.session import Session
 from dllm_runner.run.trackers import Trackers
 
@@ -45,15 +44,13 @@ def evaluate(
     Without `output`, nothing is written and nothing can be resumed. `listeners` are called with each event of
     `dllm_runner.events`. Setting `cancel` ends the run with the status "stopped", or raises Stopped if it has not
     begun. A task that fails gives the status "failed", or with `fail_on_error` raises TaskError. Bad input raises
-    UserError. Under torchrun and its like, ranks other than 0 serve that one, and return an empty dict.
+    UserError. Under torchrun and its like, the other ranks serve rank 0, and return an empty dict.
     """
-    options |= {"tasks": tasks, "output": output}
-    if model is None or isinstance(model, str | os.PathLike):
-        if tokenizer is not None:
-            raise UserError("tokenizer goes with a live model. A saved model brings its own, so leave it out.")
-        return run_evaluation(Options.parse(options | {"model": model}), listeners=listeners, cancel=cancel)
-    with lm_eval_seeds(), borrow(model, tokenizer) as live:  # The first puts the trainer's random state back.
-        return _run(Options.parse(options | {"model": live.name}), listeners, cancel, (), Loader(), live)
+    with python_arguments(model, tokenizer, options | {"tasks": tasks, "output": output}) as (parsed, live):
+        if not live:
+            return run_evaluation(parsed, listeners=listeners, cancel=cancel)
+        with lm_eval_seeds():  # This puts the trainer's random state back afterwards.
+            return _run(parsed, listeners, cancel, live=live)
 
 
 @coordinated
@@ -70,15 +67,15 @@ def run_evaluation(
 
     Without `track`, the run sends nothing to the history file, TensorBoard or Weights & Biases.
     """
-    return _run(options, listeners, cancel, checks, loader or Loader(), track=track)
+    return _run(options, listeners, cancel, checks, loader, track=track)
 
 
 def _run(
     options: Options,
     listeners: Iterable[events.Listener],
     cancel: threading.Event | None,
-    checks: Iterable[Check],
-    loader: Loader,
+    checks: Iterable[Check] = (),
+    loader: Loader | None = None,
     live: LiveModel | None = None,
     track: bool = True,
 ) -> dict[str, Any]:
@@ -88,8 +85,8 @@ def _run(
         log = stack.enter_context(open_log(options, [*listeners, trackers]))
         if live and options.output and _holds_live_run(Path(options.output).expanduser()):
             options = replace(options, overwrite=True)
-        plan = make_plan(options, log, cancel, live)
-        plan.model.check_weights(log)
+        plan = make_plan(options, log, cancel, live, loader)
+        plan.model.check_weights()
 
         folder = journal = None
         if options.output:
@@ -112,7 +109,7 @@ def _run(
             "adaptor": started.adaptor,
             "environment": record.describe_environment(plan.model.placements, alone=live is not None),
         }
-        return run_and_finish(session, about, folder, partial(plan.model.open_runner, loader, log), cancel)
+        return run_and_finish(session, about, folder, plan.model.load, cancel)
 
 
 def _refuse_changed_sampler_files(plan: Plan, journal: Journal) -> None:
@@ -142,11 +139,11 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
     if journal and (outdated := sum(label.key in journal.outdated for label, _ in requests)):
         log.warn(f"{outdated:,} saved answers come from another version of their algorithm, and are computed again.")
     if missing:
-        log.note(f"To do: {plan.model.describe_work(missing, plan.tasks)}")
+        log.note(f"To do: {plan.model.describe_work(missing)}")
     return started
 
 
 def _holds_live_run(folder: Path) -> bool:
-    """An earlier round's answers can never be resumed, so the next round takes their place."""
-    header = next(read_journal(folder / JOURNAL), {}) if (folder / JOURNAL).is_file() else {}
-    return str(header.get("fingerprint", {}).get("model")).startswith(LIVE_DIGEST)
+    """Whether a live model's run is in the folder. It can never be resumed, so the next one replaces it."""
+    saved = SavedJournal.read(folder / JOURNAL, first_answer_only=True)
+    return str(saved.fingerprint.get("model")).startswith(LIVE_DIGEST)

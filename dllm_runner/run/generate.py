@@ -1,7 +1,6 @@
-"""Replies to some prompts, with no task and no score: for looking at what a model and a sampler do."""
+"""Replies to some prompts, with no score and no run folder. It is for looking at what a model and a sampler do."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,30 +8,25 @@ from typing import Any, NamedTuple
 
 from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Tokens
-from dllm_runner.distributed.local import LocalReplica
-from dllm_runner.engine.engine import Engine
-from dllm_runner.engine.requests import Generation
-from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
-from dllm_runner.models.live import borrow
-from dllm_runner.models.loading import Loader, check_weights
-from dllm_runner.models.placement import choose_placements
+from dllm_runner.model import Encoded, Model, PromptEncoder, RequestOrigin
+from dllm_runner.models.live import LiveModel
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoded, Encoder, Origin
-from dllm_runner.prompts.needs import profile_of, with_needs_for_text
+from dllm_runner.prompts.needs import with_needs_for_text
 from dllm_runner.prompts.preparation import prepare_task
 from dllm_runner.prompts.prompt import Prompt, Style, shortened
-from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.prompts.settings import unused_by
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.run.generate_options import refuse_ignored_options
+from dllm_runner.run.model import EngineModel, open_model, python_arguments
 from dllm_runner.tasks.loading import check_task
 
 logger = logging.getLogger(__name__)
 
 GAP = "<gap>"
-Watcher = Callable[[Tokens, Tokenizer], None]  # Is shown the first canvas in flight, after each pass.
+Watcher = Callable[[Tokens, Tokenizer], None]  # After each pass, it is shown the canvas.
 
 
 class Generated(NamedTuple):
@@ -45,93 +39,98 @@ def generate(
 ) -> list[str]:
     """The replies to some prompts, in their order. A prompt that holds <gap> is filled in there.
 
-    `model`, `tokenizer` and the options are as for `evaluate`.
+    `model` and `tokenizer` are as for `evaluate`. So are the options for the model, the prompt and decoding.
     """
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if model is None or isinstance(model, str | os.PathLike):
-        found = answer_prompts(Options.parse(options | {"model": model}), prompts)
-    else:
-        with borrow(model, tokenizer) as live:
-            applied = apply_recipe(Options.parse(options | {"model": live.name}))
-            checkpoint = live.open_checkpoint(applied.options)
-            requests = list(_from_prompts(applied, checkpoint, prompts))
-            engine = Engine.for_checkpoint(live.make_denoiser(checkpoint), checkpoint, applied.options.batch_size)
-            found = _run(engine, checkpoint, requests, None)
-    return [str(item.answer.text) for item in found]
+    with python_arguments(model, tokenizer, options) as (parsed, live):
+        if parsed.tasks:
+            raise UserError("generate answers the prompts that it is given. For tasks, call evaluate.")
+        applied, opened = open_for_generating(parsed, live)
+        requests = list(requests_for_prompts(applied, opened, prompts))
+        return [str(found.answer.text) for found in answer_all(opened, requests)]
 
 
-def answer_prompts(
-    options: Options, prompts: Sequence[str], document: int | None = None, watch: Watcher | None = None
-) -> list[Generated]:
-    """For some prompts, or else for one document of the task in `options`, as a run would answer it."""
-    if options.ray:
-        raise UserError("generate runs on this machine. Leave --ray out.")
+def open_for_generating(options: Options, live: LiveModel | None = None) -> tuple[AppliedRecipe, Model]:
+    refuse_ignored_options(options)
     applied = apply_recipe(options)
-    checkpoint, placement = open_checkpoint(applied.options), choose_placements(applied.options)[0]
-    for warning in (*checkpoint.notes, *checkpoint.warnings):
+    model = open_model(applied.options, live, alone=True)
+    if model.family:
+        ignored = (name for name in sorted(unused_by(model.family)) if getattr(options, name) not in (None, 0, "none"))
+        if names := ", ".join(ignored):
+            raise UserError(f"Setting {names} has no effect on {model.family.name} models. Leave that out.")
+    for warning in (*model.notes, *model.warnings):
         logger.warning(warning)
-    if document is None:
-        requests = list(_from_prompts(applied, checkpoint, prompts))
-    else:
-        requests = list(_from_document(applied, checkpoint, document))
-    check_weights(checkpoint)
-    engine = LocalReplica(checkpoint, placement, Loader(), options.batch_size)
-    return _run(engine, checkpoint, requests, watch)
+    return applied, model
 
 
-def _from_prompts(applied: AppliedRecipe, checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[Generation]:
-    if applied.given.tasks:
-        raise UserError("Name either prompts or a task's document, not both.")
-    model = profile_of(checkpoint, applied.general_options)
+def requests_for_prompts(applied: AppliedRecipe, model: Model, prompts: Sequence[str]) -> Iterator[Any]:
     for number, text in enumerate(prompts):
         if not isinstance(text, str) or text.count(GAP) > 1:
             raise UserError(f"Prompt {number} must be text with at most one {GAP}, not {text!r:.80}.")
         options = with_needs_for_text(applied.general_options, text, model, has_gap=GAP in text)
-        style = Style.of(options, guarded_renderer(checkpoint, options))
-        origin = Origin(None, None, prompts[:number].count(text))
-        encode = partial(_encode, Encoder(checkpoint, options), style, origin)
+        style = Style.of(options, partial(model.render_chat, options))
+        origin = RequestOrigin(None, None, prompts[:number].count(text))
+        encode = partial(_encode, model.encoder(options), style, origin)
         prompt = Prompt.of(text, options.system_instruction)
         request, truncated = encode(prompt)
         if truncated:
-            logger.warning("Prompt %d was cut to fit %d tokens.", number, checkpoint.max_length)
+            logger.warning("Prompt %d was cut to fit %d tokens.", number, model.max_length)
         if truncated and GAP not in text:
             request, _ = encode(*shortened([prompt], lambda shorter, encode=encode: not encode(*shorter).truncated))  # type: ignore[misc]
-        assert isinstance(request, Generation)
         yield request
 
 
-def _encode(encoder: Encoder, style: Style, origin: Origin, prompt: Prompt) -> Encoded:
+def _encode(encoder: PromptEncoder, style: Style, origin: RequestOrigin, prompt: Prompt) -> Encoded:
     before, _, after = prompt.render(style).partition(GAP)
     arguments = (before, {"suffix": after})
     return encoder.encode("generate_until", arguments, origin, chat=bool(style.render_chat), greedy=False)
 
 
-def _from_document(applied: AppliedRecipe, checkpoint: Checkpoint, document: int) -> Iterator[Generation]:
+def request_for_document(applied: AppliedRecipe, model: Model, doc_id: int) -> Any:
+    """The request that a run would make for one document of the task in the options."""
     selected, *others = applied.select().tasks.values()
     if others:
         raise UserError(f"That names several tasks, such as {selected.task_name}. Choose one.")
-    options = replace(applied.options_for(selected), limit=document + 1, max_samples=None)
+    options = replace(applied.options_for(selected), limit=doc_id + 1, max_samples=None)
     check_task(selected, options)
     with quiet_lm_eval(logger.warning):
-        task = prepare_task(selected, options, checkpoint)
-    if document >= task.total_documents:
+        task = prepare_task(selected, options, model)
+    if doc_id >= task.total_documents:
         raise UserError(f"{task.name} has the documents 0 to {task.total_documents - 1}. Choose one with --doc.")
     if not task.generates:
         raise UserError(f"{task.name} scores likelihoods, and has no reply to show. Name a generative task.")
     for warning in task.warnings:
         logger.warning(warning)
-    yield next(request for request in task.documents[document].requests.values() if isinstance(request, Generation))
+    document = task.documents[doc_id]
+    index = next(instance.idx for instance in document.instances if instance.request_type == "generate_until")
+    return next(request for label, request in document.requests.items() if label.index == index)
 
 
-def _run(engine: Runner, checkpoint: Checkpoint, requests: list[Generation], watch: Watcher | None) -> list[Generated]:
+def answer_all(model: Model, requests: list[Any], watch: Watcher | None = None) -> list[Generated]:
+    """Only our own engine has a canvas to `watch`."""
+    if isinstance(model, EngineModel):
+        tokenizer = model.checkpoint.tokenizer
+        prompts = [tokenizer.decode(request.prompt, keep_special=True) for request in requests]
+        requests = [replace(request, watched=watch is not None) for request in requests]
+    else:
+        prompts = [request.arguments[0] for request in requests]
+    model.check_weights()
     answers: dict[str, Answer] = {}
-    tokenizer = checkpoint.tokenizer
-    groups = ({str(at): replace(request, watched=watch is not None)} for at, request in enumerate(requests))
-    for update in engine.run(groups):
+    for update in model.load().run({str(number): request} for number, request in enumerate(requests)):
         answers |= update.finished
         if watch and update.canvases:
             watch(next(iter(update.canvases.values())), tokenizer)
-    return [
-        Generated(tokenizer.decode(request.prompt, keep_special=True), answers[str(at)])
-        for at, request in enumerate(requests)
-    ]
+    return [Generated(prompt, _checked(number, answers[str(number)])) for number, prompt in enumerate(prompts)]
+
+
+def _checked(number: int, answer: Answer) -> Answer:
+    """With no results to record it in, whatever a server refused or changed is told at once."""
+    if answer.rejection:
+        raise UserError(f"The server refused prompt {number}: {answer.rejection}.")
+    if answer.sent_instead:
+        logger.warning(
+            "For prompt %d, the server refused the %s that we chose.", number, ", ".join(answer.sent_instead)
+        )
+    if answer.finish_reason in ("filtered", "refused", "null"):
+        logger.warning("The reply to prompt %d was %s.", number, answer.finish_reason)
+    return answer

@@ -11,23 +11,25 @@ from dllm_runner import upgrade
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
 from dllm_runner.journal import defaults_begun_with
 from dllm_runner.log import RunLog
+from dllm_runner.model import Model
 from dllm_runner.models.live import LiveModel
+from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
 from dllm_runner.prompts.needs import with_needs
-from dllm_runner.prompts.preparation import add_task_settings
-from dllm_runner.prompts.prompt_guard import system_instruction_warnings
+from dllm_runner.prompts.preparation import add_task_settings, prepare_task, settings_of, system_instruction_warnings
 from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
-from dllm_runner.run.model import Model, choose_model
+from dllm_runner.run.model import open_model
 from dllm_runner.run.summary import group_warnings
 from dllm_runner.run.unused_options import unused_option_warnings
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import Selection
 from dllm_runner.tasks.loading import check_task
+from dllm_runner.wording import flag
 
 
 @dataclass(frozen=True)
 class Work:
-    """What is to be scored."""
+    """The tasks to score, and the options that they were prepared with."""
 
     applied: AppliedRecipe
     selection: Selection
@@ -39,7 +41,7 @@ class Work:
 
     @property
     def choices(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        """By task: its settings, who set each, and why we chose those that we did."""
+        """Three dicts by task: the settings, who set each one, and the reasons for those that we chose."""
         settings = {task.name: task.reported_settings for task in self.tasks}
         return settings, {task.name: task.origins for task in self.tasks}, {t.name: t.reasons for t in self.tasks}
 
@@ -52,21 +54,23 @@ class Plan(Work):
 
     def settings_under(self, task: PreparedTask, options: Options) -> dict[str, Any]:
         """The settings that a task would have with other options."""
-        other = replace(task, options=with_needs(options, task.task, self.model.profile(options)))
+        other = replace(task, options=with_needs(options, task.task, self.model))
         add_task_settings(other, self.model.family)
-        return self.model.settings_of(other)
+        return settings_of(other, self.model)
 
 
 def resuming(options: Options, *folders: Path) -> Options:
-    """The options with the defaults that the runs in these folders began with, or else in their own folder."""
+    """Keeps the version of the defaults that earlier runs began with: those in `folders`, or else in `output`."""
     if options.overwrite:
         return options
     folders = folders or ((Path(options.output).expanduser(),) if options.output else ())
     return replace(options, defaults_version=min([options.defaults_version, *map(defaults_begun_with, folders)]))
 
 
-def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None) -> Plan:
-    """The quickest checks come first. Reads no weights."""
+def make_plan(
+    options: Options, log: RunLog, cancel: threading.Event, live: LiveModel | None = None, loader: Loader | None = None
+) -> Plan:
+    """Checks the options, opens the model and prepares the tasks. The quickest checks come first."""
     applied = apply_recipe(resuming(options))
     options = applied.options
     if options.data_dir and not Path(options.data_dir).expanduser().is_dir():
@@ -76,7 +80,7 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
     for name, selected in selection.tasks.items():
         with failing_alone(name, log):
             check_task(selected, task_options[name])
-    model = choose_model(applied, live)
+    model = open_model(options, live, loader=loader, note=log.note)
     _check_output(options, model)
     if upgrade.has_first_defaults(options):
         log.note("This run keeps the defaults of release 1.0.0, which its folder or its recipe was made with.")
@@ -94,7 +98,7 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
         if cancel.is_set():
             raise Stopped
         with failing_alone(name, log):
-            tasks.append(model.prepare(selected, task_options[name]))
+            tasks.append(prepare_task(selected, task_options[name], model))
     review_tasks(tasks, options.primary_metric, log)
     for warning in group_warnings(selection.groups, tasks):
         log.warn(warning)
@@ -106,7 +110,7 @@ def make_plan(options: Options, log: RunLog, cancel: threading.Event, live: Live
 
 @contextmanager
 def failing_alone(task_name: str, log: RunLog) -> Iterator[None]:
-    """Around loading a task. If that fails the others go on, unless a setting is at fault."""
+    """Records a task's failure to load, so that the other tasks go on. A UserError still ends the run."""
     try:
         yield
     except UserError as error:  # The user will want to mend it before anything runs.
@@ -130,7 +134,9 @@ def review_tasks(tasks: list[PreparedTask], metric: str | None, log: RunLog) -> 
     """Checks that some task loaded and has the primary metric that was asked for, and passes on their warnings."""
     if not tasks:
         name, cause = next(iter(log.failures.items()))
-        advice = "" if isinstance(log.first_error, WORDED) else "\nCheck the task, and the network or --data-dir."
+        advice = (
+            "" if isinstance(log.first_error, WORDED) else f"\nCheck the task, and the network or {flag('data_dir')}."
+        )
         raise UserError(f"No task could be loaded. {name}: {cause}{advice}")
     lacking = [task.name for task in tasks if metric not in task.metric_names]
     if metric and len(lacking) == len(tasks):

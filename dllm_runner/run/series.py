@@ -16,15 +16,15 @@ from dllm_runner.atomic import replacing
 from dllm_runner.errors import OtherRunError, Stopped, UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.log import RunLog
+from dllm_runner.model import Model
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import SPECS, Options
-from dllm_runner.prompts.needs import Profile
 from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.results import Results
 from dllm_runner.results.results import RESULTS
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
-from dllm_runner.run.model import choose_model
+from dllm_runner.run.model import open_model
 from dllm_runner.run.plan import make_plan
 from dllm_runner.run.trackers import Trackers
 
@@ -148,7 +148,7 @@ class Series:
         log = RunLog([], fail_on_error=point.options.fail_on_error)
         with quiet_lm_eval(log.warn):
             plan = make_plan(replace(point.options, limit=1, max_samples=None), log, self.caller.cancel)
-        plan.model.check_weights(log)
+        plan.model.check_weights()
         return log.failures
 
     def write_summary(self, *, is_final: bool) -> dict[str, Any]:
@@ -183,18 +183,17 @@ def with_prompts_of(tuned: Options, points: Iterable[Point]) -> list[Point]:
 
     Otherwise the difference between a base and its adaptor would partly come from their prompts.
     """
-    model = _profile(tuned)
+    model = _open(tuned)
     reason = f"the tuned weights get the same prompts ({model.tuning.reason})"
     tuning = replace(model.tuning, reason=reason, chat_template=model.chat_template)
     is_from_first_release = upgrade.has_first_defaults(apply_recipe(tuned).options)
     return [
         point
-        if is_from_first_release and _profile(point.options).can_chat  # That release lent only a missing template.
+        if is_from_first_release and _open(point.options).can_chat  # That release lent only a missing template.
         else replace(point, options=replace(point.options, tuning=tuning))
         for point in points
     ]
 
 
-def _profile(options: Options) -> Profile:
-    applied = apply_recipe(options)
-    return choose_model(applied, None).profile(applied.options)
+def _open(options: Options) -> Model:
+    return open_model(apply_recipe(options).options)

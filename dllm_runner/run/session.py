@@ -30,27 +30,27 @@ from dllm_runner.scoring.tally import Tally
 from dllm_runner.tasks.catalog.tracing import locate_error
 
 _POLL_SECONDS = 0.05
-_TURN_SECONDS = 0.2  # Then what has been scored is reported.
+_TURN_SECONDS = 0.2  # The longest that scoring goes on before its results are reported.
 _PROGRESS_SECONDS = 1.0
 _GRACE_SECONDS = 1.5  # After a stop, for scoring what is already answered. The rest is safe in the journal.
 
 
 @dataclass
 class _Effort:
-    """What one task's scoring has taken."""
+    """The time that one task's scoring has taken."""
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0
 
     @property
     def mostly_waits(self) -> bool:
-        """As for a server. That leaves the interpreter free, so it needs no turn."""
+        """Whether the scorer mostly waits, as for a server. It then leaves Python's lock free, and needs no turn."""
         return self.seconds > 4 * self.cpu_seconds + _POLL_SECONDS
 
 
 class Session:
     def __init__(self, work: Work, log: RunLog, answers: dict[str, Answer], journal: Journal | None = None) -> None:
-        """`answers` holds those that are known already, by key."""
+        """`answers` holds the answers that are known already, by key."""
         self.work, self.log, self._answers = work, log, answers
         self.tallies = {task.name: Tally(task) for task in work.tasks}
         self._documents = [document for task in work.tasks for document in task.documents]
@@ -63,7 +63,7 @@ class Session:
         self._resumed = {doc for doc in self._documents if all(label.key in answers for label in doc.requests)}
 
     def run(self, open_runner: Callable[[], Runner] | None, cancel: threading.Event) -> None:
-        """The runner is opened only if some answer is missing."""
+        """Decodes and scores until all is done or cancelled. `open_runner` is called only if an answer is missing."""
         with compiling_templates_once(), ExitStack() as stack:
             stack.callback(self._close_pools)
             for document in filter(self._resumed.__contains__, self._documents):
@@ -78,7 +78,7 @@ class Session:
             raise self._decoder.error
 
     def samples(self) -> list[dict[str, Any]]:
-        """The lines of samples.jsonl so far, with those of resumed documents."""
+        """The lines of samples.jsonl so far, including those of resumed documents."""
         return [scored.sample for tally in self.tallies.values() for scored in tally.in_order()]
 
     def _score_until_done(self, cancel: threading.Event) -> None:
@@ -100,7 +100,7 @@ class Session:
         return bool(self._decoder.is_alive() or self._in_pools or not self._pending.empty() or self._awaiting_turn)
 
     def _take_turn(self) -> None:
-        """Listeners hear of the scores afterwards, so that a slow one never holds up the model."""
+        """Scores some documents. Listeners are told after the turn, so that a slow one never holds up the model."""
         waiting, turns, outcomes = self._awaiting_turn, self._decoder.turns, []
         if waiting and self._efforts[waiting[0][0].task].mostly_waits:
             outcomes.append(self._score_next())
@@ -124,7 +124,7 @@ class Session:
             outcome.set_exception(error)
         effort.seconds += time.monotonic() - began
         effort.cpu_seconds += time.thread_time() - cpu_began
-        if document in self._resumed:  # New documents come after these, and would wait long for their share.
+        if document in self._resumed:  # Resumed documents must not use up the scoring time of the new ones.
             self._decoder.turns.reset_budget()
         return document, outcome
 

@@ -14,15 +14,10 @@ from typing import NamedTuple
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.openai_client import Changes, Client, Completion, Endpoint, RequestRefused, ServerFailure
 from dllm_runner.scoring.reading import without_thinking
+from dllm_runner.wording import flag, run_again
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 MISSING_VERDICT = "missing"
-SAVED_VERDICTS = "judgements.jsonl"
-NO_JUDGE = (
-    "Its answers are graded by a judge. Pass --judge-url and --judge-model, and put the key, if there is one, in the "
-    f"environment variable {KEY_VARIABLE}. An address is never taken from a run folder."
-)
-
 _REMINDER = "Reply with only that last line."
 
 
@@ -53,11 +48,11 @@ class Judge:
             ) from None
 
     def stop(self) -> None:
-        """Ends the pauses of threads that are waiting to try again."""
+        """Makes the threads that are waiting to send a request again give up."""
         self._stopped.set()
 
     def judge(self, rubric: str, verdicts: Collection[str]) -> Judgement:
-        """One of `verdicts`, for a rubric that already holds the answer to judge."""
+        """Asks for one of `verdicts`. The rubric already holds the answer to judge."""
         question = (
             f"{rubric.rstrip()}\n\nGive your reasons briefly. Then end with a line of the form "
             f'"Verdict: X", where X is one of: {", ".join(verdicts)}.'
@@ -68,7 +63,7 @@ class Judge:
         if key not in known:
             judgement = self._ask(question, verdicts)
             with self._lock:
-                # A failure holds for this run, and the next one asks again.
+                # A failed judgement is kept only in memory, so the next run asks again.
                 if known.setdefault(key, judgement) is judgement and judgement.verdict is not None and self._saved:
                     with self._saved.open("a") as file:
                         print(json.dumps({"key": key, "model": self._model, **judgement._asdict()}), file=file)
@@ -76,7 +71,7 @@ class Judge:
 
     @cached_property
     def _known(self) -> dict[str, Judgement]:
-        """Read at the first question, since `overwrite` deletes the file after the tasks are built."""
+        """The saved verdicts. They are read late, since `overwrite` deletes the file after the tasks are built."""
         if not (self._saved and self._saved.is_file()):
             return {}
         text = self._saved.read_bytes()
@@ -97,7 +92,7 @@ class Judge:
             # The task fails, or the mean of the few replies that were judged until now would pass for its score.
             self._failure = self._failure or (
                 f"The judge stopped answering: {failure}. Check its server, its quota and the key in {KEY_VARIABLE}, "
-                "and resume the run. It asks only for the missing verdicts."
+                f"and {run_again()}. Only the missing verdicts are asked for."
             )
             self._stopped.set()
             raise UserError(self._failure) from None
@@ -121,10 +116,17 @@ class Judge:
 
     def _complete(self, messages: list[dict[str, str]]) -> Completion:
         if not (client := self._client):
-            raise UserError(NO_JUDGE)
+            raise no_judge_error()
         body = {"model": self._model, "messages": messages, "temperature": 0}
         reply = client.complete(body, self._changes, self._stopped)
         return reply._replace(text=client.without_key(reply.text), refusal=client.without_key(reply.refusal))
+
+
+def no_judge_error() -> UserError:
+    return UserError(
+        f"A judge grades this task. {flag('judge_url', verb='Pass')} and {flag('judge_model')}, and put the key, if "
+        f"there is one, in the environment variable {KEY_VARIABLE}. An address is never taken from a run folder."
+    )
 
 
 def read_verdict(reply: str, verdicts: Collection[str]) -> str | None:

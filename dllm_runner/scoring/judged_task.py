@@ -9,12 +9,11 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import UserError
-from dllm_runner.lm_eval_internals import filters_of
 from dllm_runner.openai_client import Endpoint
 from dllm_runner.options import Options
-from dllm_runner.scoring.filters import build_filter
-from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, NO_JUDGE, SAVED_VERDICTS, Judge, Judgement
-from dllm_runner.scoring.protocol import Scorer
+from dllm_runner.results.folder import SAVED_VERDICTS
+from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, Judge, no_judge_error
+from dllm_runner.scoring.protocol import Responses, Score, Scorer
 from dllm_runner.scoring.sections import fill_in, read_section
 
 _SCORE, _MISSING = "judge_score", "judge_missing"
@@ -33,7 +32,7 @@ class JudgedTask(ConfigurableTask, Scorer):
 
     def __init__(self, config: dict[str, Any], section: dict[str, Any], options: Options) -> None:
         if not options.judge_model:  # Without an address, the verdicts that a run has saved may still do.
-            raise UserError(NO_JUDGE)
+            raise no_judge_error()
         if config.get("filter_list") or config.get("metric_list") or config.get("process_results"):
             raise UserError(
                 "The judge reads the whole reply and gives the score. Remove the task's filters and metrics."
@@ -44,7 +43,7 @@ class JudgedTask(ConfigurableTask, Scorer):
         self.scoring_settings = {"judge_model": options.judge_model}
 
         super().__init__(config=config | {"metric_list": []})
-        filters_of(self)[:] = [build_filter("none", lambda replies, _doc: replies)]
+        self.pipelines = {"none": self._score}
         if _PROBE not in self._question(self.task_docs[0], _PROBE):
             raise UserError("The rubric never shows the judge the reply. Put {{reply}} in it.")
 
@@ -54,26 +53,22 @@ class JudgedTask(ConfigurableTask, Scorer):
     def stop_scoring(self) -> None:
         self._judge.stop()
 
-    def sample_details(self, doc_id: int, doc: Mapping[str, Any], replies: list[str]) -> dict[str, Any]:
-        judgements = self._judgements(doc, replies)
-        return {
-            "verdicts": [judgement.verdict or MISSING_VERDICT for judgement in judgements],
-            "reasons": [judgement.explanation for judgement in judgements],
-        }
-
     def aggregation(self) -> dict[str, Callable[[list[float]], float]]:
         return {_SCORE: mean, _MISSING: mean}
 
     def higher_is_better(self) -> dict[str, bool]:
         return {_SCORE: True, _MISSING: False}
 
-    def process_results(self, doc: Mapping[str, Any], results: list[list[str]]) -> dict[str, float]:
-        verdicts = [judgement.verdict for judgement in self._judgements(doc, results[0])]
-        scores = [self._scores[verdict] for verdict in verdicts if verdict is not None]
-        return ({_SCORE: mean(scores)} if scores else {}) | {_MISSING: 1 - len(scores) / len(verdicts)}
-
-    def _judgements(self, doc: Mapping[str, Any], replies: list[str]) -> list[Judgement]:
-        return [self._judge.judge(self._question(doc, reply), self._scores) for reply in replies]
+    def _score(self, responses: Responses) -> Score:
+        replies = [reply.conclusion for reply in responses.replies]
+        judgements = [self._judge.judge(self._question(responses.doc, reply), self._scores) for reply in replies]
+        scores = [self._scores[judgement.verdict] for judgement in judgements if judgement.verdict is not None]
+        metrics = ({_SCORE: mean(scores)} if scores else {}) | {_MISSING: 1 - len(scores) / len(replies)}
+        details = {
+            "verdicts": [judgement.verdict or MISSING_VERDICT for judgement in judgements],
+            "reasons": [judgement.explanation for judgement in judgements],
+        }
+        return Score(replies, metrics, details)
 
     def _question(self, doc: Mapping[str, Any], reply: str) -> str:
         own = {"prompt": self.doc_to_text(doc), "target": self.doc_to_target(doc)}

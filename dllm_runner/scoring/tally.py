@@ -10,12 +10,13 @@ from lm_eval.api import metrics
 from dllm_runner.answers import Cost
 from dllm_runner.errors import TaskError
 from dllm_runner.lm_eval_internals import aggregate
+from dllm_runner.results.headline import choose_headline
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
-from dllm_runner.scoring.headline import choose_headline
 from dllm_runner.scoring.mismatch import mismatch_warning
 from dllm_runner.scoring.scorer import ScoredDocument
 from dllm_runner.scoring.standard_errors import quick_standard_errors
+from dllm_runner.wording import run_again
 
 _PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
 # lm-eval resamples 100,000 times for a standard error that has no formula, which takes minutes on a large task.
@@ -30,7 +31,7 @@ class Tally:
         self._refused: dict[int, str] = {}  # The server's reason for each document that it refused, by doc_id.
         self._lowered_limits: list[int] = []  # The max_new_tokens of each reply that a server had less room for.
         self.diagnosis = Diagnosis(prepared.name, prepared.scorer.is_finished, prepared.options.think_end_token)
-        self.keys: list[str] = []  # Of its scores, such as "acc,none", in the order of the task's metrics.
+        self.keys: list[str] = []  # The names of its scores, such as "acc,none", in the order of the task's metrics.
         self.primary = ""
         self.running_score: float | None = None
         self._primary_values: list[Any] = []
@@ -43,12 +44,15 @@ class Tally:
 
     @property
     def benchmark(self) -> str:
-        """The task's name and that of its data, by which a renamed copy of a benchmark is still known."""
+        """The names of the task and its data set. The second identifies a renamed copy of a benchmark."""
         return f"{self.prepared.name} {Path(self.prepared.task.get_config('dataset_path') or '').name}"
 
     @property
     def bounds(self) -> dict[str, str]:
-        """A diffusion model's likelihood is a lower bound, so what is derived from it is an upper one."""
+        """The metrics that are only bounds.
+
+        A diffusion model's likelihood is a lower bound, so a perplexity that is made from it is an upper bound.
+        """
         if self.prepared.settings.get("exact_likelihood"):
             return {}
         return {name: "upper bound" for name, how in self.prepared.task.aggregation().items() if how in _PERPLEXITIES}
@@ -91,7 +95,7 @@ class Tally:
         if 2 * len(self._refused) > len(self.prepared.documents):
             raise TaskError(
                 f"The server refused most of the task's documents, such as document {doc_id}: {rejection}. "
-                "Mend that, and run the same command again."
+                f"Mend that, and {run_again()}."
             )
         if self.complete:
             self._conclude()
@@ -135,7 +139,7 @@ class Tally:
             self.diagnosis.note(
                 "refused_documents",
                 f"the server refused {len(self._refused)} of {len(prepared.documents)} documents, which are left out "
-                f"of the score. Resuming the run asks for them again. Document {first}: {self._refused[first]}.",
+                f"of the score. Document {first}: {self._refused[first]}. To ask for them again, {run_again()}.",
             )
         if limits:
             self.diagnosis.note(

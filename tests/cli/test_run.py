@@ -52,12 +52,13 @@ def test_runs_that_start_in_one_second_get_a_folder_each(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("runs/2030-01-01-120000*/results.json"))) == 2
 
 
-def test_demo(tmp_path):
+def test_demo(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path), "--limit", "4", "--no-show-progress"]) == 0
 
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["results"]["quiz_choice"]["acc,none"] >= 0.75
     assert results["results"]["quiz_short_answer"]["exact_match,first_word"] == 1
+    assert "quiz_choice  acc" in capsys.readouterr().out
 
 
 def test_tasks(capsys):

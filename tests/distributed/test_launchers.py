@@ -5,13 +5,16 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from datetime import timedelta
 
 import pytest
+import torch
 
-from dllm_runner import ReplicaError, UserError
-from dllm_runner.distributed import coordinator, store, worker
+from dllm_runner import ReplicaError, UserError, evaluate
+from dllm_runner.distributed import coordinator, launcher
+from tests import tiny
+
+LOOPBACK = "127.0.0.1"
 
 # As Slurm 22.05 and Open MPI 4.1 set them.
 SRUN = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}
@@ -40,7 +43,7 @@ def start_rank(port):
     processes = []
 
     def start(rank):
-        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": store.LOOPBACK, "MASTER_PORT": str(port)}
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
         environment = os.environ | place | {"PYTHONPATH": os.pathsep.join(sys.path)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, **pipes))
@@ -55,14 +58,14 @@ def start_rank(port):
 @pytest.fixture
 def be_rank(monkeypatch, port):
     def be(rank):
-        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": store.LOOPBACK, "MASTER_PORT": str(port)}
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
         for name, value in place.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(coordinator, "_launches", iter(range(9)))  # As in a new process.
-        return store.current_launch()
+        return launcher.current_launch()
 
     yield be
-    store.launchers_store.cache_clear()
+    launcher.launchers_store.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -77,27 +80,27 @@ def be_rank(monkeypatch, port):
 )
 def test_the_innermost_launcher_gives_the_rank(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", variables)
-    assert store.current_launch() == expected
+    assert launcher.current_launch() == expected
 
 
 @pytest.mark.parametrize("address", [{}, ADDRESS | {"MASTER_PORT": "auto"}, ADDRESS | {"MASTER_PORT": "70000"}])
 def test_a_missing_or_impossible_address_is_refused(monkeypatch, address):
     monkeypatch.setattr(os, "environ", SRUN | address)
     with pytest.raises(UserError, match="MASTER_PORT"):
-        store.current_launch()
+        launcher.current_launch()
 
 
 def test_a_port_in_use_is_refused(be_rank, port):
-    with socket.create_server((store.LOOPBACK, port)), pytest.raises(ReplicaError, match="MASTER_PORT is free"):
-        store.launchers_store(be_rank(0))
+    with socket.create_server((LOOPBACK, port)), pytest.raises(ReplicaError, match="MASTER_PORT is free"):
+        launcher.launchers_store(be_rank(0))
 
 
 def test_a_rank_that_never_starts_ends_the_wait(be_rank, monkeypatch):
-    monkeypatch.setattr(store, "JOIN_TIMEOUT", timedelta(seconds=1))
+    monkeypatch.setattr(launcher, "JOIN_TIMEOUT", timedelta(seconds=1))
     with pytest.raises(ReplicaError, match="did not meet"):
-        store.launchers_store(be_rank(0))
+        launcher.launchers_store(be_rank(0))
 
-    channel = store.Channel(store.private_store(), "test")  # As torchrun's, which is there before any rank.
+    channel = launcher.Channel(torch.distributed.HashStore(), "test")  # As torchrun's, which is there before any rank.
     with channel.beating(1), pytest.raises(ReplicaError, match="Rank 2, 3 did not start"):
         channel.await_heartbeats(range(1, 4))
 
@@ -107,7 +110,7 @@ def test_the_first_rank_waits_for_a_late_one_which_then_serves_every_run(start_r
     second, verb = start_rank(1), coordinator.coordinated(lambda: {"led": True})
 
     assert [verb(), verb()] == [{"led": True}] * 2
-    store.launchers_store.cache_clear()  # The store ends, as with its process.
+    launcher.launchers_store.cache_clear()  # The store ends, as with its process.
     assert (second.stdout.read(), second.wait(120)) == ("done\n", 0)
 
 
@@ -120,30 +123,41 @@ def test_a_rank_gives_up_on_a_first_rank_that_dies(start_rank, be_rank):
 
     threading.Thread(target=strike, daemon=True).start()
     with pytest.raises(ReplicaError, match="Rank 1 has lost rank 0"):
-        worker.serve_launched(be_rank(1), "dllm/0/0")
+        launcher.serve(be_rank(1), "dllm/0/0")
 
 
-def test_a_silent_rank_ends_the_run_and_is_not_waited_for(start_rank, be_rank, monkeypatch):
+def test_a_silent_rank_is_left_behind_and_is_not_waited_for(start_rank, be_rank, monkeypatch):
     be_rank(0)
     second = start_rank(1)
-    monkeypatch.setattr(store, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(launcher, "SILENCE_SECONDS", 1)
 
     @coordinator.coordinated
     def verb():
         second.kill()
-        for _ in range(600):
-            coordinator._coordinator.get()._check_alive()
-            time.sleep(0.1)
+        (handle,) = coordinator._coordinator.get().pool.alive
+        assert "silent for 1 seconds" in str(handle.call("work", []).exception(60))
+        return evaluate(tiny.model("llada"), tiny.task("toy_add"), limit=2, device="cpu", show_progress=False)
 
-    with pytest.raises(ReplicaError, match=r"Rank 1 has died \(silent"):
-        verb()
+    assert verb()["status"] == "complete"
+
+
+def test_a_message_above_the_stores_limit_arrives_whole_and_is_freed():
+    listener = socket.create_server((LOOPBACK, 0))  # torch's own would listen on every interface.
+    port = listener.getsockname()[1]
+    server = torch.distributed.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+    channel = launcher.Channel(torch.distributed.TCPStore(LOOPBACK, port), "test")
+    message, keys = {"text": "é" * 2**21, "ids": list(range(10**5))}, server.num_keys()
+
+    channel.put("call/1/0", message)
+    assert channel.take("call/1/0") == message
+    assert (channel.take("call/1/0"), server.num_keys()) == (None, keys)
 
 
 def test_only_a_rank_without_heartbeats_is_silent(monkeypatch):
-    monkeypatch.setattr(store, "time", type("Clock", (), {"monotonic": iter(range(1, 999)).__next__}))
-    channel = store.Channel(store.private_store(), "test")
-    heartbeats, found = store.Heartbeats(channel, range(1, 3)), []
+    monkeypatch.setattr(launcher, "time", type("Clock", (), {"monotonic": iter(range(1, 999)).__next__}))
+    channel = launcher.Channel(torch.distributed.HashStore(), "test")
+    heartbeats, found = launcher.Heartbeats(channel, range(1, 3)), []
     for _ in range(81):
         channel.count("beat/1", 1)
-        found.append(heartbeats.silent_rank())
-    assert found == [None] * 80 + [2]
+        found.append(heartbeats.silent_ranks())
+    assert found == [[]] * 80 + [[2]]

@@ -15,9 +15,8 @@ import torch
 
 from benchmarks.ray_cluster import LOOPBACK, add_node, loopback_cluster
 from dllm_runner import ReplicaError, UserError, evaluate, events, generate
-from dllm_runner.distributed.cluster.placement import ClusterPlacement
-from dllm_runner.distributed.cluster.replica import Replica, code_digest
-from dllm_runner.distributed.worker import own_placements
+from dllm_runner.distributed.coordinator import own_placements
+from dllm_runner.distributed.ray_cluster import ClusterPlacement
 from dllm_runner.options import Options
 from tests import tiny
 from tests.distributed.test_replicas import OPTIONS, TASKS, assert_same_samples
@@ -62,7 +61,7 @@ def is_running(pid):
 
 
 @pytest.mark.slow
-def test_a_node_is_killed_and_another_joins_and_the_answers_stay_the_same(cluster, tmp_path, monkeypatch, caplog):
+def test_a_node_is_killed_and_another_joins_and_the_answers_stay_the_same(cluster, tmp_path, monkeypatch):
     code, gate, second = tmp_path / "code", tmp_path / "gate", add_node(cluster)
     code.mkdir(), gate.mkdir()
     (code / "mine.py").write_text(SAMPLER)
@@ -100,7 +99,7 @@ def test_a_node_is_killed_and_another_joins_and_the_answers_stay_the_same(cluste
     journals = [tiny.read_lines(tmp_path / name / "journal.jsonl") for name in ("alone", "ray")]
     assert len(journals[0]) == len(journals[1])
     assert (results["status"], results["environment"]["devices"]) == ("complete", ["Ray's CPUs, 2 replicas"])
-    assert caplog.text.count("unanswered requests go to the others") == 1
+    assert " ".join(results["warnings"]).count("unanswered requests go to the others") == 1
     assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
     workers = [int(file.stem) for file in gate.glob("*.1")]
     assert len(workers) == 3
@@ -148,24 +147,6 @@ def test_gpus_are_preferred_and_must_be_there(cluster):
         cluster.remove_node(node)
 
 
-def test_a_replica_reports_what_finished_before_a_failure():
-    def broken(step):
-        raise KeyError("oops")
-
-    replica, case = Replica(), tiny.cases("generation", "llada", False)[0]
-    replica.load = lambda job: tiny.engine("llada", batch_size=1)
-    assert "on every node" in replica.begin({"code": "other"}, []).failure[0]
-    assert replica.begin({"code": code_digest()}, []).failure is None
-
-    good = tiny.generation(case)
-    reports = [replica.work([{"good": good}, {"bad": tiny.with_sampler(good, broken)}])]
-    while not reports[-1].failure:
-        reports.append(replica.work([]))
-    replica.close()
-    assert {key: answer.text for each in reports for key, answer in each.finished.items()} == {"good": case["reply"]}
-    assert "oops" in reports[-1].failure[0]
-
-
 @pytest.mark.parametrize(
     ("cpu_replicas", "model_parallel", "node", "expected"),
     [
@@ -195,7 +176,7 @@ def test_what_cannot_work_is_refused_before_ray_is_asked(monkeypatch):
         ):
             with pytest.raises(UserError, match=words):
                 own_placements(Options(**options))
-        with pytest.raises(UserError, match="Leave --ray out"):
+        with pytest.raises(UserError, match="no use for ray"):
             generate(tiny.model("llada"), "Hello", ray=address)
         for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": LOOPBACK, "MASTER_PORT": "1"}.items():
             monkeypatch.setenv(name, value)

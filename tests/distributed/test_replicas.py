@@ -1,19 +1,17 @@
 """Several replicas, in real processes, against one."""
 
-import json
 import multiprocessing
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
 
-from dllm_runner import ReplicaError, UserError, evaluate, events
-from dllm_runner.distributed import coordinator, store, worker
-from dllm_runner.models.loading import Loader
+from dllm_runner import UserError, evaluate, events
+from dllm_runner.distributed.dispatch import Dispatcher, Handle, Pool
+from dllm_runner.distributed.replica import ModelToLoad, Replica, code_digest, identity_of
 from tests import tiny
 
 TASKS = [tiny.task("toy_add"), tiny.task("toy_colour")]
@@ -34,65 +32,87 @@ def alone(tmp_path_factory):
     return tiny.read_lines(folder / "samples.jsonl")
 
 
-@pytest.fixture
-def idle_first_rank(monkeypatch):
+def hold_back_first_rank(monkeypatch, until=lambda: False):
     """Rank 0 would finish these tiny tasks before another process had started."""
-    monkeypatch.setattr(coordinator._WorkQueue, "_work", lambda *_: None)
+    begin = Replica.begin
+
+    def late(replica, *arguments):
+        while not (replica.halt.wait(0.01) or until()):
+            pass
+        return begin(replica, *arguments)
+
+    monkeypatch.setattr(Replica, "begin", late)
 
 
-def test_a_spawned_replica_gives_the_same_answers_and_only_loopback_listens(alone, tmp_path, idle_first_rank):
-    addresses = set()
+def test_a_spawned_replica_gives_the_same_answers_and_opens_no_port(alone, tmp_path, monkeypatch):
+    def ports():
+        family = (psutil.Process(), *psutil.Process().children())
+        return {link.laddr for process in family for link in process.net_connections() if link.status == "LISTEN"}
 
     def look(event):
-        if isinstance(event, events.Scored) and not addresses:
-            for process in (psutil.Process(), *psutil.Process().children()):
-                addresses.update(link.laddr.ip for link in process.net_connections() if link.status == "LISTEN")
+        if isinstance(event, events.Scored) and not during:
+            during.append(ports())
 
+    hold_back_first_rank(monkeypatch)
+    before, during = ports(), []
     results = evaluate(tiny.model("llada"), TASKS, tmp_path, device="cpu,cpu", listeners=[look], **OPTIONS)
     assert_same_samples(tmp_path, alone)
-    assert (results["environment"]["replicas"], addresses) == (2, {"127.0.0.1"})
+    assert (results["environment"]["replicas"], during[0] - before) == (2, set())
     assert not multiprocessing.active_children()
 
 
-def test_a_dead_replica_ends_the_run_which_then_resumes(alone, tmp_path, idle_first_rank):
-    def kill(event):
-        if isinstance(event, events.Scored):
-            for process in multiprocessing.active_children():
-                process.kill()
-
-    with pytest.raises(ReplicaError, match="Rank 1 has died"):
-        evaluate(tiny.model("llada"), TASKS, tmp_path, device="cpu,cpu", batch_size=1, listeners=[kill], **OPTIONS)
-    assert json.loads((tmp_path / "results.json").read_text())["status"] == "failed"
-
-    evaluate(tiny.model("llada"), TASKS, tmp_path, device="cpu", **OPTIONS)
-    assert_same_samples(tmp_path, alone)
-
-
-def test_a_message_above_the_stores_limit_arrives_whole_and_is_freed():
-    server = store.private_store()
-    channel = store.Channel(torch.distributed.TCPStore(store.LOOPBACK, server.port), "test")
-    message, keys = {"text": "é" * 2**21, "ids": list(range(10**5))}, server.num_keys()
-
-    channel.put("0/message/1", message)
-    assert channel.take("0/message/1") == message
-    assert (channel.take("0/message/1"), server.num_keys()) == (None, keys)
-
-
-def test_a_group_above_the_stores_limit_is_answered():
-    queue = coordinator._WorkQueue(
-        store.Channel(store.private_store(), "test"), 0, tiny.engine("llada"), 1, lambda: None
+def test_a_dead_replicas_requests_go_to_the_others(tmp_path, monkeypatch):
+    """The sampler also reads a file beside itself, which a spawned replica must find."""
+    (tmp_path / "home.txt").write_text(str(os.getpid()))
+    (tmp_path / "dies.py").write_text(
+        "import os, pathlib\n"
+        "HERE = pathlib.Path(__file__).parent\n"
+        "HOME = int((HERE / 'home.txt').read_text())\n"
+        "def dies(step):\n"
+        "    if os.getpid() != HOME:\n"
+        "        (HERE / 'died').touch()\n"
+        "        os._exit(1)\n"
+        "    proposals = step.propose()\n"
+        "    return step.with_proposals(proposals, step.canvas.rank(proposals)[:1])"
     )
-    case = tiny.cases("generation", "llada", False)[0]
+    run = OPTIONS | {"model": tiny.model("llada"), "tasks": TASKS[0], "sampler": f"{tmp_path}/dies.py:dies"}
+    evaluate(output=tmp_path / "alone", device="cpu", **run)
+    hold_back_first_rank(monkeypatch, until=(tmp_path / "died").exists)
 
-    (answer,) = tiny.answers(queue, [replace(tiny.generation(case), stops=("x" * 9 * 2**20,))])
-    assert answer.text == case["reply"]
+    results = evaluate(output=tmp_path / "two", device="cpu,cpu", **run)
+
+    assert_same_samples(tmp_path / "two", tiny.read_lines(tmp_path / "alone" / "samples.jsonl"))
+    assert "Rank 1 has died" in " ".join(results["warnings"])
 
 
-def test_a_rank_with_other_weights_than_the_first_is_refused():
-    first, _ = tiny.load(tiny.model("llada"), tiny.adaptor("llada"))
-    job = {"identity": worker.identity(first), "options": {"model": tiny.model("llada")}, "threads": 0}
-    with pytest.raises(UserError, match="not the same here"):
-        worker.load_engine(job, 1, Loader())
+def llada_with(**options):
+    checkpoint, _ = tiny.load(tiny.model("llada"))
+    return ModelToLoad(
+        {"model": tiny.model("llada"), "device": "cpu", **options}, identity_of(checkpoint), code_digest(), False
+    )
+
+
+def test_a_replica_with_other_weights_or_code_is_refused():
+    other_weights, other_code = llada_with(adaptor=tiny.adaptor("llada")), llada_with()._replace(code_digest="other")
+    assert "Give every machine the same files" in Replica().begin(other_weights, []).error
+    assert "Install one version" in Replica().begin(other_code, []).error
+
+
+def test_what_finished_before_a_replicas_error_is_kept():
+    def broken(step):
+        raise KeyError("oops")
+
+    replica, case, finished = Replica(), tiny.cases("generation", "llada", False)[0], {}
+    good = tiny.generation(case)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(UserError, match=r"(?s)Rank 1: .*oops"):
+        handle = Handle(
+            "Rank 1", lambda name, *rest: thread.submit(getattr(replica, name), *rest), takes_samplers=False
+        )
+        groups = [{"good": good, "bad": tiny.with_sampler(good, broken)}]
+        for update in Dispatcher(Pool([handle]), llada_with(batch_size=1)).run(groups):
+            finished |= update.finished
+    replica.close()
+    assert {key: answer.text for key, answer in finished.items()} == {"good": case["reply"]}
 
 
 # Neither rank finishes a pass until the other has begun one, so both surely take part.

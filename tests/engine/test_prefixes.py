@@ -11,8 +11,9 @@ from benchmarks.simulate import simulate
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.engine import memory, prefixes
 from dllm_runner.engine.requests import Likelihood
+from dllm_runner.model import RequestOrigin
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.encoding import Encoder
 from tests import tiny
 
 FAMILIES = ("sdar", "bd3lm", "fast-dllm-v2")
@@ -26,7 +27,7 @@ def model_of(family):
 def request(family, prompt, **settings):
     settings = {"max_new_tokens": 12, "block_length": 4} | settings
     encoder = Encoder(model_of(family)[0], Options(**settings))
-    made = encoder.encode("generate_until", ("x", {}), Origin("", 0, 0), chat=False, greedy=False).request
+    made = encoder.encode("generate_until", ("x", {}), RequestOrigin("", 0, 0), chat=False, greedy=False).request
     return replace(made, prompt=tuple(prompt))
 
 
@@ -107,7 +108,7 @@ def test_the_first_token_score_masks_that_token_alone():
     checkpoint, denoiser, conventions = model_of("fast-dllm-v2")
     encoder = Encoder(checkpoint, Options(first_token_score=True, block_length=16))
     asked = encoder.encode(
-        "loglikelihood", ("Q: Where?\nA:", " It is red."), Origin("", 0, 0), chat=False, greedy=False
+        "loglikelihood", ("Q: Where?\nA:", " It is red."), RequestOrigin("", 0, 0), chat=False, greedy=False
     )
     prompt, (first, *rest) = map(checkpoint.tokenizer.encode, ("Q: Where?\nA:", " It is red."))
     tokens = (*prompt, conventions.mask_id, *rest, 502, *[conventions.mask_id] * 16)[:16]

@@ -15,10 +15,11 @@ from safetensors.torch import load_file, save_file
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.diffusion.likelihood import Span
-from dllm_runner.distributed import coordinator, worker
+from dllm_runner.distributed import coordinator, spawning
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Likelihood
 from tests import stand_in_card, tiny
+from tests.distributed.test_replicas import hold_back_first_rank
 from tests.stand_in_card import A100, H100, T4
 
 GEMMA, OWN_CLASS = "diffusion-gemma", "own-class"
@@ -156,8 +157,8 @@ def test_one_model_over_two_cards(family, files):
 @pytest.mark.slow
 def test_two_replicas(files, monkeypatch):
     """The second card's process answers everything, since the first would be done before it had started."""
-    monkeypatch.setattr(worker, "serve_spawned", stand_in_card.serve_on_two_cards)
-    monkeypatch.setattr(coordinator._WorkQueue, "_work", lambda *_: None)
+    monkeypatch.setattr(spawning, "start_replica", stand_in_card.start_on_two_cards)
+    hold_back_first_rank(monkeypatch)
     runs = [*runs_of("llada", files).values(), *(runs_of(family, files)["adaptor"] for family in FAMILIES[1:])]
     expected = [on_cpu(**options) for options in runs]
 

@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 from dllm_runner import UserError, evaluate, generate
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.families import FAMILIES
+from dllm_runner.model import RequestOrigin
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.network import build_skeleton
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.encoding import Encoder
 from dllm_runner.prompts.prompt_guard import guarded_renderer
 from tests import tiny
 from tests.tiny import copy_of
@@ -61,7 +62,7 @@ def test_options_and_text_give_the_cases_requests(family):
         chat = [{"role": "user", "content": case["question"]}]
         prompt = guarded_renderer(checkpoint, options)(chat) if case["chat"] else case["prompt"]
         request, _ = Encoder(checkpoint, options).encode(
-            "generate_until", (prompt, {}), Origin("", 0, 0), chat=case["chat"], greedy=False
+            "generate_until", (prompt, {}), RequestOrigin("", 0, 0), chat=case["chat"], greedy=False
         )
         assert (request.prompt, request.sampling) == (tuple(case["prompt_ids"]), tiny.generation(case).sampling)
 

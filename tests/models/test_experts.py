@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from dllm_runner import UserError, evaluate
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.families import FAMILIES
+from dllm_runner.model import RequestOrigin
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.encoder_decoder import Noisy
 from dllm_runner.models.experts import _Expert
@@ -20,7 +21,7 @@ from dllm_runner.models.loading import Loader
 from dllm_runner.models.network import TransformerLayer, build_skeleton
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.encoding import Encoder
 from dllm_runner.prompts.prompt_guard import guarded_renderer
 from tests import tiny
 
@@ -39,7 +40,9 @@ def request_for(case, checkpoint):
     chat = [{"role": "user", "content": case["question"]}]
     prompt = guarded_renderer(checkpoint, options)(chat) if case["chat"] else case["prompt"]
     encoder = Encoder(checkpoint, options)
-    request, _ = encoder.encode("generate_until", (prompt, {}), Origin("", 0, 0), chat=case["chat"], greedy=False)
+    request, _ = encoder.encode(
+        "generate_until", (prompt, {}), RequestOrigin("", 0, 0), chat=case["chat"], greedy=False
+    )
     assert request.prompt == tuple(case["prompt_ids"])
     return replace(request, seed=options.seed or 0)
 

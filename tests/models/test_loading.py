@@ -21,7 +21,7 @@ from dllm_runner.models.network import TransformerLayer, build_skeleton
 from dllm_runner.models.padded import cheapest_batches
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
-from dllm_runner.run.record import algorithm_versions
+from dllm_runner.run.model import algorithm_versions
 from tests import tiny
 
 HUB_FILES = ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B"]

@@ -4,9 +4,10 @@ import pytest
 
 from dllm_runner.errors import UserError
 from dllm_runner.families import BERT, DREAM, LLADA
+from dllm_runner.model import RequestOrigin
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder, Origin
+from dllm_runner.prompts.encoding import Encoder
 from dllm_runner.prompts.settings import resolve_sampling
 from tests import tiny
 
@@ -16,7 +17,7 @@ def encoder_for(model, **options):
     checkpoint = open_checkpoint(options)
 
     def encode(kind, *arguments, chat=False, origin=("task", 0, 0)):
-        return Encoder(checkpoint, options).encode(kind, arguments, Origin(*origin), chat=chat, greedy=False)
+        return Encoder(checkpoint, options).encode(kind, arguments, RequestOrigin(*origin), chat=chat, greedy=False)
 
     return encode, checkpoint.tokenizer
 

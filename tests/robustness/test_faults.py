@@ -18,7 +18,7 @@ from dllm_runner.cli.main import main
 from dllm_runner.errors import TaskError
 from dllm_runner.models.transformer import Transformer
 from dllm_runner.options import MAX_CANVAS, MAX_DRAWS, MAX_LENGTH
-from dllm_runner.run import diffusion_model, plan
+from dllm_runner.run import plan
 from tests import tiny
 from tests.robustness import runs
 
@@ -106,14 +106,14 @@ def test_a_run_that_lacks_a_task_is_partial_though_the_others_are_whole(tmp_path
     assert runs.results(tmp_path / "run")["partial"]
 
 
-@pytest.mark.parametrize(("module", "step"), [(plan, "check_task"), (diffusion_model, "prepare_task")])
-def test_a_task_that_cannot_load_fails_alone_in_a_dry_run(tmp_path, capsys, monkeypatch, module, step):
-    def without_sums(selected, *arguments, original=getattr(module, step)):  # noqa: B008
+@pytest.mark.parametrize("step", ["check_task", "prepare_task"])
+def test_a_task_that_cannot_load_fails_alone_in_a_dry_run(tmp_path, capsys, monkeypatch, step):
+    def without_sums(selected, *arguments, original=getattr(plan, step)):  # noqa: B008
         if selected.task_name == "toy_add":
             raise TaskError("it lacks a package.")
         return original(selected, *arguments)
 
-    monkeypatch.setattr(module, step, without_sums)
+    monkeypatch.setattr(plan, step, without_sums)
     assert runs.run(tmp_path, dry_run=True) == 1
     assert re.search("Failed: toy_add: it lacks a package.*toy_place: 4 documents", capsys.readouterr().out, re.DOTALL)
 

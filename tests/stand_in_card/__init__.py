@@ -10,7 +10,7 @@ use, or a race between streams. `torch.cuda.is_available()` stays false, since l
 """
 
 from tests.stand_in_card.graphs import Operations, Recorder
-from tests.stand_in_card.machine import A100, H100, T4, cards, counting_waits, serve_on_two_cards, standing_in
+from tests.stand_in_card.machine import A100, H100, T4, cards, counting_waits, standing_in, start_on_two_cards
 from tests.stand_in_card.triton_launches import compiling, interpreting
 
 __all__ = [
@@ -23,6 +23,6 @@ __all__ = [
     "compiling",
     "counting_waits",
     "interpreting",
-    "serve_on_two_cards",
     "standing_in",
+    "start_on_two_cards",
 ]

@@ -14,7 +14,7 @@ import huggingface_hub.constants
 import torch
 
 import dllm_runner
-from dllm_runner.distributed import worker
+from dllm_runner.distributed import spawning
 from dllm_runner.models import graphs
 from tests import tiny
 from tests.stand_in_card import attention
@@ -134,10 +134,13 @@ def cards(count=1, capability=H100, free_bytes=60 * 2**30):
         yield machine
 
 
-def serve_on_two_cards(*arguments, serve=worker.serve_spawned):
-    """In place of `worker.serve_spawned`, since a new process knows nothing of the stand-in."""
-    with cards(2):
-        serve(*arguments)
+_for_this_process = ExitStack()
+
+
+def start_on_two_cards(*arguments, start=spawning.start_replica):
+    """In place of `spawning.start_replica`, since a new process knows nothing of the stand-in."""
+    _for_this_process.enter_context(cards(2))
+    start(*arguments)
 
 
 def _forget_cards():

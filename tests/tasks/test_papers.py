@@ -6,11 +6,11 @@ import pytest
 
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
-from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.options import Options
 from dllm_runner.prompts.preparation import build_documents, prepare_task
 from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.results import Results
+from dllm_runner.run.model import open_model
 from dllm_runner.tasks.catalog.copying import copy_task
 from dllm_runner.tasks.catalog.selection import select
 from tests import tiny
@@ -123,6 +123,6 @@ def test_dreams_planning_has_no_opening_token(shared, task, opens):
     options = Options(
         model=tiny.model("dream"), data_dir=shared / "datasets", limit=1, max_new_tokens=8, apply_chat_template=False
     )
-    checkpoint = open_checkpoint(options)
-    (request,) = prepare_task(select([task]).tasks[task], options, checkpoint).documents[0].requests.values()
-    assert (request.prompt[:1] == checkpoint.special("bos")) == opens
+    model = open_model(options)
+    (request,) = prepare_task(select([task]).tasks[task], options, model).documents[0].requests.values()
+    assert (request.prompt[:1] == model.checkpoint.special("bos")) == opens

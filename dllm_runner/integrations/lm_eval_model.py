@@ -8,8 +8,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from dllm_runner.errors import UserError
+from dllm_runner.integrations.responder import Question, Responder
 from dllm_runner.options import Options
-from dllm_runner.prompts.responder import Question, Responder
 from dllm_runner.prompts.settings import ignored_arguments, thinking_switch
 from dllm_runner.scoring.scorer import lm_eval_response
 
@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 class DiffusionLM(LM):
     """Takes the options of `dllm-eval run` that concern the model, its decoding and the hardware."""
 
-    _responder_class = Responder
-    _checks_greedy = True  # lm-eval does not say whether a metric reads it.
+    _is_alone = True  # One replica, in this process.
+    _checks_greedy = True  # lm-eval does not say whether a metric reads `is_greedy`.
 
     def __init__(self, model: Any = None, adaptor: Any = None, *, pretrained: Any = None, **options: Any) -> None:
         super().__init__()
         if model is not None and pretrained is not None:
             raise UserError("pretrained is another name for model. Pass only one of them.")
         self.options = Options.parse({"model": pretrained if model is None else model, "adaptor": adaptor, **options})
-        self._responder = self._responder_class(self.options)
-        self._checkpoint, self._placement = self._responder.checkpoint, self._responder.placements[0]
+        self._responder = Responder(self.options, alone=self._is_alone)
+        self._checkpoint, self._placement = self._responder.checkpoint, self._responder.model.placements[0]
         self._device = self._placement.devices[0]
         self._rendered: set[int] = set()
 
@@ -78,7 +78,7 @@ class DiffusionLM(LM):
         return responses
 
     def _is_chat(self, prompt: str) -> bool:
-        """lm-eval does not say whether it used the template, and its prompts may come from an earlier process."""
+        """Whether a prompt went through the chat template. lm-eval does not say, and may have cached the prompt."""
         if self.options.apply_chat_template is not None:
             return self.options.apply_chat_template
         return hash(prompt) in self._rendered or prompt.startswith(self._checkpoint.chat_openings)

@@ -6,14 +6,10 @@ Its name is the part after the comma in a key such as "exact_match,tolerant", wh
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
-from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import Task
-
-from dllm_runner.lm_eval_internals import apply_filter, filters_of
 
 Doc = Mapping[str, Any]  # One row of a task's data.
 
@@ -59,25 +55,17 @@ Pipeline = Callable[[Responses], Score]
 class Scorer:
     """A task class that scores in its own way subclasses this, sets `pipelines`, and overrides what else it needs."""
 
+    pipelines: dict[str, Pipeline]  # By name, in the order in which they are reported.
     scoring_threads: int = 0  # How many documents are scored at once, in a pool. With 0, the calling thread scores.
     scoring_settings: Mapping[str, Any] = MappingProxyType({})  # Added to the task's `settings` in the results.
     optional_values: tuple[tuple[str, str], ...] = ()  # The (metric, pipeline) pairs that a document may lack.
     scored_rows: Sequence[int] = ()  # The sorted doc_ids to score, if the task uses only some rows of its split.
-
-    @cached_property
-    def pipelines(self) -> dict[str, Pipeline]:
-        """By name. The default is for a task class with filters and a `process_results` of its own."""
-        task: Task = self
-        return {one.name: partial(filter_and_grade, one, task.process_results) for one in filters_of(task)}
 
     def check_scoring(self) -> None:
         """Raises UserError if scoring cannot work. It is called before the weights load."""
 
     def scoring_warnings(self) -> Iterable[str]:
         return ()
-
-    def sample_details(self, doc_id: int, doc: Doc, replies: list[Any]) -> dict[str, Any]:
-        return {}
 
     def is_finished(self, reply: str) -> bool:
         """Whether a reply that filled the canvas had completed its answer before it was cut off."""
@@ -90,15 +78,3 @@ class Scorer:
 def scorer_of(task: Task) -> Scorer:
     """The task itself if it is a Scorer, else the scorer that `build_task` attached to it."""
     return task if isinstance(task, Scorer) else task.dllm_scorer
-
-
-def filter_and_grade(
-    ensemble: FilterEnsemble, grade: Callable[[Doc, list[Any]], Mapping[str, Any]], responses: Responses
-) -> Score:
-    """Scores as lm-eval does: the filter gets each request's responses, and `grade` gets the filter's outputs."""
-    by_request = [
-        [response.conclusion if isinstance(response, WrittenReply) else response for response in repeats]
-        for repeats in responses.by_request
-    ]
-    filtered = apply_filter(ensemble, by_request, responses.doc)
-    return Score(filtered[0], grade(responses.doc, list(filtered)))

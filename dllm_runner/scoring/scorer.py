@@ -70,9 +70,7 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
             if instance.args[0] or not first.args[0]
         ]
         sample["extracted"] = dict.fromkeys(scores, int(np.argmax(likelihoods)))
-    conclusions = [reply.conclusion for reply in responses.replies if isinstance(reply, WrittenReply)]
-    details = {key: value for score in scores.values() for key, value in score.details.items()}
-    if details := details or prepared.scorer.sample_details(document.doc_id, first.doc, conclusions):
+    if details := {key: value for score in scores.values() for key, value in score.details.items()}:
         sample["details"] = details
     return ScoredDocument(document, answers, values, as_json(sample))
 

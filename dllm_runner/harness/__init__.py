@@ -1,1 +1,0 @@
-"""An import path that released task files name."""

@@ -1,0 +1,19 @@
+description: LLaDA2.2-mini with the defaults of its own code
+source: https://huggingface.co/inclusionAI/LLaDA2.2-mini
+measured_with: prompts, shot counts and graders that the authors do not give
+deviations:
+  - The authors' decoding settings are unknown. These are the defaults of their code, and the length is our choice.
+  - The published score is second-hand, and was not checked against the model card.
+options:
+  model: inclusionAI/LLaDA2.2-mini
+  apply_chat_template: true
+  num_fewshot: 0
+  until: []
+  max_new_tokens: 16384
+  block_length: 32
+  temperature: 0
+  threshold: 0.5
+  editing_threshold: 0
+  max_post_steps: 16
+tasks:
+  gpqa_diamond_cot_zeroshot: {primary_metric: "exact_match,flexible-extract", published: 44.41}

@@ -1,0 +1,28 @@
+description: Nemotron-Labs-Diffusion-8B by diffusion, as its evaluation scripts decode it
+source: https://github.com/tuandung222/nemotron-diffusion-study/tree/a5c283e (which quotes table 5 of NVIDIA's report)
+measured_with: NeMo-Skills' prompts and graders
+deviations:
+  - The published scores are second-hand, and were not checked against the report.
+  - The authors force </think> into a reply that has none after 6,000 tokens, and we do not.
+  - The report also describes a trained sampler, which the release lacks, and which these scores may have used.
+options:
+  model: nvidia/Nemotron-Labs-Diffusion-8B
+  apply_chat_template: true
+  enable_thinking: false
+  num_fewshot: 0
+  until: []
+  max_new_tokens: 8192
+  temperature: 0
+  mode: diffusion
+  block_length: 8
+  threshold: 0.9
+tasks:
+  gsm8k: {primary_metric: "exact_match,tolerant", published: 93.03}
+  minerva_math500: {primary_metric: math_verify, published: 85.8}
+  humaneval_chat: {primary_metric: "pass@1,sanitized", published: 78.66}
+  mbpp_plus_instruct:
+    {primary_metric: "pass@1_base,sanitized", published: 83.86,
+     deviations: ["The report says MBPP. Its scores fit EvalPlus's 378 problems, so we run those, on the base tests."]}
+  mmlu_letter: {primary_metric: exact_match, published: 78.71}
+  ifeval: {primary_metric: prompt_level_strict_acc, published: 68.32}
+  gpqa_diamond_cot_zeroshot: {primary_metric: "exact_match,flexible-extract", published: 43.94}

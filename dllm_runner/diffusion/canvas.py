@@ -24,11 +24,11 @@ class Codec(Protocol):
 
 
 class Ask(NamedTuple):
-    """A pass that a sampler wants. Yielding it, or a list of them, gives the answer, or a list of answers."""
+    """A forward pass that a sampler wants. A sampler yields one to get its answer, or a list to get a list."""
 
     positions: list[int]
     tokens: Tokens  # The canvas as the model is to see it.
-    block: range | None  # With a cache, the part that is not frozen. None feeds everything.
+    block: range | None  # With an approximate cache, the positions to compute afresh. None computes all of them.
     readout: Propose | Logits
     uniforms: np.ndarray | None = None  # [positions, DRAW_LEVELS], for drawing the proposals.
     # For a model with a causal context: where attention stops being causal. By default, at the first position's block.
@@ -56,7 +56,7 @@ _SHORTLIST = 3  # Enough to hold a token that is neither of the two edit tokens.
 
 @lru_cache(maxsize=64)
 def _shared(propose: Propose) -> Propose:
-    """One object for all equal ones, so that the engine groups them without comparing their banned ids."""
+    """Returns one shared object for equal readouts, so that the engine can group them by identity, which is fast."""
     return propose
 
 
@@ -83,7 +83,7 @@ class Canvas:
         self.fixed: list[int] = []
         self.is_over = False
         self.keeps_runners_up = keeps_runners_up
-        # By position: an answer of the latest pass, and its row.
+        # By position: the logits that the latest pass returned, and the position's row in them.
         self.latest_logits: dict[int, tuple[Tensor, int]] = {}
         self.grid = conventions.grid(len(prompt), options.block_length)
         self.longest = options.max_new_tokens
@@ -117,7 +117,7 @@ class Canvas:
 
     @property
     def unbroken(self) -> int:
-        """The length of the run of committed tokens at the start, as far as a reply may go."""
+        """The number of tokens before the first mask, up to `max_new_tokens`."""
         tokens = self._tokens
         length = tokens.index(self.mask_id, self._settled) if len(self.commits) < len(tokens) else len(tokens)
         return min(length, self.options.max_new_tokens)
@@ -133,23 +133,23 @@ class Canvas:
     def ask_logits(
         self, positions: Iterable[int], block: range | None = None, tokens: Iterable[int] | None = None
     ) -> Ask:
-        """Its answer is [positions, vocabulary] in float32. `tokens` is a canvas to try in this one's place."""
+        """Asks for logits, as [positions, vocabulary] in float32. With `tokens`, the model sees those instead."""
         shown = self.tokens if tokens is None else tuple(map(self._checked_token, tokens))
         return Ask(self._checked_positions(positions, shown), shown, block, self.logits_readout)
 
     def ask_proposals(self, positions: Iterable[int], block: range | None = None, *, greedy: bool = False) -> Ask:
-        """Its answer is what `propose` makes of their logits. It is faster, since all requests are read at once."""
+        """Asks for what `propose` would make of the logits. This is faster, since all requests are read together."""
         positions = self._checked_positions(positions, self._tokens)
         if greedy:
             return Ask(positions, self.tokens, block, self._propose_greedily)
         return Ask(positions, tuple(self._tokens), block, self._propose, self._uniforms(len(positions)))
 
     def ask_shortlists(self, block: range) -> Ask:
-        """Its answer is `Shortlists` for a whole block. Only here can the family's edit tokens be proposed."""
+        """Asks for the `Shortlists` of a whole block. No other pass proposes the family's edit tokens."""
         return self.ask_proposals(block, block)._replace(readout=self._propose_with_edits)
 
     def ask_next(self, position: int, drafts: Sequence[int] = ()) -> Ask:
-        """A causal pass. It proposes the token at `position`, and then the token that follows each draft.
+        """Asks a causal pass to propose the token at `position`, and then the token that follows each draft.
 
         Each position has its own random numbers, so a sampled reply does not depend on what was drafted.
         """
@@ -159,7 +159,7 @@ class Canvas:
         return Ask(list(range(position, stop)), shown, None, self._propose, uniforms, causal_until=stop - 1)
 
     def ask_drafts(self, masks: range) -> Ask:
-        """Greedy proposals for the masks, in a block that starts at the token before them."""
+        """Asks for greedy proposals for the masks, in a block that starts at the token before them."""
         shown = tuple(self._tokens[: masks.start - 1 + self.options.block_length])
         return Ask(list(masks), shown, None, self._propose_greedily, causal_until=masks.start - 1, is_draft=True)
 
@@ -168,7 +168,7 @@ class Canvas:
         return self.propose_with(logits, logits.new_zeros(len(logits)))[0]
 
     def propose_with(self, logits: Tensor, values: Tensor) -> tuple[Reading, list[float]]:
-        """The proposals, and a number of the caller's for each row. The host waits for the device once, for both."""
+        """The proposals, and `values` (one for each row) as a list. Fetching both together saves a wait for the GPU."""
         uniforms = self._uniforms(len(logits))
         operands = None if uniforms is None else torch.from_numpy(uniforms).to(logits.device, non_blocking=True)
         columns = *readout.propose(logits.clone(), self._propose, operands), values
@@ -176,7 +176,7 @@ class Canvas:
         return Reading(list(map(int, tokens)), probabilities, scores), fetched
 
     def rank(self, proposals: Reading) -> list[int]:
-        """The indices of some proposals, best first. Ties go to the leftmost."""
+        """The indices of the proposals, best first. Ties go to the leftmost."""
         scores = proposals.scores
         if self._remasking == "random":  # A delayed token keeps its score of minus infinity.
             scores = [score if score == -math.inf else self.rng.random() for score in scores]
@@ -188,13 +188,13 @@ class Canvas:
             self.commit(positions[index], proposals.tokens[index], proposals.probabilities[index])
 
     def commit(self, position: int, token: int, confidence: float | None = None) -> None:
-        """Sets one position. The mask's id takes its token back."""
+        """Sets the token at one position. Committing the mask's id takes back the token that is there."""
         position, token = int(position), self._checked_token(token)
         if not 0 <= position < len(self._tokens):
             raise self._outside([position], len(self._tokens))
         if token == self._tokens[position]:
             return
-        if earlier := self.commits.get(position):  # Whatever is settled is committed.
+        if earlier := self.commits.get(position):  # Only a committed position can be settled.
             self._check_unsettled(position)
             del self.commits[position]
             self.taken_back.append(TakenBack(position, self._tokens[position], earlier.step, self.step))
@@ -209,7 +209,7 @@ class Canvas:
         self.fixed.append(position)
 
     def insert_masks(self, position: int, count: int) -> None:
-        """Grows the canvas, which `truncate` has made shorter than `max_new_tokens`."""
+        """Grows the canvas. It cannot outgrow `max_new_tokens`, so shorten it with `truncate` first."""
         self._check_unsettled(position)
         if not (position <= len(self) and 0 <= count <= self.longest - len(self)):
             raise UserError(
@@ -231,8 +231,11 @@ class Canvas:
         self.taken_back = [item for item in self.taken_back if item.position < length]
 
     def settle(self, stop: int | None = None) -> None:
-        """Promises that the committed tokens at the start, up to `stop`, stay. If they decide the reply, it ends."""
-        if self._settled not in self.commits:  # As after most steps.
+        """Promises that the tokens before the first mask, up to `stop`, will not change.
+
+        If those tokens already decide the reply, as an end token does, the request ends.
+        """
+        if self._settled not in self.commits:  # The first mask has not moved, as after most steps.
             return
         length = self.unbroken if stop is None else min(stop, self.unbroken)
         if length > self._settled:

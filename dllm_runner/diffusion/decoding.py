@@ -1,4 +1,4 @@
-"""The one denoising loop: it runs a sampler, and turns what that asks into the engine's queries."""
+"""The denoising loop. It runs a sampler, and turns the passes that the sampler asks for into the engine's queries."""
 
 import math
 from collections.abc import Iterator
@@ -25,17 +25,18 @@ from dllm_runner.diffusion.queries import (
 )
 from dllm_runner.errors import UserError
 
-_IDLE_PASSES = 64  # With 4 more for each position of a block. ReMDM revises for one pass a position.
+# A sampler may take this many passes without filling the canvas further, plus 4 for each position of a block.
+_IDLE_PASSES = 64
 _BANNED = -1e30  # In place of minus infinity, which `readout.read` takes for an overflow.
 
 
 class Decoding:
     def __init__(self, canvas: Canvas, passes: Passes) -> None:
         self.canvas, self._passes = canvas, passes
-        # The part of the prompt that later passes leave in the cache. With blocks, the last one may be fed again.
+        # The start of the prompt that stays cached after the first pass. The prompt's last block may be fed again.
         grid = CAUSAL if canvas.conventions.causal_context else canvas.grid
         self._before = canvas.prompt[: grid.start_of(len(canvas.prompt) - 1)] if grid else canvas.prompt
-        # What the cache holds: the sequence's length, the canvas, its block, and the tokens on either side of that.
+        # The latest cached pass: its sequence's length, its canvas, its block, and the tokens around the block.
         self._cached: tuple[int, Tokens, range | None, tuple[Tokens, Tokens] | None] = (0, (), None, None)
 
     def progress(self, answered: float) -> float:
@@ -73,7 +74,7 @@ class Decoding:
             )
 
     def _queries(self, asks: list[Ask]) -> Iterator[Query]:
-        """Neighbours that show the same canvas share a pass."""
+        """Consecutive asks that show the model the same canvas share one pass."""
         for _, group in groupby(asks, lambda ask: (ask.tokens, ask.block)):
             alike = list(group)
             shared = self._query(alike[0]._replace(positions=[at for ask in alike for at in ask.positions]))
@@ -115,7 +116,10 @@ class Decoding:
         return ask.readout, ask.uniforms
 
     def _window(self, length: int, shown: Tokens, block: range | None, first_row: int, last_row: int) -> range:
-        """A block opens with a full pass, which fills the cache. Later passes feed only what is not frozen."""
+        """The positions that a pass feeds under an approximate cache.
+
+        A block's first pass feeds everything, which fills the cache. Later passes take the other positions from there.
+        """
         canvas, (length_before, before, block_before, frozen_before) = self.canvas, self._cached
         frozen = None if block is None else (shown[: max(block.start, 0)], shown[block.stop :])
         self._cached, offset = (length, shown, block, frozen), len(canvas.prompt)
@@ -126,7 +130,7 @@ class Decoding:
                 return range(length)
             frozen_before = before[: max(block.start, 0)], before[block.stop :]
         start, stop, is_changed = offset + block.start, offset + block.stop, frozen != frozen_before
-        if canvas.grid:  # Fast-dLLM v2 feeds a sub-block alone when all that it needs lies within.
+        if canvas.grid:  # Fast-dLLM v2 feeds a sub-block alone, if that holds every row that is asked for.
             is_inside = canvas.grid.start_of(length - 1) <= start <= first_row and last_row < stop <= length
             return range(start, stop) if is_inside and not is_changed else range(length)
         if is_changed:

@@ -1,7 +1,7 @@
 """What a stepper asks of the model, and what it gets back.
 
 A stepper names the rows it needs and how to read them, so that the engine can read the rows of many requests at once,
-on the device, and fetch three numbers a row. Only a sampler that asks for them is handed logits.
+on the device, and fetch three numbers a row. A sampler gets logits only if it asks for them.
 """
 
 from collections.abc import Generator, Iterable
@@ -24,7 +24,7 @@ class BlockGrid(NamedTuple):
     causal_until: int = 0  # One of those bounds. Each position before it is a block of its own.
 
     def stop_of(self, position: Any) -> Any:
-        """Where the block that holds a position ends. It takes an array too."""
+        """The end of the block that holds a position. `position` may be an array."""
         return position + 1 + (position >= self.causal_until) * ((self.phase - position - 1) % self.length)
 
     def start_of(self, position: int) -> int:
@@ -41,7 +41,7 @@ CAUSAL = BlockGrid(1, 0)  # An autoregressive model's attention.
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """What the maths needs to know about a model. `Family` explains its habits."""
+    """What sampling and likelihood need to know about a model. `Family` explains the fields that come from it."""
 
     mask_id: int
     vocabulary: int
@@ -62,7 +62,7 @@ class Conventions:
         return frozenset(self.ids_without_token)
 
     def rows_of(self, offset: int, positions: Iterable[int]) -> list[int]:
-        """The output rows that predict some positions, which count from `offset`."""
+        """The output rows that predict these positions. The positions count from `offset` in the sequence."""
         if (first := offset - self.shift) < 0:
             return [max(first + position, 0) for position in positions]
         return [first + position for position in positions]
@@ -76,7 +76,7 @@ class Conventions:
 
 @dataclass(frozen=True, kw_only=True)
 class Propose:
-    """Read a row by proposing a token. Its operand is `DRAW_LEVELS` uniform numbers, when sampling."""
+    """A readout that proposes a token. When sampling, each row's operand is `DRAW_LEVELS` uniform numbers."""
 
     cfg_scale: float
     banned_ids: Tokens
@@ -91,7 +91,7 @@ class Propose:
 
 @dataclass(frozen=True, kw_only=True)
 class Lookup:
-    """Read a row by looking up the log-probability of a known token. Its operand is that token."""
+    """A readout that looks up the log-probability of a known token. Each row's operand is that token."""
 
     cfg_scale: float
     banned_ids: Tokens
@@ -100,31 +100,33 @@ class Lookup:
 
 @dataclass(frozen=True, kw_only=True)
 class Logits:
-    """Hand over a row as it is: guided, in float32, and on the device."""
+    """A readout that returns the logits themselves: after guidance, in float32, and on the device."""
 
     cfg_scale: float
     banned_ids: Tokens
 
 
-Readout = Propose | Lookup | Logits
+Readout = Propose | Lookup | Logits  # How a row of logits is reduced to what a stepper needs.
 
 
 class Query(NamedTuple):
+    """One sequence to run through the model, the output rows that are wanted, and how to read them."""
+
     tokens: Tokens
     rows: list[int]
     readout: Readout
     operands: np.ndarray | None  # [rows, ...]
-    prompt_length: int  # Guidance masks this many tokens in a second sequence.
+    prompt_length: int  # Guidance feeds a second sequence, in which this many tokens at the start are masked.
     window: range | None = None  # Feed only these positions, and take the rest from the request's cache.
     fixed: tuple[int, ...] = ()  # Further positions that guidance masks.
-    grid: BlockGrid | None = None  # With one, `tokens` end with the last block that is asked about.
-    # What comes before `tokens`: a prompt that an earlier query has shown. Copying it for each pass would take long.
+    grid: BlockGrid | None = None  # With a grid, `tokens` end with the last block that has a wanted row.
+    # The prompt tokens before `tokens`, once an earlier query has fed them. Joining the two in every pass is slow.
     before: Tokens = ()
     is_draft: bool = False  # A draft adaptor acts on the positions from `grid.causal_until` on.
 
 
 class Reading(NamedTuple):
-    """An entry for each row of a query."""
+    """What a readout made of a query's rows. Each list has an entry for each row."""
 
     tokens: list[int]
     probabilities: list[float]
@@ -144,6 +146,6 @@ Steps = Generator[list[Query], list[Any], None]  # Each query gets a Reading or 
 
 class Stepper(Protocol):
     def progress(self, answered: float) -> float:
-        """The part of the work that is done, given the part of the latest queries that has its readings."""
+        """The fraction of the work that is done. `answered` is the fraction of the latest queries that is."""
 
     def steps(self) -> Steps: ...

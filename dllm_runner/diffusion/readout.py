@@ -1,4 +1,4 @@
-"""From logits to readings: [rows, vocabulary] in, [rows, 3] out, all in float32."""
+"""Reduces logits of [rows, vocabulary] to a few numbers for each row, on the device and in float32."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +77,7 @@ def propose(
         tokens = logits.argmax(-1)
         filtered = _filter(logits, readout, nucleus) if readout.confidence_after_filters else logits
 
-    # Delayed tokens leave the softmax after the choice is made, as in LLaDA: the others' confidences grow.
+    # As in LLaDA, delayed tokens are left out of the softmax after the choice, which raises the others' confidences.
     basis = filtered if readout.confidence_after_filters else logits
     distribution = ban(basis, readout.delayed_ids).softmax(-1)
     probabilities = _pick(distribution, tokens)
@@ -104,10 +104,10 @@ def _filter(logits: Tensor, readout: Propose, nucleus: Nucleus) -> Tensor:
 
 
 def _outside_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    """The tokens that are less likely than the one that takes the running probability past top_p.
+    """Marks the tokens that top-p drops: those less likely than the token that takes the running sum past `top_p`.
 
-    Sorting a whole vocabulary is slow, and sorting only the rows that need it would wait for the device. But floats
-    are ordered as their bits are, so histograms find that token's probability, a few bits at a time.
+    Sorting a whole vocabulary is slow, and sorting only the rows that need it would make the host wait. Positive floats
+    are ordered as their bits are, so histograms can find that token's probability, a few bits at a time.
     """
     bits, weights = probabilities.view(torch.int32), probabilities.double()
     rows, last = len(bits), 2**_DIGIT_BITS - 1
@@ -125,10 +125,10 @@ def _outside_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Sample a column of each row, given [rows, levels] uniform numbers: first a group, then one of its members.
+    """Samples a column of each row, from [rows, levels] uniform numbers: first a group of columns, then one of those.
 
-    The request supplies the numbers, so they do not depend on the device or the batch. One running sum over a whole
-    vocabulary would put so many boundaries near each number that rounding would change draws.
+    The request supplies the numbers, so they do not depend on the device or the batch. A single cumulative sum over the
+    vocabulary would have its steps so close together that rounding would often change the draw.
     """
     if weights.shape[-1] <= _DRAW_FANOUT or uniforms.shape[-1] == 1:
         totals = weights.double().cumsum(-1)

@@ -1,4 +1,4 @@
-"""The published algorithm: blocks left to right, and within a block the most confident masks first."""
+"""The families' published samplers: blocks from left to right, and within a block the most confident masks first."""
 
 from itertools import count, zip_longest
 
@@ -54,10 +54,10 @@ def _fill(canvas: Canvas, block: range) -> Passes:
 
 
 def _fill_sub_blocks(canvas: Canvas, block: range) -> Passes:
-    """Fast-dLLM v2: the block before gives the first token, and then the sub-blocks are filled in turn."""
+    """Fast-dLLM v2: the previous block predicts the first token, and then the sub-blocks are filled in turn."""
     options = canvas.options
     start, size = block.stop - options.block_length, options.sub_block_length or options.block_length
-    if start >= 0:  # Else the block starts within the prompt.
+    if start >= 0:  # Otherwise the block's first token is part of the prompt.
         canvas.commit_best([start], (yield canvas.ask_proposals([start], greedy=True)), 1)
         canvas.settle()
     for first in range(start, block.stop, size):
@@ -81,7 +81,7 @@ def _step(canvas: Canvas, masks: list[int], block: range, least: int) -> Passes:
 
 def _scheduled_quota(canvas: Canvas, block: range, masks: int, step: int) -> int:
     options, rule, steps = canvas.options, canvas.conventions.schedule, canvas.options.steps_per_block
-    if rule == "at_least_even":  # That of a whole block, also where the prompt takes up part of it.
+    if rule == "at_least_even":  # The quota is a whole block's, even if the prompt fills part of the block.
         return max(schedule.even_quota(options.block_length, steps, step), 1)
     if options.adaptive:
         return 1

@@ -10,7 +10,7 @@ from dllm_runner.options import is_approximate
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The decoding options, resolved. `options.py` explains each."""
+    """The resolved decoding options. `options.py` explains each."""
 
     max_new_tokens: int
     steps: int
@@ -34,9 +34,9 @@ class Sampling:
     t_min: float | None = None
     stability_threshold: int | None = None
     confidence_threshold: float | None = None
-    sampler: str | None = None  # Its name, without the folder.
+    sampler: str | None = None  # The sampler's name, without its folder.
     sampler_args: dict[str, Any] | None = None
-    sampler_digest: str | None = None  # Of a user's source.
+    sampler_digest: str | None = None  # A digest of the code of a user's sampler.
 
     @cached_property
     def adaptive(self) -> bool:
@@ -49,7 +49,7 @@ class Sampling:
 
     @property
     def varies(self) -> bool:
-        """Whether another seed may give another reply. A user's sampler may draw anything; ours draw only tokens."""
+        """Whether another seed may give another reply. A user's sampler is assumed to be random."""
         draws_tokens = self.temperature > 0 and self.top_k != 1 and self.top_p > 0
         has_order = min(self.block_length, self.steps_per_block) > 1
         draws_order = has_order and self.remasking == "random" and not self.adaptive

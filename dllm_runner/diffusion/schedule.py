@@ -1,4 +1,4 @@
-"""How many masks a step fills."""
+"""Each family's rule for a step's quota: the number of masks that the step fills."""
 
 from functools import lru_cache
 
@@ -14,12 +14,12 @@ def even_quota(length: int, steps: int, step: int) -> int:
 
 
 def rounded_quota(masks: int, steps: int, step: int) -> int:
-    """dllm: the masks left over the steps left. A half goes to the even number."""
+    """dllm: the masks left divided by the steps left, with halves rounded to the even number."""
     return round(masks / (steps - step))
 
 
 def timed_quota(masks: int, steps: int, step: int, rng: np.random.Generator | None = None) -> int:
-    """Dream: a step from time t to s fills the part 1 - s/t of the masks left, and the last step fills the rest.
+    """Dream: a step from time t to s fills the fraction 1 - s/t of the masks left, and the last step fills the rest.
 
     The count is rounded down; with `rng`, each mask is filled with that probability instead.
     """
@@ -31,7 +31,7 @@ def timed_quota(masks: int, steps: int, step: int, rng: np.random.Generator | No
 
 @lru_cache(maxsize=64)
 def _parts(steps: int) -> np.ndarray:
-    # In torch's float32, as Dream computes it: the rounding decides counts that fall on a whole number.
+    # In torch's float32, as Dream computes it, since rounding decides a count that is nearly a whole number.
     times = torch.linspace(1, _FINAL_TIME, steps + 1, dtype=torch.float32, device="cpu")
     return (1 - times[1:] / times[:-1]).numpy()
 
@@ -42,7 +42,7 @@ def threshold_quota(probabilities: list[float], threshold: float) -> int:
 
 
 def confident_quota(probabilities: list[float], threshold: float, least: int) -> int:
-    """SDAR and Fast-dLLM v2: every token strictly above the threshold, or else the step's least."""
+    """SDAR and Fast-dLLM v2: every token strictly above the threshold, and at least `least` tokens."""
     return max(least, sum(probability > threshold for probability in probabilities))
 
 

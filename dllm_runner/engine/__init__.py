@@ -1,1 +1,1 @@
-"""The one loop: requests in, batched passes through the model, answers out as they finish."""
+"""The loop that takes requests, batches their forward passes, and returns each answer as it finishes."""

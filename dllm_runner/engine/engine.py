@@ -1,4 +1,4 @@
-"""Continuous batching: admit what fits, run a pass, hand out the readings, and give back what finished."""
+"""Continuous batching: admit the requests that fit, run a pass, step each request on, and return those that ended."""
 
 import gc
 import math
@@ -25,16 +25,16 @@ from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser, LayeredDenoiser
 from dllm_runner.models.encoder_decoder import EncoderDecoder
 
-# Likelihood inputs wait a few passes deep, which gives the scheduler a choice of lengths. A generation request wants
-# every pass, so more of those in flight would only delay each.
+# Likelihood requests are admitted until this many passes are waiting, so that the scheduler can batch similar lengths.
+# A generation request needs a place in every pass, so admitting more than one pass of those would only delay each.
 _LIKELIHOOD_DEPTH = 6
-# A block-causal pass feeds a few tokens of each reply. More replies at once are no faster, and each ends later.
+# A block-causal pass feeds only a few tokens of each reply. Beyond this many replies, a larger batch is no faster.
 _MOST_BLOCK_CAUSAL_REPLIES = {"cpu": 64, "cuda": 256}
-# The growth that each such reply has room kept for, at first. Most replies end long before their limit.
+# The positions of cache that are reserved at first for each such reply to grow. Most end long before their limit.
 _FIRST_HEADROOM = 256
-# A smaller pass would spend its time reading the weights, which two such passes do twice.
+# A pass with fewer tokens spends its time reading the weights, so splitting a batch into two such passes is slower.
 _FEWEST_TOKENS_TO_OVERLAP = 512
-# Each pass makes and frees thousands. At Python's own 700, it would look through them all for cycles every time.
+# Each pass makes thousands of objects. At Python's default of 700, the garbage collector would run in every pass.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
@@ -59,7 +59,7 @@ class Engine:
         with ExitStack() as hooks:
             hooks.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(max(_OBJECTS_BETWEEN_COLLECTIONS, gc.get_threshold()[0]))
-            # On a CPU, one pass through a large model can take a minute, so look between its layers too.
+            # On a CPU, one pass through a large model can take a minute, so check for a stop between layers too.
             if cancel and self.denoiser.device.type == "cpu":
                 for layer in self.denoiser.network.modules():
                     if type(layer).__name__.endswith("Norm"):
@@ -83,15 +83,15 @@ class _Loop:
         self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
         keeps_blocks = bool(jobs.conventions.block_causal) and isinstance(denoiser, LayeredDenoiser)
         self._scheduler, self._pool = Scheduler(budget, keeps_blocks=keeps_blocks), CachePool(denoiser, budget)
-        self._admitting: deque[tuple[str, Request]] = deque()  # The rest of the latest group.
+        self._admitting: deque[tuple[str, Request]] = deque()  # Taken from a group, and not yet admitted.
         self._prefixes = PrefixCache(denoiser, jobs.conventions.mask_id) if keeps_blocks else None
-        self._most_in_flight = math.inf  # As many as that cache has been found to hold.
+        self._most_in_flight = math.inf  # Lowered when the prefix cache turns out to be full.
         self._headroom = _FIRST_HEADROOM
         self._depth, self._exhausted = 1, False
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
         self._on_device: deque[Pass] = deque()
-        self._counted_until = 0.0  # The time up to which passes have been charged.
+        self._counted_until = 0.0  # The time up to which passes have been added to their requests' costs.
 
     def step(self) -> Update | None:
         with model_turn():
@@ -153,12 +153,12 @@ class _Loop:
             self._step_on(self._jobs.start(key, request, slot))
 
     def _has_room_for(self, request: Request, prefixes: PrefixCache) -> bool:
-        """A request that is admitted too soon has to be restarted when the others grow, and its work is lost."""
+        """Whether the prefix cache has room to grow. If it fills up, requests are restarted and their work is lost."""
         promised = sum(self._growth(job.request, prefixes.stored_length(job)) for job in self._in_flight.values())
         return promised + self._growth(request, 0) <= prefixes.room
 
     def _growth(self, request: Request, stored: int) -> int:
-        """The positions of cache that a request is soon to take, beyond those that it has."""
+        """The positions of cache that a request will soon need, beyond the `stored` ones that it has."""
         if not isinstance(request, Generation):
             return max(request.length - stored, 0) * (2 if request.cfg_scale else 1)
         length = min(request.length, max(stored, len(request.prompt)) + self._headroom)
@@ -193,13 +193,13 @@ class _Loop:
     def _next_batch(self) -> list[Input]:
         batch = self._scheduler.next_pass()
         if self._denoiser.overlaps_passes and not self._on_device and len(batch) == len(self._scheduler):
-            half = batch[: len(batch) // 2]  # The rest keeps the device busy while the host steps these on.
+            half = batch[: len(batch) // 2]  # The other half keeps the GPU busy while the host steps these on.
             if sum(entry.tokens for entry in half) >= _FEWEST_TOKENS_TO_OVERLAP:
                 return half
         return batch
 
     def _start_pass(self) -> None:
-        """Memory that runs out beside another pass is left to be tried again once that is done."""
+        """Starts the next pass, with a smaller batch if memory runs out. While another pass runs, it waits instead."""
         budget, mask_id = self._budget, self._jobs.conventions.mask_id
         while True:
             batch = self._next_batch()
@@ -209,7 +209,7 @@ class _Loop:
                 if not self._on_device:
                     self._headroom *= 2
                     self._most_in_flight = len(self._in_flight) * 7 // 8
-                    self._restart(list(self._in_flight.values())[self._most_in_flight :])  # These have done least.
+                    self._restart(list(self._in_flight.values())[self._most_in_flight :])  # The newest.
                 return
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -228,7 +228,7 @@ class _Loop:
                 self._on_device.append(started)
                 budget.grow_back()
                 return
-            # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            # Memory is freed outside the `except` block, since the traceback keeps the failed pass's tensors alive.
             if self._denoiser.device.type == "cuda":
                 gc.collect()
                 torch.cuda.empty_cache()
@@ -239,7 +239,7 @@ class _Loop:
             budget.shrink(sum(entry.tokens for entry in batch), alone=len(batch) == 1)
 
     def _restart(self, jobs: list[Job]) -> None:
-        """They wait for room again. Each has its own seed, so it comes to the same answer."""
+        """Puts the jobs back in the queue. Each request has its own seed, so it will get the same answer."""
         self._scheduler.forget(set(jobs))
         self._admitting.extendleft((job.key, job.request) for job in reversed(jobs))
         for job in jobs:
@@ -247,7 +247,7 @@ class _Loop:
 
 
 def _charge(batch: list[Input], seconds: float) -> None:
-    """The first request to want an input pays for it."""
+    """Adds a pass to its requests' costs. An input that several share is charged to the first that asked for it."""
     tokens = sum(entry.fed for entry in batch)
     for entry in batch:
         payer = entry.waiting[0][0]

@@ -1,4 +1,4 @@
-"""One pass: inputs through the body, wanted rows through the head, and a single transfer of readings back."""
+"""One forward pass: the inputs go through the body, the wanted rows through the head, and the readings to the host."""
 
 import time
 from bisect import bisect_left
@@ -25,7 +25,7 @@ class _Wanted(NamedTuple):
     job: Job
     query_index: int
     states: Sequence[int]  # Where the query's rows are among the pass's hidden states.
-    twin_offset: int  # Under guidance, how much later those of the second sequence are.
+    twin_offset: int  # Under guidance, the distance from those states to the unconditional sequence's.
 
     @property
     def query(self) -> Query:
@@ -33,10 +33,10 @@ class _Wanted(NamedTuple):
 
 
 class Transfer:
-    """A pass's numbers on their way to the host."""
+    """The copy of a pass's readings from the device to the host."""
 
     def __init__(self, values: Tensor, *, is_queued: bool) -> None:
-        """One that `is_queued` takes its place on the device now, and so waits for no later pass."""
+        """With `is_queued`, the copy is queued on the GPU now, so that it does not wait behind a later pass."""
         self._values, self._copied, self._is_here = values, None, values.is_cpu
         self.arrival = time.perf_counter()
         if is_queued and values.is_cuda:
@@ -52,9 +52,9 @@ class Transfer:
 
 
 class Pass:
-    """Making one puts its work on the device. It changes no job, so it can be tried again."""
+    """The constructor queues the pass on the device. It changes no job, so a failed pass can be tried again."""
 
-    @torch.no_grad()  # Not inference mode: what a live model caches in it could not be trained with afterwards.
+    @torch.no_grad()  # Not inference mode, since a live model could not train with tensors that it cached in that.
     def __init__(
         self,
         denoiser: Denoiser,
@@ -85,7 +85,7 @@ class Pass:
         self.transfer = Transfer(torch.cat([*chunks, *checks]), is_queued=denoiser.overlaps_passes)
 
     def readings(self, values: np.ndarray) -> Iterator[tuple[Job, int, Reading | Shortlists | Tensor]]:
-        """From what was transferred, a reading for every query that waited on the batch."""
+        """Splits the transferred values into a reading for each query that waited for this batch."""
         if np.isnan(values).any():
             remedy = "bfloat16 or float32" if self._dtype == torch.float16 else "float32"
             raise UserError(
@@ -133,7 +133,7 @@ def whole_attention_feeds(wishes: list[Wish]) -> Iterator[Feed]:
 
 
 def encode_in_pieces(denoiser: Denoiser, feeds: list[Feed], cache: Cache, most_tokens: int) -> Tensor:
-    """For block-causal feeds, whose keys stay in the cache. So a long prompt needs no more memory than a short one."""
+    """Encodes block-causal feeds at most `most_tokens` at a time, so a long prompt needs no more working memory."""
     if sum(len(feed.tokens) for feed in feeds) <= most_tokens:
         return denoiser.encode(feeds, cache)
     calls: list[list[Feed]] = []
@@ -148,13 +148,13 @@ def encode_in_pieces(denoiser: Denoiser, feeds: list[Feed], cache: Cache, most_t
     states = []
     for call in calls:
         wanted = sum(len(piece.rows) for piece in call)
-        call[-1] = call[-1]._replace(rows=[*call[-1].rows, 0])  # A call has to want some row.
+        call[-1] = call[-1]._replace(rows=[*call[-1].rows, 0])  # `encode` needs at least one wanted row.
         states.append(denoiser.encode(call, cache)[:wanted].clone())  # The next call may overwrite its result.
     return torch.cat(states)
 
 
 def _pieces(feed: Feed, most_tokens: int) -> Iterator[Feed]:
-    """Cut between blocks, and before the first row that is wanted."""
+    """Cuts a feed between blocks. The wanted rows all stay in the last piece."""
     assert feed.grid and feed.slot is not None
     while len(feed.tokens) > most_tokens:
         stop = max(feed.grid.start_of(feed.start + most_tokens), feed.grid.stop_of(feed.start))
@@ -185,7 +185,7 @@ def _read(
 
 
 def _regrouped(chunks: Iterator[Tensor], wanted: list[_Wanted]) -> Iterator[Tensor]:
-    """Each query's rows, in storage of their own, so that a sampler which keeps them holds no other request's."""
+    """Each query's logits as a separate tensor, so that a sampler which keeps them keeps no other request's alive."""
     rest = torch.empty(0)
     for item in wanted:
         pieces, missing = [], len(item.query.rows)
@@ -199,7 +199,7 @@ def _regrouped(chunks: Iterator[Tensor], wanted: list[_Wanted]) -> Iterator[Tens
 def _guided_logits(
     denoiser: Denoiser, hidden: Tensor, kind: Readout, wanted: list[_Wanted], most_rows: int
 ) -> Iterator[Tensor]:
-    """[rows, vocabulary] for the queries of one readout, a chunk at a time."""
+    """The logits for the queries of one readout, in chunks of [rows, vocabulary]."""
     states = np.fromiter(chain.from_iterable(item.states for item in wanted), dtype=np.int64)[None]  # [sequences, rows]
     if kind.cfg_scale:
         offsets = np.repeat([item.twin_offset for item in wanted], [len(item.states) for item in wanted])
@@ -220,6 +220,6 @@ def _guided_logits(
 
 
 def _head(denoiser: Denoiser, hidden: Tensor, states: np.ndarray, kind: Readout) -> Tensor:
-    """A likelihood always gets unrounded logits. Otherwise a question's choices would tie, and the first would win."""
+    """A likelihood always gets float32 logits. In 16 bits a question's choices often tie, and the first would win."""
     with denoiser.float32_head(at_any_cost=isinstance(kind, Lookup)):
         return denoiser.logits(hidden[upload(states, hidden.device)]).float()

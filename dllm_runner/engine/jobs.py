@@ -26,7 +26,7 @@ class Job:
     ) -> None:
         self.key, self.request, self.slot, self.cost = key, request, slot, Cost()
         self._stepper, self._answer, self._steps = stepper, answer, stepper.steps()
-        self.last_length = 0  # Of its latest block-causal query.
+        self.last_length = 0  # The length of its latest block-causal query.
         self.watched: Canvas | None = None
         self._readings: dict[int, Reading | Shortlists | torch.Tensor] = {}
         self.queries: list[Query] = next(self._steps, [])  # Empty once the request is done.
@@ -36,7 +36,7 @@ class Job:
         return self._stepper.progress(len(self._readings) / len(self.queries))
 
     def accept(self, index: int, reading: Reading | Shortlists | torch.Tensor) -> bool:
-        """Take the reading for one query. When it was the last, step on to the next queries and return True."""
+        """Takes one query's reading. Once every query has its reading, gets the next queries and returns True."""
         readings = [reading]
         if len(self.queries) > 1:
             self._readings[index] = reading
@@ -54,7 +54,7 @@ class Job:
 
 
 class JobFactory:
-    """Gives a request its stepper, and reads the answer off the stepper when it is done."""
+    """Makes a job of each request: a stepper, and a function that builds the answer once the stepper is done."""
 
     def __init__(
         self, tokenizer: Tokenizer, conventions: Conventions, end_markers: tuple[str, ...], device: torch.device
@@ -111,7 +111,7 @@ class JobFactory:
             return self._tokenizer.pieces([token])[0]
 
         tokens, positions, length = canvas.tokens, sorted(canvas.commits), len(canvas)
-        if canvas.grid and positions:  # Later blocks were never there for the model, and may be many.
+        if canvas.grid and positions:  # The model never saw the later blocks, and they may be many.
             length = min(canvas.grid.stop_of(len(canvas.prompt) + positions[-1]) - len(canvas.prompt), length)
         trace = Trace.masked(length)
         pieces = self._tokenizer.pieces([tokens[position] for position in positions])

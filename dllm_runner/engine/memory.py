@@ -1,4 +1,4 @@
-"""How much a pass may hold, and where each request's keys and values live."""
+"""The memory budget of a pass, and the pool that holds the keys and values of the approximate caches."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ _MOST_TOKENS = {"cpu": 4096, "cuda": 65_536}
 _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _BYTES_PER_LOGIT = 48  # Guidance, filters and a sort each hold their own copies.
 _MOST_HELD_LOGITS = {"cpu": 2**26, "cuda": 2**29}
-_BYTES_PER_HELD_LOGIT = 16  # This pass's and the last one's, and as much again in the sampler's state.
+_BYTES_PER_HELD_LOGIT = 16  # This pass's logits and the previous pass's, and as much again in the sampler's state.
 _MOST_CACHED_REQUESTS = 64
-# Of the free memory. Activations and logits have been promised a quarter each, and seldom take that much.
+# The cache's share of the free memory. Activations and logits may take a quarter each, and seldom do.
 _CACHE_SHARE = {"cpu": 0.25, "cuda": 0.5}
 
 
@@ -25,13 +25,13 @@ def _least_free(denoiser: Denoiser) -> int:
 
 
 def cache_limit(denoiser: Denoiser) -> int:
-    """In positions."""
+    """The most positions that a cache may hold."""
     position_bytes = sum(layer.nbytes for layer in denoiser.new_cache(1, "meta"))
     return int(_least_free(denoiser) * _CACHE_SHARE[denoiser.device.type]) // position_bytes
 
 
 def grow_cache(cache: Cache, used: int, capacity: int) -> None:
-    for index, layer in enumerate(cache):  # One at a time, so that only one is ever held twice.
+    for index, layer in enumerate(cache):  # Layer by layer, so that only one layer is ever in memory twice.
         grown = layer.new_empty(2, capacity, *layer.shape[2:])
         grown[:, :used] = layer[:, :used]
         cache[index] = grown
@@ -44,7 +44,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass
 class Budget:
-    """The most that one pass holds. A single sequence is always let through."""
+    """The most that one pass may hold. A single sequence always runs, whatever its size."""
 
     tokens: int
     sequences: int
@@ -53,11 +53,11 @@ class Budget:
 
     def __post_init__(self) -> None:
         self._whole = self.tokens, self.logit_rows
-        self._patience = self._wait = 1  # Passes that have to succeed before it grows.
+        self._patience = self._wait = 1  # The passes that must succeed before the budget grows again.
         self._has_grown = False
 
     def shrink(self, tokens: int, *, alone: bool) -> None:
-        """A pass of that many tokens ran out of memory. If it was `alone`, only the logits can give way."""
+        """Called when a pass of `tokens` runs out of memory. If it had one input `alone`, only logits can shrink."""
         self.tokens = max(min(tokens, self.tokens) // 2, 1)
         self.logit_rows = max(self.logit_rows // (8 if alone else 2), 1)
         # Each growth that fails doubles the wait for the next, so a lasting shortage costs few passes.
@@ -65,7 +65,7 @@ class Budget:
         self._has_grown = False
 
     def grow_back(self) -> None:
-        """A pass succeeded."""
+        """Called when a pass succeeds."""
         self._wait -= 1
         if self._wait < 1 and (self.tokens, self.logit_rows) != self._whole:
             self.tokens, self.logit_rows = map(min, (2 * self.tokens, 2 * self.logit_rows), self._whole)
@@ -87,9 +87,9 @@ class Budget:
 
 
 class CachePool:
-    """One block of cache, of which each sequence holds a slot, so that a single call can attend to all of them.
+    """One cache in which each request holds a slot, so that a single attention call can serve all requests.
 
-    It grows as requests come, up to a share of the free memory. A single request is always let through.
+    It grows as requests come, up to a share of the free memory. A single request always gets a slot.
     """
 
     def __init__(self, denoiser: Denoiser, budget: Budget) -> None:
@@ -100,7 +100,7 @@ class CachePool:
         self._taken: list[range] = []
 
     def take(self, length: int) -> range | None:
-        """The first gap that fits; None when the request has to wait for one."""
+        """Takes the first free slot that is long enough. Returns None if the request has to wait for one."""
         if len(self._taken) >= min(_MOST_CACHED_REQUESTS, self._budget.sequences):
             return None
         index = start = 0
@@ -118,7 +118,7 @@ class CachePool:
         self._taken.remove(slot)
 
     def shrink(self) -> bool:
-        """Drop every slot and halve the limit. False, with nothing dropped, when it is down to a single request."""
+        """Drops every slot and halves the limit. Returns False, and drops nothing, if it is down to one request."""
         if not self._capacity or (self._taken and self._capacity > self._limit):
             return False
         self._limit = self._capacity // 2

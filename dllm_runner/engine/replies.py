@@ -1,4 +1,4 @@
-"""Where a reply ends, and when its start already tells."""
+"""Finds where a reply ends, and whether a canvas's first tokens already decide the reply."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,10 +7,10 @@ from dllm_runner.answers import FinishReason
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.thinking import answer_start, may_yet_think
 
-_LONGEST_OPENING = 32  # Tokens, in a marker that opens thinking.
+_LONGEST_OPENING = 32  # The most tokens in a marker that opens thinking.
 
 
-class Reply(NamedTuple):
+class ReplyText(NamedTuple):
     text: str
     finish_reason: FinishReason
 
@@ -18,7 +18,7 @@ class Reply(NamedTuple):
 class ReplyReader:
     """A reply runs up to its first end token, and then up to the earliest end marker or stop string in its text.
 
-    Stop strings do not count within the thinking that a reply opens with.
+    Stop strings do not count within any thinking at the start of a reply.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class ReplyReader:
             tokenizer.special_ids[stop]: "stop" for stop in stops if stop in tokenizer.special_ids
         }
         self._final_ids |= dict.fromkeys(end_ids, "end")
-        # A lossy tokenizer can only say a marker its own way: uncased BERT's "[/Answer]" is " [ / answer ]".
+        # A lossy tokenizer decodes a marker differently: uncased BERT turns "[/Answer]" into " [ / answer ]".
         respelled = [tokenizer.decode(tokenizer.encode(marker)) for marker in end_markers]
         respelled += [f" {text}" for text in respelled if text and text not in end_markers]
         self._endings: dict[str, FinishReason] = {stop: "stop" for stop in stops if stop}
@@ -38,13 +38,16 @@ class ReplyReader:
         # The most tokens that an ending can span, and a few more, since a text's first token may decode differently.
         self._reach = max((len(ending.encode(errors="replace")) for ending in self._endings), default=0) + 4
 
-    def read(self, tokens: list[int]) -> Reply:
+    def read(self, tokens: list[int]) -> ReplyText:
         text, reason = self._up_to_final_token(tokens)
         position, ending = self._earliest_ending(text)
-        return Reply(text[:position], self._endings[ending] if ending else reason)
+        return ReplyText(text[:position], self._endings[ending] if ending else reason)
 
     def is_settled(self, tokens: list[int], checked: int = 0) -> bool:
-        """Whether every canvas that starts with these tokens has the same reply. Its first `checked` did not tell."""
+        """Whether every canvas that starts with these tokens has the same reply.
+
+        An earlier call has found that the first `checked` of them do not decide it.
+        """
         # A stop string at the very start counts only once the words after it have shown that no thinking follows.
         is_past_start = checked > self._reach + _LONGEST_OPENING
         if is_past_start and self.read(tokens[checked - self._reach :]).finish_reason == "length":
@@ -62,11 +65,11 @@ class ReplyReader:
             for start in range(max(len(text) - len(longer) + 1, 0), position)
         )
 
-    def _up_to_final_token(self, tokens: list[int]) -> Reply:
+    def _up_to_final_token(self, tokens: list[int]) -> ReplyText:
         if finals := self._final_ids.keys() & tokens:
             position = min(map(tokens.index, finals))
-            return Reply(self._tokenizer.decode_reply(tokens[:position]), self._final_ids[tokens[position]])
-        return Reply(self._tokenizer.decode_reply(tokens), "length")
+            return ReplyText(self._tokenizer.decode_reply(tokens[:position]), self._final_ids[tokens[position]])
+        return ReplyText(self._tokenizer.decode_reply(tokens), "length")
 
     def _earliest_ending(self, text: str) -> tuple[int, str | None]:
         after_thinking = answer_start(text)

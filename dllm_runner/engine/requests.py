@@ -1,4 +1,4 @@
-"""What the engine is asked. A request holds all that decides its answer, apart from the model."""
+"""The engine's requests. A request holds everything that decides its answer, apart from the model."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -15,8 +15,8 @@ class Generation:
     sampling: Sampling
     stops: tuple[str, ...] = ()
     seed: int = 0
-    # These change no reply.
-    sampler_source: str | None = None  # The `sampler` option, by which a replica finds it.
+    # The fields below do not affect the reply.
+    sampler_source: str | None = None  # The `sampler` option, by which a replica finds the sampler.
     off_grid: bool = False  # Its first block begins within the prompt, so it may take one block more.
     origin: str = "a request"  # For messages.
     watched: bool = False  # Report the canvas after each pass, and keep each token's runners-up.
@@ -27,12 +27,12 @@ class Generation:
 
     @property
     def cache_length(self) -> int:
-        """Positions of cache that it holds while in flight."""
+        """The positions of approximate cache that the request holds while it is in flight."""
         return 0 if self.sampling.cache == "none" else self.length * (2 if self.sampling.cfg_scale else 1)
 
     @property
     def most_passes(self) -> int:
-        """Another sampler takes what it takes. For that, this is the plain algorithm's figure at a token a step."""
+        """The most passes that it can take. With a custom sampler or LLaDA2.2's splits, this is only an estimate."""
         sampling = self.sampling
         length = sampling.max_new_tokens + self.off_grid * sampling.block_length
         blocks = -(-length // sampling.block_length)
@@ -44,7 +44,7 @@ class Generation:
         # Cached Dream opens a block with a pass that commits one token, so it needs a second.
         steps_per_block = max(sampling.steps_per_block, 1 if sampling.cache == "none" else 2)
         steps = length if sampling.adaptive or sampling.sampler else blocks * steps_per_block
-        if sampling.t_max:  # Nothing is ever committed, so there can be more steps than tokens.
+        if sampling.t_max:  # DiffusionGemma commits nothing, so it can take more steps than tokens.
             return steps
         return (min(steps, length) + blocks * (sampling.max_post_steps or 0)) * (2 if sampling.cfg_scale else 1)
 
@@ -64,11 +64,11 @@ class Likelihood:
 
     @property
     def most_passes(self) -> int:
-        """Before any sharing, and without the passes of `is_greedy`."""
+        """The most passes that it can take, before any are shared, and without those that `is_greedy` needs."""
         masks = 0
         for length in (len(span.answer) for span in self.spans if span.answer):
             size = min(self.block_length or length, length)
-            blocks = (length - 2) // size + 2 if self.block_length else 1  # However they lie on the grid.
+            blocks = (length - 2) // size + 2 if self.block_length else 1  # The most that it can overlap.
             masks += blocks * min(2**size - 1, self.mc_num)
         return masks * (2 if self.cfg_scale else 1)
 
@@ -82,7 +82,7 @@ def request_to_dict(request: Request) -> dict[str, Any]:
 
 
 def request_from_dict(values: dict[str, Any]) -> Request:
-    """The reverse, after a trip through JSON."""
+    """The inverse of `request_to_dict`, for values that have been through JSON."""
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
     if "spans" in values:
         return Likelihood(spans=tuple(Span(*map(tuple, span)) for span in values.pop("spans")), **values)

@@ -1,4 +1,4 @@
-"""The inputs that wait for the model, each once however many requests want it, and the choice of the next pass."""
+"""The queue of inputs that wait for the model, and the choice of the next batch. Identical inputs are merged."""
 
 from collections.abc import Collection, Hashable
 from itertools import islice
@@ -17,14 +17,14 @@ class Input:
     __slots__ = ("fed", "held_rows", "identity", "length", "query", "sequences", "tokens", "waiting")
 
     def __init__(self, identity: Hashable, query: Query, known: int) -> None:
-        """An exact cache is likely to hold its first `known` tokens by the time of its pass."""
+        """`known` is the number of tokens at its start that the prefix cache will probably hold by its pass."""
         self.identity, self.query, self.held_rows = identity, query, 0
         self.waiting: list[tuple[Job, int]] = []  # Each job, with the index of its query.
         self.sequences = 2 if query.readout.cfg_scale else 1
         self.length = len(query.before) + len(query.tokens) - known
         if query.window:
             self.length = min(self.length, len(query.window))
-        self.tokens = self.fed = self.sequences * self.length  # As expected, and as it turned out.
+        self.tokens = self.fed = self.sequences * self.length  # The tokens that it is expected to feed, and really fed.
 
     @property
     def slot(self) -> range | None:
@@ -57,11 +57,11 @@ class Scheduler:
                 job.last_length = len(query.before) + len(query.tokens)
             if not query.window:
                 guidance = (query.prompt_length, query.fixed) if query.readout.cfg_scale else None
-                owner = job if query.before else None  # Past their first pass, requests share only cached blocks.
+                owner = job if query.before else None  # After its first pass, a request shares only cached blocks.
                 # Unlike a tuple, a frozenset keeps its hash.
                 identity = frozenset([(owner, query.tokens, query.grid, query.is_draft, guidance)])
             elif not index or (query.tokens, query.window) != (previous.tokens, previous.window):
-                identity = job, index  # What a cached pass computes depends on those before it, so no other shares it.
+                identity = job, index  # A cached pass depends on the request's earlier passes, so it is never shared.
             if (entry := self._inputs.get(identity)) is None:
                 entry = self._inputs[identity] = Input(identity, query, known)
                 self._tokens += entry.tokens
@@ -72,7 +72,7 @@ class Scheduler:
                 self._held_rows += len(query.rows)
 
     def next_pass(self) -> list[Input]:
-        """The oldest input, so that none starves, and those nearest to it in length, so that little is padded."""
+        """The next batch: the oldest input, so that none starves, and those nearest to it in length, to pad little."""
         oldest = next(iter(self._inputs.values()))
         considered = islice(self._inputs.values(), min(_MOST_CONSIDERED, 8 * self._budget.sequences))
         # A cached pass writes to its slot, so the queries of one request take a pass each, in the order it asked them.

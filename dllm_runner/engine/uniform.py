@@ -1,4 +1,7 @@
-"""The engine for a model whose noise is random tokens. Its passes take logits as well as tokens, so it has its own."""
+"""DiffusionGemma's sampler and engine.
+
+Its noise is random tokens and not masks, and each pass also takes the previous pass's logits. So it has its own loop.
+"""
 
 import threading
 import time
@@ -6,9 +9,10 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from dllm_runner.answers import Answer, Cost, Trace
-from dllm_runner.diffusion.uniform import UniformBlock
+from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
@@ -20,6 +24,46 @@ from dllm_runner.models.encoder_decoder import EncoderDecoder, Noisy
 from dllm_runner.models.placement import dtype_name, free_bytes
 
 _MOST_REQUESTS = 16
+
+
+class UniformBlock:
+    """A block starts as random tokens. Each step keeps its most certain draws, and replaces the rest by random tokens.
+
+    The random numbers are drawn in the same order as in transformers, so a seed gives the same reply as there.
+    """
+
+    def __init__(self, options: Sampling, vocabulary: int, generator: torch.Generator) -> None:
+        self._options, self._vocabulary, self._generator = options, vocabulary, generator
+        self.tokens = self._noise()  # The next pass's input.
+        self.tempered: Tensor | None = None  # The previous pass's logits, divided by the temperature.
+        self.guess = self.tokens  # What the block would be if it ended now.
+        self.confidences = torch.zeros_like(self.tokens, dtype=torch.float32)
+        self.unchanged_for = torch.zeros_like(self.tokens)  # For each position, a number of steps.
+        self._steps_left = options.steps_per_block
+
+    def step(self, logits: Tensor) -> bool:
+        """Takes logits of [block, vocabulary] in float32. Returns whether the block is done."""
+        options = self._options
+        assert options.t_min is not None and options.t_max is not None
+        assert options.entropy_bound is not None and options.confidence_threshold is not None
+        share = torch.tensor(self._steps_left, dtype=torch.float32) / options.steps_per_block
+        tempered = logits / (options.t_min + (options.t_max - options.t_min) * share)
+        probabilities = tempered.softmax(-1)
+        drawn = torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
+        entropies, order = torch.special.entr(probabilities).sum(-1).sort()
+        kept = torch.empty_like(order, dtype=torch.bool)
+        kept[order] = entropies.cumsum(0) - entropies <= options.entropy_bound
+        self.tokens = drawn.where(kept, self._noise())
+
+        self.confidences, guess = probabilities.max(-1)
+        self.unchanged_for = (self.unchanged_for + 1) * (guess == self.guess) * (self.tempered is not None)
+        self.guess, self.tempered, self._steps_left = guess, tempered, self._steps_left - 1
+        is_stable = self.unchanged_for.min() >= (options.stability_threshold or 0)
+        return not self._steps_left or bool(is_stable & (entropies.mean() < options.confidence_threshold))
+
+    def _noise(self) -> Tensor:
+        size = (self._options.block_length,)
+        return torch.randint(self._vocabulary, size, generator=self._generator, device=self._generator.device)
 
 
 class _Job:
@@ -41,7 +85,7 @@ class _Job:
         last = self.block.tempered
         return Noisy(self._prefix, self.block.tokens, last if last is None else last.to(self._denoiser.dtype))
 
-    def accept(self, logits: torch.Tensor) -> Answer | None:
+    def accept(self, logits: Tensor) -> Answer | None:
         self.cost.forward_passes += 1
         self.cost.tokens_fed += len(logits)
         if not self.block.step(logits):
@@ -62,7 +106,7 @@ class _Job:
         return Answer(finish_reason, self.cost, text=text, trace=self.trace)
 
     def _without_thoughts(self, tokens: list[int]) -> Iterator[int]:
-        """By their tokens, since decoding would drop those and leave the words."""
+        """Drops thoughts by their special tokens. Decoding first would drop those tokens, and leave the thoughts."""
         marks = [token for token in self.request.prompt if token in (self._opening, self._closing)]
         is_thinking = marks[-1:] == [self._opening]
         for token in tokens:
@@ -103,7 +147,7 @@ class UniformEngine:
                         f"One request runs out of memory on {self.denoiser.device}. Shorten it with --num-fewshot or "
                         "--max-length, or use more GPUs with --model-parallel."
                     ) from error
-                # A step may have been cut short. Each has its own seed, so it comes to the same reply again.
+                # A step may be half done, so the requests start again. Their seeds give them the same replies.
                 waiting.extendleft((key, job.request) for key, job in reversed(jobs.items()))
                 self._most, jobs = len(jobs) // 2, {}
                 continue

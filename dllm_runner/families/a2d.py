@@ -1,4 +1,4 @@
-"""dllm's conversions of Qwen2, Qwen3 and Llama. They are trained as MDLM or as BD3LM, and their configs do not say."""
+"""dllm's conversions of Qwen2, Qwen3 and Llama. Each is trained as MDLM or BD3LM, and its config does not say which."""
 
 from dataclasses import replace
 from typing import Any
@@ -38,7 +38,7 @@ BD3LM = replace(MDLM, name="bd3lm", block_causal="reply", one_block=False, unuse
 
 
 def trained_as(training: dict[str, Any]) -> Family | None:
-    """By the arguments that dllm's two trainers save."""
+    """Which of dllm's two trainers saved these training arguments, if either did."""
     if "right_shift_logits" not in training:
         return None
     return BD3LM if "block_size" in training else MDLM

@@ -1,4 +1,4 @@
-"""Any other masked diffusion model, run by its own class. The user says what its config does not."""
+"""Any other masked diffusion model, run by its own class. The user's options say how it attends and predicts."""
 
 from dllm_runner.families.family import Family
 

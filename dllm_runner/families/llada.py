@@ -1,9 +1,10 @@
-"""LLaDA-8B, LLaDA-1.5 and iLLaDA."""
+"""LLaDA-8B, LLaDA-1.5 and iLLaDA, and LLaDA-MoE, which has their sampler on Qwen3's attention with experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from dllm_runner.families.configs import read_as, read_unscaled_rope_theta, refuse_others
-from dllm_runner.families.family import Architecture, Family, Names
+from dllm_runner.families.family import Architecture, Family, Names, Routing
 
 _NAMES = Names(
     embedding="model.transformer.wte",
@@ -30,6 +31,12 @@ _FIXED = {
     **dict.fromkeys(("alibi", "attention_layer_norm", "bias_for_layer_norm", "clip_qkv", "include_bias")),
     **dict.fromkeys(("input_emb_norm", "multi_query_attention", "scale_logits")),
 }
+_FIXED_IN_MOE = {
+    **dict.fromkeys(("clip_qkv", "moe_router_enable_expert_bias", "shared_expert_intermediate_size")),
+    "moe_router_score_function": "softmax",
+    "partial_rotary_factor": 1,
+    "qk_layernorm": True,
+}
 
 
 def _read_architecture(config: dict[str, Any]) -> Architecture:
@@ -53,6 +60,15 @@ def _read_architecture(config: dict[str, Any]) -> Architecture:
     )
 
 
+def _read_moe_architecture(config: dict[str, Any]) -> Architecture:
+    routing = Routing(
+        experts=config["num_experts"], chosen=config["num_experts_per_tok"], width=config["expert_intermediate_size"]
+    )
+    dense = config | {"num_experts": None, "intermediate_size": routing.chosen * routing.width}
+    refuse_others(dense, _FIXED_IN_MOE | {"moe_layer_freq": [1] * config["num_hidden_layers"]})
+    return replace(read_as("qwen3", dense), routing=routing)
+
+
 LLADA = Family(
     name="llada",
     config_types=("llada", "illada"),
@@ -66,4 +82,12 @@ LLADA = Family(
         "arc_challenge": "arc_challenge_letter",
         "gpqa": "gpqa_diamond_generative_n_shot",
     },
+)
+LLADA_MOE = Family(
+    name="llada_moe",
+    config_types=("llada", "lladamoe"),
+    claims=lambda config: bool(config.get("num_experts")),
+    read_architecture=_read_moe_architecture,
+    end_of_turn=("<|role_end|>",),
+    mask="<|mask|>",
 )

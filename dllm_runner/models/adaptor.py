@@ -1,7 +1,7 @@
-"""Applying a PEFT LoRA adaptor: all of it, or none.
+"""Applies a PEFT LoRA adaptor. An adaptor that cannot be applied in full is refused.
 
-The weights file is the truth about what was trained, since a config's `target_modules` can match more layers than
-were (LLaDA's head and its down projections are both `ff_out`). PEFT does the low-rank arithmetic.
+The weights file decides which layers are adapted. A config's `target_modules` can match more layers than were trained:
+LLaDA's head and its down projections are both named `ff_out`. PEFT does the low-rank arithmetic.
 """
 
 import re
@@ -28,7 +28,7 @@ _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module|token_ada
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|embedding_A)(\.|$)")
 _NEW_ROWS = "trainable_tokens_delta"
 _ARITHMETIC = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
-# Settings that matter only in training, or that the weights file already reflects. Any other that is on is refused.
+# Settings that we apply, that matter only in training, or that the weights reflect. Any other that is set is refused.
 _UNDERSTOOD = {
     *_ARITHMETIC,
     *("auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules"),
@@ -72,7 +72,7 @@ class Adaptor:
         return self.config.get("base_model_name_or_path")
 
     def describe(self) -> dict[str, Any]:
-        """As results.json has it."""
+        """The adaptor's entry in results.json."""
         return {"name": self.source.name, "path": str(self.source.folder), "base": self.base, "digest": self.digest}
 
     @cached_property
@@ -84,7 +84,7 @@ class Adaptor:
         return digest_files([*self.files, self.source.folder / ADAPTOR_CONFIG])
 
     def untrained_warnings(self) -> list[str]:
-        """LoRA starts with one factor of each update at zero, so that training begins from the base."""
+        """Warns of an untrained adaptor. LoRA starts with one factor of each update at zero."""
         starts = [tensor for name, tensor in read_tensors(self.files) if _STARTS_AT_ZERO.search(name)]
         if not starts or self._repeated_init or any(tensor.any() for tensor in starts):
             return []
@@ -94,7 +94,7 @@ class Adaptor:
         ]
 
     def check_fits(self, skeleton: nn.Module, model_name: str) -> None:
-        """Refuse a weight that has no place in the network. Only shapes are read, and `skeleton` is changed."""
+        """Refuses a weight that does not fit the network. It reads only shapes, and changes `skeleton`."""
         tensors = {key: torch.empty(shape, device="meta") for key, shape in read_shapes(self.files).items()}
         if not tensors:
             raise UserError(
@@ -120,13 +120,13 @@ class Adaptor:
             )
 
     def apply(self, network: nn.Module, *, merge: bool) -> None:
-        """Change the network's layers, but no tensor that it had: another network may share those."""
+        """Changes the network's layers, but writes into none of its tensors, which another network may share."""
         try:
             if self._repeated_init and getattr(network, "is_loaded_in_4bit", False):
                 raise _Misfit(f"{self._repeated_init} changes the base's weights")
             # With `lora_bias`, the layer may have no bias to merge into.
             self._put_in(network, dict(read_tensors(self.files)), merge=merge and not self.config.get("lora_bias"))
-        except _Misfit as misfit:  # It fitted the plain base.
+        except _Misfit as misfit:  # `check_fits` has passed, so the quantisation is the cause.
             raise UserError(
                 f"The adaptor {self.source.name} does not fit a 4-bit base: {misfit}. Leave load_in_4bit off."
             ) from None
@@ -152,7 +152,7 @@ class Adaptor:
         for path, layer in layers.items():
             if not isinstance(layer, nn.Linear | nn.Embedding):
                 raise _Misfit(f"{path} is not a layer that LoRA applies to")
-            # An embedding's A, and a head's B, have a place for each token.
+            # An embedding's A has a column for each token, and a head's B has a row for each.
             key, axis = ("lora_embedding_A", 1) if isinstance(layer, nn.Embedding) else ("lora_B.weight", 0)
             factor, rows = low_rank.get((path, key)), len(layer.weight)
             if factor is not None and rows == _vocabulary(network) != factor.shape[axis]:
@@ -178,7 +178,7 @@ class Adaptor:
         network.eval().requires_grad_(False)
 
     def _set_whole_weights(self, network: nn.Module, tensors: dict[str, Tensor]) -> dict[tuple[str, str], Tensor]:
-        """Put in what was saved whole (embeddings, biases, `modules_to_save`). Returns the rest, by layer and part."""
+        """Sets the weights that were saved whole, such as embeddings. Returns the LoRA factors, by layer and name."""
         low_rank, whole = {}, {}
         # Where PEFT saved a frozen original beside its trained copy, the copy comes later and wins.
         for key in sorted(tensors, key=lambda key: (".modules_to_save." in key, ".original_module." not in key)):
@@ -232,7 +232,7 @@ class Adaptor:
 
 
 class _Misfit(Exception):
-    """A saved weight has no place in the network."""
+    """A saved weight does not fit the network."""
 
 
 def _unsaved_resize(what: str, vocabulary: int) -> _Misfit:

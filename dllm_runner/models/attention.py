@@ -1,4 +1,4 @@
-"""Attention over sequences laid end to end, in torch's own operators: bidirectional, or block-causal."""
+"""Bidirectional and block-causal attention in torch's own operators, over sequences packed without padding."""
 
 from contextlib import nullcontext
 from functools import cache, cached_property
@@ -13,11 +13,11 @@ from dllm_runner.models.attention_backends import without_cudnn
 from dllm_runner.models.denoiser import upload
 from dllm_runner.models.layout import Layout
 
-_MOST_GATHERED_KEYS = {"cpu": 2**12, "cuda": 2**17}  # In one call. On a CPU, more would fall out of its caches.
+_MOST_GATHERED_KEYS = {"cpu": 2**12, "cuda": 2**17}  # For one call. More would not fit in a CPU's caches.
 
 
 class Packing:
-    """A pass's layout on one device, with bidirectional attention over it."""
+    """A pass's `Layout` as tensors on one device, with bidirectional attention."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
@@ -75,9 +75,9 @@ class Packing:
 
     @cached_property
     def _runs(self) -> list[tuple[int, slice, slice]]:
-        """Neighbours of equal lengths, which one call can take as a batch: their number, queries and keys."""
+        """Groups consecutive sequences of equal lengths, which one call can batch, as (count, queries, keys)."""
         layout, runs, first = self.layout, [], 0
-        shifts = layout.key_starts - np.arange(len(layout.feeds)) * layout.key_counts  # Constant while keys adjoin.
+        shifts = layout.key_starts - np.arange(len(layout.feeds)) * layout.key_counts  # Equal for adjacent slots.
         for (_, keys, _), run in groupby(np.stack([layout.lengths, layout.key_counts, shifts], axis=1).tolist()):
             count, first_key = len(list(run)), layout.key_starts[first]
             queries = slice(layout.bounds[first], layout.bounds[first + count])
@@ -87,7 +87,7 @@ class Packing:
 
     def _flash(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         query_starts, key_starts, key_counts = self._starts_and_counts
-        # The operator behind torch's varlen_attn. That is missing from torch 2.9, and we need gaps between the keys.
+        # The operator behind torch's varlen_attn, which torch 2.9 lacks, and which allows no gaps between the keys.
         return torch.ops.aten._flash_attention_forward(
             queries, keys, values, query_starts, key_starts, *self._longest, 0.0, False, False, seqused_k=key_counts
         )[0]
@@ -118,7 +118,7 @@ class Packing:
 
 
 class BlockCausalPacking(Packing):
-    """A sequence's keys may lie anywhere in the cache, so each layer gathers them into padded batches."""
+    """Block-causal attention. A sequence's keys may lie anywhere in the cache, so they are gathered into batches."""
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         repeats, output = queries.shape[1] // keys.shape[1], queries.new_empty(queries.shape)
@@ -135,7 +135,7 @@ class BlockCausalPacking(Packing):
 
     @cached_property
     def _batches(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Sequences with as many queries, and about as many keys: the rows of each, and which keys each query sees."""
+        """Batches of sequences with equally many queries, as (query rows, key rows, which keys each query sees)."""
         layout, batches = self.layout, []
         order = np.lexsort((-layout.key_counts, layout.lengths))
         for waiting in np.split(order, np.flatnonzero(np.diff(layout.lengths[order])) + 1):
@@ -148,7 +148,7 @@ class BlockCausalPacking(Packing):
     def _batch(self, members: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         layout, counts = self.layout, self.layout.key_counts[members, None]
         query_rows = layout.bounds[members, None] + np.arange(layout.lengths[members[0]])
-        # The padding is hidden, but has to be finite, so it repeats the last key.
+        # Padding is masked out but must be finite, so it repeats the last key.
         places = layout.key_starts[members, None] + np.minimum(np.arange(counts.max()), counts - 1)
         ends = layout.ends[query_rows]
         ends = ends[:, :1].copy() if (ends == ends[:, :1]).all() else ends

@@ -18,7 +18,7 @@ from dllm_runner.option_types import Tuning
 from dllm_runner.options import Options
 from dllm_runner.user_files import decode
 
-# These number their positions from after the padding id, so the first two rows of their table are never used.
+# These models number their positions from after the padding id, so the first two rows of their table are never used.
 _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", "xmod", "ibert", "luke", "esm")
 
 
@@ -34,7 +34,7 @@ class Checkpoint:
     max_length: int
     origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
     warnings: list[str]
-    notes: list[str]  # What was chosen for the user.
+    notes: list[str]  # Tell the user what was chosen automatically.
 
     @property
     def sources(self) -> list[Source]:
@@ -59,7 +59,7 @@ class Checkpoint:
 
     @cached_property
     def chat_openings(self) -> tuple[str, ...]:
-        """Text that begins a rendered chat, and that no plain prompt begins with."""
+        """The texts that can begin a rendered chat, and that no plain prompt begins with."""
         template = self.tokenizer.chat_template or ""
         markers = tuple(text for text in self.tokenizer.special_ids if text in template)
         return markers + (self.family.chat_openings if template == self.family.chat_template else ())
@@ -72,7 +72,7 @@ class Checkpoint:
 
     @property
     def reading(self) -> str | None:
-        """How the weights are used, where their own files leave that open."""
+        """How the weights are used, if their files allow several ways. Saved answers are tied to this."""
         family = self.family
         if self.adaptor_drafts:
             return f"{family.name}, with its adaptor in draft passes only"
@@ -80,7 +80,7 @@ class Checkpoint:
         return f"{family.name}, shift {family.shift}, blocks from {family.block_causal}" if is_open else None
 
     def special(self, *roles: str | None) -> Tokens:
-        """The ids of those roles that the tokenizer has a token for."""
+        """The ids of special tokens by role, such as "bos". A role that the tokenizer lacks is left out."""
         return tuple(id_ for role in roles if (id_ := self.tokenizer.special_id(role)) is not None)
 
     def conventions(self, vocabulary: int) -> Conventions:
@@ -191,7 +191,7 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
 
 
 def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
-    """Refuse an adaptor of another Hub model. Folders get moved and renamed, so for them only warn."""
+    """Refuses an adaptor that was trained on another Hub model. For folders, which get renamed, it only warns."""
     names = (source.folder.name.lower(), Path(source.name).name.lower())
     is_inside = adaptor.source.folder.parent == source.folder and source.revision  # The model's authors shipped it.
     if is_inside or not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
@@ -225,7 +225,7 @@ def _choose_max_length(
     )
     if wanted and wanted > longest:
         excess = f"max_length is {wanted}, and the model was made for {longest} tokens."
-        if not (shape or family.runs_own_class):  # A table of positions ends, where rotary positions go on.
+        if not (shape or family.runs_own_class):  # Learned positions have a last one, unlike rotary positions.
             raise UserError(f"{excess} Lower it, or leave it out.")
         warnings.append(f"{excess} It may do poorly beyond that.")
     return wanted or longest

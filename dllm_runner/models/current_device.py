@@ -1,4 +1,4 @@
-"""Which GPU a bare "cuda" means."""
+"""Sets which GPU the device "cuda" means when it has no number."""
 
 from contextlib import AbstractContextManager, nullcontext
 

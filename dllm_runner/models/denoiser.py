@@ -19,19 +19,19 @@ Cache = list[Tensor]  # For each layer, [keys and values, positions, key heads, 
 
 
 class Feed(NamedTuple):
-    """One sequence of a pass."""
+    """One sequence of a pass, as the network gets it."""
 
     tokens: Tokens
     rows: list[int]  # The outputs that are wanted, as indices into `tokens`.
     # With a cache, `tokens` are a window that begins at `start`, and `slot` holds the whole sequence's keys and values.
     start: int = 0
     slot: range | np.ndarray | None = None
-    grid: BlockGrid | None = None  # For block-causal attention. `slot` is then any rows of the cache, one a position.
+    grid: BlockGrid | None = None  # For block-causal attention. `slot` then lists each position's row in the cache.
     is_draft: bool = False  # A draft adaptor acts on its tokens from `grid.causal_until` on.
 
 
 class Denoiser(ABC):
-    """The body and the head are separate calls, so that logits exist only for a few wanted rows at a time."""
+    """A network as the engine sees it. Body and head are separate calls, so only a few rows have logits at once."""
 
     steps = PORTABLE
     overlaps_passes = False  # Whether a second pass may be put on the device before the first is read.
@@ -52,7 +52,7 @@ class Denoiser(ABC):
         """[rows, vocabulary], in the model's dtype, or under `float32_head` in float32."""
 
     def float32_head(self, *, at_any_cost: bool) -> AbstractContextManager[None]:
-        """Within this, the head does not round its logits to 16 bits. That is free on a GPU, and slower on a CPU."""
+        """A context in which the head returns float32. On a CPU that is slower, so there it needs `at_any_cost`."""
         head = self._rounding_head
         if head and (at_any_cost or widens_for_free(head.weight.device, head.weight.dtype)):
             return float32_output(head)
@@ -73,7 +73,7 @@ class Denoiser(ABC):
 
 
 class LayeredDenoiser(Denoiser):
-    """A Llama-like transformer, which can keep its keys and values. `devices` has each layer's."""
+    """A Llama-like transformer, which can cache its keys and values. `devices` has each layer's device."""
 
     def __init__(
         self, network: nn.Module, embedding: nn.Module, shape: Architecture, devices: list[torch.device]
@@ -93,5 +93,5 @@ class LayeredDenoiser(Denoiser):
 
 
 def upload(values: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
-    """Without waiting for the device to finish its queue."""
+    """Copies values to the device, without waiting for the work that is queued there."""
     return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)

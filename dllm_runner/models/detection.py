@@ -1,4 +1,4 @@
-"""Which family a checkpoint is of."""
+"""Detects a checkpoint's family."""
 
 import re
 from dataclasses import replace
@@ -26,7 +26,7 @@ def choose_family(
     wanted, names = options.model_type, [*(name for source in sources for name in source.names), *ancestors(sources)]
     generation_config = sources[-1].read_json("generation_config.json")
     saved_config, config = config, config | {"names": names, "generation_config": generation_config}
-    # An adaptor's trainer knows best. If it was not dllm's, the record of the base still gives blocks and shift.
+    # The adaptor's training arguments come first. If dllm did not train it, the base's still give blocks and shift.
     records = list(map(read_training_arguments, sources))
     training = next((record for record in records if "right_shift_logits" in record), next(filter(None, records), {}))
     fitting = [family for family in FAMILIES.values() if model_type in (*family.config_types, *family.converted_from)]
@@ -53,7 +53,7 @@ def choose_family(
         if not (family or is_converted):
             raise _autoregressive(name, config, f" If it was trained as one, say how with --model-type {choices}.")
         if not family:
-            raise UserError(f"Nothing in {name} says which family it is of. Pass --model-type {choices}.")
+            raise UserError(f"Nothing in {name} says which family it belongs to. Pass --model-type {choices}.")
         notes.append(f"model_type is {family.name}, going by {reason}")
     if Version(metadata.version("transformers")) < Version(family.transformers_release):
         raise UserError(
@@ -70,7 +70,7 @@ def choose_family(
 
 
 def own_class_name(config: dict[str, Any]) -> str:
-    """As module.Class. AutoModel comes last, since it often has no head."""
+    """The checkpoint's own class, as module.Class. AutoModel is the last choice, since it often has no head."""
     classes = config.get("auto_map") or {}
     name = next(filter(None, map(classes.get, ("AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModel"))), None)
     if not name or any("--" in str(reference) for reference in classes.values()):
@@ -119,7 +119,7 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
 
 
 def _autoregressive(name: str, config: dict[str, Any], advice: str = "") -> UserError:
-    """Diffusion models often keep the model_type of the autoregressive model that they were trained from."""
+    """The refusal of an autoregressive model_type. With an unknown class, it may be a converted diffusion model."""
     import transformers  # Slow to import.
 
     model_type, known = config.get("model_type"), {name.lower() for name in dir(transformers)}

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from dllm_runner.errors import UserError, explain
 
-_ALIGNMENT = 16  # Of both sides of a weight, for the GPU's kernels.
+_ALIGNMENT = 16  # The GPU's kernels need both sides of a weight to be multiples of this.
 
 
 class ScaledLinear(nn.Module, ABC):
-    """Each row of the weight has its own scale, and so has each token. So no request changes another's rounding."""
+    """A quantised linear layer. Each weight row and each token has its own scale, so requests do not affect others."""
 
     largest: ClassVar[float]
     needs: ClassVar[str]
@@ -29,7 +29,7 @@ class ScaledLinear(nn.Module, ABC):
 
     @property
     def weight(self) -> Tensor:
-        """For DoRA, and the few model classes that reach into their layers."""
+        """The dequantised weight, for DoRA and the few model classes that read it."""
         identity = torch.eye(self.in_features, device=self._scales.device)
         return self._multiply(*self._round(identity)).T
 
@@ -87,7 +87,7 @@ _LAYERS: dict[str, type[ScaledLinear]] = {"float8": Float8Linear, "int8": Int8Li
 
 
 def check_products(name: str, device: torch.device, dtype: torch.dtype) -> None:
-    """By trying one, with the largest values: without VNNI, a CPU's sums of those overflow in silence."""
+    """Refuses a device on which 8-bit products fail. It tries the largest values, which overflow without VNNI."""
     layer = nn.utils.skip_init(nn.Linear, 64, 64, bias=False, device=device, dtype=dtype).requires_grad_(False)
     ones = layer.weight.fill_(1).clone()
     try:
@@ -101,7 +101,7 @@ def check_products(name: str, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def round_linear_layers(network: nn.Module, name: str) -> None:
-    """Not the head, an expert's router or an adaptor's own layers, which are small or decide the most."""
+    """Quantises the linear layers, except the head, routers and LoRA factors, which are small or sensitive."""
     vocabulary = max(len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding))
     paths = [
         path

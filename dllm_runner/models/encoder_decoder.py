@@ -1,4 +1,4 @@
-"""DiffusionGemma's two modes, in transformers' class: it reads a prefix causally, and denoises a block after it."""
+"""DiffusionGemma through transformers' class. Its encoder reads a prefix causally, and its decoder denoises a block."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -28,19 +28,19 @@ class EncoderDecoder(Denoiser):
 
     @property
     def working_bytes_per_token(self) -> int:
-        return 20 * self.vocabulary  # Its last logits, their softmax, and the new ones.
+        return 20 * self.vocabulary  # The previous pass's logits, their softmax, and the new logits.
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
         raise NotImplementedError("It has no masks to predict. engine/uniform.py drives `read` and `denoise`.")
 
     def read(self, tokens: Tokens, prefix: Any = None) -> Any:
-        """The keys and values of a prefix, with these tokens after it."""
+        """Appends tokens to a prefix, and returns the keys and values of the whole."""
         encoder = self._model.model.encoder.language_model
         with without_cudnn():
             return encoder(input_ids=upload(tokens, self.device)[None], cache=prefix).cache
 
     def denoise(self, batch: Sequence[Noisy]) -> Tensor:
-        """[requests, block, width]. The blocks are of one length, and the prefixes are padded on the left."""
+        """Hidden states of [requests, block, width]. All blocks have one length. Prefixes are padded on the left."""
         tokens, layers, masks = torch.stack([item.tokens for item in batch]), [], {}
         for kind, kept in zip(self._kinds, zip(*(item.prefix.layers for item in batch), strict=True), strict=True):
             longest = max(layer.keys.shape[2] for layer in kept)

@@ -1,7 +1,7 @@
-"""A mixture of experts, under the names that LLaDA-MoE and LLaDA2 give its weights.
+"""A mixture of experts, under the weight names of LLaDA-MoE, LLaDA2 and SDAR.
 
-transformers' own differ between its versions, in their names and in whether they loop. Here each expert keeps its
-linear layers, which adaptors name, while their weights are slices of one tensor for a grouped matrix product.
+We do not use transformers' experts, whose names and speed differ between its versions. Here each expert keeps its own
+linear layers, for adaptors to name. Their weights are slices of one tensor, for a grouped matrix product.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from dllm_runner.models.linear import LowRankUpdate, stack_weights
 from dllm_runner.models.steps import Steps
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ALIGNMENT = 16  # In bytes, which the grouped product needs of each row.
+_ALIGNMENT = 16  # The grouped product needs each row to be a multiple of this many bytes.
 
 
 class _Slice(nn.Linear):
-    """Of its own class, so that it is not laid out anew for the CPU."""
+    """An expert's linear layer. Having its own class keeps `pack_linear_layers` from replacing it."""
 
 
 class _Router(nn.Linear):
@@ -60,7 +60,7 @@ class Mixture(nn.Module):
         self.shared_experts = _Expert(width, routing.shared_width, nn.Linear) if routing.shared_width else None
 
     def stack(self) -> list[_Stacked] | None:
-        """The three projections. None if the experts are quantised or have PEFT's layers, and so run one by one."""
+        """Stacks each of the three projections. Returns None for quantised experts or PEFT's, which run one by one."""
         layers = [[getattr(expert, name) for expert in self.experts] for name in _PROJECTIONS]
         bases = [[each.base_layer if isinstance(each, LowRankUpdate) else each for each in row] for row in layers]
         if any(
@@ -133,7 +133,7 @@ def _within_capacity(scores: Tensor, runs: Tensor, routing: Routing) -> Tensor:
 
 
 def _stack_lora(layers: list[Any]) -> tuple[Tensor, Tensor] | None:
-    """Zeros stand for the ranks that an expert lacks. Each layer's factors become views, so none is held twice."""
+    """Stacks the experts' LoRA factors, padded with zeros to one rank. Each layer's own factors become views."""
     if not (rank := max((len(layer.down) for layer in layers if isinstance(layer, LowRankUpdate)), default=0)):
         return None
     weight, rank = layers[0].weight, rank + -rank % (_ALIGNMENT // layers[0].weight.itemsize)

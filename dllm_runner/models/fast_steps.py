@@ -1,4 +1,4 @@
-"""Choosing a GPU's steps. Our kernels are used only after they have matched the portable steps on that very card."""
+"""Chooses a GPU's `Steps`. Our Triton kernels are used only once they have matched the portable steps on that GPU."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -63,7 +63,7 @@ def agrees(trial: Trial, steps: Steps, dtype: torch.dtype) -> bool:
 
 
 def trials(shape: Architecture, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Trial]]:
-    """Every step that this network takes, at its own widths."""
+    """A named trial for each step that this network uses, at the network's own widths."""
 
     def random(*size: int) -> Tensor:
         generator = torch.Generator().manual_seed(sum(size))

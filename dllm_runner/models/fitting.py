@@ -23,7 +23,7 @@ def check_ways_to_fit(checkpoint: Checkpoint, placement: Placement) -> None:
 
 
 def weights_do_not_fit(checkpoint: Checkpoint, placement: Placement) -> UserError:
-    """It advises only what this family has, and what is not yet in use."""
+    """The error for weights that do not fit. It suggests only remedies that the family has and the run does not use."""
     ways = ["free some memory"]
     if placement.dtype == torch.float32 and not placement.eight_bits:
         ways.append("pass --dtype bfloat16")

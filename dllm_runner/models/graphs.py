@@ -1,4 +1,4 @@
-"""Small passes as CUDA graphs. Launching their kernels one by one takes longer than running them."""
+"""Replays small passes as CUDA graphs, since launching their kernels one by one takes longer than running them."""
 
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -11,7 +11,7 @@ from dllm_runner.models.denoiser import Cache
 from dllm_runner.models.layout import Layout
 from dllm_runner.models.tiles import TiledPacking, plan_tiles, send
 
-# Tokens times a layer's weights. Past this, a layer takes a fast card long enough to hide the launch of the next.
+# The limit on tokens times a layer's weights. Above it, launching a layer is hidden behind running the one before.
 _MOST_WORK = 2**38
 _MOST_TOKENS = 4096
 
@@ -22,8 +22,11 @@ class Recording(NamedTuple):
 
 
 class Graphs:
-    """A graph repeats its kernels on the same addresses. So a pass is padded to one of a few sizes, and every pass
-    puts its numbers into one buffer."""
+    """The recorded graphs of one network.
+
+    A graph repeats its kernels with the same sizes and addresses. So each pass is padded to a bucket size, and its
+    inputs are copied into one fixed buffer.
+    """
 
     def __init__(self, device: torch.device, group: int, layer_weights: int) -> None:
         self._device, self._group = device, group
@@ -37,19 +40,19 @@ class Graphs:
     def replay(
         self, run: Callable[[TiledPacking, Cache | None], Tensor], layout: Layout, cache: Cache | None
     ) -> Tensor | None:
-        """What `run` gives for this pass. None if the pass is better run without a graph."""
+        """Returns what `run` would for this pass, or None if the pass is better run without a graph."""
         rows = len(layout.wanted_rows)
         if (tokens := max(int(layout.bounds[-1]), rows)) > self._most_tokens:
             return None
         plan = plan_tiles(layout, self._group, padded_size(tokens))
         if (key := (plan.sizes, plan.lists_keys, cache is None)) not in self._seen:
-            self._seen.add(key)  # A recording costs several passes, and many sizes come only once.
+            self._seen.add(key)  # Recording costs several passes, so it waits until a size comes again.
             return None
         if len(plan.numbers) > len(self._buffer):
             self._forget()
             self._buffer = self._buffer.new_empty(max(4 * len(plan.numbers), 2**20))
         if cache and (place := [(layer.data_ptr(), layer.shape) for layer in cache]) != self._cache_place:
-            self._forget()  # The cache has grown, or is that of another run.
+            self._forget()  # The cache has moved: it has grown, or belongs to another run.
             self._cache_place = place
         if key in self._recordings:
             send(plan, self._buffer)
@@ -66,7 +69,7 @@ class Graphs:
 
 
 def padded_size(tokens: int) -> int:
-    """Up to 64 tokens, a pass takes as long as reading the weights does. After that, a matrix product has tiles."""
+    """Rounds up to a bucket size. Padding to the tiles of a matrix product, or to 64 tokens, costs almost no time."""
     step = 16 if tokens <= 16 else 64 if tokens <= 1024 else 128
     return tokens + -tokens % step
 
@@ -77,18 +80,18 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Recorder:
-    """Its graphs share their memory, since only one runs at a time."""
+    """Records CUDA graphs. They share one memory pool, since only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = _side_stream(device)
         self._pool: Any = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], Tensor]) -> Recording:
-        """Without `torch.cuda.graph`, which would wait for the device and empty the allocator's cache each time."""
+        """Avoids `torch.cuda.graph`, which would wait for the GPU and empty the allocator's cache each time."""
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            work()  # Kernels compile, and cuBLAS takes its workspace, before the recording.
+            work()  # A warm-up, so that kernels compile and cuBLAS allocates before the recording.
             main.wait_stream(self._stream)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -1,4 +1,4 @@
-"""Keeps bitsandbytes from downloading code that nobody asked for, and running it."""
+"""Keeps bitsandbytes from downloading and running code that nobody asked for."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from dllm_runner.patching import patched
 
 
 def import_bitsandbytes() -> None:
-    """Call this before anything that may import it, such as PEFT.
+    """Call this before anything that may import bitsandbytes, such as PEFT.
 
     On some CPUs its first import fetches a kernel from the Hub through the `kernels` package, or warns that it cannot.
     We never use that kernel, so the package is hidden for the length of the import.

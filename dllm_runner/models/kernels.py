@@ -1,4 +1,4 @@
-"""Faster matrix products, where the hardware has them."""
+"""Replaces linear layers by faster ones: 8-bit layers on request, and oneDNN's on an x86 CPU."""
 
 import logging
 import platform
@@ -27,7 +27,7 @@ class PackedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For the few model classes that reach into their layers."""
+        """The plain weight, for the few model classes that read it."""
         return self._packed.to_dense()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def prepare_products(network: nn.Module, placement: Placement) -> None:
 
 
 def pack_linear_layers(network: nn.Module) -> None:
-    """Replace layers one at a time, so that each plain weight is freed before the next is packed."""
+    """Replaces layers one at a time, so that each plain weight is freed before the next is packed."""
     names = [name for name, layer in network.named_modules() if _can_pack(layer)]
     if names and platform.machine().lower() in ("x86_64", "amd64") and _packing_works():
         for name in names:
@@ -49,7 +49,7 @@ def pack_linear_layers(network: nn.Module) -> None:
 
 
 def _packing_works() -> bool:
-    """The operators are private to torch, so any build may lack them or change them."""
+    """Tries oneDNN's operators. They are private to torch, so any build may lack them or change them."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             layer, inputs = nn.Linear(32, 16), torch.randn(2, 3, 32)

@@ -1,4 +1,4 @@
-"""Where the tokens and keys of a pass lie, with its sequences laid end to end. All is on the host."""
+"""The indices of a pass whose sequences are packed end to end, without padding. All arrays here are on the host."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from dllm_runner.models.denoiser import Feed
 
 
 class Layout:
-    """Keys are in the cache when the feeds have slots. Otherwise they lie where their tokens do."""
+    """If the feeds have slots, keys are indexed by their rows in the cache. Otherwise they are indexed like tokens."""
 
     def __init__(self, feeds: Sequence[Feed]) -> None:
         self.feeds, self.is_block_causal = feeds, feeds[0].grid is not None
@@ -70,5 +70,5 @@ class Layout:
 
 
 def _joined(parts: Iterable[Sequence[int]]) -> np.ndarray:
-    """Several times faster than numpy's own ways."""
+    """Concatenates lists of integers, several times faster than numpy does."""
     return np.frombuffer(bytearray().join([struct.pack(f"{len(part)}q", *part) for part in parts]), dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Linear layers in fewer and larger products: LoRA without PEFT's casts, and layers that read one input as one."""
+"""Linear layers in fewer operations: LoRA without PEFT's casts, and one matrix product for layers with one input."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from dllm_runner.patching import patched
 
-_WIDENED_WEIGHTS = 2**22  # Of a head, that are held in float32 at once.
+_WIDENED_WEIGHTS = 2**22  # The most weights of a head that are converted to float32 at once.
 
 
 class LowRankUpdate(nn.Module):
-    """A layer and its LoRA in three products. PEFT's takes seven operations, since it computes in float32."""
+    """A layer and its LoRA, in three matrix products. PEFT's layer takes seven operations, as it casts to float32."""
 
     def __init__(self, base_layer: Any, down: Tensor, up: Tensor) -> None:
         """`down` is [rank, inputs], and `up` is [outputs, rank], with LoRA's scaling."""
@@ -55,7 +55,7 @@ def set_lora_aside_for_drafts(network: nn.Module, dtype: torch.dtype) -> None:
 
 
 def lighten_lora(network: nn.Module, dtype: torch.dtype) -> None:
-    """For a network in 16 bits, quantised or not. Merging would be faster still, but rounds a small update away."""
+    """In 16 bits, replaces PEFT's layers by `LowRankUpdate`. Merging would be faster, but rounds small updates away."""
     if dtype == torch.float32:
         return
     head = find_head(network)  # It keeps PEFT's layer, which passes on the float32 result of `float32_output`.
@@ -79,7 +79,7 @@ def _factors(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def stack_weights(layers: Sequence[Any]) -> Tensor:
-    """The layers' weights as one matrix, of which each layer's weight is from now on some rows."""
+    """Joins the layers' weights into one matrix, and returns it. Each layer's weight becomes a view of its rows."""
     if (stacked := _as_one_matrix(layers)) is None:
         stacked = torch.cat([layer.weight for layer in layers])
         for layer, rows in zip(layers, stacked.split([len(layer.weight) for layer in layers]), strict=True):
@@ -88,7 +88,7 @@ def stack_weights(layers: Sequence[Any]) -> Tensor:
 
 
 def _as_one_matrix(layers: Sequence[Any]) -> Tensor | None:
-    """None unless the layers' weights follow each other in one storage."""
+    """A view of the layers' weights as one matrix, if they follow each other in one storage. Otherwise None."""
     first, rows = layers[0].weight, 0
     for layer in layers:
         is_next = layer.weight.storage_offset() == first.storage_offset() + rows * first.shape[1]
@@ -99,7 +99,7 @@ def _as_one_matrix(layers: Sequence[Any]) -> Tensor | None:
 
 
 def together(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
-    """Each layer's output for one input. That takes one product if `stack_weights` joined their weights."""
+    """A function from one input to each layer's output. It is one product if `stack_weights` joined the layers."""
     bases: list[Any] = [layer.base_layer if isinstance(layer, LowRankUpdate) else layer for layer in layers]
     if any(type(base) is not nn.Linear for base in bases) or (stacked := _as_one_matrix(bases)) is None:
         return lambda inputs: [layer(inputs) for layer in layers]
@@ -114,7 +114,7 @@ def together(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
 
 
 def find_head(network: nn.Module) -> nn.Linear | None:
-    """The last plain layer with an output for each token, under any adaptor."""
+    """The last linear layer with an output for each token of the vocabulary. It may be inside an adaptor's layer."""
     tokens = {len(layer.weight) for layer in network.modules() if isinstance(layer, nn.Embedding)}
     heads = [
         layer
@@ -126,7 +126,7 @@ def find_head(network: nn.Module) -> nn.Linear | None:
 
 @contextmanager
 def float32_output(head: nn.Linear) -> Iterator[None]:
-    """The head's sums are not rounded to 16 bits, in which logits of about 20 lie an eighth apart, and often tie."""
+    """Makes the head return float32. In bfloat16, logits of about 20 lie an eighth apart, and so often tie."""
     with patched(head, forward=partial(_float32_linear, head)):
         yield
 

@@ -1,4 +1,4 @@
-"""A model that is already in memory, such as one in training. It is borrowed, and given back as it was."""
+"""A live model: one that is already in memory, such as during training. Evaluating it leaves it unchanged."""
 
 import json
 import tempfile
@@ -27,7 +27,7 @@ _SAVE_IT = "Save a checkpoint, and evaluate that folder."
 @dataclass(frozen=True)
 class LiveModel:
     network: Any
-    folder: Path  # Its config and tokenizer, saved so that they are read as any checkpoint's are. No weights.
+    folder: Path  # Holds its config and tokenizer, so that they are read like any checkpoint's. It has no weights.
 
     @property
     def name(self) -> str:
@@ -43,16 +43,15 @@ class LiveModel:
         for name in names_with(Trait.WEIGHTS):
             if name in options.given():
                 raise UserError(f"A live model is evaluated as it is, so {name} does not apply. Leave it out.")
-        checkpoint = open_checkpoint(
-            replace(options, model=str(self.folder), trust_remote_code=True)
-        )  # It is running already.
+        # The model's code is running already, so there is nothing left to trust.
+        checkpoint = open_checkpoint(replace(options, model=str(self.folder), trust_remote_code=True))
         checkpoint.source = replace(checkpoint.source, name=self.name)
-        checkpoint.digest = f"{LIVE_DIGEST}{uuid.uuid4().hex}"  # Its weights move, so no saved answer is ever its own.
+        checkpoint.digest = f"{LIVE_DIGEST}{uuid.uuid4().hex}"  # Its weights change, so no saved answer is reused.
         return checkpoint
 
     @torch.no_grad()
     def make_denoiser(self, checkpoint: Checkpoint) -> Denoiser:
-        """We call its layers ourselves, so first see that this gives what its own forward pass gives."""
+        """We call the model's layers ourselves, so this first checks the result against its own forward pass."""
         if checkpoint.family.runs_own_class or checkpoint.family.transformers_class:  # Those are called whole.
             return make_denoiser(self.network, checkpoint)
         ids = tuple(range(10, 26))
@@ -87,7 +86,7 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
             folder.mkdir()
             tokenizer.save_pretrained(folder)
             config = network.config.to_dict() if hasattr(getattr(network, "config", None), "to_dict") else {}
-            config.pop("quantization_config", None)  # Its own layers see to that.
+            config.pop("quantization_config", None)  # Its own layers handle the quantisation.
             config["_name_or_path"] = getattr(network, "name_or_path", "")  # It may say that this is a chat model.
             (folder / "config.json").write_text(json.dumps(config, default=str))
             yield LiveModel(network, folder)
@@ -97,7 +96,7 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
 
 
 def _unwrap(model: Any) -> Any:
-    """From under DDP, torch.compile and PEFT. LoRA stays applied, since PEFT puts it inside the layers."""
+    """Removes the wrappers of DDP, torch.compile and PEFT. LoRA stays applied, since PEFT puts it inside the layers."""
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a folder, a Hub id or a torch module, not {type(model).__name__}.")
     sharded = any(type(layer).__name__.startswith(("FullySharded", "FSDP")) for layer in model.modules())

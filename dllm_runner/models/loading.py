@@ -1,4 +1,4 @@
-"""From a checkpoint to a denoiser."""
+"""Loads a checkpoint's weights and adaptor into a denoiser."""
 
 import copy
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
-    """Refuse weights that do not fit the config, the adaptor or the tokenizer. Reads shapes only."""
+    """Refuses weights that do not fit the config, the adaptor or the tokenizer. Reads only their shapes."""
     shapes = read_shapes(checkpoint.files)
     skeleton: Any
     if checkpoint.architecture:
@@ -72,13 +72,13 @@ def check_placement(checkpoint: Checkpoint, placement: Placement) -> None:
         raise UserError(f"overlap is not for {family.name} models. Leave it out of --experimental.")
     if placement.eight_bits and checkpoint.architecture and checkpoint.architecture.routing:
         raise UserError(
-            f"dtype {placement.eight_bits} does not round experts, which are nearly all of a {family.name} model, "
+            f"dtype {placement.eight_bits} does not quantise experts, which are nearly all of a {family.name} model, "
             "so it would gain nothing. Pass another --dtype."
         )
 
 
 class Loader:
-    """Loads denoisers. With `keep_base`, the next one on the same base reads only its adaptor."""
+    """Loads denoisers. With `keep_base`, the base stays in memory, and loading it again reads only the adaptor."""
 
     def __init__(self, keep_base: bool = False) -> None:
         self.keep_base = keep_base
@@ -102,7 +102,7 @@ class Loader:
             # On some CPUs bitsandbytes would repack the weights for a bfloat16 kernel, which fails on some widths.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-        if not checkpoint.family.runs_own_class:  # That may do anything with its layers.
+        if not checkpoint.family.runs_own_class:  # A model's own class may rely on its layers being plain.
             prepare_products(network, placement)
         denoiser = make_denoiser(network, checkpoint)
         denoiser.overlaps_passes = "overlap" in placement.experimental
@@ -138,7 +138,7 @@ def make_denoiser(network: nn.Module, checkpoint: Checkpoint) -> Denoiser:
 
 
 def layered_denoiser(network: nn.Module, architecture: Architecture) -> Denoiser:
-    # A live model's layers are another class's, in any mix of dtypes, which only torch's own operators can take.
+    # A live model's layers belong to another class and may mix dtypes, so they get the portable steps.
     if not any(isinstance(layer, TransformerLayer) for layer in network.modules()):
         return Transformer(network, architecture)
     devices = {weight.device for weight in network.parameters()}
@@ -156,7 +156,7 @@ def _load_base(checkpoint: Checkpoint, placement: Placement) -> nn.Module:
 
 
 def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]], placement: Placement) -> nn.Module:
-    """Each tensor goes straight to its device, in its final form."""
+    """Builds the network. Each tensor goes straight to its device, in its final dtype or quantised."""
     network, devices = build_skeleton(architecture), placement.devices
     homes = spread_layers(network, TransformerLayer, list(map(free_bytes, devices))) if len(devices) > 1 else {"": 0}
     for name, tensor in tensors:
@@ -174,7 +174,7 @@ def fill_network(architecture: Architecture, tensors: Iterable[tuple[str, Tensor
         ):
             network.set_submodule(path, _quantised(layer, tensor.to(placement.dtype), device))
             continue
-        # Swapping in place keeps a tied head tied. The copy lets go of the file, which a trainer may overwrite.
+        # Swapping in place keeps a tied head tied. Copying unmaps the file, which a trainer may overwrite.
         weight = nn.Parameter(
             tensor.to(device, torch.float32 if is_exact else placement.dtype, copy=True), requires_grad=False
         )
@@ -197,7 +197,7 @@ def _quantised(layer: nn.Linear, weight: Tensor, device: torch.device) -> nn.Mod
 
 
 def _as_saved(architecture: Architecture, shapes: dict[str, list[int]]) -> Architecture:
-    """After resizing or untying, trainers leave LLaDA's config behind, so there the weights decide."""
+    """Takes the vocabulary and the tying from the weights, since trainers change those without updating the config."""
     names = architecture.names
     return replace(
         architecture,
@@ -215,7 +215,7 @@ def _check_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> None:
 
 
 def _share(network: nn.Module) -> nn.Module:
-    """New layers and parameters over the same storage."""
+    """A copy of the network with new layers and parameters, which share the original's storage."""
     memo = {id(buffer): buffer for buffer in network.buffers()}
     for weight in network.parameters():  # A quantised weight is of its own class, and no adaptor replaces it.
         memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False) if type(weight) is nn.Parameter else weight

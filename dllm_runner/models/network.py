@@ -1,6 +1,7 @@
-"""The layers of a Llama-like network, under the checkpoint's own names. `transformer.py` has the arithmetic.
+"""The modules of a Llama-like network. `transformer.py` has the arithmetic.
 
-So PEFT and bitsandbytes find what they would in the authors' classes, and those classes' layers can stand in for ours.
+The modules have the checkpoint's own names. So PEFT and bitsandbytes find them as they would in the authors' classes,
+and a live model of such a class can take our network's place.
 """
 
 import torch
@@ -38,7 +39,7 @@ def transformer_layers(network: nn.Module, shape: Architecture) -> list[dict[str
 
 
 def build_skeleton(shape: Architecture) -> nn.Module:
-    """The layers, without storage."""
+    """The network on the meta device, with shapes but no weights."""
     names = shape.names
     with torch.device("meta"):
         # Given a weight, an embedding skips its random initialisation, which on this device imports the compiler.
@@ -86,7 +87,7 @@ def _build_module(shape: Architecture, role: str) -> nn.Module:
 
 
 def stack_layers(network: nn.Module, shape: Architecture, *, projections: bool) -> None:
-    """Joins the weights that one product can serve: a block's experts, and `projections` that read the same input."""
+    """Joins weights for larger matrix products: each layer's experts and, with `projections`, those with one input."""
     for layers in transformer_layers(network, shape):
         if isinstance(mixture := layers.get("mixture"), Mixture):
             mixture.stack()
@@ -96,7 +97,7 @@ def stack_layers(network: nn.Module, shape: Architecture, *, projections: bool) 
 
 
 def rotary_frequencies(shape: Architecture) -> tuple[Tensor, float]:
-    """A frequency for each pair of channels that turns, and a factor on the angles' sines and cosines."""
+    """A frequency for each pair of rotated channels, and a factor for the sines and cosines."""
     width = shape.rotary_width or shape.head_width
     if not shape.rope_scaling:
         return 1 / shape.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0

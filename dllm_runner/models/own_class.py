@@ -1,4 +1,4 @@
-"""Any module from token ids to logits, as a denoiser. Nothing is assumed of it that is not tested."""
+"""A denoiser made of any module from token ids to logits. Its attention is tested, and never assumed."""
 
 import inspect
 import logging

@@ -1,4 +1,4 @@
-"""Where the weights go, and in what form."""
+"""Chooses the devices for the weights, and their dtype or quantisation."""
 
 import re
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ EXPERIMENTS = ("graphs", "overlap")
 
 @dataclass(frozen=True)
 class Placement:
-    """Of one replica. It spans several devices only under `model_parallel`."""
+    """One replica's devices and dtype. It spans several devices only under `model_parallel`."""
 
     devices: tuple[torch.device, ...]
     dtype: torch.dtype
     load_in_4bit: bool = False
-    eight_bits: str | None = None  # The type of the linear layers' products. All else is in `dtype`.
+    eight_bits: str | None = None  # float8 or int8, for the linear layers. Everything else is in `dtype`.
     experimental: tuple[str, ...] = ()
 
     @property
@@ -32,7 +32,7 @@ class Placement:
 
     @property
     def merges_adaptors(self) -> bool:
-        """In fewer bits, merging would round small updates away."""
+        """Only in float32, since with fewer bits merging would round small updates away."""
         return self.dtype == torch.float32 and not (self.load_in_4bit or self.eight_bits)
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class Placement:
 
 
 def choose_placements(options: Options) -> list[Placement]:
-    """One for each replica on this machine."""
+    """A placement for each replica on this machine."""
     devices = _choose_devices(options.device)
     capabilities = [_usable_capability(device) for device in devices if device.type == "cuda"]
     if options.dtype != "auto":
@@ -96,7 +96,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def spread_layers(skeleton: nn.Module, block_class: type, free: list[int]) -> dict[str, int]:
-    """By module path, the index of its device. Each takes whole blocks, in proportion to its free memory."""
+    """By module path, the index of its device. Each device takes whole layers, in proportion to its free memory."""
     from accelerate import infer_auto_device_map  # Slow to import.
     from accelerate.utils import compute_module_sizes, get_max_layer_size
 
@@ -110,7 +110,7 @@ def spread_layers(skeleton: nn.Module, block_class: type, free: list[int]) -> di
 
 
 def _usable_capability(device: torch.device) -> tuple[int, int]:
-    """The card's compute capability. Refuses one that torch has no kernels for, as it would after loading."""
+    """The GPU's compute capability. Refuses a GPU that torch has no kernels for, which would fail after loading."""
     remedy = "Install a build of torch for this card and its driver, or name other devices with --device."
     try:
         card = torch.cuda.get_device_capability(device)

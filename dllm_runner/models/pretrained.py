@@ -1,4 +1,4 @@
-"""Loading a whole model through transformers: a masked language model, DiffusionGemma, or its own class."""
+"""Loads a model through transformers: a masked language model, DiffusionGemma, or a checkpoint's own class."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from dllm_runner.models.hub_kernels import import_bitsandbytes
 from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.models.weights import read_shapes, read_tensors
 
-# DiffusionGemma's. Its encoder's and its decoder's layer of one number share their weights, and so a device.
+# DiffusionGemma's layers. Layer n of its encoder and of its decoder share their weights, and so must share a device.
 _TEXT_LAYER = re.compile(r"model\.(?:encoder\.language_model|decoder)\.layers\.(\d+)")
 
 
@@ -85,7 +85,7 @@ def _device_map(checkpoint: Checkpoint, placement: Placement) -> dict[str, torch
     if not others:
         return {"": first}
 
-    # The first device holds all that is not a text layer. The layers go out in proportion to the memory that is left.
+    # The first device holds everything but the text layers, which are spread in proportion to the memory that is left.
     rooms[0] = max(rooms[0] - sum(size for name, size in sizes.items() if not _TEXT_LAYER.match(name)), 0)
     skeleton = build_pretrained_skeleton(checkpoint)
     layers = {path: int(match[1]) for path, _ in skeleton.named_modules() if (match := _TEXT_LAYER.fullmatch(path))}
@@ -126,7 +126,7 @@ def _config(checkpoint: Checkpoint) -> Any:
 
 
 def _untie_trained_head(network: Any, saved: dict[str, Tensor]) -> None:
-    """A fused model may have trained its head apart from its embedding, while its config still ties them."""
+    """Unties the head if it was saved with other values than the embedding, although the config still ties them."""
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
     paths = {f"{path}.weight": layer for path, layer in network.named_modules() if layer in (head, embedding)}
     is_tied = len(paths) == 2 and head.weight is embedding.weight
@@ -137,7 +137,7 @@ def _untie_trained_head(network: Any, saved: dict[str, Tensor]) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers reports unused weights, such as BERT's pooler, at length. We check what matters ourselves."""
+    """Silences transformers' long report of unused weights, such as BERT's pooler. We check the weights ourselves."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

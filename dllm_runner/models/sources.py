@@ -35,11 +35,11 @@ class Source:
 
     name: str
     folder: Path
-    revision: str | None = None  # The commit, when it is from the Hub.
+    revision: str | None = None  # The commit, if it is from the Hub.
 
     @property
     def names(self) -> list[str]:
-        """What it is called, the most telling first. A link has the name of its target too."""
+        """Its names in lower case, the most informative first. A symbolic link also has its target's names."""
         own = telling_names(Path(self.name))
         return own if self.revision else list(dict.fromkeys([*own, *telling_names(self.folder)]))
 
@@ -53,14 +53,14 @@ class Source:
             raise self.missing(f"is not {what}: it has no {file_name}. Name the folder that has one{example}.")
 
     def missing(self, complaint: str) -> UserError:
-        """The error for an absent file. With the Hub out of reach a part-filled cache looks whole, so ask it first."""
+        """The error for an absent file. If the Hub is unreachable, the download may be partial, so that is reported."""
         if self.revision:
             with _asking_the_hub(self.name):
                 HfApi().model_info(_split(self.name)[0], revision=self.revision)
         return UserError(f"{self.name} {complaint}")
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """Empty where there is no such file."""
+        """Returns an empty dict if there is no such file."""
         path = self.folder / file_name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
@@ -68,7 +68,7 @@ class Source:
             raise UserError(f"Cannot read {path} ({explain(error)}). Save or download it again.") from error
 
     def python_files(self) -> list[Path]:
-        """Its own code, which is fetched only once it is trusted."""
+        """The checkpoint's own code. It is downloaded only here, once the user has trusted it."""
         if self.revision:
             _download(self.name, self.revision, ["*.py"])
         return sorted(self.folder.rglob("*.py"))
@@ -92,9 +92,9 @@ class Source:
 
 
 def telling_names(path: Path) -> list[str]:
-    """In lower case. A trainer's checkpoint, or a snapshot in the Hub's cache, is named by the folders above it."""
+    """A folder's name in lower case. For a name such as checkpoint-500, also the names of the folders above it."""
     own, above = path.name.lower(), [part.lower() for part in path.parts[-2:-4:-1]]
-    # A folder that is called just "sft" names a stage of the work, and no model.
+    # A folder that is called just "sft" names a stage of training, and not a model.
     return [own, *(name for name in above if name != "sft")] if _NAMELESS_FOLDER.fullmatch(own) else [own]
 
 
@@ -153,7 +153,7 @@ def digest_files(paths: list[Path]) -> str:
 
 
 def _version(path: Path) -> tuple[int, ...]:
-    """Any write changes this, even one that puts the time of modification back."""
+    """A value that any write to the file changes, even one that restores its time of modification."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

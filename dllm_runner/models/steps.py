@@ -1,4 +1,4 @@
-"""The steps of a pass between its matrix products, in torch's own operators. `triton_kernels.py` has faster forms."""
+"""The operations between a pass's matrix products, in portable torch. `triton_kernels.py` has faster forms."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ def add_and_norm(hidden: Tensor, update: Tensor, norm: nn.Module) -> tuple[Tenso
 def rotate(heads: Tensor, norm: nn.Module | None, cos: Tensor, sin: Tensor) -> Tensor:
     """Normalises heads [tokens, heads, head width], and applies rotary positions in float32.
 
-    The angles are [tokens, 1, n]. They turn the first 2n channels, and the other channels stay as they are.
+    The angles are [tokens, 1, n]. They rotate the first 2n channels, and the other channels stay as they are.
     """
     heads, half = norm(heads) if norm else heads, cos.shape[-1]
     first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
@@ -44,7 +44,7 @@ class Steps(NamedTuple):
     gated: Callable[[Tensor, Tensor], Tensor] = gated
     grouped_product: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_product
     keep_nucleus: Callable[[Tensor, float], Tensor] = keep_nucleus
-    attends_in_tiles: bool = False  # By the kernel of `triton_attention.py`.
+    attends_in_tiles: bool = False  # Attention uses the kernel in `triton_attention.py`.
 
 
 PORTABLE = Steps()

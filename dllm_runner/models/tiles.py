@@ -1,4 +1,4 @@
-"""A pass's layout for our attention kernel: its queries cut into tiles, and all its numbers in one buffer."""
+"""A pass's `Layout` for our attention kernel: the queries are cut into tiles, and all indices go into one buffer."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ from dllm_runner.models.layout import Layout
 # A tile has a row for each of its queries in each head of a group. A block in decoding takes a short tile, which wastes
 # no arithmetic. A prompt takes tall tiles, which read its keys fewer times.
 _SHORT, _TALL = 32, 128
-_ALIGNMENT = 4  # In numbers. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+_ALIGNMENT = 4  # In int32s. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
 
 class TilePlan(NamedTuple):
-    """The host's side. Passes with equal `sizes` launch the same kernels on the same parts of the buffer."""
+    """The buffer's contents on the host. Passes with equal `sizes` can share a CUDA graph."""
 
     numbers: np.ndarray
-    sizes: tuple[int, ...]  # Of its parts, but for the rows of the keys, which come last.
+    sizes: tuple[int, ...]  # The length of each part of `numbers`, except the keys' rows, which come last.
     heights: tuple[int, int]
     lists_keys: bool
 
@@ -44,7 +44,7 @@ def plan_tiles(layout: Layout, group: int, padded_to: int = 0) -> TilePlan:
 
 
 class TiledPacking:
-    """The device's side, which stands in for a `Packing`."""
+    """A `TilePlan` on the device. It has the same interface as a `Packing`."""
 
     def __init__(self, plan: TilePlan, device: torch.device, buffer: Tensor | None = None) -> None:
         """With a `buffer`, the numbers go there, where a CUDA graph expects them."""
@@ -73,7 +73,7 @@ class TiledPacking:
 
 
 def send(plan: TilePlan, buffer: Tensor) -> None:
-    """Through pinned memory, since a large copy from any other would wait for the passes that are queued."""
+    """Copies the plan into the buffer. It uses pinned memory, or a large copy would wait for the queued passes."""
     numbers = torch.from_numpy(plan.numbers)
     buffer[: len(numbers)].copy_(numbers.pin_memory() if buffer.is_cuda else numbers, non_blocking=True)
 

@@ -65,7 +65,7 @@ class Tokenizer:
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def encode(self, text: str) -> Tokens:
-        """Text that spells the mask token stays text."""
+        """Text that spells out the mask token is encoded as ordinary text, and never as the mask."""
         # Rust strings cannot hold the lone surrogates that JSON data sometimes does.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         ids = self.backend.encode(text, add_special_tokens=False).ids
@@ -78,7 +78,7 @@ class Tokenizer:
         return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
 
     def decode_reply(self, ids: list[int]) -> str:
-        """Without special tokens, apart from those that mark thinking."""
+        """Decodes without special tokens, apart from those that mark thinking."""
         if self._thinking_ids.isdisjoint(ids):
             return self.decode(ids)
         dropped = set(self.special_ids.values()) - self._thinking_ids
@@ -126,7 +126,7 @@ class Tokenizer:
 
     @cached_property
     def _maskless(self) -> tokenizers.Tokenizer:
-        """A copy that spells out its special tokens, of which the mask is the only one."""
+        """A copy of the tokenizer that encodes the mask token's text as ordinary text."""
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:
             token["special"] = token["id"] == self.mask_id
@@ -191,7 +191,7 @@ def _load_through_transformers(source: Source, config: dict[str, Any]) -> tuple[
 
 
 def _load_directly(source: Source) -> tokenizers.Tokenizer:
-    """Dream's tokenizer class is checkpoint code, and files saved by one transformers may not open in another."""
+    """Avoids transformers: Dream's tokenizer class is the checkpoint's code, and versions reject each other's files."""
     if source.has("tokenizer.json"):
         backend = tokenizers.Tokenizer.from_file(str(source.folder / "tokenizer.json"))
     else:

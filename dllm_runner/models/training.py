@@ -18,7 +18,7 @@ PROVENANCE = "_tlab_provenance.json"  # Transformer Lab's record of where a mode
 
 _CHAT_WORD = re.compile(r"instruct|chat|thinking|grpo|(?<![a-z])(?:sft|it|inst|dpo|rlhf)(?![a-z])")
 _BASE_WORD = re.compile(r"(?<![a-z])(?:base|pt|pretrain(?:ed)?)(?![a-z])")
-# Chat models whose names do not say so. A test holds this against every checkpoint that a shipped recipe names.
+# Series of chat models whose names do not say so. A test checks this against every model of a shipped recipe.
 _CHAT_SERIES = re.compile(
     r"llada-?1\.5|llada-?2\.\d|(?<![a-z])(?:sdar|trado|qwq|mercury)(?![a-z])|fast.dllm.v2|diffusiongemma"
     r"|nemotron.labs.diffusion"
@@ -30,9 +30,9 @@ _UNKNOWN = Tuning(None, "we could not tell whether this is a chat model")
 
 
 def read_training_arguments(source: Source) -> dict[str, Any]:
-    """The numbers and switches in transformers' pickle of them, which is read and never loaded.
+    """The integers and booleans in training_args.bin. The pickle is parsed, and never executed.
 
-    `from_script` says that their class was defined by the training script itself.
+    The extra key `from_script` says whether the training script defined the arguments' class itself.
     """
     if not zipfile.is_zipfile(path := source.folder / TRAINING_ARGUMENTS):
         return {}
@@ -81,7 +81,7 @@ def tuning_of(sources: Sequence[Source], family: Family | None) -> Tuning:
 
 
 def tuning_by_name(names: Iterable[str], *, chat_only: bool = False) -> Tuning:
-    """By the first of some names that tells."""
+    """Goes by the first of the names that marks a chat model or a base model."""
     for name in names:
         for pattern, is_chat in ((_CHAT_WORD, True), (_BASE_WORD, False), (_CHAT_SERIES, True)):
             if found := pattern.search(name.lower()):
@@ -96,7 +96,7 @@ def thinks_by_name(names: Iterable[str]) -> bool:
 
 
 def tuning_of_lab_trainer(form: Any) -> Tuning | None:
-    """From the form of a training job in Transformer Lab. Its Diffusion LLM Trainer always trains on chats."""
+    """Reads the form of a training job in Transformer Lab. Its Diffusion LLM Trainer always trains on chats."""
     plugin = str(form.get("plugin_name")) if isinstance(form, dict) else ""
     if "pretrain" in plugin:
         return Tuning(False, "Transformer Lab trained it on plain text")
@@ -113,7 +113,7 @@ def _recorded_tuning(source: Source) -> Tuning | None:
     if tuning := tuning_of_lab_trainer(source.read_json(PROVENANCE).get("parameters")):
         return tuning
     arguments = read_training_arguments(source)
-    # dllm's scripts for chats group them by length. Its scripts for plain text cut equal pieces, and do not.
+    # dllm's scripts set `group_by_length` for chats, and not for plain text, which they cut into equal pieces.
     is_dllm_script = arguments.get("from_script") and "right_shift_logits" in arguments
     grouped = arguments.get("group_by_length") if is_dllm_script else None
     if grouped or arguments.get("assistant_only_loss"):  # The second is TRL's.
@@ -131,7 +131,7 @@ def _was_trained(source: Source) -> bool:
 
 
 def ancestors(sources: Sequence[Source]) -> Iterator[str]:
-    """The names of the checkpoints that these were copied or trained from."""
+    """The names of the checkpoints that `sources` were copied or trained from."""
     for source in sources:
         base = source.read_json(ADAPTOR_CONFIG).get("base_model_name_or_path")
         for name in filter(None, (base, source.read_json("config.json").get("_name_or_path"))):

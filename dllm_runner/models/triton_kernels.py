@@ -1,4 +1,4 @@
-"""The steps of `steps.py`, each as one GPU kernel. A tensor may be some columns of a wider one."""
+"""The steps of `steps.py`, each as one GPU kernel. An input may be a slice of columns of a wider tensor."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_padded = triton.next_power_of_2  # A kernel's blocks have such sides.
+_padded = triton.next_power_of_2  # Triton needs the sides of a block to be powers of two.
 
 
 def add_and_norm(hidden: Tensor, update: Tensor, norm: Any) -> tuple[Tensor, Tensor]:

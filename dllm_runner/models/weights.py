@@ -1,4 +1,4 @@
-"""Reading tensors from safetensors files, or from pickles that hold nothing else."""
+"""Reads tensors from safetensors files, or from pickles that hold only tensors."""
 
 import pickle
 import re
@@ -28,7 +28,7 @@ def read_shapes(paths: list[Path]) -> dict[str, list[int]]:
 
 
 def read_tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Mapped from one file at a time: values are read only when used, and a model never sits whole in memory."""
+    """Maps one file at a time. Values are read only when they are used, so the whole model is never in memory twice."""
     for path in paths:
         try:
             if path.suffix == ".safetensors":
@@ -45,7 +45,7 @@ def read_tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
 
 
 def first_mismatch(saved: dict[str, list[int]], wanted: dict[str, list[int]]) -> str | None:
-    """In words, a saved weight that has no place of its shape, or a place that has no weight."""
+    """Describes the first weight that is missing, unexpected or of the wrong shape. None if all match."""
     for name in sorted(saved.keys() | wanted.keys()):
         if saved.get(name) != wanted.get(name):
             return f"{saved.get(name, 'nothing')} for {name}, where its config calls for {wanted.get(name, 'nothing')}"

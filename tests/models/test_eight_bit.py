@@ -90,7 +90,7 @@ def test_products_that_overflow_are_refused(monkeypatch):
     [
         ("llada", {"load_in_4bit": True}, "Keep one"),
         pytest.param("diffusion-gemma", {}, "not for diffusion_gemma", marks=needs_gemma),
-        ("llada-moe", {}, "does not round experts"),
+        ("llada-moe", {}, "does not quantise experts"),
         ("a2d-qwen3", {"backend": "hf"}, "our engine's own"),
     ],
 )

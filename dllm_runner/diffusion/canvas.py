@@ -15,6 +15,7 @@ from dllm_runner.diffusion import readout
 from dllm_runner.diffusion.queries import Conventions, Logits, Propose, Reading, Tokens
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import UserError
+from dllm_runner.wording import flag
 
 
 class Codec(Protocol):
@@ -214,7 +215,7 @@ class Canvas:
         if not (position <= len(self) and 0 <= count <= self.longest - len(self)):
             raise UserError(
                 f"It cannot insert {count} masks at position {position} of a canvas of {len(self)}, which can grow to "
-                f"{self.longest}. Start with a shorter one by `truncate`, or raise --max-new-tokens."
+                f"{self.longest}. Start with a shorter one by `truncate`, or raise {flag('max_new_tokens')}."
             )
         self._tokens[position:position] = [self.mask_id] * count
         self.commits = {at + count * (at >= position): commit for at, commit in self.commits.items()}

@@ -24,6 +24,7 @@ from dllm_runner.diffusion.queries import (
     Tokens,
 )
 from dllm_runner.errors import UserError
+from dllm_runner.wording import flag
 
 # A sampler may take this many passes without filling the canvas further, plus 4 for each position of a block.
 _IDLE_PASSES = 64
@@ -53,7 +54,7 @@ class Decoding:
             if idle > patience:
                 raise UserError(
                     f"It never finishes: the canvas has grown no fuller in {patience} passes. "
-                    "Commit at least one token a pass, or raise --steps if it needs that many."
+                    f"Commit at least one token a pass, or raise {flag('steps')} if it needs that many."
                 )
             canvas.latest_logits = {}
             if type(asked) is Ask:

@@ -13,7 +13,7 @@ import torch
 from dllm_runner.answers import Answer
 from dllm_runner.engine.forward import Pass, encode_in_pieces, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
-from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory
+from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory, length_options
 from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner, Update
@@ -24,6 +24,7 @@ from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser, LayeredDenoiser
 from dllm_runner.models.encoder_decoder import EncoderDecoder
+from dllm_runner.wording import flag
 
 # Likelihood requests are admitted until this many passes are waiting, so that the scheduler can batch similar lengths.
 # A generation request needs a place in every pass, so admitting more than one pass of those would only delay each.
@@ -220,8 +221,8 @@ class _Loop:
                 if is_smallest and not self._pool.shrink():
                     raise UserError(
                         f"One request of {batch[0].length} tokens runs out of memory on {self._denoiser.device}."
-                        " Lower --max-length, --num-fewshot or --max-new-tokens, or pass --dtype bfloat16 or"
-                        " --load-in-4bit."
+                        f" Lower {length_options()}, or {flag('dtype', 'bfloat16', verb='pass')} or"
+                        f" {flag('load_in_4bit', True)}."
                     ) from error
             else:
                 self._scheduler.remove(batch)

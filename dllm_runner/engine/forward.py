@@ -19,6 +19,7 @@ from dllm_runner.engine.scheduler import Input
 from dllm_runner.errors import UserError
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed, upload
 from dllm_runner.models.placement import dtype_name
+from dllm_runner.wording import flag
 
 
 class _Wanted(NamedTuple):
@@ -90,7 +91,7 @@ class Pass:
             remedy = "bfloat16 or float32" if self._dtype == torch.float16 else "float32"
             raise UserError(
                 f"The model's logits are NaN or infinite in {dtype_name(self._dtype)}. "
-                + ("" if self._dtype == torch.float32 else f"Try --dtype {remedy}. ")
+                + ("" if self._dtype == torch.float32 else f"Try {flag('dtype', remedy)}. ")
                 + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
             )
         yield from self._logits

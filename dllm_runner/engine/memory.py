@@ -7,6 +7,7 @@ import torch
 from dllm_runner.errors import UserError
 from dllm_runner.models.denoiser import Cache, Denoiser
 from dllm_runner.models.placement import free_bytes
+from dllm_runner.wording import flag
 
 # Larger passes are no faster: a CPU's activations fall out of its caches, and a GPU is already full.
 _ACTIVATION_BYTES = {"cpu": 2**27, "cuda": 2**32}
@@ -40,6 +41,11 @@ def grow_cache(cache: Cache, used: int, capacity: int) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     # On the CPU, torch raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def length_options() -> str:
+    """For messages: the options that shorten a request."""
+    return f"{flag('max_length')}, {flag('num_fewshot')} or {flag('max_new_tokens')}"
 
 
 @dataclass
@@ -136,7 +142,7 @@ class CachePool:
                 raise
             raise UserError(
                 f"The cache for one request of {length} tokens does not fit on {self._denoiser.device}. "
-                "Pass --cache none, or lower --max-length, --num-fewshot or --max-new-tokens."
+                f"{flag('cache', 'none', verb='Pass')}, or lower {length_options()}."
             ) from error
 
     def _grow_to_hold(self, positions: int) -> bool:

@@ -22,6 +22,7 @@ from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.encoder_decoder import EncoderDecoder, Noisy
 from dllm_runner.models.placement import dtype_name, free_bytes
+from dllm_runner.wording import flag
 
 _MOST_REQUESTS = 16
 
@@ -144,8 +145,9 @@ class UniformEngine:
                     raise
                 if len(jobs) == 1:
                     raise UserError(
-                        f"One request runs out of memory on {self.denoiser.device}. Shorten it with --num-fewshot or "
-                        "--max-length, or use more GPUs with --model-parallel."
+                        f"One request runs out of memory on {self.denoiser.device}. Shorten it with "
+                        f"{flag('num_fewshot')} or {flag('max_length')}, or use more GPUs with "
+                        f"{flag('model_parallel', True)}."
                     ) from error
                 # A step may be half done, so the requests start again. Their seeds give them the same replies.
                 waiting.extendleft((key, job.request) for key, job in reversed(jobs.items()))
@@ -163,7 +165,8 @@ class UniformEngine:
         hidden, answers = self.denoiser.denoise([job.noisy() for job in batch.values()]), {}
         if not hidden.isfinite().all():
             raise UserError(
-                f"The model's logits are NaN or infinite in {dtype_name(self.denoiser.dtype)}. Try another --dtype."
+                f"The model's logits are NaN or infinite in {dtype_name(self.denoiser.dtype)}. "
+                f"Try another {flag('dtype')}."
             )
         with self.denoiser.float32_head(at_any_cost=False):
             for (key, job), states in zip(batch.items(), hidden, strict=True):

@@ -6,6 +6,7 @@ from typing import Any
 
 from dllm_runner.errors import UserError
 from dllm_runner.families.family import Architecture, Names, RopeScaling
+from dllm_runner.wording import flag
 
 LLAMA_NAMES = Names(
     embedding="model.embed_tokens",
@@ -109,7 +110,7 @@ def check_unknown_keys(config: dict[str, Any], known: frozenset[str]) -> Iterato
             raise UserError(
                 f"The model's config.json sets {key} to {value!r}. That key is unknown here, and seems to change the "
                 "network. If you know that it does not, delete it from the file. Otherwise run the checkpoint's own "
-                "code, with --model-type custom --trust-remote-code."
+                f"code, with {flag('model_type', 'custom')} and {flag('trust_remote_code', True)}."
             )
         yield f"The model's config.json sets {key}, which is unknown here. If it changes the network, scores are wrong."
 

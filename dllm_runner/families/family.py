@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from dllm_runner.errors import UserError
+from dllm_runner.wording import flag
 
 Special = Literal["bos", "eos", "cls", "sep", "pad"]
 # The rule for how many masks a step fills. diffusion/sampler.py has each.
@@ -171,7 +172,9 @@ class Family:
         if mode is None or mode == "diffusion":
             return self
         if mode not in self.modes:
-            raise UserError(f"{self.name} models decode only by diffusion, and have no mode {mode}. Leave --mode out.")
+            raise UserError(
+                f"{self.name} models decode only by diffusion, and not by {mode}. Leave {flag('mode')} out."
+            )
         return replace(self, **self.modes[mode])
 
     def checked_block_length(self, block_length: int) -> int:

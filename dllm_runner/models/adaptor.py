@@ -55,8 +55,8 @@ class Adaptor:
             raise UserError(
                 f"The adaptor {self.source.name} was initialised with {init}, which subtracts a randomised SVD from "
                 "the base. That cannot be repeated, so the adaptor fits only the residual model of its training. "
-                "Pass that as --model, with init_lora_weights set to true; or save the adaptor as plain LoRA, with "
-                "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
+                "Use that as the base model, with init_lora_weights set to true. Or save the adaptor as plain LoRA, "
+                "with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
         unsupported = {key: value for key, value in self.config.items() if value and key not in _UNDERSTOOD}
         if (kind := self.config.get("peft_type")) != "LORA":
@@ -238,7 +238,7 @@ class _Misfit(Exception):
 def _unsaved_resize(what: str, vocabulary: int) -> _Misfit:
     return _Misfit(
         f"{what}, and the model has {vocabulary}. If the embeddings were resized for training, the adaptor lacks "
-        "them: save it with save_embedding_layers=True, or pass the resized base as --model"
+        "them: save it with save_embedding_layers=True, or use the resized model as the base"
     )
 
 

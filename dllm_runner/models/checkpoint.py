@@ -17,6 +17,7 @@ from dllm_runner.models.training import tuning_of
 from dllm_runner.option_types import Tuning
 from dllm_runner.options import Options
 from dllm_runner.user_files import decode
+from dllm_runner.wording import flag
 
 # These models number their positions from after the padding id, so the first two rows of their table are never used.
 _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", "xmod", "ibert", "luke", "esm")
@@ -126,7 +127,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
         family = replace(family, opening="bos")
     warnings += [*compare_bases(source, adaptor), *adaptor.untrained_warnings()] if adaptor else []
     if adaptor_drafts := bool(adaptor and _is_draft_adaptor(adaptor, source, family)):
-        notes.append("The adaptor is a draft adaptor: it speeds up --mode self_speculation, and changes no reply")
+        notes.append("The adaptor is a draft adaptor: it speeds up the mode self_speculation, and changes no reply")
     return Checkpoint(
         source=source,
         adaptor=adaptor,
@@ -164,19 +165,19 @@ def locate_both(options: Options) -> tuple[Source, Adaptor | None]:
             if not adaptor and source.has_weights(ADAPTOR_WEIGHTS):
                 raise UserError(
                     f"{source.name} holds both a whole model and an adaptor. To apply the adaptor, name the folder "
-                    "as --adaptor too; if it is already merged in, move the adapter_* files away."
+                    f"as {flag('adaptor')} too; if it is already merged in, move the adapter_* files away."
                 )
             return source, adaptor
         if adaptor:
-            raise UserError(f"{source.name} is an adaptor, not a base model. Name the base as --model.")
+            raise UserError(f"{source.name} is an adaptor, not a base model. Name the base as {flag('model')}.")
         adaptor = Adaptor(source)
     elif not adaptor:
-        raise UserError("No model was named. Pass --model with a folder or a Hub id.")
+        raise UserError(f"No model was named. {flag('model', verb='Pass')} with a folder or a Hub id.")
     return _locate_base(adaptor, None if options.model else options.revision), adaptor
 
 
 def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
-    remedy = f"Name the base as --model, with --adaptor {adaptor.source.name}."
+    remedy = f"Name the base as {flag('model')}, with {flag('adaptor', adaptor.source.name)}."
     if not adaptor.base:
         raise UserError(f"The adaptor {adaptor.source.name} does not record its base model. {remedy}")
     beside = adaptor.source.folder.parent / adaptor.base  # An absolute path stays as it is.
@@ -198,7 +199,7 @@ def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
         return []
     mismatch = f"The adaptor {adaptor.source.name} was trained on {adaptor.base}, and the model is {source.name}."
     if source.revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", adaptor.base) and not Path(adaptor.base).exists():
-        raise UserError(f"{mismatch} Leave --model out to use its own base, or correct its {ADAPTOR_CONFIG}.")
+        raise UserError(f"{mismatch} Leave {flag('model')} out to use its own base, or correct its {ADAPTOR_CONFIG}.")
     return [f"{mismatch} Unless these are the same weights, the scores mean little."]
 
 

@@ -16,6 +16,7 @@ from dllm_runner.families.family import Family
 from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
 from dllm_runner.models.training import ancestors, read_training_arguments
 from dllm_runner.options import Options
+from dllm_runner.wording import advice, flag
 
 
 def choose_family(
@@ -39,7 +40,8 @@ def choose_family(
         return _custom(options, name, notes)
     if options.logit_shift is not None or options.attention:
         raise UserError(
-            "logit_shift and attention describe a model's own class. Add --trust-remote-code, or leave them out."
+            "logit_shift and attention describe a model's own class. "
+            f"{flag('trust_remote_code', True, verb='Pass')}, or leave them out."
         )
     fitting = fitting or [_masked_lm(config, name)]
     choices = " or ".join(family.name for family in fitting)
@@ -51,9 +53,12 @@ def choose_family(
     else:
         family, reason = _tell_apart(fitting, training, sources if is_converted else [])
         if not (family or is_converted):
-            raise _autoregressive(name, config, f" If it was trained as one, say how with --model-type {choices}.")
+            remedy = f" If it was trained as one, say how with {flag('model_type', choices)}."
+            raise _autoregressive(name, config, remedy)
         if not family:
-            raise UserError(f"Nothing in {name} says which family it belongs to. Pass --model-type {choices}.")
+            raise UserError(
+                f"Nothing in {name} says which family it belongs to. {flag('model_type', choices, verb='Pass')}."
+            )
         notes.append(f"model_type is {family.name}, going by {reason}")
     if Version(metadata.version("transformers")) < Version(family.transformers_release):
         raise UserError(
@@ -86,11 +91,15 @@ def _is_foreign(config: dict[str, Any]) -> bool:
     return "auto_map" in config or config.get("model_type") not in CONFIG_MAPPING_NAMES
 
 
+def _trust_it() -> str:
+    return flag("trust_remote_code", True, verb="pass")
+
+
 def _custom(options: Options, name: str, notes: list[str]) -> Family:
     if not options.trust_remote_code:
-        raise UserError(f"model_type custom runs the Python in {name}. If you trust it, pass --trust-remote-code.")
+        raise UserError(f"model_type custom runs the Python in {name}. If you trust it, {_trust_it()}.")
     shift, attention = options.logit_shift or 0, options.attention or "full"
-    notes.append(f"{name} runs as its own class, with --logit-shift {shift} and --attention {attention}")
+    notes.append(f"{name} runs as its own class, with {flag('logit_shift', shift)} and {flag('attention', attention)}")
     return replace(CUSTOM, shift=shift, block_causal="sequence" if attention == "block_causal" else None)
 
 
@@ -114,11 +123,11 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
     raise UserError(
         f"{name} has model_type {model_type!r}, which is not supported. "
         f"The families are {', '.join(FAMILIES)}; bert is any masked language model, such as ModernBERT. "
-        "If it is a masked diffusion model whose code you trust, pass --trust-remote-code."
+        f"If it is a masked diffusion model whose code you trust, {_trust_it()}."
     )
 
 
-def _autoregressive(name: str, config: dict[str, Any], advice: str = "") -> UserError:
+def _autoregressive(name: str, config: dict[str, Any], remedy: str = "") -> UserError:
     """The refusal of an autoregressive model_type. With an unknown class, it may be a converted diffusion model."""
     import transformers  # Slow to import.
 
@@ -128,10 +137,10 @@ def _autoregressive(name: str, config: dict[str, Any], advice: str = "") -> User
         if class_name.lower() not in known:
             return UserError(
                 f"{name} has the model_type {model_type}, but its class is {class_name}, which we do not know. If it "
-                "is autoregressive, pass --backend hf. If it is a masked diffusion model whose code you trust, pass "
-                "--trust-remote-code."
+                f"is autoregressive, {flag('backend', 'hf', verb='pass')}. If it is a masked diffusion model whose "
+                f"code you trust, {_trust_it()}."
             )
     return AutoregressiveError(
-        f"{name} is an autoregressive model ({model_type}), not a diffusion model.{advice} "
-        "To score it as it is, use dllm-eval run --backend hf."
+        f"{name} is an autoregressive model ({model_type}), not a diffusion model.{remedy} "
+        f"To score it as it is, {advice('use dllm-eval run --backend hf', app=flag('backend', 'hf', verb='pass'))}."
     )

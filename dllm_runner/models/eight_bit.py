@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dllm_runner.errors import UserError, explain
+from dllm_runner.wording import flag
 
 _ALIGNMENT = 16  # The GPU's kernels need both sides of a weight to be multiples of this.
 
@@ -96,7 +97,7 @@ def check_products(name: str, device: torch.device, dtype: torch.dtype) -> None:
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UserError(
             f"dtype {name} does not work on {device} ({explain(error).splitlines()[0]}). It needs "
-            f"{_LAYERS[name].needs}. Pass another --dtype."
+            f"{_LAYERS[name].needs}. Choose another {flag('dtype')}."
         ) from error
 
 

@@ -26,6 +26,7 @@ from dllm_runner.models.placement import Placement, free_bytes, spread_layers
 from dllm_runner.models.stacked_experts import split_experts
 from dllm_runner.models.transformer import Transformer
 from dllm_runner.models.weights import first_mismatch, read_shapes, read_tensors
+from dllm_runner.wording import flag
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
@@ -65,15 +66,17 @@ def check_placement(checkpoint: Checkpoint, placement: Placement) -> None:
     check_ways_to_fit(checkpoint, placement)
     family = checkpoint.family
     if placement.eight_bits and (family.runs_own_class or family.transformers_class):
-        raise UserError(f"dtype {placement.eight_bits} is not for {family.name} models. Pass another --dtype.")
+        raise UserError(
+            f"dtype {placement.eight_bits} is not for {family.name} models. Choose another {flag('dtype')}."
+        )
     if "graphs" in placement.experimental and not checkpoint.architecture:
-        raise UserError(f"graphs is not for {family.name} models. Leave it out of --experimental.")
+        raise UserError(f"graphs is not for {family.name} models. Leave it out of {flag('experimental')}.")
     if "overlap" in placement.experimental and family.transformers_class:
-        raise UserError(f"overlap is not for {family.name} models. Leave it out of --experimental.")
+        raise UserError(f"overlap is not for {family.name} models. Leave it out of {flag('experimental')}.")
     if placement.eight_bits and checkpoint.architecture and checkpoint.architecture.routing:
         raise UserError(
             f"dtype {placement.eight_bits} does not quantise experts, which are nearly all of a {family.name} model, "
-            "so it would gain nothing. Pass another --dtype."
+            f"so it would gain nothing. Choose another {flag('dtype')}."
         )
 
 

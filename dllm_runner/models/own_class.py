@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dllm_runner.diffusion.queries import BlockGrid
 from dllm_runner.errors import UserError, explain
 from dllm_runner.models.padded import PaddedDenoiser
+from dllm_runner.wording import flag
 
 
 class OwnClass(PaddedDenoiser):
@@ -60,7 +61,7 @@ class OwnClass(PaddedDenoiser):
             if self._sees(bound - 1, bound, grid) or (bound > 1 and not self._sees(0, bound - 1, grid)):
                 raise UserError(
                     f"{type(self.network).__name__} does not attend in causal blocks of {grid.length}, even when given "
-                    "that mask. Pass the --block-length that it is built for, or --attention full."
+                    f"that mask. Use the {flag('block_length')} that it is built for, or {flag('attention', 'full')}."
                 )
 
     def _sees(self, position: int, other: int, grid: BlockGrid | None) -> bool:

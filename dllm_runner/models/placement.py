@@ -10,6 +10,7 @@ from torch import nn
 
 from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.options import EIGHT_BITS, Options
+from dllm_runner.wording import flag
 
 FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere's compute capability.
 _AROUND_EIGHT_BITS = {"float8": "bfloat16", "int8": "float32"}
@@ -111,7 +112,7 @@ def spread_layers(skeleton: nn.Module, block_class: type, free: list[int]) -> di
 
 def _usable_capability(device: torch.device) -> tuple[int, int]:
     """The GPU's compute capability. Refuses a GPU that torch has no kernels for, which would fail after loading."""
-    remedy = "Install a build of torch for this card and its driver, or name other devices with --device."
+    remedy = f"Install a build of torch for this card and its driver, or name other devices with {flag('device')}."
     try:
         card = torch.cuda.get_device_capability(device)
     except RuntimeError as error:
@@ -142,7 +143,7 @@ def _choose_devices(wanted: str | None) -> list[torch.device]:
         elif not gpus:
             raise UserError(
                 f"device is {wanted}, but torch {torch.__version__} sees no CUDA GPU here. "
-                "Pass --device cpu, or install a CUDA build of torch on a machine with a GPU."
+                f"{flag('device', 'cpu', verb='Pass')}, or install a CUDA build of torch on a machine with a GPU."
             )
         elif name == "cuda":
             devices += gpus

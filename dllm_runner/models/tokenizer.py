@@ -14,6 +14,7 @@ from dllm_runner.errors import UserError, explain
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import Source
 from dllm_runner.thinking import is_marker
+from dllm_runner.wording import flag
 
 _SPECIALS = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")
 # How Qwen2, and so Dream, splits text before byte-pair encoding.
@@ -34,7 +35,7 @@ class Tokenizer:
         self.backend, self.specials, self.chat_template = backend, specials, chat_template
         if mask_id is None and (mask_id := self.special_id("mask")) is None:
             raise UserError(
-                "The model has no mask token. Name it with --mask-token, or as mask_token_id in its config.json."
+                f"The model has no mask token. Name it with {flag('mask_token')}, or as mask_token_id in config.json."
             )
         self.mask_id: int = mask_id
         self._interned: dict[int, int] = {}
@@ -106,7 +107,10 @@ class Tokenizer:
     def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True, **variables: Any) -> str:
         """Without a generation prompt, a last assistant turn is left open for the model to continue."""
         if self.chat_template is None:
-            raise UserError("The model has no chat template. Pass --chat-template FILE, or turn the template off.")
+            raise UserError(
+                f"The model has no chat template. {flag('chat_template', 'FILE', verb='Pass')}, or "
+                "turn the template off."
+            )
         from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
 
         try:
@@ -120,7 +124,7 @@ class Tokenizer:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(
-                f"The chat template failed ({explain(error)}). Mend it, or pass --chat-template."
+                f"The chat template failed ({explain(error)}). Mend it, or {flag('chat_template', verb='pass')}."
             ) from error
         return str(rendered)
 

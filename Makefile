@@ -17,7 +17,7 @@ test-slow: .venv/ready
 # The models and the plugin again, on the libraries that Transformer Lab installs.
 test-hosts: .venv-hosts/ready
 	.venv-hosts/bin/python $(PYTEST) tests/models tests/plugin tests/engine/test_published_outputs.py \
-		tests/prompts/test_against_lm_eval.py tests/run/test_live.py -m 'not slow'
+		tests/tasks/prompts/test_against_lm_eval.py tests/run/test_live.py -m 'not slow'
 	.venv-hosts/bin/python $(PYTEST) tests/models/test_default_path.py -m slow
 
 test-wheel: .venv/ready
@@ -36,7 +36,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Files made from options.py. A test fails when they drift.
+# Files made from the options' declarations. A test fails when they drift.
 generated: .venv/ready
 	.venv/bin/python -m dllm_runner.plugin.forms
 	.venv/bin/python -m dllm_runner.cli.options_page > docs/options.md

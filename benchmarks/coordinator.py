@@ -16,10 +16,10 @@ from unittest.mock import patch
 
 from benchmarks.ray_cluster import loopback_cluster
 from dllm_runner import evaluate, events
-from dllm_runner.answers import Answer, Cost, Trace
-from dllm_runner.distributed import coordinator, dispatch, ray_cluster
-from dllm_runner.distributed.replica import REPORT_SECONDS, Report
+from dllm_runner.engine.replicas import coordinator, dispatch, ray_cluster
+from dllm_runner.engine.replicas.replica import REPORT_SECONDS, Report
 from dllm_runner.engine.runner import Group
+from dllm_runner.results.answers import Answer, Cost, Trace
 
 REPLICAS, PROMPT, CANVAS = 256, 1200, 256
 GPU_SECONDS = {"exact": 7.63, "dual cache": 0.53}  # A request, on an H200: see docs/performance.md.

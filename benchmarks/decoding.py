@@ -12,7 +12,7 @@ import torch
 from benchmarks.peers import FastDllm
 from benchmarks.random_llada import operations, random_engine, random_requests, write_model
 from benchmarks.timing import Limit, answer_all, timed
-from dllm_runner.distributed.coordinator import coordinated, open_runner
+from dllm_runner.engine.replicas.coordinator import coordinated, open_runner
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements

@@ -23,11 +23,11 @@ from safetensors.torch import save_file
 from benchmarks.random_llada import random_weights, write_config
 from benchmarks.timing import answer_all
 from dllm_runner.engine.engine import Engine
-from dllm_runner.log import RunLog
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
 from dllm_runner.run.estimate import CostMeter, RandomNetwork
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import make_plan
 
 BERT, TOLERANCE = "answerdotai/ModernBERT-base", 0.3

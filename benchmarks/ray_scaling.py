@@ -15,7 +15,7 @@ import torch
 from benchmarks.random_llada import random_engine, random_requests, write_model
 from benchmarks.ray_cluster import add_node, loopback_cluster
 from benchmarks.timing import answer_all, timed
-from dllm_runner.distributed.coordinator import coordinated, open_runner, own_placements
+from dllm_runner.engine.replicas.coordinator import coordinated, open_runner, own_placements
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options

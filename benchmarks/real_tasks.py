@@ -27,9 +27,9 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
 from dllm_runner.models.placement import choose_placements
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import prepare_task
 from dllm_runner.run.model import open_model
 from dllm_runner.tasks.catalog.selection import select
+from dllm_runner.tasks.prompts.preparation import prepare_task
 
 TINY = Path(__file__).parents[1] / "tests" / "tiny-models"
 MODEL = "answerdotai/ModernBERT-base"

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from dllm_runner.answers import Answer
 from dllm_runner.engine.requests import Request
 from dllm_runner.engine.runner import Runner
 from dllm_runner.models.kernels import pack_linear_layers
+from dllm_runner.results.answers import Answer
 
 Result = TypeVar("Result")
 

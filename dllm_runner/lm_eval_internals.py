@@ -35,8 +35,8 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from dllm_runner import upgrade
 from dllm_runner.patching import patched
+from dllm_runner.results import upgrade
 
 __all__ = ["Entry", "HarnessCLI", "Kind", "TaskFactory", "TaskIndex", "load_yaml"]
 

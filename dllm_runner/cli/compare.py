@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.analysis.comparison import compare
+    from dllm_runner.report.comparison import compare
     from dllm_runner.report.comparison_views import comparison_elements, comparison_plots, write_comparison_page
     from dllm_runner.report.layout import print_elements, to_markdown
     from dllm_runner.report.plots import save_plots

@@ -6,7 +6,7 @@ import shtab
 
 from dllm_runner.cli.main import commands, parser_for
 from dllm_runner.options import SPECS
-from dllm_runner.recipes.reading import recipe_names
+from dllm_runner.options.recipes.reading import recipe_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

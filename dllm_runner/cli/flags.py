@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import OFF, Spec, Trait
 from dllm_runner.options import SPECS
+from dllm_runner.options.declaring import OFF, Spec, Trait
 from dllm_runner.report.plain_text import show
 
 _PLACEHOLDERS = {"integer": "N", "number": "X", "amount": "N", "names": "A,B", "pairs": "A=1,B=2"}

@@ -5,7 +5,7 @@ from dllm_runner.options import SPECS
 
 _INTRODUCTION = """# Options
 
-`make generated` writes this page from `dllm_runner/options.py`.
+`make generated` writes this page from `dllm_runner/options/__init__.py`.
 
 An option has one name everywhere: `--max-new-tokens 64` on the command line (underscores work too), and
 `max_new_tokens=64` in Python. Transformer Lab's forms have a field for the common options, and take the others as

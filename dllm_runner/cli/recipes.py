@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dllm_runner.recipes.reading import load_recipe, recipe_names, recipe_text
-    from dllm_runner.recipes.suites import SUITES
+    from dllm_runner.options.recipes.reading import load_recipe, recipe_names, recipe_text
+    from dllm_runner.options.recipes.suites import SUITES
 
     if arguments.name:
         show("\n".join(recipe_text(arguments.name).splitlines()))

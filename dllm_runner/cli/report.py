@@ -24,9 +24,9 @@ def add_plots(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.analysis.tradeoff import read_sweep
     from dllm_runner.report.run_page import write_report
     from dllm_runner.report.sweep_views import write_sweep_page
+    from dllm_runner.report.tradeoff import read_sweep
 
     folder, path = Path(arguments.run).expanduser(), arguments.html and arguments.html.expanduser()
     if summary := read_sweep(folder):

@@ -7,8 +7,8 @@ from dllm_runner.cli.flags import add_options, given_options
 from dllm_runner.cli.outcome import conclude
 from dllm_runner.cli.run import default_output
 from dllm_runner.errors import UserError
-from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
+from dllm_runner.options.declaring import Trait
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

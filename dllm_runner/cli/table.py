@@ -3,7 +3,7 @@
 import argparse
 
 from dllm_runner.cli.outcome import EXIT_STATUS
-from dllm_runner.option_types import OFF
+from dllm_runner.options.declaring import OFF
 from dllm_runner.report.plain_text import show
 
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dllm_runner.recipes.reading import load_recipe
+    from dllm_runner.options.recipes.reading import load_recipe
     from dllm_runner.report.paper_table import PublishedScore, build_table, recipe_titles
 
     published = arguments.recipe and {

@@ -10,7 +10,7 @@ from dllm_runner.options import is_approximate
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The resolved decoding options. `options.py` explains each."""
+    """The resolved decoding options. `Options` explains each."""
 
     max_new_tokens: int
     steps: int

@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 
-from dllm_runner.answers import Answer
 from dllm_runner.engine.forward import Pass, encode_in_pieces, whole_attention_feeds
 from dllm_runner.engine.jobs import Job, JobFactory
 from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory, length_options
@@ -24,6 +23,7 @@ from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser, LayeredDenoiser
 from dllm_runner.models.encoder_decoder import EncoderDecoder
+from dllm_runner.results.answers import Answer
 from dllm_runner.wording import flag
 
 # Likelihood requests are admitted until this many passes are waiting, so that the scheduler can batch similar lengths.

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from dllm_runner.answers import Answer, Cost, Trace
 from dllm_runner.diffusion.canvas import Canvas
 from dllm_runner.diffusion.decoding import Decoding
 from dllm_runner.diffusion.likelihood import Estimator
 from dllm_runner.diffusion.queries import Conventions, Query, Reading, Shortlists, Stepper
-from dllm_runner.diffusion.sampler import plain
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.models.tokenizer import Tokenizer
+from dllm_runner.results.answers import Answer, Cost, Trace
 from dllm_runner.samplers.loading import Sampler, recall_sampler
+from dllm_runner.samplers.plain import plain
 from dllm_runner.samplers.running import SamplerDecoding
 
 

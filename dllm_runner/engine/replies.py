@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from dllm_runner.answers import FinishReason
+from dllm_runner.families.thinking import answer_start, may_yet_think
 from dllm_runner.models.tokenizer import Tokenizer
-from dllm_runner.thinking import answer_start, may_yet_think
+from dllm_runner.results.answers import FinishReason
 
 _LONGEST_OPENING = 32  # The most tokens in a marker that opens thinking.
 

@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
-from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Tokens
 from dllm_runner.engine.requests import Request
+from dllm_runner.results.answers import Answer
 
 # By key, requests that are likely to share inputs, such as one question's choices. It is empty if none is ready yet.
 Group = Mapping[str, Request]

@@ -11,7 +11,6 @@ from collections.abc import Generator, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from dllm_runner.answers import Answer, Cost, Trace
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.replies import ReplyReader
@@ -22,6 +21,7 @@ from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.encoder_decoder import EncoderDecoder, Noisy
 from dllm_runner.models.placement import dtype_name, free_bytes
+from dllm_runner.results.answers import Answer, Cost, Trace
 from dllm_runner.wording import flag
 
 _MOST_REQUESTS = 16

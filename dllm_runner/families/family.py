@@ -8,7 +8,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.wording import flag
 
 Special = Literal["bos", "eos", "cls", "sep", "pad"]
-# The rule for how many masks a step fills. diffusion/sampler.py has each.
+# The rule for how many masks a step fills. samplers/plain.py has each.
 Schedule = Literal["even", "timed", "rounded", "at_least_even", "sub_blocks", "editing", "shifting", "uniform"]
 Grid = Literal["sequence", "reply"]  # Whether the first block starts at the first token of the prompt, or of the reply.
 

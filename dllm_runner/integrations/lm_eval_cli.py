@@ -14,9 +14,10 @@ from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
-from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.distributed.launcher import current_launch
-from dllm_runner.distributed.replica import identity_of
+from dllm_runner.engine.replicas.coordinator import coordinated
+from dllm_runner.engine.replicas.launcher import current_launch
+from dllm_runner.engine.replicas.replica import identity_of
+from dllm_runner.engine.task_settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.errors import UserError
 from dllm_runner.integrations import fast_dllm
 from dllm_runner.integrations.lm_eval_model import DiffusionLM
@@ -30,10 +31,9 @@ from dllm_runner.lm_eval_internals import (
     evaluating_with,
     indexing_tasks_with,
 )
-from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, names_with
+from dllm_runner.options.declaring import Trait
 from dllm_runner.patching import patched
-from dllm_runner.prompts.settings import LENGTH_NAMES, ignored_arguments
 from dllm_runner.samplers.loading import load_sampler
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.code.graders import confined

@@ -7,10 +7,10 @@ import xxhash
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
+from dllm_runner.engine.task_settings import ignored_arguments, thinking_switch
 from dllm_runner.errors import UserError
 from dllm_runner.integrations.responder import Question, Responder
 from dllm_runner.options import Options
-from dllm_runner.prompts.settings import ignored_arguments, thinking_switch
 from dllm_runner.scoring.scorer import lm_eval_response
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from typing import Any
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.integrations.responder import MODEL_OPTIONS
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.option_types import Spec
 from dllm_runner.options import SPECS
+from dllm_runner.options.declaring import Spec
 
 _GREEDY = {"temperature": 0, "top_p": 1, "top_k": 0}
 _LLADA = _GREEDY | {"model_type": "llada", "max_new_tokens": 1024, "steps": 1024, "block_length": 1024}

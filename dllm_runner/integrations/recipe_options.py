@@ -5,7 +5,7 @@ from typing import Any
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.integrations.responder import MODEL_OPTIONS
 from dllm_runner.options import Options
-from dllm_runner.recipes.applying import apply_recipe
+from dllm_runner.run.recipe_layers import apply_recipe
 
 
 def model_options(values: dict[str, Any]) -> Options:

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from dllm_runner.answers import Answer, Cost, describe_speed
+from dllm_runner.engine.model import RequestOrigin
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.errors import UserError
-from dllm_runner.model import RequestOrigin
-from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
-from dllm_runner.prompts.prompt_guard import is_chatting, request_warnings
+from dllm_runner.options.declaring import Trait
 from dllm_runner.report.plain_text import show
+from dllm_runner.results.answers import Answer, Cost, describe_speed
 from dllm_runner.run.model import EngineModel, open_model
 from dllm_runner.scoring.reading import conclusion_of
+from dllm_runner.tasks.prompts.prompt_guard import is_chatting, request_warnings
 
 logger = logging.getLogger(__name__)
 

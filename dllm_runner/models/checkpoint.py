@@ -14,8 +14,8 @@ from dllm_runner.models.detection import choose_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
 from dllm_runner.models.training import tuning_of
-from dllm_runner.option_types import Tuning
 from dllm_runner.options import Options
+from dllm_runner.options.declaring import Tuning
 from dllm_runner.user_files import decode
 from dllm_runner.wording import flag
 

@@ -17,8 +17,8 @@ from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.denoiser import Denoiser, Feed
 from dllm_runner.models.loading import make_denoiser
 from dllm_runner.models.placement import Placement
-from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
+from dllm_runner.options.declaring import Trait
 
 LIVE_DIGEST = "live-"
 _SAVE_IT = "Save a checkpoint, and evaluate that folder."

@@ -12,8 +12,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from dllm_runner.diffusion.queries import Tokens
 from dllm_runner.errors import UserError, explain
 from dllm_runner.families.family import Family
+from dllm_runner.families.thinking import is_marker
 from dllm_runner.models.sources import Source
-from dllm_runner.thinking import is_marker
 from dllm_runner.wording import flag
 
 _SPECIALS = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")

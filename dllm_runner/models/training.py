@@ -12,7 +12,7 @@ from dllm_runner.errors import UserError, explain
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, TRAINING_ARGUMENTS, Source, telling_names
 from dllm_runner.models.tokenizer import read_chat_template
-from dllm_runner.option_types import Tuning
+from dllm_runner.options.declaring import Tuning
 
 PROVENANCE = "_tlab_provenance.json"  # Transformer Lab's record of where a model came from.
 

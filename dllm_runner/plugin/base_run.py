@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
 from dllm_runner.events import Listener, Note
-from dllm_runner.journal import JOURNAL, Journal, Label, SavedJournal
 from dllm_runner.results import Results
+from dllm_runner.results.answers import Answer
+from dllm_runner.results.journal import JOURNAL, Journal, Label, SavedJournal
 
 BASE_FOLDER = "base"  # Inside the adaptor's run folder.
 BASE_NAME = "adaptor=none"  # The name that a sweep would give the base's run.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from dllm_runner.option_types import Spec, Trait
 from dllm_runner.options import SPECS
-from dllm_runner.recipes.reading import recipe_names
+from dllm_runner.options.declaring import Spec, Trait
+from dllm_runner.options.recipes.reading import recipe_names
 
 AUTO = "auto"  # A switch or a choice cannot be left empty, so this stands for "not set".
 NO_RECIPE = "none"

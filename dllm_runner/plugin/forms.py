@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from dllm_runner.option_types import Spec
+from dllm_runner.options.declaring import Spec
+from dllm_runner.options.recipes.suites import SUITES
 from dllm_runner.plugin.bundle import PLUGIN_ID, plugin_files
 from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, TYPED_TASKS, is_tristate, title
-from dllm_runner.recipes.suites import SUITES
 
 REGENERATE = "python -m dllm_runner.plugin.forms"
 NAME = "Diffusion LLM Evaluator"

@@ -7,14 +7,14 @@ from typing import Any
 
 from dllm_runner.errors import UserError, redact
 from dllm_runner.events import Listener, Note
-from dllm_runner.option_types import OFF, Trait, split_pairs
 from dllm_runner.options import Options, names_with
+from dllm_runner.options.declaring import OFF, Trait, split_pairs
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning
 from dllm_runner.plugin.datasets import dataset_tasks
 from dllm_runner.plugin.fields import field_name
 from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
 from dllm_runner.plugin.workspace import AppModel, Workspace
-from dllm_runner.secrecy import storable_options
+from dllm_runner.results.secrecy import storable_options
 
 NO_ADAPTOR = ("", "none", OFF)
 

@@ -22,7 +22,7 @@ from dllm_runner.plugin.wording import name_fields
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.tables import write_csv
 from dllm_runner.results import Results
-from dllm_runner.secrecy import storable_options
+from dllm_runner.results.secrecy import storable_options
 
 
 def run_job(job: LabJob) -> int:
@@ -84,7 +84,7 @@ def _run(job: LabJob) -> None:
 
 
 def _compare(folder: Path, baselines: dict[str, Path], monitor: Monitor) -> Iterator[Pair]:
-    from dllm_runner.analysis.comparison import compare  # Imports SciPy.
+    from dllm_runner.report.comparison import compare  # Imports SciPy.
     from dllm_runner.report.comparison_views import verdict_lines, write_comparison_page
 
     for name, baseline in baselines.items():

@@ -7,8 +7,8 @@ from typing import Any
 
 from dllm_runner.errors import UserError
 from dllm_runner.events import Note
-from dllm_runner.option_types import OFF
 from dllm_runner.options import Options
+from dllm_runner.options.declaring import OFF
 from dllm_runner.plugin.base_run import BASE_FOLDER, reuse_answers
 from dllm_runner.plugin.job_input import JobInput
 from dllm_runner.plugin.jobs import LabJob

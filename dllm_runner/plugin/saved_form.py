@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from dllm_runner import upgrade
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import OFF, split_pairs
 from dllm_runner.options import SPECS
+from dllm_runner.options.declaring import OFF, split_pairs
 from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, field_name, is_tristate
+from dllm_runner.results import upgrade
 
 _QUOTES = {'"': '"', "'": "'", "“": "”"}
 _SYNTAX = 'Write pairs such as seed=1 system_instruction="Be brief.", with quotes around a value that has spaces.'

@@ -13,10 +13,10 @@ from lab import dirs, storage
 from werkzeug.utils import secure_filename
 
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.journal import JOURNAL
-from dllm_runner.option_types import Trait
+from dllm_runner.options.declaring import Trait
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.fields import FIELDS
+from dllm_runner.results.journal import JOURNAL
 
 Record = dict[str, Any]
 

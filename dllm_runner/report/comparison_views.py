@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.pairing import TOO_FEW
-from dllm_runner.analysis.samples import as_text, one_line
-from dllm_runner.analysis.statistics import grouped
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Element, Heading, Paragraph, Plot, to_lines, write_page
+from dllm_runner.report.pairing import TOO_FEW
+from dllm_runner.report.samples import as_text, one_line
+from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Table, Texts
 from dllm_runner.results import Scale
 from dllm_runner.results.scores import metric_label

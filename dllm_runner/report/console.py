@@ -12,13 +12,13 @@ from rich import progress
 from rich.console import Console
 
 from dllm_runner import events
-from dllm_runner.analysis.statistics import grouped
-from dllm_runner.answers import describe_speed
-from dllm_runner.option_types import SetBy
+from dllm_runner.options.declaring import SetBy
 from dllm_runner.report.layout import Element, Paragraph, draw, to_lines
 from dllm_runner.report.plain_text import show
 from dllm_runner.report.run_tables import against_published, console_table, four_decimals
+from dllm_runner.report.statistics import grouped
 from dllm_runner.results import Results
+from dllm_runner.results.answers import describe_speed
 from dllm_runner.wording import some_of
 
 ByTask = Mapping[str, Mapping[str, Any]]

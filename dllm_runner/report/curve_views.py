@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.pairing import TOO_FEW
-from dllm_runner.analysis.ranking import is_undecided
 from dllm_runner.report.comparison_views import to_settle_the_largest, verdict_cell
 from dllm_runner.report.layout import Element, Heading, Paragraph, to_lines, write_page
+from dllm_runner.report.pairing import TOO_FEW
 from dllm_runner.report.plots import StepScore, save_plots, training_curve
+from dllm_runner.report.ranking import is_undecided
 from dllm_runner.report.tables import Table
 from dllm_runner.results.scores import Scale, metric_label
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from dllm_runner.analysis.run_sets import Runs, open_runs
+from dllm_runner.report.run_sets import Runs, open_runs
 from dllm_runner.report.run_tables import CSV_COLUMNS, samples_table
 from dllm_runner.report.tables import Table
 

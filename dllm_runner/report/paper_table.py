@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from dllm_runner.analysis.likeness import differ_only_in_seed, unlike_settings
-from dllm_runner.analysis.pairing import TOO_FEW
-from dllm_runner.analysis.ranking import AS_GOOD, gap_between, is_undecided, rank
-from dllm_runner.analysis.run_sets import Runs, by_seed, open_runs
-from dllm_runner.analysis.statistics import FEWEST_CHANGES, grouped, mean_interval
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.options import EIGHT_BITS
+from dllm_runner.report.likeness import differ_only_in_seed, unlike_settings
+from dllm_runner.report.pairing import TOO_FEW
+from dllm_runner.report.ranking import AS_GOOD, gap_between, is_undecided, rank
+from dllm_runner.report.run_sets import Runs, by_seed, open_runs
+from dllm_runner.report.statistics import FEWEST_CHANGES, grouped, mean_interval
 from dllm_runner.report.tables import BEST, WITHIN_NOISE, Figure, Table, render
 from dllm_runner.results import Results, Scale
 from dllm_runner.results.scores import metric_label, metric_name

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.answers import Answer, Trace
 from dllm_runner.report.layout import write_page
+from dllm_runner.results.answers import Answer, Trace
 
 ENDINGS = {
     "end": "ended by the model",

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.samples import as_text
-from dllm_runner.analysis.statistics import grouped
 from dllm_runner.report import plots
 from dllm_runner.report.layout import Element, Heading, Paragraph, write_page
 from dllm_runner.report.run_tables import against_published, page_table
 from dllm_runner.report.sample_data import packed_samples
+from dllm_runner.report.samples import as_text
+from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Table
 from dllm_runner.results import Results, Scale
 from dllm_runner.results.folder import REPORT

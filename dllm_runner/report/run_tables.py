@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from dllm_runner.analysis.pairing import TOO_FEW
-from dllm_runner.analysis.statistics import FEWEST_DOCUMENTS, grouped
 from dllm_runner.report.layout import Element, Heading, Paragraph
+from dllm_runner.report.pairing import TOO_FEW
+from dllm_runner.report.statistics import FEWEST_DOCUMENTS, grouped
 from dllm_runner.report.tables import Columns, Table
 from dllm_runner.results import Results, Sample, Score
 from dllm_runner.results.scores import metric_label

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from dllm_runner.analysis.samples import as_text, is_right, one_line, question_of, right_choices, target_of
-from dllm_runner.journal import JOURNAL, SavedJournal
 from dllm_runner.report.replay_page import ENDINGS, pack, shown_trace
+from dllm_runner.report.samples import as_text, is_right, one_line, question_of, right_choices, target_of
 from dllm_runner.results import Results, Sample, Scale, Score
+from dllm_runner.results.journal import JOURNAL, SavedJournal
 from dllm_runner.results.scores import metric_label
 
 PART_SIZE = 200

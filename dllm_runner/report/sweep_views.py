@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.analysis.statistics import grouped
-from dllm_runner.analysis.tradeoff import AUP_ALPHA, AUP_CUT_OFF
 from dllm_runner.report import plots
 from dllm_runner.report.comparison_views import to_settle, to_settle_the_largest, verdict_cell
 from dllm_runner.report.layout import Element, Heading, Paragraph, to_lines, write_page
+from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Columns, Table
+from dllm_runner.report.tradeoff import AUP_ALPHA, AUP_CUT_OFF
 from dllm_runner.results.scores import Scale, metric_label
 
 _AXES = {

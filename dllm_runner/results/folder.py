@@ -9,10 +9,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dllm_runner import upgrade
 from dllm_runner.atomic import TEMPORARY_SUFFIX
 from dllm_runner.errors import UserError
-from dllm_runner.journal import JOURNAL, START_AFRESH, is_journal
+from dllm_runner.results import upgrade
+from dllm_runner.results.journal import JOURNAL, START_AFRESH, is_journal
 from dllm_runner.results.results import RESULTS, SAMPLES
 from dllm_runner.wording import advice
 

@@ -17,11 +17,10 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from dllm_runner import upgrade
 from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
 from dllm_runner.options import DEFAULTS_VERSION
-from dllm_runner.results import lm_eval_format
+from dllm_runner.results import lm_eval_format, upgrade
 from dllm_runner.results.headline import choose_headline
 from dllm_runner.results.scores import (
     Scale,

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.analysis.checkpoints import checkpoint_curve
-from dllm_runner.answers import Answer
-from dllm_runner.distributed.coordinator import coordinated
+from dllm_runner.engine.replicas.coordinator import coordinated
 from dllm_runner.errors import OtherRunError, UserError
-from dllm_runner.journal import JOURNAL, SavedJournal
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import check_weights
 from dllm_runner.models.sources import locate
 from dllm_runner.options import Options
+from dllm_runner.report.checkpoints import checkpoint_curve
 from dllm_runner.report.curve_views import write_curve_page
 from dllm_runner.results import Results
+from dllm_runner.results.answers import Answer
 from dllm_runner.results.folder import claim_folder
+from dllm_runner.results.journal import JOURNAL, SavedJournal
 from dllm_runner.results.results import RESULTS
 from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.plan import Plan, make_plan, resuming

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from dllm_runner.answers import Answer
 from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.engine.turns import Turns, current_turns
 from dllm_runner.errors import Stopped
-from dllm_runner.journal import Journal, Label
+from dllm_runner.results.answers import Answer
+from dllm_runner.results.journal import Journal, Label
 from dllm_runner.scoring.documents import Document
 
 

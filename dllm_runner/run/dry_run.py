@@ -7,18 +7,18 @@ from dataclasses import replace
 import psutil
 import torch
 
-from dllm_runner.backends.calls import Call
+from dllm_runner.engine.backends.calls import Call
 from dllm_runner.engine.memory import is_out_of_memory
+from dllm_runner.engine.model import Model
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.log import RunLog
-from dllm_runner.model import Model
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement, free_bytes
 from dllm_runner.options import Options
 from dllm_runner.report.console import PlainLog, chosen_lines
 from dllm_runner.report.plain_text import printable
 from dllm_runner.run.estimate import CostMeter, Estimate, RandomNetwork
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.model import EngineModel
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask

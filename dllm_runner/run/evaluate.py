@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.distributed.coordinator import coordinated
-from dllm_runner.journal import JOURNAL, Journal, SavedJournal
+from dllm_runner.engine.replicas.coordinator import coordinated
 from dllm_runner.lm_eval_internals import lm_eval_seeds
-from dllm_runner.log import RunLog
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
 from dllm_runner.results.folder import claim_folder
+from dllm_runner.results.journal import JOURNAL, Journal, SavedJournal
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.model import python_arguments
 from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.run_recipe import keep_samplers

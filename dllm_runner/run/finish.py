@@ -16,7 +16,6 @@ from dllm_runner.atomic import replacing
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import Stopped, TaskError, UserError, explain
 from dllm_runner.lm_eval_internals import compiling_templates_once, quiet_lm_eval
-from dllm_runner.log import RunLog
 from dllm_runner.options import Options
 from dllm_runner.report.console import console_listener
 from dllm_runner.report.plain_text import open_missing_streams
@@ -25,13 +24,14 @@ from dllm_runner.report.run_tables import CSV_COLUMNS, samples_table
 from dllm_runner.report.tables import Table, write_csv
 from dllm_runner.results import Results, Sample
 from dllm_runner.results.folder import EVALPLUS_FILES, SAMPLES_CSV, SCORES_CSV
+from dllm_runner.results.secrecy import storable_options
 from dllm_runner.run.history import history_warnings
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Plan
 from dllm_runner.run.run_recipe import against_recipe, write_recipe
 from dllm_runner.run.session import Session
 from dllm_runner.run.summary import add_summaries, summarise
 from dllm_runner.scoring.scorer import as_json
-from dllm_runner.secrecy import storable_options
 
 
 @contextmanager

@@ -6,22 +6,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from dllm_runner.answers import Answer
 from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.engine.model import Encoded, Model, PromptEncoder, RequestOrigin
+from dllm_runner.engine.task_settings import unused_by
 from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.model import Encoded, Model, PromptEncoder, RequestOrigin
 from dllm_runner.models.live import LiveModel
 from dllm_runner.models.tokenizer import Tokenizer
 from dllm_runner.options import Options
-from dllm_runner.prompts.needs import with_needs_for_text
-from dllm_runner.prompts.preparation import prepare_task
-from dllm_runner.prompts.prompt import Prompt, Style, shortened
-from dllm_runner.prompts.settings import unused_by
-from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.results.answers import Answer
 from dllm_runner.run.generate_options import refuse_ignored_options
 from dllm_runner.run.model import EngineModel, open_model, python_arguments
+from dllm_runner.run.recipe_layers import AppliedRecipe, apply_recipe
 from dllm_runner.tasks.loading import check_task
+from dllm_runner.tasks.prompts.needs import with_needs_for_text
+from dllm_runner.tasks.prompts.preparation import prepare_task
+from dllm_runner.tasks.prompts.prompt import Prompt, Style, shortened
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """The options that `generate` takes. They are apart from it so that its --help does not wait for torch."""
 
 from dllm_runner.errors import UserError
-from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
+from dllm_runner.options.declaring import Trait
 
 _FOR_LIKELIHOODS = ("mc_num", "first_token_score")
 FOR_A_PROMPT = (

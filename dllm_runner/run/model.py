@@ -10,27 +10,16 @@ from typing import Any
 import torch
 from lm_eval.models.api_models import TemplateAPI
 
-from dllm_runner import upgrade
-from dllm_runner.backends.backend import Backend
-from dllm_runner.backends.model_class import ModelClass, find_class, parameters_of
-from dllm_runner.backends.server import Server
-from dllm_runner.distributed.coordinator import count_replicas, open_runner, own_placements
-from dllm_runner.distributed.launcher import current_launch
-from dllm_runner.distributed.replica import LocalEngine
+from dllm_runner.engine.backends.backend import Backend
+from dllm_runner.engine.backends.model_class import ModelClass, find_class, parameters_of
+from dllm_runner.engine.backends.server import Server
+from dllm_runner.engine.model import Chat, Model
+from dllm_runner.engine.replicas.coordinator import count_replicas, open_runner, own_placements
+from dllm_runner.engine.replicas.launcher import current_launch
+from dllm_runner.engine.replicas.replica import LocalEngine
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Runner
-from dllm_runner.errors import AutoregressiveError, UserError
-from dllm_runner.families.family import Family
-from dllm_runner.model import Chat, Model
-from dllm_runner.models.checkpoint import Checkpoint, locate_both, open_checkpoint
-from dllm_runner.models.live import LiveModel, borrow
-from dllm_runner.models.loading import Loader, check_placement, check_weights
-from dllm_runner.models.placement import Placement
-from dllm_runner.option_types import SetBy, Trait, Tuning
-from dllm_runner.options import EIGHT_BITS, Options, names_with
-from dllm_runner.prompts.encoding import Encoder
-from dllm_runner.prompts.prompt_guard import guarded_renderer
-from dllm_runner.prompts.settings import (
+from dllm_runner.engine.task_settings import (
     DEFAULT_MC_NUM,
     likelihood_block_length,
     likelihood_guidance,
@@ -38,8 +27,19 @@ from dllm_runner.prompts.settings import (
     sampling_of,
     thinking_switch,
 )
+from dllm_runner.errors import AutoregressiveError, UserError
+from dllm_runner.families.family import Family
+from dllm_runner.models.checkpoint import Checkpoint, locate_both, open_checkpoint
+from dllm_runner.models.live import LiveModel, borrow
+from dllm_runner.models.loading import Loader, check_placement, check_weights
+from dllm_runner.models.placement import Placement
+from dllm_runner.options import EIGHT_BITS, Options, names_with
+from dllm_runner.options.declaring import SetBy, Trait, Tuning
+from dllm_runner.results import upgrade
+from dllm_runner.results.secrecy import is_address, storable_options
 from dllm_runner.samplers.loading import Sampler
-from dllm_runner.secrecy import is_address, storable_options
+from dllm_runner.tasks.prompts.encoding import Encoder
+from dllm_runner.tasks.prompts.prompt_guard import guarded_renderer
 from dllm_runner.wording import flag
 
 
@@ -115,7 +115,7 @@ def _open_class(options: Options, backend: str, note: Callable[[str], None]) -> 
     model_class = find_class(backend)
     if "pretrained" not in parameters_of(model_class) or issubclass(model_class, TemplateAPI):
         return ModelClass(backend, options, note)
-    from dllm_runner.backends.baseline import Baseline  # Slow to import.
+    from dllm_runner.engine.backends.baseline import Baseline  # Slow to import.
 
     return Baseline(backend, options, note)
 

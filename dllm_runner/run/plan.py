@@ -7,23 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import upgrade
+from dllm_runner.engine.model import Model
 from dllm_runner.errors import WORDED, Stopped, TaskError, UserError, did_you_mean, hub_trouble
-from dllm_runner.journal import defaults_begun_with
-from dllm_runner.log import RunLog
-from dllm_runner.model import Model
 from dllm_runner.models.live import LiveModel
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import Options
-from dllm_runner.prompts.needs import with_needs
-from dllm_runner.prompts.preparation import add_task_settings, prepare_task, settings_of, system_instruction_warnings
-from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
+from dllm_runner.results import upgrade
+from dllm_runner.results.journal import defaults_begun_with
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.model import open_model
+from dllm_runner.run.recipe_layers import AppliedRecipe, apply_recipe
 from dllm_runner.run.summary import group_warnings
 from dllm_runner.run.unused_options import unused_option_warnings
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import Selection
 from dllm_runner.tasks.loading import check_task
+from dllm_runner.tasks.prompts.needs import with_needs
+from dllm_runner.tasks.prompts.preparation import (
+    add_task_settings,
+    prepare_task,
+    settings_of,
+    system_instruction_warnings,
+)
 from dllm_runner.wording import flag
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import dllm_runner
-from dllm_runner.distributed.worker import count_replicas
+from dllm_runner.engine.replicas.coordinator import count_replicas
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.answers import Answer
 from dllm_runner.errors import UserError
+from dllm_runner.results.answers import Answer
 from dllm_runner.tasks.tables.text_files import read_json
 
 _TEXT_KEYS = ("reply", "solution", "completion")

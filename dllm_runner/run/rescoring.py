@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner.answers import Answer
 from dllm_runner.engine.requests import Likelihood
 from dllm_runner.errors import UserError
-from dllm_runner.journal import Label
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import add_task_settings, build_documents
+from dllm_runner.results.answers import Answer
+from dllm_runner.results.journal import Label
 from dllm_runner.run.replies_file import read_replies
 from dllm_runner.scoring.code.task import CodeTask
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.repeats import score_every_sample
 from dllm_runner.scoring.scorer import as_json
 from dllm_runner.tasks.catalog.selection import SelectedTask
+from dllm_runner.tasks.prompts.preparation import add_task_settings, build_documents
 
 Answers = dict[str, Answer]  # By key.
 

@@ -10,21 +10,21 @@ from typing import Any
 import yaml
 
 from dllm_runner.atomic import replacing
-from dllm_runner.option_types import Trait
 from dllm_runner.options import SPECS, Options, names_with
-from dllm_runner.recipes.applying import AppliedRecipe
-from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Entry, anchored
+from dllm_runner.options.declaring import Trait
+from dllm_runner.options.recipes.reading import PER_TASK, RUN_WIDE, Entry, anchored
+from dllm_runner.options.user_functions import UNTRUSTED
 from dllm_runner.results import Results, TaskResults
 from dllm_runner.results.differences import changed_settings
 from dllm_runner.results.folder import COPIES, RECIPE
 from dllm_runner.results.results import AgainstRecipe
 from dllm_runner.results.scores import metric_name
+from dllm_runner.results.secrecy import storable_arguments, storable_options
 from dllm_runner.run.plan import Plan
+from dllm_runner.run.recipe_layers import AppliedRecipe
 from dllm_runner.samplers.loading import Sampler
 from dllm_runner.scoring.documents import PreparedTask
-from dllm_runner.secrecy import storable_arguments, storable_options
 from dllm_runner.tasks.catalog.selection import Selection
-from dllm_runner.user_functions import UNTRUSTED
 
 
 def against_recipe(plan: Plan, results: Results) -> AgainstRecipe | None:

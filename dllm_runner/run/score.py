@@ -8,23 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events, upgrade
+from dllm_runner import events
 from dllm_runner.errors import UserError
-from dllm_runner.journal import JOURNAL, START_AFRESH, SavedJournal
-from dllm_runner.log import RunLog
-from dllm_runner.option_types import SetBy, Trait
 from dllm_runner.options import SPECS, Options, names_with
-from dllm_runner.recipes.applying import AppliedRecipe, apply_recipe
-from dllm_runner.recipes.reading import PER_TASK, RUN_WIDE, Publication, Recipe, load_recipe
-from dllm_runner.results import Results, Sample, TaskResults
+from dllm_runner.options.declaring import SetBy, Trait
+from dllm_runner.options.recipes.reading import PER_TASK, RUN_WIDE, Publication, Recipe, load_recipe
+from dllm_runner.options.settings import Layer, resolve
+from dllm_runner.results import Results, Sample, TaskResults, upgrade
 from dllm_runner.results.folder import RECIPE, SAVED_VERDICTS, claim_folder
+from dllm_runner.results.journal import JOURNAL, START_AFRESH, SavedJournal
 from dllm_runner.results.results import RESULTS
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Work, failing_alone, review_tasks
+from dllm_runner.run.recipe_layers import AppliedRecipe, apply_recipe
 from dllm_runner.run.rescoring import Answers, from_replies_file, from_samples
 from dllm_runner.run.session import Session
-from dllm_runner.settings import Layer, resolve
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import check_task
 

@@ -11,21 +11,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dllm_runner import events, upgrade
+from dllm_runner import events
 from dllm_runner.atomic import replacing
+from dllm_runner.engine.model import Model
 from dllm_runner.errors import OtherRunError, Stopped, UserError
 from dllm_runner.lm_eval_internals import quiet_lm_eval
-from dllm_runner.log import RunLog
-from dllm_runner.model import Model
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import SPECS, Options
-from dllm_runner.recipes.applying import apply_recipe
-from dllm_runner.results import Results
+from dllm_runner.results import Results, upgrade
 from dllm_runner.results.results import RESULTS
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.model import open_model
 from dllm_runner.run.plan import make_plan
+from dllm_runner.run.recipe_layers import apply_recipe
 from dllm_runner.run.trackers import Trackers
 
 TRACKING_OPTIONS = tuple(name for name, spec in SPECS.items() if spec.section == "Tracking")

@@ -16,13 +16,13 @@ from functools import partial
 from typing import Any
 
 from dllm_runner import events
-from dllm_runner.answers import Answer
 from dllm_runner.engine.runner import Runner
 from dllm_runner.errors import TaskError
-from dllm_runner.journal import Journal
 from dllm_runner.lm_eval_internals import compiling_templates_once
-from dllm_runner.log import RunLog
+from dllm_runner.results.answers import Answer
+from dllm_runner.results.journal import Journal
 from dllm_runner.run.decoding import Decoder
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import Work
 from dllm_runner.scoring.documents import Document
 from dllm_runner.scoring.scorer import ScoredDocument, score_document

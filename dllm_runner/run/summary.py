@@ -13,9 +13,9 @@ from lm_eval.api.registry import aggregation_registry
 from lm_eval.api.task import Task
 from lm_eval.config.group import AggMetricConfig
 
-from dllm_runner.analysis.statistics import grouped
 from dllm_runner.errors import UserError
-from dllm_runner.recipes.suites import SUITES
+from dllm_runner.options.recipes.suites import SUITES
+from dllm_runner.report.statistics import grouped
 from dllm_runner.results import Results, Scale, TaskResults
 from dllm_runner.results.headline import TOLERANT, choose_headline
 from dllm_runner.results.results import BY_SIZE, PLAIN

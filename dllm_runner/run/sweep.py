@@ -11,12 +11,12 @@ from typing import Any
 import xxhash
 
 from dllm_runner import events
-from dllm_runner.analysis.tradeoff import Setting, Values, label, summarise_sweep
-from dllm_runner.distributed.coordinator import coordinated
+from dllm_runner.engine.replicas.coordinator import coordinated
 from dllm_runner.errors import UserError, did_you_mean
-from dllm_runner.option_types import OFF, Trait
 from dllm_runner.options import SPECS, Options, names_with
+from dllm_runner.options.declaring import OFF, Trait
 from dllm_runner.report.sweep_views import write_sweep_page
+from dllm_runner.report.tradeoff import Setting, Values, label, summarise_sweep
 from dllm_runner.run.plan import resuming
 from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
 from dllm_runner.samplers.loading import load_sampler

@@ -9,8 +9,8 @@ from pathlib import Path
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.sources import ADAPTOR_CONFIG, MODEL_WEIGHTS, locate
-from dllm_runner.option_types import OFF
 from dllm_runner.options import Options
+from dllm_runner.options.declaring import OFF
 
 LOSS = "loss at step"  # How the name of a logged loss begins, among the `training_facts`.
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dllm_runner.families.family import Family
-from dllm_runner.option_types import Trait
 from dllm_runner.options import Options, names_with
-from dllm_runner.recipes.applying import AppliedRecipe
+from dllm_runner.options.declaring import Trait
+from dllm_runner.run.recipe_layers import AppliedRecipe
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.wording import some_of
 

@@ -17,12 +17,12 @@ import xxhash
 
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import OtherRunError, UserError, did_you_mean, explain
-from dllm_runner.journal import START_AFRESH
+from dllm_runner.options.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
+from dllm_runner.results.journal import START_AFRESH
 from dllm_runner.samplers.files_read import FilesRead
 from dllm_runner.samplers.functions import dependencies
 from dllm_runner.samplers.imports import OwnModules, imported_sources
 from dllm_runner.samplers.step import Declaration
-from dllm_runner.user_functions import FUNCTIONS, PREFIX, UNTRUSTED, unwrapped
 from dllm_runner.wording import advice, flag
 
 _SHIPPED = Path(__file__).with_name("shipped")

@@ -10,9 +10,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
 from dllm_runner.engine.requests import Request
-from dllm_runner.journal import Label
 from dllm_runner.options import SPECS, Options, is_approximate
 from dllm_runner.results.headline import FIRST
+from dllm_runner.results.journal import Label
 from dllm_runner.samplers.loading import Sampler
 from dllm_runner.scoring.protocol import Scorer, scorer_of
 

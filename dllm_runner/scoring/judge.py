@@ -11,8 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from dllm_runner.engine.backends.openai_client import (
+    Changes,
+    Client,
+    Completion,
+    Endpoint,
+    RequestRefused,
+    ServerFailure,
+)
 from dllm_runner.errors import Stopped, UserError
-from dllm_runner.openai_client import Changes, Client, Completion, Endpoint, RequestRefused, ServerFailure
 from dllm_runner.scoring.reading import without_thinking
 from dllm_runner.wording import flag, run_again
 

@@ -8,8 +8,8 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
+from dllm_runner.engine.backends.openai_client import Endpoint
 from dllm_runner.errors import UserError
-from dllm_runner.openai_client import Endpoint
 from dllm_runner.options import Options
 from dllm_runner.results.folder import SAVED_VERDICTS
 from dllm_runner.scoring.judge import KEY_VARIABLE, MISSING_VERDICT, Judge, no_judge_error

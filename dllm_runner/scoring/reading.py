@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from dllm_runner.thinking import CLOSING, MARKERS, OPENING, closing_owed
+from dllm_runner.families.thinking import CLOSING, MARKERS, OPENING, closing_owed
 
 # A program may hold a tag in a string, and prose may quote one. Such quotes match this pattern and are skipped.
 _QUOTED = r"""(?<!\w)[rfb]?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}'(?!\w)|`[^`\n]{1,200}`(?!`))"""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from lm_eval.api.instance import Instance
 
-from dllm_runner.answers import Answer
 from dllm_runner.options import Options
+from dllm_runner.results.answers import Answer
 from dllm_runner.scoring import letters  # noqa: F401  Registers `final_letter`, also for users of DiffusionLM.
 from dllm_runner.scoring.documents import Document, PreparedTask
 from dllm_runner.scoring.protocol import Responses, WrittenReply

@@ -7,9 +7,9 @@ from typing import Any
 
 from lm_eval.api import metrics
 
-from dllm_runner.answers import Cost
 from dllm_runner.errors import TaskError
 from dllm_runner.lm_eval_internals import aggregate
+from dllm_runner.results.answers import Cost
 from dllm_runner.results.headline import choose_headline
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask

@@ -15,8 +15,8 @@ from lm_eval.api.task import Task
 from dllm_runner.errors import TaskError, UserError
 from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml, upgrading_function_names
 from dllm_runner.models.sources import digest_files
-from dllm_runner.option_types import SetBy
 from dllm_runner.options import Options
+from dllm_runner.options.declaring import SetBy
 from dllm_runner.scoring.code.builtin import builtin_code_defused
 from dllm_runner.scoring.repeats import add_repeats
 from dllm_runner.tasks.building import build_task

@@ -14,9 +14,9 @@ from dllm_runner import cli
 from dllm_runner.cli.flags import flag_of, given_options
 from dllm_runner.cli.main import commands, main, parser_for
 from dllm_runner.errors import Stopped
-from dllm_runner.journal import Journal
 from dllm_runner.models.loading import Loader
 from dllm_runner.options import SPECS, Options
+from dllm_runner.results.journal import Journal
 from tests import tiny
 
 RUN = ["run", "--model", tiny.model("llada"), "--tasks", tiny.task("toy_add"), "--limit", "2"]

@@ -10,10 +10,10 @@ import torch
 from benchmarks.simulate import simulate
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.engine import memory, prefixes
+from dllm_runner.engine.model import RequestOrigin
 from dllm_runner.engine.requests import Likelihood
-from dllm_runner.model import RequestOrigin
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder
+from dllm_runner.tasks.prompts.encoding import Encoder
 from tests import tiny
 
 FAMILIES = ("sdar", "bd3lm", "fast-dllm-v2")

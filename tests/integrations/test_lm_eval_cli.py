@@ -83,7 +83,7 @@ def test_two_ranks_give_them_too(tmp_path, check_against_run, port):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (launch | {"RANK": "0", "LOCAL_RANK": "0"}).items():
                 patch.setenv(name, value)
-            patch.setattr("dllm_runner.distributed.coordinator._launches", iter([0]))  # As in a new process.
+            patch.setattr("dllm_runner.engine.replicas.coordinator._launches", iter([0]))  # As in a new process.
             harness(tmp_path / "first", *words)
         assert second.wait(120) == 0
     finally:

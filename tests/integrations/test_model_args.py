@@ -7,8 +7,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.utils import simple_parse_args_string
 
 from dllm_runner import UserError
+from dllm_runner.engine.task_settings import resolve_sampling
 from dllm_runner.integrations.lm_eval_cli import CommandLineLM
-from dllm_runner.prompts.settings import resolve_sampling
 from tests import tiny
 
 LLADA, DREAM, BERT = map(tiny.model, tiny.FAMILIES)

@@ -5,7 +5,7 @@ import pytest
 
 from dllm_runner import UserError
 from dllm_runner.integrations.recipe_options import model_options
-from dllm_runner.recipes.reading import load_recipe
+from dllm_runner.options.recipes.reading import load_recipe
 
 
 def test_the_user_beats_the_entry_and_prompts_stay_the_frameworks():

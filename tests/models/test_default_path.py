@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.diffusion.likelihood import Span
-from dllm_runner.distributed import coordinator, spawning
 from dllm_runner.engine.engine import Engine
+from dllm_runner.engine.replicas import coordinator, spawning
 from dllm_runner.engine.requests import Likelihood
 from tests import stand_in_card, tiny
-from tests.distributed.test_replicas import hold_back_first_rank
+from tests.engine.replicas.test_replicas import hold_back_first_rank
 from tests.stand_in_card import A100, H100, T4
 
 GEMMA, OWN_CLASS = "diffusion-gemma", "own-class"

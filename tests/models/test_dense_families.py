@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 
 from dllm_runner import UserError, evaluate, generate
 from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.engine.model import RequestOrigin
 from dllm_runner.families import FAMILIES
-from dllm_runner.model import RequestOrigin
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.network import build_skeleton
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder
-from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.tasks.prompts.encoding import Encoder
+from dllm_runner.tasks.prompts.prompt_guard import guarded_renderer
 from tests import tiny
 from tests.tiny import copy_of
 

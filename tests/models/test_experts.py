@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from dllm_runner import UserError, evaluate
 from dllm_runner.diffusion.queries import BlockGrid
+from dllm_runner.engine.model import RequestOrigin
 from dllm_runner.families import FAMILIES
-from dllm_runner.model import RequestOrigin
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.encoder_decoder import Noisy
 from dllm_runner.models.experts import _Expert
@@ -21,8 +21,8 @@ from dllm_runner.models.loading import Loader
 from dllm_runner.models.network import TransformerLayer, build_skeleton
 from dllm_runner.models.placement import choose_placements, spread_layers
 from dllm_runner.options import Options
-from dllm_runner.prompts.encoding import Encoder
-from dllm_runner.prompts.prompt_guard import guarded_renderer
+from dllm_runner.tasks.prompts.encoding import Encoder
+from dllm_runner.tasks.prompts.prompt_guard import guarded_renderer
 from tests import tiny
 
 EXPECTED = tiny.TINY / "expected"

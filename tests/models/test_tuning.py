@@ -15,7 +15,7 @@ from dllm_runner.models import sources
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.training import tuning_by_name
 from dllm_runner.options import Options
-from dllm_runner.recipes.reading import load_recipe, recipe_names
+from dllm_runner.options.recipes.reading import load_recipe, recipe_names
 from tests import tiny
 
 

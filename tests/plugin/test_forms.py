@@ -7,12 +7,12 @@ import yaml
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS
+from dllm_runner.options.recipes.suites import SUITES
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
 from dllm_runner.plugin.fields import BUILTIN_FIELDS, TYPED_TASKS
 from dllm_runner.plugin.forms import REGENERATE, render_forms
 from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
 from dllm_runner.plugin.wording import name_fields
-from dllm_runner.recipes.suites import SUITES
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT
 from tests.plugin.test_jobs import BUILTIN_TEMPLATE

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from dllm_runner import evaluate, upgrade
-from dllm_runner.answers import Answer
+from dllm_runner import evaluate
 from dllm_runner.cli.main import main
-from dllm_runner.journal import Journal, Label
 from dllm_runner.plugin.saved_form import hidden_values, read_form
-from dllm_runner.results import Results
-from dllm_runner.secrecy import storable_options
+from dllm_runner.results import Results, upgrade
+from dllm_runner.results.answers import Answer
+from dllm_runner.results.journal import Journal, Label
+from dllm_runner.results.secrecy import storable_options
 from tests import tiny
 from tests.releases.checks import assert_same_run, read_json
 from tests.releases.test_stored_files import no_weights, repeat  # noqa: F401

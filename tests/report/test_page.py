@@ -7,12 +7,12 @@ from contextlib import closing
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.analysis.comparison import compare
-from dllm_runner.answers import Answer, Trace
-from dllm_runner.journal import Journal, Label
+from dllm_runner.report.comparison import compare
 from dllm_runner.report.comparison_views import write_comparison_page
 from dllm_runner.report.replay_page import write_replay
 from dllm_runner.report.run_page import write_report
+from dllm_runner.results.answers import Answer, Trace
+from dllm_runner.results.journal import Journal, Label
 from tests import tiny
 
 playwright = pytest.importorskip("playwright.sync_api")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from dllm_runner.cli.main import main
-from dllm_runner.recipes.reading import recipe_names
+from dllm_runner.options.recipes.reading import recipe_names
 from tests import tiny
 
 NAME = "a\x1b[2J\x9b\x07b"

@@ -9,8 +9,8 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
 from dllm_runner import UserError, evaluate
-from dllm_runner.analysis.comparison import compare
 from dllm_runner.cli.main import main
+from dllm_runner.report.comparison import compare
 from dllm_runner.results import Results
 from tests import tiny
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.analysis.comparison import compare
+from dllm_runner.report.comparison import compare
 from dllm_runner.report.layout import to_lines
 from dllm_runner.report.run_tables import against_published
 from dllm_runner.results import Results, Score

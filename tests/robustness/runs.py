@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dllm_runner.cli.main import main
-from dllm_runner.journal import SavedJournal
+from dllm_runner.results.journal import SavedJournal
 from tests import tiny
 
 # Sampled replies and estimated likelihoods, so that every answer depends on its random draws.

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dllm_runner.answers import Answer, Cost, Trace
 from dllm_runner.errors import OtherRunError, UserError
-from dllm_runner.journal import Journal, Label, SavedJournal
+from dllm_runner.results.answers import Answer, Cost, Trace
+from dllm_runner.results.journal import Journal, Label, SavedJournal
 
 MODEL, SETTINGS = {"model": "abc"}, {"sums": {"steps": 4, "until": ("\n",)}}
 

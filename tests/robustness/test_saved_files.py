@@ -4,7 +4,7 @@ import pytest
 
 from dllm_runner import UserError, evaluate
 from dllm_runner.options import Options
-from dllm_runner.recipes.reading import load_recipe, recipe_text
+from dllm_runner.options.recipes.reading import load_recipe, recipe_text
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.tables.task import read_documents
 from tests import tiny

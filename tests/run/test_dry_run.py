@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from dllm_runner import evaluate
-from dllm_runner.log import RunLog
 from dllm_runner.options import Options
 from dllm_runner.run import estimate
 from dllm_runner.run.dry_run import dry_run
+from dllm_runner.run.log import RunLog
 from dllm_runner.run.plan import make_plan
 from tests import stand_in_card, tiny
 from tests.models.test_experts import needs_gemma

@@ -4,8 +4,8 @@ from dllm_runner import DiffusionLM, UserError, evaluate, generate
 from dllm_runner.cli.main import main
 from dllm_runner.models.loading import Loader
 from tests import tiny
-from tests.backends.conftest import autoregressive, server  # noqa: F401
-from tests.backends.stand_in_server import refusal, reply
+from tests.engine.backends.conftest import autoregressive, server  # noqa: F401
+from tests.engine.backends.stand_in_server import refusal, reply
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 
 from dllm_runner import UserError, evaluate, events
-from dllm_runner.analysis.tradeoff import aup
 from dllm_runner.cli.main import main
 from dllm_runner.models import loading
 from dllm_runner.models.sources import digest_files
 from dllm_runner.options import Options
+from dllm_runner.report.tradeoff import aup
 from dllm_runner.run.series import Caller
 from dllm_runner.run.sweep import sweep
 from tests import tiny

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from dllm_runner import load_scores
-from dllm_runner.analysis.comparison import compare
-from dllm_runner.analysis.ranking import headline_metrics
+from dllm_runner.report.comparison import compare
 from dllm_runner.report.paper_table import PublishedScore, build_table
+from dllm_runner.report.ranking import headline_metrics
 from dllm_runner.results import Results
 from dllm_runner.results.headline import FIRST, choose_headline
 from tests.scoring.small_sets import scores, write_lines

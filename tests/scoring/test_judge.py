@@ -4,8 +4,8 @@ import re
 import pytest
 
 from dllm_runner.cli.main import main
+from dllm_runner.engine.backends.openai_client import Endpoint
 from dllm_runner.errors import Stopped, UserError
-from dllm_runner.openai_client import Endpoint
 from dllm_runner.scoring.judge import Judge, read_verdict
 from tests import tiny
 

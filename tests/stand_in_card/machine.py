@@ -14,7 +14,7 @@ import huggingface_hub.constants
 import torch
 
 import dllm_runner
-from dllm_runner.distributed import spawning
+from dllm_runner.engine.replicas import spawning
 from dllm_runner.models import graphs
 from tests import tiny
 from tests.stand_in_card import attention

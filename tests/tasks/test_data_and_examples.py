@@ -11,10 +11,10 @@ from lm_eval.api.task import ConfigurableTask
 
 from dllm_runner.errors import TaskError
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import build_documents
 from dllm_runner.tasks import data
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import load_task
+from dllm_runner.tasks.prompts.preparation import build_documents
 from tests.scoring.small_sets import exact_match, write_lines
 
 SUMS = [{"q": f"What is {n} + 1?", "a": str(n + 1)} for n in range(12)]

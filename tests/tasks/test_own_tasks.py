@@ -10,10 +10,10 @@ from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import build_documents
 from dllm_runner.run.score import score_replies
 from dllm_runner.tasks.catalog.selection import select
 from dllm_runner.tasks.loading import read_config
+from dllm_runner.tasks.prompts.preparation import build_documents
 from tests import tiny
 from tests.scoring.small_sets import scores, write_lines
 

@@ -7,12 +7,12 @@ import pytest
 from dllm_runner import evaluate
 from dllm_runner.cli.main import main
 from dllm_runner.options import Options
-from dllm_runner.prompts.preparation import build_documents, prepare_task
-from dllm_runner.recipes.applying import apply_recipe
 from dllm_runner.results import Results
 from dllm_runner.run.model import open_model
+from dllm_runner.run.recipe_layers import apply_recipe
 from dllm_runner.tasks.catalog.copying import copy_task
 from dllm_runner.tasks.catalog.selection import select
+from dllm_runner.tasks.prompts.preparation import build_documents, prepare_task
 from tests import tiny
 from tests.scoring.small_sets import write_lines
 

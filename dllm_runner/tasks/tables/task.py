@@ -9,9 +9,9 @@ from typing import Any
 import datasets
 from lm_eval.api.task import Task
 
-from dllm_runner import upgrade
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options
+from dllm_runner.results import upgrade
 from dllm_runner.scoring.reading import without_thinking
 from dllm_runner.tasks.tables.cells import TableRow, column_name
 from dllm_runner.tasks.tables.choices import (

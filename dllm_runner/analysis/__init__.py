@@ -1,1 +1,0 @@
-"""Statistics over finished runs: pairing their documents, ranking them, and trade-offs."""

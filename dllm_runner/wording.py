@@ -36,6 +36,10 @@ def run_again() -> str:
     return advice("run the same command", app="queue the task again")
 
 
+def copy_the_task() -> str:
+    return advice("copy the task with `dllm-eval tasks --copy`", app="copy the task's YAML file from lm-eval")
+
+
 def some_of(names: Sequence[str]) -> str:
     """Lists up to four names, or else the first three and how many more there are."""
     return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"

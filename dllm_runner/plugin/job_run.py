@@ -18,7 +18,6 @@ from dllm_runner.plugin.provenance import record_evaluation
 from dllm_runner.plugin.row import Pair, chips, settings_line, summary_line, whose_runs
 from dllm_runner.plugin.scores import chart_table, details_table, row_scores, scores_table
 from dllm_runner.plugin.training import with_training
-from dllm_runner.plugin.wording import name_fields
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.tables import write_csv
 from dllm_runner.results import Results
@@ -34,7 +33,7 @@ def run_job(job: LabJob) -> int:
     except Exception as error:
         if not isinstance(error, WORDED):
             job.log(traceback.format_exc().rstrip())
-        job.fail(name_fields(explain(error)))
+        job.fail(explain(error))
         return 2 if isinstance(error, UserError) else 1
     return 0
 

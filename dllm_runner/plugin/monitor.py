@@ -2,14 +2,12 @@
 
 import signal
 import threading
-from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
 from dllm_runner.errors import explain
-from dllm_runner.events import Event, Finished, Progress, Scored, TaskFailed, Warned
+from dllm_runner.events import Event, Finished, Progress, Scored
 from dllm_runner.plugin.jobs import LabJob
-from dllm_runner.plugin.wording import name_fields
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import show
 
@@ -44,10 +42,6 @@ class Monitor:
         if isinstance(event, Finished) and event.output:
             self.written.append(Path(event.output))
             event = Finished(event.results, None)  # The files are about to move to the job.
-        elif isinstance(event, Warned):
-            event = replace(event, text=name_fields(event.text))
-        elif isinstance(event, TaskFailed):
-            event = replace(event, message=name_fields(event.message))
         self._log(event)
         progress = event.progress if isinstance(event, Scored) else event
         if isinstance(progress, Progress):

@@ -11,7 +11,7 @@ from dllm_runner.report.pairing import difference, shared_documents
 from dllm_runner.report.run_sets import distinct_names, with_shared_headlines
 from dllm_runner.report.samples import answer_of, is_right, question_of, reply_of, target_of
 from dllm_runner.results import Results, Sample, Scale, Score
-from dllm_runner.wording import some_of
+from dllm_runner.wording import advice, some_of
 
 FORMAT_VERSION = 1
 
@@ -162,7 +162,8 @@ def _missing_headlines(baseline: Results, other: Results, scores: Sequence[dict[
     for run, lacking in ((baseline, other), (other, baseline)):
         for task in tasks:
             if (key := run.tasks[task].keys[0]) not in lacking.tasks[task].values:
-                yield f"{lacking.name} has no {key} for {task}, so another metric leads. `dllm-eval score` may add it."
+                remedy = advice("`dllm-eval score` may add it.", app="Queuing its task again may add it.")
+                yield f"{lacking.name} has no {key} for {task}, so another metric leads. {remedy}"
 
 
 def _run_warnings(baseline: Results, other: Results) -> Iterator[str]:

@@ -36,7 +36,8 @@ def claim_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
             remedy = advice("Wait for it, or choose another --output.", app="Wait for that job to end.")
             raise UserError(f"Another run is writing to {path}. {remedy}") from None
         except OSError as error:
-            raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from None
+            remedy = advice("Choose another --output.", app="Check the disk, and the workspace's permissions.")
+            raise UserError(f"Cannot write to {path}: {error.strerror}. {remedy}") from None
         if os.name == "posix":  # Elsewhere filelock removes the file itself.
             stack.callback((path / _LOCK).unlink, missing_ok=True)
         _refuse_foreign_files(path, overwrite)
@@ -56,9 +57,8 @@ def _refuse_foreign_files(path: Path, overwrite: bool) -> None:
         version = json.loads((path / RESULTS).read_bytes())["format_version"]
     except (OSError, KeyError, TypeError, ValueError):
         if taken := [name for name in _OWN_FILES if (path / name).exists()]:
-            raise UserError(
-                f"{path} holds a {taken[0]} that is not from a run of dllm-eval. Move it, or choose another --output."
-            ) from None
+            remedy = advice("Move it, or choose another --output.", app="Move it away.")
+            raise UserError(f"{path} holds a {taken[0]} that is not from a run of dllm-eval. {remedy}") from None
     else:
         if not overwrite:
             upgrade.check_version(version, path / RESULTS)

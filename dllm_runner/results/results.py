@@ -32,6 +32,7 @@ from dllm_runner.results.scores import (
     scale_of,
     stderr_key,
 )
+from dllm_runner.wording import advice
 
 RESULTS, SAMPLES = "results.json", "samples.jsonl"
 BY_SIZE, PLAIN = "weighted mean of tasks", "mean of tasks"  # The `aggregation` of a group's total.
@@ -255,12 +256,12 @@ class Results:
         """Opens a run folder, lm-eval's `--output_path`, or the results file inside either. No file is changed."""
         path = Path(path).expanduser().resolve()
         file = _results_file(path)
-        saved = parse_object(file.read_bytes(), f"{file} is not a results file", "Name the --output folder of a run.")
+        saved = parse_object(file.read_bytes(), f"{file} is not a results file", f"{_name_a_run()}.")
         if "format_version" not in saved and saved.keys() >= {"configs", "results"}:
             return cls._from_lm_eval(saved, file, name=file.parent.name if path == file else path.name)
         upgrade.check_version(saved.get("format_version"), file)
         if not isinstance(saved.get("results"), dict):
-            raise UserError(f"{file} holds no scores. Name the --output folder of a run.")
+            raise UserError(f"{file} holds no scores. {_name_a_run()}.")
         results = cls.from_json(upgrade.results(saved), name=file.parent.name, folder=file.parent)
         upgrade.metric_kinds(results)
         upgrade.group_totals(results)
@@ -451,17 +452,21 @@ def _saved_fields(kind: type[Results | TaskResults]) -> list[str]:
     return [declared.name for declared in fields(kind) if declared.metadata != _UNSAVED]
 
 
+def _name_a_run() -> str:
+    return advice("Name the --output folder of a run", app="Name a job")
+
+
 def _results_file(path: Path) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise UserError(f"{path} does not exist. Name the --output folder of a run.")
+        raise UserError(f"{path} does not exist. {_name_a_run()}.")
     if (path / RESULTS).exists():
         return path / RESULTS
     # lm-eval writes into a subfolder that is named after the model.
     found = sorted([*path.glob(lm_eval_format.RESULTS), *path.glob(f"*/{lm_eval_format.RESULTS}")])
     if not found:
-        raise UserError(f"{path} holds no results.json. Name the --output folder of a run that has ended.")
+        raise UserError(f"{path} holds no results.json. {_name_a_run()} that has ended.")
     if len(found) > 1:
         raise UserError(f"{path} holds several lm-eval runs. Name one of: {', '.join(map(str, found))}.")
     return found[0]

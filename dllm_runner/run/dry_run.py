@@ -22,6 +22,7 @@ from dllm_runner.run.log import RunLog
 from dllm_runner.run.model import EngineModel
 from dllm_runner.run.plan import make_plan
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.wording import advice, flag
 
 _FEW_DOCUMENTS, _FEW_DRAWS = 200, 32  # The values that the advice suggests for max_samples and mc_num.
 
@@ -35,7 +36,7 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
     for line in chosen_lines(*plan.choices):
         write(printable(line))
     if not options.allow_code_execution and any(task.task.config.unsafe_code for task in plan.tasks):
-        write("The run itself executes code that the model writes, and will need --allow-code-execution.")
+        write(f"The run itself executes code that the model writes, and will need {flag('allow_code_execution')}.")
     benchmarks: dict[str, list[PreparedTask]] = {}
     for task in plan.tasks:
         # The subjects of a group look alike, so only the first subject's prompt is shown.
@@ -55,7 +56,7 @@ def dry_run(options: Options, write: Callable[[str], object]) -> bool:
             for line in _estimate_lines(plan.model.checkpoint, plan.model.placements, benchmarks):
                 write(printable(line))
     else:
-        write("Time and memory cannot be estimated for a backend or a server. Time a run with --limit.")
+        write(f"Time and memory cannot be estimated for a backend or a server. Time a run with {flag('limit')}.")
     return not log.failures
 
 
@@ -103,7 +104,8 @@ def _estimate_lines(
     placement, tasks = placements[0], [task for members in benchmarks.values() for task in members]
     if not checkpoint.architecture and (checkpoint.family.name != "bert" or placement.load_in_4bit):
         form = " in 4 bits" if checkpoint.family.name == "bert" else ""
-        yield f"Time and memory cannot be estimated for {checkpoint.family.name} models{form}. Time a run with --limit."
+        models = f"{checkpoint.family.name} models{form}"
+        yield f"Time and memory cannot be estimated for {models}. Time a run with {flag('limit')}."
         return
     network, on_cpu = RandomNetwork(checkpoint, placement), placement.devices[0].type == "cpu"
     weights = network.loaded_bytes()
@@ -126,7 +128,8 @@ def _estimate_lines(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            yield f"{name} cannot be estimated: a pass ran out of memory. Lower --max-length or --num-fewshot."
+            remedy = f"Lower {flag('max_length')} or {flag('num_fewshot')}."
+            yield f"{name} cannot be estimated: a pass ran out of memory. {remedy}"
             return
         if len(benchmarks) > 1:
             yield f"{name}: {_time(estimates[-1:], replicas)}"
@@ -160,36 +163,45 @@ def _to_cut_time(tasks: list[PreparedTask], checkpoint: Checkpoint) -> Iterator[
     kept = sum(min(len(task.documents), _FEW_DOCUMENTS) for task in tasks)
     if kept < documents:
         ways.append(
-            f"--max-samples {_FEW_DOCUMENTS} keeps {kept / documents:.0%} of the documents, and widens intervals"
+            f"{_typed('max_samples', _FEW_DOCUMENTS)} keeps {kept / documents:.0%} of the documents, "
+            "and widens intervals"
         )
     if checkpoint.architecture and not checkpoint.family.block_causal and any(s.cache == "none" for s in samplings):
-        ways.append("--cache dual feeds one block a pass, not the whole sequence (approximate)")
+        ways.append(f"{_typed('cache', 'dual')} feeds one block a pass, not the whole sequence (approximate)")
     if plain:
-        ways.append("--threshold 0.9 commits several confident tokens in each pass (approximate)")
+        ways.append(f"{_typed('threshold', 0.9)} commits several confident tokens in each pass (approximate)")
     steps = min((sampling.steps for sampling in plain), default=0)
     blocks = max((sampling.max_new_tokens / sampling.block_length for sampling in plain), default=1)
     if steps >= 2 * blocks:
-        ways.append(f"--steps {steps // 2} takes at most half the passes, and is usually less accurate")
+        ways.append(f"{_typed('steps', steps // 2)} takes at most half the passes, and is usually less accurate")
     if any(task.settings.get("cfg_scale") for task in tasks):
-        ways.append("--cfg-scale 0 halves the passes")
+        ways.append(f"{_typed('cfg_scale', 0)} halves the passes")
     if any(not isinstance(request, Generation) and request.most_passes > 2 * _FEW_DRAWS for request in first):
-        ways.append(f"--mc-num {_FEW_DRAWS} spends fewer passes on a long answer, and is less precise")
+        ways.append(f"{_typed('mc_num', _FEW_DRAWS)} spends fewer passes on a long answer, and is less precise")
     if any(task.settings["num_fewshot"] for task in tasks):
-        ways.append("a lower --num-fewshot shortens the prompts, and changes the benchmark")
-    yield from _listed("To cut the time:", ways)
+        ways.append(f"a lower {flag('num_fewshot')} shortens the prompts, and changes the benchmark")
+    yield from _listed("To cut the time", ways)
 
 
 def _to_cut_memory(network: RandomNetwork, placement: Placement) -> Iterator[str]:
     ways = []
     if placement.dtype == torch.float32 and not placement.load_in_4bit:
-        ways.append(f"--dtype bfloat16 makes the weights {_size(network.weight_bytes(torch.bfloat16, False))}")
+        size = _size(network.weight_bytes(torch.bfloat16, False))
+        ways.append(f"{_typed('dtype', 'bfloat16')} makes the weights {size}")
     if not placement.load_in_4bit:
-        ways.append(f"--load-in-4bit makes the weights {_size(network.weight_bytes(placement.dtype, True))}")
-    yield from _listed("To cut the memory:", [*ways, "--batch-size 1 holds one sequence at a time, and is slower"])
+        size = _size(network.weight_bytes(placement.dtype, True))
+        ways.append(f"{_typed('load_in_4bit', True)} makes the weights {size}")
+    ways.append(f"{_typed('batch_size', 1)} holds one sequence at a time, and is slower")
+    yield from _listed("To cut the memory", ways)
+
+
+def _typed(name: str, value: object) -> str:
+    """An option with its value, as typed on the command line or in the app's More options."""
+    return advice(flag(name, value), app=f"{name}={'on' if value is True else value}")
 
 
 def _listed(title: str, ways: list[str]) -> list[str]:
-    return [title, *(f"  {way}" for way in ways)] if ways else []
+    return [title + advice(":", app=", in More options:"), *(f"  {way}" for way in ways)] if ways else []
 
 
 def _time(estimates: list[Estimate], replicas: int) -> str:

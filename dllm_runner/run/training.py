@@ -11,6 +11,7 @@ from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.sources import ADAPTOR_CONFIG, MODEL_WEIGHTS, locate
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import OFF
+from dllm_runner.wording import advice
 
 LOSS = "loss at step"  # How the name of a logged loss begins, among the `training_facts`.
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")
@@ -35,7 +36,8 @@ def find_checkpoints(folder: Path, warn: Callable[[str], None]) -> dict[int, Pat
         raise UserError(f"{folder} holds no checkpoint-N. Name the trainer's output folder{example}.")
     for other in sorted(path for path in folder.glob("checkpoint-*") if path.is_dir()):
         if other not in checkpoints.values():
-            warn(f"{other.name} is left out, since its name gives no step of its own. `dllm-eval run` scores it.")
+            remedy = advice("`dllm-eval run` scores it.", app="A job with that folder as its adaptor scores it.")
+            warn(f"{other.name} is left out, since its name gives no step of its own. {remedy}")
     return checkpoints
 
 

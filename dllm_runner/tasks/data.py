@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 from dllm_runner.errors import TaskError
 from dllm_runner.models.sources import digest_files
 from dllm_runner.patching import patched
-from dllm_runner.wording import flag
+from dllm_runner.wording import copy_the_task, flag
 
 Splits = dict[str, list[dict[str, Any]]]
 
@@ -37,8 +37,8 @@ def loading_data() -> Iterator[None]:
             raise
         raise TaskError(
             f"Its data set is a loading script ({str(error).rpartition(' ')[2]}), which datasets 4 and later cannot "
-            f"run. Put its rows under {flag('data_dir')} as ORG/NAME, in Parquet or JSON Lines, or copy the task with "
-            "`dllm-eval tasks --copy` and name a converted data set in dataset_path."
+            f"run. Put its rows under {flag('data_dir')} as ORG/NAME, in Parquet or JSON Lines, or "
+            f"{copy_the_task()} and name a converted data set in dataset_path."
         ) from error
 
 

@@ -25,7 +25,7 @@ from dllm_runner.tasks.catalog.tracing import check_loaded, check_syntax, users_
 from dllm_runner.tasks.data import check_sentence_splitter, loading_data, without_script
 from dllm_runner.tasks.tables.task import table_task
 from dllm_runner.tasks.targets import mend_targets
-from dllm_runner.wording import flag
+from dllm_runner.wording import copy_the_task, flag
 
 
 def check_task(selected: SelectedTask, options: Options) -> None:
@@ -40,7 +40,7 @@ def check_task(selected: SelectedTask, options: Options) -> None:
     # RULER would load the model's tokenizer with the checkpoint's own code.
     if selected.path and selected.path.parent == BUILTIN_TASKS / "ruler":
         raise UserError(
-            f"{selected.task_name} sizes its prompts with a tokenizer. Make a copy with `dllm-eval tasks --copy`, and "
+            f"{selected.task_name} sizes its prompts with a tokenizer. First {copy_the_task()}, and "
             "name one that transformers can load under `metadata: {tokenizer: ...}`."
         )
 

@@ -12,7 +12,6 @@ from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builti
 from dllm_runner.plugin.fields import BUILTIN_FIELDS, TYPED_TASKS
 from dllm_runner.plugin.forms import REGENERATE, render_forms
 from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
-from dllm_runner.plugin.wording import name_fields
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT
 from tests.plugin.test_jobs import BUILTIN_TEMPLATE
@@ -173,26 +172,3 @@ def test_a_builtin_template_saved_again_warns_that_zero_shots_means_none():
     assert not is_builtin_template(edited)
     assert "0 means none" in lost_builtin_meaning(edited)
     assert lost_builtin_meaning(untouched(MANIFEST) | {"num_fewshot": 0}) is None
-
-
-@pytest.mark.parametrize(
-    ("message", "reworded"),
-    [
-        (
-            "Lower --top-k or --steps, or see --help.",
-            'Lower top_k in More options or "Steps", or see --help.',
-        ),
-        ("To allow that, pass --allow-code-execution.", 'To allow that, set "Allow code execution" to on.'),
-        ("Pass --no-apply-chat-template.", 'Set "Apply chat template" to off.'),
-        (
-            "Pass --cache none, or --overwrite.",
-            "Set cache=none in More options, or overwrite=on in More options.",
-        ),
-        (
-            "`dllm-eval tasks PATTERN` lists the known ones.",
-            "Give the name of an lm-eval task, or the path of a task file.",
-        ),
-    ],
-)
-def test_messages_name_fields_in_place_of_flags_and_commands(message, reworded):
-    assert name_fields(message) == reworded

@@ -25,7 +25,7 @@ from dllm_runner.families.thinking import is_only_thinking, up_to_stop
 from dllm_runner.options import EIGHT_BITS, SPECS, Options
 from dllm_runner.results.answers import Answer, Cost
 from dllm_runner.results.secrecy import is_address, storable_address
-from dllm_runner.wording import flag
+from dllm_runner.wording import flag, run_again
 
 # Our options that a class may take as arguments, each with its name in lm-eval.
 _ARGUMENT_OF = {
@@ -131,7 +131,7 @@ class ModelClass(Backend):
         except Exception as error:
             task = next(iter(calls.values())).origin.task
             raise UserError(
-                f"In {task}, {self.title} failed ({explain(error)}). Mend that, and resume the run."
+                f"In {task}, {self.title} failed ({explain(error)}). Mend that, and {run_again()}."
             ) from error
         return dict(zip(calls, responses, strict=True))
 

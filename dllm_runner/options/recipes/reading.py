@@ -189,7 +189,8 @@ def _parse_yaml(path: Path) -> Any:
 
 def _mapping(value: Any, where: str, keys: Iterable[str] | None = None) -> dict[str, Any]:
     if not isinstance(value, dict | None):
-        raise UserError(f"{where} must be lines of `name: value`. `dllm-eval recipes llada-1.5` prints an example.")
+        example = advice("`dllm-eval recipes llada-1.5` prints one", app="a finished job's recipe.yaml is one")
+        raise UserError(f"{where} must be lines of `name: value`. For an example, {example}.")
     mapping = {str(key): item for key, item in (value or {}).items()}
     for key in mapping:
         if keys is not None and key not in keys:

@@ -161,15 +161,23 @@ parameters:
     - llada2.1-flash-s
     - llada2.1-mini-q
     - llada2.1-mini-s
+    - llada2.2-flash
+    - llada2.2-mini
     - modernbert-base-chat
     - modernbert-large-chat
+    - nemotron-8b
+    - nemotron-8b-autoregressive
+    - nemotron-8b-self-speculation
     - qwen2.5-coder-0.5b-bd3lm
     - qwen2.5-coder-0.5b-mdlm
     - qwen3-0.6b-bd3lm
     - qwen3-0.6b-mdlm
     - sdar-1.7b-chat
+    - sdar-30b-a3b-chat
     - sdar-4b-chat
     - sdar-8b-chat
+    - stable-diffcoder-8b-base
+    - stable-diffcoder-8b-instruct
     - trado-4b-instruct
     - trado-4b-instruct-dynamic
     - trado-8b-instruct

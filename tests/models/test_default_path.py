@@ -53,7 +53,7 @@ def mostly_quick(families):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """The folder with the checkpoint of a class of its own, and with the adaptors that tiny-models lacks."""
+    """A folder with what tiny-models lacks: a checkpoint with its own class, some adaptors, and one more sum."""
     folder = tmp_path_factory.mktemp("models")
     own = shutil.copytree(tiny.model("bert"), folder / OWN_CLASS)
     (own / "mine.py").write_text(OWN_SOURCE)
@@ -61,6 +61,8 @@ def files(tmp_path_factory):
     (own / "config.json").write_text(json.dumps(config))
     for family in set(FAMILIES) - {*tiny.FAMILIES, OWN_CLASS}:
         save_random_adaptor(family, folder / family)
+    (folder / "add.jsonl").write_text(json.dumps({"question": "What is 0 + 8?", "answer": "8"}))
+    tiny.changed_task(folder, "toy_add", dataset_kwargs={"data_files": {"test": str(folder / "add.jsonl")}})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "modules"))
@@ -68,7 +70,7 @@ def files(tmp_path_factory):
 
 
 def save_random_adaptor(family, folder):
-    """LoRA on all attention, and on one layer's MLP or experts. It moves the likelihoods, and leaves the sums right."""
+    """LoRA on all attention, and on one layer's MLP or experts. It is strong enough to move the likelihoods."""
     generator, factors = torch.Generator().manual_seed(0), {}
     for path in sorted(Path(tiny.model(family)).glob("*.safetensors")):
         for name, weight in sorted(load_file(path).items()):
@@ -90,6 +92,8 @@ def runs_of(family, files):
     if family in NEWEST:  # These tasks are plain text. As chats they get nonsense, which rounding changes.
         bare["apply_chat_template"] = False
     writing = {"tasks": tiny.task("toy_add")}
+    if family == "sdar-moe":  # On the task's first sum, its two best digits are 0.3% apart, and rounding decides.
+        writing = {"tasks": str(files / "toy_add.yaml")}
     if family == GEMMA:  # It has no likelihood, cache or other sampler.
         return {"adaptor": bare | writing | {"adaptor": adaptor}}
     both = {"tasks": f"{writing['tasks']},{tiny.task('toy_colour')}"}

@@ -129,14 +129,17 @@ def close_to(replies):
 
 def check_family(family, files, count, capability, **placement):
     runs = runs_of(family, files)
-    expected = {name: on_cpu(**options) for name, options in runs.items()}
+    dtype = "float16" if capability == T4 else "bfloat16"
+    # On any device, bfloat16 moves one likelihood of the tiny SDAR with experts by 4%. So its reference is as rounded.
+    rounded = {"dtype": dtype} if family == "sdar-moe" else {}
+    expected = {name: on_cpu(**options, **rounded) for name, options in runs.items()}
     if family != GEMMA:
         assert expected["adaptor"][1:] != close_to(expected["sampler"][1:]), "A run without the adaptor would pass."
     with stand_in_card.cards(count, capability) as machine:
         for name, options in runs.items():
             results, replies = run(**options, **placement)
             assert replies == close_to(expected[name]), name
-            assert results["model"]["dtype"] == ("float16" if capability == T4 else "bfloat16")
+            assert results["model"]["dtype"] == dtype
     return machine, results
 
 

@@ -17,7 +17,7 @@ from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner, Update
 from dllm_runner.engine.scheduler import Input, Scheduler
-from dllm_runner.engine.turns import model_turn
+from dllm_runner.engine.turns import model_clock, model_turn
 from dllm_runner.engine.uniform import UniformEngine
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
@@ -92,9 +92,9 @@ class _Loop:
         self._in_flight: dict[str, Job] = {}
         self._finished: dict[str, Answer] = {}
         self._on_device: deque[Pass] = deque()
-        self._counted_until = 0.0  # The time up to which passes have been added to their requests' costs.
 
     def step(self) -> Update | None:
+        began = model_clock()
         with model_turn():
             self._admit()
             if self._scheduler:
@@ -102,15 +102,13 @@ class _Loop:
             if self._scheduler and len(self._on_device) == 1 and self._denoiser.overlaps_passes:
                 self._start_pass()
         if self._on_device:
-            self._finish_pass(self._on_device.popleft())
+            self._finish_pass(self._on_device.popleft(), began)
         elif self._exhausted and not (self._finished or self._scheduler or self._admitting):
             return None
         return self.update()
 
-    def _finish_pass(self, done: Pass) -> None:
+    def _finish_pass(self, done: Pass, began: float) -> None:
         values, failures = done.transfer.wait(), []
-        _charge(done.batch, done.transfer.arrival - max(done.started, self._counted_until))
-        self._counted_until = done.transfer.arrival
         with model_turn():
             for job, index, reading in done.readings(values):
                 try:
@@ -118,6 +116,7 @@ class _Loop:
                         self._step_on(job)
                 except UserError as error:
                     failures.append(error)
+        _charge(done.batch, model_clock() - began)  # Only now, so that a sampler's own time counts too.
         if failures:
             raise failures[0]
 

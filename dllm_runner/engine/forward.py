@@ -1,6 +1,5 @@
 """One forward pass: the inputs go through the body, the wanted rows through the head, and the readings to the host."""
 
-import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -38,8 +37,7 @@ class Transfer:
 
     def __init__(self, values: Tensor, *, is_queued: bool) -> None:
         """With `is_queued`, the copy is queued on the GPU now, so that it does not wait behind a later pass."""
-        self._values, self._copied, self._is_here = values, None, values.is_cpu
-        self.arrival = time.perf_counter()
+        self._values, self._copied = values, None
         if is_queued and values.is_cuda:
             self._values, self._copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
             self._copied.record(torch.cuda.current_stream(values.device))
@@ -47,9 +45,7 @@ class Transfer:
     def wait(self) -> np.ndarray:
         if self._copied:
             self._copied.synchronize()
-        values = self._values.cpu().numpy()
-        self.arrival = self.arrival if self._is_here else time.perf_counter()
-        return values
+        return self._values.cpu().numpy()
 
 
 class Pass:
@@ -64,7 +60,7 @@ class Pass:
         mask_id: int,
         logit_rows: int,
     ) -> None:
-        self.batch, self.started, self._dtype = batch, time.perf_counter(), denoiser.dtype
+        self.batch, self._dtype = batch, denoiser.dtype
         wishes, by_readout = _plan(batch, mask_id)
         # A model's own class runs its head together with its body.
         with denoiser.float32_head(at_any_cost=any(isinstance(kind, Lookup) for kind in by_readout)):

@@ -23,6 +23,7 @@ class Turns:
         self._holder: Literal["model", "scorer"] | None = None
         self._is_wanted = self._is_over = False
         self._waiting_since: float | None = None
+        self.waited = 0.0  # All the seconds that the model has waited for the scorer.
         self.reset_budget()
 
     def reset_budget(self) -> None:
@@ -46,9 +47,10 @@ class Turns:
     @contextmanager
     def of_model(self) -> Iterator[None]:
         with self._changed:
-            self._waiting_since = time.monotonic()
+            self._waiting_since = asked = time.monotonic()
             self._changed.wait_for(lambda: self._holder is None)
             self._lost += time.monotonic() - self._waiting_since
+            self.waited += time.monotonic() - asked
             self._holder, self._waiting_since = "model", None
         try:
             yield
@@ -76,6 +78,11 @@ class Turns:
 
 
 current_turns: ContextVar[Turns | None] = ContextVar("turns", default=None)
+
+
+def model_clock() -> float:
+    """A clock in seconds, which stands still while the model waits for the scorer."""
+    return time.perf_counter() - (turns.waited if (turns := current_turns.get()) else 0)
 
 
 def model_turn() -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """A model's answer to one request, and what it cost, as the journal stores them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 # A reply ends at the model's end token, a stop string or its length limit. A likelihood is exact or estimated. A reply
 # that was given to us has no known reason. A served reply may be filtered, refused by the model, or null.
@@ -14,7 +14,14 @@ class Cost:
     shared_passes: int = 0  # Sequences that another request needed too, and that are counted in its passes.
     tokens_fed: int = 0
     reply_tokens: int = 0
-    seconds: float = 0.0
+    seconds: float = 0.0  # A pass's time is split among the requests in it, so these add up to the time on the clock.
+    latency: float = 0.0  # The seconds from a request's first pass to its answer, summed over `timed_requests`.
+    timed_requests: int = 0
+    peak_bytes: int = 0  # 0 where the memory was not measured.
+
+    def record_latency(self, seconds: float) -> None:
+        """For the cost of one request."""
+        self.latency, self.timed_requests = seconds, 1
 
     def add(self, other: "Cost") -> None:
         self.forward_passes += other.forward_passes
@@ -22,16 +29,32 @@ class Cost:
         self.tokens_fed += other.tokens_fed
         self.reply_tokens += other.reply_tokens
         self.seconds += other.seconds
+        self.latency += other.latency
+        self.timed_requests += other.timed_requests
+        self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
 
     def to_result(self, *, of_replies: bool) -> dict[str, Any]:
         """The cost in results.json. A shared pass counts for each of its requests, so sharing never raises TPF."""
-        passes = self.forward_passes + self.shared_passes
-        if not (of_replies and passes):
-            return _as_dict(self)
-        return _as_dict(self) | {
-            "tokens_per_forward": self.reply_tokens / passes,
-            "tokens_per_second": self.reply_tokens / self.seconds if self.seconds else None,
-        }
+        totals = ("forward_passes", "shared_passes", "tokens_fed", "reply_tokens", "seconds")
+        result = {name: getattr(self, name) for name in totals}
+        if of_replies and (passes := self.forward_passes + self.shared_passes):
+            result["tokens_per_forward"] = self.reply_tokens / passes
+            result["tokens_per_second"] = self.reply_tokens / self.seconds if self.seconds else None
+        if self.timed_requests and self.seconds:
+            result["latency"] = self.latency / self.timed_requests
+            result["in_flight"] = self.latency / self.seconds  # The mean over time, by Little's law.
+        return result | ({"peak_bytes": self.peak_bytes} if self.peak_bytes else {})
+
+
+class Timing(TypedDict):
+    """The conditions under which answers were timed. A resumed run has one of these for each time that it ran."""
+
+    started: str
+    hardware: str  # Of one replica.
+    replicas: int
+    batch_size: int | None  # None for automatic.
+    backend: str | None  # None for our own engine.
+    experimental: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +89,7 @@ class Answer:
     sent_instead: dict[str, Any] | None = None
     is_whole_program: bool = False  # From a file of replies: the text is a whole program, as EvalPlus's `solution` is.
     rejection: str | None = None  # Why a server gave no reply at all. Such an answer is never saved or scored.
+    timing: Timing | None = None  # The journal stores it once for all the answers that share it.
 
     @property
     def algorithm(self) -> str:
@@ -79,7 +103,7 @@ class Answer:
         return common | {"text": self.text, "trace": self.trace and _as_dict(self.trace)} | rare
 
     @classmethod
-    def from_dict(cls, record: dict[str, Any]) -> "Answer":
+    def from_dict(cls, record: dict[str, Any], timing: Timing | None = None) -> "Answer":
         trace = record.get("trace")
         return cls(
             record["finish_reason"],
@@ -90,6 +114,7 @@ class Answer:
             is_greedy=record.get("is_greedy"),
             sampler_files=record.get("sampler_files"),
             sent_instead=record.get("sent_instead"),
+            timing=timing,
         )
 
 

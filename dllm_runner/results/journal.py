@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dllm_runner.errors import OtherRunError, UserError
 from dllm_runner.options import DEFAULTS_VERSION
 from dllm_runner.results import upgrade
-from dllm_runner.results.answers import Answer
+from dllm_runner.results.answers import Answer, Timing
 from dllm_runner.results.differences import changed_settings
 from dllm_runner.wording import advice, flag, run_again
 
@@ -56,6 +56,7 @@ class SavedJournal:
     algorithms: dict[str, int] = field(default_factory=dict)  # Each algorithm's version, as of the last line.
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # By task.
     answers: list[SavedAnswer] = field(default_factory=list)  # Oldest first. A key that was answered again recurs.
+    timing: Timing | None = None  # The conditions of the last answer.
     length: int = 0  # In bytes, without a last line that is torn or damaged.
 
     @classmethod
@@ -85,7 +86,7 @@ class SavedJournal:
         """Reads one answer again, whole."""
         with self.path.open("rb") as file:
             file.seek(saved.offset)
-            return Answer.from_dict(json.loads(file.readline())["answer"])
+            return Answer.from_dict(json.loads(file.readline())["answer"], saved.answer.timing)
 
     def _take_header(self, line: dict[str, Any]) -> None:
         upgrade.check_version(line["format_version"], self.path)
@@ -98,7 +99,8 @@ class SavedJournal:
         match line:
             case {"key": str(), "task": str(), "answer": dict(record)}:
                 label = Label(*(line[name] for name in Label._fields))
-                answer = Answer.from_dict(record | {"trace": None})
+                self.timing = line.get("timing", self.timing)
+                answer = Answer.from_dict(record | {"trace": None}, self.timing)
                 self.answers.append(SavedAnswer(label, answer, self.algorithms.get(answer.algorithm, 1), self.length))
             case {"task": str(task), "settings": dict(settings)}:
                 self.settings[task] = settings
@@ -169,7 +171,7 @@ class Journal:
 
         self._file = path.open("ab", buffering=0)
         self._file.truncate(earlier.length)
-        self._synced = time.monotonic()
+        self._synced, self._timing = time.monotonic(), earlier.timing
         if not earlier.answers:
             made_with = {"algorithms": dict(algorithms), "defaults_version": defaults_version}
             self._write({"format_version": upgrade.FORMAT_VERSION, "fingerprint": fingerprint, **made_with})
@@ -180,7 +182,9 @@ class Journal:
                 self._write({"task": task, "settings": values})
 
     def append(self, label: Label, answer: Answer) -> None:
-        self._write(label._asdict() | {"answer": answer.to_dict()})
+        new_timing = {} if answer.timing == self._timing else {"timing": answer.timing}
+        self._write(label._asdict() | {"answer": answer.to_dict()} | new_timing)
+        self._timing = answer.timing
 
     def close(self) -> None:
         with self._file:
@@ -205,8 +209,3 @@ class Journal:
 def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     as_saved = json.loads(json.dumps(current))  # A tuple becomes a list.
     return [f"{name} was {before!r} and is now {now!r}" for name, before, now in changed_settings(saved, as_saved)]
-
-
-def read_journal(path: Path) -> Iterator[dict[str, Any]]:  # SHIM
-    for number, line in enumerate(path.read_bytes()[: SavedJournal.read(path).length].splitlines()):
-        yield json.loads(line) if number else upgrade.journal_header(json.loads(line))

@@ -21,6 +21,7 @@ from dllm_runner.atomic import replacing
 from dllm_runner.errors import UserError
 from dllm_runner.options import DEFAULTS_VERSION
 from dllm_runner.results import lm_eval_format, upgrade
+from dllm_runner.results.answers import Timing
 from dllm_runner.results.headline import choose_headline
 from dllm_runner.results.scores import (
     Scale,
@@ -98,6 +99,8 @@ class TaskResults:
     bounds: dict[str, str] = field(default_factory=dict)  # By a metric's name, such as "upper bound".
     settings: dict[str, Any] = field(default_factory=dict)
     cost: dict[str, Any] = field(default_factory=dict)
+    # The conditions of its answers' times. None stands for answers of a release that did not record them.
+    timings: list[Timing | None] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, MetricKind] = field(default_factory=dict)  # By key.
     origins: dict[str, str] = field(default_factory=dict)  # By setting, who set it.

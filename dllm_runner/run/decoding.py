@@ -9,7 +9,7 @@ from dataclasses import replace
 from dllm_runner.engine.runner import Group, Runner
 from dllm_runner.engine.turns import Turns, current_turns
 from dllm_runner.errors import Stopped
-from dllm_runner.results.answers import Answer
+from dllm_runner.results.answers import Answer, Timing
 from dllm_runner.results.journal import Journal, Label
 from dllm_runner.scoring.documents import Document
 
@@ -45,8 +45,8 @@ class Decoder(threading.Thread):
     def has_work(self) -> bool:
         return bool(self._work)
 
-    def start_with(self, runner: Runner) -> None:
-        self._runner, self._began = runner, time.monotonic()
+    def start_with(self, runner: Runner, timing: Timing) -> None:
+        self._runner, self._timing, self._began = runner, timing, time.monotonic()
         self.start()
 
     def estimate(self) -> tuple[float, float | None, float | None]:
@@ -83,7 +83,8 @@ class Decoder(threading.Thread):
         whole = []
         for key, answer in finished.items():
             label, document = self._owners.pop(key)
-            if self._journal and not answer.rejection:  # A resumed run asks again.
+            answer = replace(answer, timing=self._timing)
+            if self._journal and not answer.rejection:  # Unsaved, so that a resumed run asks the server again.
                 self._journal.append(label, answer)
             self._answers[key] = replace(answer, trace=None) if answer.trace else answer
             self._done_work += self._work[key]

@@ -192,7 +192,9 @@ class EngineModel(Model):
         checkpoint, options = self.checkpoint, self._options
         if self._live:
             make_denoiser = partial(self._live.make_denoiser, checkpoint)
-            return LocalEngine(checkpoint, self.placements[0], make_denoiser, options.batch_size)
+            engine = LocalEngine(checkpoint, self.placements[0], make_denoiser, options.batch_size)
+            engine.measured_devices = ()  # The memory is the trainer's too, and so is the GPU's counter of its peak.
+            return engine
         self._note(f"Loading the weights on {', '.join(map(str, self.placements))}")
         return open_runner(checkpoint, options, self.placements, self._loader, alone=self._alone)
 

@@ -1,52 +1,50 @@
-"""What results.json says about the model and the machine."""
+"""What results.json says about the machine."""
 
 import platform
+import re
+from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import dllm_runner
+from dllm_runner.engine.model import Model
 from dllm_runner.engine.replicas.coordinator import count_replicas
-from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.placement import Placement
+from dllm_runner.options import Options
+from dllm_runner.results.answers import Timing
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "datasets", "lm_eval")
 
 
-def describe_model(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
-    return {
-        "name": checkpoint.source.name,
-        "path": str(checkpoint.source.folder),
-        "family": checkpoint.family.name,
-        "revision": checkpoint.source.revision,
-        "digest": checkpoint.digest,
-        "dtype": placement.dtype_name,
-        "load_in_4bit": placement.load_in_4bit,
-        "max_length": checkpoint.max_length,
-        **checkpoint.origins,
-    }
+def describe_timing(model: Model, options: Options) -> Timing:
+    backend = model.describe().get("backend")
+    return Timing(
+        started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        hardware=_hardware(model.placements[0]) if model.placements else "unknown hardware",
+        replicas=model.replicas,
+        batch_size=options.batch_size,
+        backend=backend,
+        experimental=list(options.experimental),
+    )
 
 
-def fingerprint(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
-    """What every saved answer is tied to."""
-    return {
-        "model": checkpoint.digest,
-        "adaptor": checkpoint.adaptor and checkpoint.adaptor.digest,
-        "tokenizer": checkpoint.tokenizer.digest,
-        "family": checkpoint.reading,
-        "dtype": placement.dtype_name,
-        "load_in_4bit": placement.load_in_4bit,
-    }
+def _hardware(placement: Placement) -> str:
+    """Names one replica's devices without their numbers, so that two cards of one kind count as the same hardware."""
+    if not placement.devices:  # A cluster's devices are on other machines.
+        return str(placement)
+    return " + ".join(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else _processor() for device in placement.devices
+    )
 
 
-def algorithm_versions(checkpoint: Checkpoint, placement: Placement | None = None) -> dict[str, int]:
-    """Raise one, for the checkpoints that it concerns, with any correction that changes an answer."""
-    # Generation 2: DiffuCoder's padding token ends a reply.
-    # Generation 3: with weights of fewer than 32 bits, the head's output is float32.
-    # Likelihood 2: the same, and the choices of a document share their random order.
-    is_narrow = placement is not None and placement.dtype != torch.float32
-    return {"generation": 3 if is_narrow else 2 if checkpoint.padding_ids else 1, "likelihood": 2}
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")  # On Linux, `platform.processor` gives only the instruction set.
+    named = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    threads = torch.get_num_threads()
+    return f"{named[1].strip() if named else platform.processor() or 'a CPU'} ({threads} thread{'s' * (threads > 1)})"
 
 
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:
@@ -57,7 +55,7 @@ def describe_environment(placements: list[Placement], *, alone: bool = False) ->
             f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
             for device in devices
         ]
-        or list(map(str, placements)),  # A cluster's are on other machines.
+        or list(map(str, placements)),  # A cluster's devices are on other machines.
         "replicas": len(placements) if alone else count_replicas(placements),
         "cuda": torch.version.cuda,
         "platform": platform.platform(),

@@ -23,7 +23,8 @@ from dllm_runner.results.answers import Answer
 from dllm_runner.results.journal import Journal
 from dllm_runner.run.decoding import Decoder
 from dllm_runner.run.log import RunLog
-from dllm_runner.run.plan import Work
+from dllm_runner.run.plan import Plan, Work
+from dllm_runner.run.record import describe_timing
 from dllm_runner.scoring.documents import Document
 from dllm_runner.scoring.scorer import ScoredDocument, score_document
 from dllm_runner.scoring.tally import Tally
@@ -69,8 +70,8 @@ class Session:
             for document in filter(self._resumed.__contains__, self._documents):
                 self._queue(document)
             if self._decoder.has_work and not cancel.is_set():
-                assert open_runner
-                self._decoder.start_with(open_runner())
+                assert open_runner and isinstance(self.work, Plan)
+                self._decoder.start_with(open_runner(), describe_timing(self.work.model, self.work.options))
                 stack.callback(self._decoder.join)
                 stack.callback(self._decoder.halt.set)
             self._score_until_done(cancel)

@@ -17,6 +17,7 @@ from dllm_runner.errors import UserError
 from dllm_runner.options.recipes.suites import SUITES
 from dllm_runner.report.statistics import grouped
 from dllm_runner.results import Results, Scale, TaskResults
+from dllm_runner.results.answers import Timing
 from dllm_runner.results.headline import TOLERANT, choose_headline
 from dllm_runner.results.results import BY_SIZE, PLAIN
 from dllm_runner.results.scores import metric_name, stderr_key
@@ -87,8 +88,16 @@ def _before_scores(tally: Tally) -> TaskResults:
         origins=as_json(prepared.origins),
         reasons=prepared.reasons,
         cost=as_json(tally.cost),
+        timings=_timings(tally),
         counts=as_json(tally.counts),
     )
+
+
+def _timings(tally: Tally) -> list[Timing | None]:
+    """The distinct conditions under which the task's answers were timed, oldest first."""
+    answers = (answer for scored in tally.scored for answer in scored.answers if answer.cost.seconds)
+    by_start = {answer.timing["started"] if answer.timing else "": answer.timing for answer in answers}
+    return [by_start[started] for started in sorted(by_start)]
 
 
 def add_summaries(results: Results, asked_for: Iterable[str]) -> None:

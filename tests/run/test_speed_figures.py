@@ -5,6 +5,8 @@ import re
 import pytest
 
 from dllm_runner import evaluate
+from dllm_runner.engine import engine, timing
+from dllm_runner.engine.jobs import Job
 from tests import tiny
 
 
@@ -40,3 +42,45 @@ def test_a_threshold_overrides_random_remasking_and_says_so(tmp_path, threshold)
 
     for warning in ("samples are all the same", "setting remasking has no effect"):
         assert (warning in " ".join(results["warnings"])) == bool(threshold)
+
+
+def timed(folder=None, **options):
+    return evaluate(tiny.model("llada"), tiny.task("toy_add"), folder, show_progress=False, **options)
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    """A clock that moves only while a request steps on: by 100 s the very first time, and by 1 s after that."""
+    ticks, accept = [], Job.accept
+
+    def slow_accept(job, *reading):
+        ticks.append(1 if ticks else 100)
+        return accept(job, *reading)
+
+    monkeypatch.setattr(Job, "accept", slow_accept)
+    for module in (engine, timing):
+        monkeypatch.setattr(module, "model_clock", lambda: sum(ticks))
+    return ticks
+
+
+def test_the_warm_up_is_not_timed_and_the_sampler_is(ticks):
+    cost = timed(limit=2, batch_size=1)["cost"]["toy_add"]
+
+    assert cost["seconds"] == cost["forward_passes"] < len(ticks)
+    assert (cost["latency"], cost["in_flight"]) == (cost["forward_passes"] / 2, 1)
+    assert cost["peak_bytes"] > 2**26
+
+
+def test_requests_that_share_their_passes_each_wait_for_all(ticks):
+    cost = timed(limit=3, max_new_tokens=2, steps=1)["cost"]["toy_add"]
+
+    assert [cost[key] for key in ("seconds", "latency", "in_flight")] == pytest.approx([3, 3, 3])
+
+
+def test_a_resumed_run_keeps_the_conditions_that_each_answer_was_timed_under(tmp_path):
+    (first,) = timed(tmp_path, limit=2, batch_size=1)["timings"]["toy_add"]
+    assert (first["batch_size"], first["backend"], first["replicas"]) == (1, None, 1)
+
+    assert timed(tmp_path, limit=2, batch_size=8)["timings"]["toy_add"] == [first]  # Nothing was decoded.
+    earlier, later = timed(tmp_path, limit=4, batch_size=8)["timings"]["toy_add"]
+    assert (earlier, later["batch_size"], later["hardware"]) == (first, 8, first["hardware"])

@@ -90,6 +90,7 @@ def test_grading_is_free_while_the_model_waits_for_its_device(run, monkeypatch):
         return wait(transfer)
 
     monkeypatch.setattr(Transfer, "wait", slow_device)
+    monkeypatch.setattr("dllm_runner.engine.timing._WARM_UP_PASSES", 0)  # Those passes have no reply to grade.
     run.grading = lambda: time.sleep(SLOW / 4)
     run(max_new_tokens=1)
 

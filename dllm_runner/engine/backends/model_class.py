@@ -114,8 +114,11 @@ class ModelClass(Backend):
         responses = self._ask(kind, {key: call.without_stops() if call.chat else call for key, call in calls.items()})
         if again := {key: call.without_stops() for key, call in calls.items() if self._was_cut(call, responses[key])}:
             responses |= self._ask(kind, again)
-        seconds = (time.monotonic() - began) / len(calls)
-        return {key: self._read(call, responses[key], seconds) for key, call in calls.items()}
+        seconds = time.monotonic() - began
+        answers = {key: self._read(call, responses[key], seconds / len(calls)) for key, call in calls.items()}
+        for answer in answers.values():
+            answer.cost.record_latency(seconds)
+        return answers
 
     def _was_cut(self, call: Call, response: Any) -> bool:
         """Whether a stop string may have ended the reply within its thinking."""

@@ -87,7 +87,9 @@ class Server(Backend):
                 except IndexError:
                     return
                 try:
-                    answers.put((key, self._answer(call, halt)))
+                    sent, answer = time.monotonic(), self._answer(call, halt)
+                    answer.cost.record_latency(time.monotonic() - sent)
+                    answers.put((key, answer))
                 except Exception as error:
                     errors.append(error)
                     halt.set()

@@ -18,6 +18,7 @@ import torch
 from dllm_runner.engine.engine import Engine
 from dllm_runner.engine.requests import Generation
 from dllm_runner.engine.runner import Group, Runner, Update
+from dllm_runner.engine.timing import measured, warmed_up
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.current_device import as_current
@@ -65,13 +66,17 @@ class LocalEngine:
     def __init__(
         self, checkpoint: Checkpoint, placement: Placement, load: Callable[[], Denoiser], batch_size: int | None
     ) -> None:
-        self._device = placement.devices[0]
+        self._device, self._is_warm = placement.devices[0], False
+        self.measured_devices = placement.devices  # Whose peak memory the answers report.
         with as_current(self._device):
             self._engine = Engine.for_checkpoint(load(), checkpoint, batch_size)
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
         with as_current(self._device):
-            yield from self._engine.run(groups, cancel)
+            if not self._is_warm:
+                groups = yield from warmed_up(self._engine, groups, cancel)
+                self._is_warm = True
+            yield from measured(self._engine.run(groups, cancel), self.measured_devices)
 
 
 class Replica:

@@ -29,6 +29,10 @@ class AutoregressiveError(UserError):
     """The checkpoint is not a diffusion model, as far as anything says."""
 
 
+class UndecidedFamilyError(UserError):
+    """The checkpoint fits several families, and nothing in its files says which one it was trained as."""
+
+
 class TaskError(RuntimeError):
     """A task failed. It ends the run only under `fail_on_error`."""
 

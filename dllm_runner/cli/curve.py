@@ -13,7 +13,7 @@ from dllm_runner.report.plain_text import printable, show
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s FOLDER --tasks T1,T2 [--model BASE] [--output DIR] [--OPTION VALUE ...]"
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="A trainer's output folder, with its checkpoint-N.")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="A trainer's output folder, with its checkpoints.")
     add_plots(parser)
     add_options(parser)
     parser.shorten_help("dllm-eval curve outputs/sft --tasks gsm8k --limit 200 --output runs/sft")

@@ -2,6 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,10 @@ from torch import distributed
 from transformers import TrainerCallback
 
 from dllm_runner.errors import WORDED, TaskError, UserError, explain
+from dllm_runner.models.live import LiveModel, borrow
 from dllm_runner.options import Options
 from dllm_runner.results import Results
-from dllm_runner.run.evaluate import evaluate
+from dllm_runner.run.evaluate import check_live, evaluate_live
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +24,7 @@ class EvaluationCallback(TrainerCallback):
     """Adds `eval_TASK`, each task's primary metric, to the Trainer's metrics. `options` are those of `evaluate`.
 
     With `trainer`, the scores also go to its `report_to`. `tokenizer` defaults to its `processing_class`.
+    Under dllm's trainers, the family, the block length and the logit shift come from the training arguments.
     """
 
     def __init__(self, tasks: Any = None, *, trainer: Any = None, tokenizer: Any = None, **options: Any) -> None:
@@ -32,15 +37,13 @@ class EvaluationCallback(TrainerCallback):
         self._trainer, self._tokenizer = trainer, tokenizer
         self._warned: set[str] = set()
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, *, metrics: dict[str, float], **parts: Any) -> None:
-        outcome: list[Any] = [None]
-        if state.is_world_process_zero:
-            tokenizer = parts.get("processing_class") if self._tokenizer is None else self._tokenizer
-            outcome = [self._evaluate(parts["model"], tokenizer, state.global_step)]
-        if args.world_size > 1:  # Every rank has to choose the same best model, and to stop together.
-            distributed.broadcast_object_list(outcome)
-        scores, failure = outcome[0]
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Refuses a set-up under which every round would fail, before any time is spent on training."""
+        if refusal := _from_first_rank(args, state, partial(self._check, args, parts)):
+            raise UserError(f"EvaluationCallback cannot run. {refusal}")
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, *, metrics: dict[str, float], **parts: Any) -> None:
+        scores, failure = _from_first_rank(args, state, partial(self._evaluate, args, parts, state.global_step))
         metrics |= scores
         if scores and self._trainer:
             self._trainer.log(dict(scores))
@@ -51,13 +54,31 @@ class EvaluationCallback(TrainerCallback):
         if failure and args.metric_for_best_model:  # A missing metric would stop the Trainer. NaN is never the best.
             metrics.setdefault(f"eval_{args.metric_for_best_model.removeprefix('eval_')}", math.nan)
 
-    def _evaluate(self, model: Any, tokenizer: Any, step: int) -> tuple[dict[str, float], str | None]:
+    @contextmanager
+    def _borrow(self, args: Any, parts: dict[str, Any], **more: Any) -> Iterator[tuple[LiveModel, Options]]:
+        """The model in training and the options for it. `parts` are what the Trainer passes to every callback."""
+        tokenizer = parts.get("processing_class") if self._tokenizer is None else self._tokenizer
+        with borrow(parts["model"], tokenizer, args) as live:
+            yield live, Options.parse(self._options | more | {"model": live.name})
+
+    def _check(self, args: Any, parts: dict[str, Any]) -> str | None:
+        """Returns the reason that an evaluation would fail, if there is one."""
+        try:
+            with self._borrow(args, parts, output=None) as (live, options):
+                check_live(live, options)
+        except Exception as error:  # The other ranks are waiting, and have to hear of any error.
+            if not isinstance(error, WORDED):
+                logger.exception("The check of the evaluation failed")
+            return explain(error)
+        return None
+
+    def _evaluate(self, args: Any, parts: dict[str, Any], step: int) -> tuple[dict[str, float], str | None]:
         """Returns the scores, and a message if something failed."""
         output = self._parsed.output and Path(self._parsed.output) / f"step-{step}"
-        options: dict[str, Any] = self._options | {"output": output, "training_step": step}
         failed = f"The evaluation at step {step} failed"
         try:
-            results = evaluate(model, tokenizer=tokenizer, **options)
+            with self._borrow(args, parts, output=output, training_step=step) as (live, options):
+                results = evaluate_live(live, options)
         except Exception as error:
             logger.error("%s: %s", failed, explain(error), exc_info=not isinstance(error, WORDED))
             return {}, f"{failed}: {explain(error)}"
@@ -74,6 +95,14 @@ class EvaluationCallback(TrainerCallback):
         causes = "; ".join(f"{task}: {cause}" for task, cause in results["failures"].items())
         logger.error("%s: %s", failed, causes)
         return scores, f"{failed}: {causes}"
+
+
+def _from_first_rank(args: Any, state: Any, work: Callable[[], Any]) -> Any:
+    """Rank 0 does the work, and every rank gets the result, so that all choose one best model and stop together."""
+    outcome = [work() if state.is_world_process_zero else None]
+    if args.world_size > 1:
+        distributed.broadcast_object_list(outcome)
+    return outcome[0]
 
 
 def _primary_scores(results: dict[str, Any]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Everything about a model that can be known, and checked, before its weights load."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from dllm_runner.models.adaptor import Adaptor
 from dllm_runner.models.detection import choose_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
+from dllm_runner.models.trainer_folder import holds_a_model, last_checkpoint
 from dllm_runner.models.training import tuning_of
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import Tuning
@@ -107,12 +109,13 @@ class Checkpoint:
         )
 
 
-def open_checkpoint(options: Options) -> Checkpoint:
-    source, adaptor = locate_both(options)
+def open_checkpoint(options: Options, source: Source | None = None) -> Checkpoint:
+    """`source` takes the place of the model and the adaptor that the options name."""
+    notes: list[str] = []
+    source, adaptor = (source, None) if source else locate_both(options, notes.append)
     source.require("config.json", "a model")
     config = source.read_json("config.json")
     places = {"adaptor": adaptor.source, "model": source} if adaptor else {"model": source}
-    notes: list[str] = []
     warnings: list[str] = []
     family = choose_family(options, config, list(places.values()), notes, warnings)
     try:
@@ -155,10 +158,11 @@ def _is_draft_adaptor(adaptor: Adaptor, model: Source, family: Family) -> bool:
     )
 
 
-def locate_both(options: Options) -> tuple[Source, Adaptor | None]:
-    adaptor = Adaptor(locate(options.adaptor, "adaptor")) if options.adaptor else None
+def locate_both(options: Options, note: Callable[[str], None] = lambda _: None) -> tuple[Source, Adaptor | None]:
+    """Finds the model and its adaptor. A trainer's output folder stands for its last checkpoint, and `note` is told."""
+    adaptor = Adaptor(_or_last_checkpoint(locate(options.adaptor, "adaptor"), note)) if options.adaptor else None
     if options.model:
-        source = locate(options.model, "model", options.revision)
+        source = _or_last_checkpoint(locate(options.model, "model", options.revision), note)
         if not source.has(ADAPTOR_CONFIG):
             return source, adaptor
         if source.has_weights(MODEL_WEIGHTS):
@@ -174,6 +178,14 @@ def locate_both(options: Options) -> tuple[Source, Adaptor | None]:
     elif not adaptor:
         raise UserError(f"No model was named. {flag('model', verb='Pass')} with a folder or a Hub id.")
     return _locate_base(adaptor, None if options.model else options.revision), adaptor
+
+
+def _or_last_checkpoint(source: Source, note: Callable[[str], None]) -> Source:
+    if source.revision or holds_a_model(source.folder) or not (last := last_checkpoint(source.folder)):
+        return source
+    inside = last.relative_to(source.folder)
+    note(f"{source.name} is a trainer's output folder, so this is its last checkpoint, {inside}")
+    return Source(str(Path(source.name, inside)), last.resolve())
 
 
 def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:

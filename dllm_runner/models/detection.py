@@ -7,14 +7,14 @@ from typing import Any
 
 from packaging.version import Version
 
-from dllm_runner.errors import AutoregressiveError, UserError
+from dllm_runner.errors import AutoregressiveError, UndecidedFamilyError, UserError
 from dllm_runner.families import FAMILIES
 from dllm_runner.families.a2d import trained_as
 from dllm_runner.families.configs import check_unknown_keys
 from dllm_runner.families.custom import CUSTOM
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
-from dllm_runner.models.training import ancestors, read_training_arguments
+from dllm_runner.models.training import ancestors, is_from_dllm, read_training_arguments
 from dllm_runner.options import Options
 from dllm_runner.wording import advice, flag
 
@@ -29,7 +29,7 @@ def choose_family(
     saved_config, config = config, config | {"names": names, "generation_config": generation_config}
     # The adaptor's training arguments come first. If dllm did not train it, the base's still give blocks and shift.
     records = list(map(read_training_arguments, sources))
-    training = next((record for record in records if "right_shift_logits" in record), next(filter(None, records), {}))
+    training = next((record for record in records if is_from_dllm(record)), next(filter(None, records), {}))
     fitting = [family for family in FAMILIES.values() if model_type in (*family.config_types, *family.converted_from)]
     fitting = [family for family in fitting if family.claims(config)]
     native = [family for family in fitting if model_type in family.config_types]
@@ -38,7 +38,8 @@ def choose_family(
         options.trust_remote_code and wanted == "auto" and not is_converted and _is_foreign(config)
     ):
         return _custom(options, name, notes)
-    if options.logit_shift is not None or options.attention:
+    can_shift = any(family.converted_from for family in fitting)  # dllm trains these with or without a shift.
+    if options.attention or (options.logit_shift is not None and not can_shift):
         raise UserError(
             "logit_shift and attention describe a model's own class. "
             f"{flag('trust_remote_code', True, verb='Pass')}, or leave them out."
@@ -56,7 +57,7 @@ def choose_family(
             remedy = f" If it was trained as one, say how with {flag('model_type', choices)}."
             raise _autoregressive(name, config, remedy)
         if not family:
-            raise UserError(
+            raise UndecidedFamilyError(
                 f"Nothing in {name} says which family it belongs to. {flag('model_type', choices, verb='Pass')}."
             )
         notes.append(f"model_type is {family.name}, going by {reason}")
@@ -71,7 +72,8 @@ def choose_family(
         )
     if family.config_keys:
         warnings += check_unknown_keys(saved_config, family.config_keys)
-    return replace(family, **family.variant(config, training))
+    family = replace(family, **family.variant(config, training))
+    return family if options.logit_shift is None else replace(family, shift=options.logit_shift)
 
 
 def own_class_name(config: dict[str, Any]) -> str:

@@ -17,6 +17,8 @@ from dllm_runner.models.checkpoint import Checkpoint, open_checkpoint
 from dllm_runner.models.denoiser import Denoiser, Feed
 from dllm_runner.models.loading import make_denoiser
 from dllm_runner.models.placement import Placement
+from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
+from dllm_runner.models.training import is_from_dllm, read_training_arguments
 from dllm_runner.options import Options, names_with
 from dllm_runner.options.declaring import Trait
 
@@ -44,8 +46,7 @@ class LiveModel:
             if name in options.given():
                 raise UserError(f"A live model is evaluated as it is, so {name} does not apply. Leave it out.")
         # The model's code is running already, so there is nothing left to trust.
-        checkpoint = open_checkpoint(replace(options, model=str(self.folder), trust_remote_code=True))
-        checkpoint.source = replace(checkpoint.source, name=self.name)
+        checkpoint = open_checkpoint(replace(options, trust_remote_code=True), Source(self.name, self.folder))
         checkpoint.digest = f"{LIVE_DIGEST}{uuid.uuid4().hex}"  # Its weights change, so no saved answer is reused.
         return checkpoint
 
@@ -74,7 +75,8 @@ class LiveModel:
 
 
 @contextmanager
-def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
+def borrow(model: Any, tokenizer: Any, training_arguments: Any = None) -> Iterator[LiveModel]:
+    """Puts a model in evaluation mode until the block ends. `training_arguments` are those of its Trainer, if any."""
     network = _unwrap(model)
     if not hasattr(tokenizer, "save_pretrained"):
         raise UserError("A live model needs its tokenizer. Pass tokenizer=.")
@@ -89,10 +91,21 @@ def borrow(model: Any, tokenizer: Any) -> Iterator[LiveModel]:
             config.pop("quantization_config", None)  # Its own layers handle the quantisation.
             config["_name_or_path"] = getattr(network, "name_or_path", "")  # It may say that this is a chat model.
             (folder / "config.json").write_text(json.dumps(config, default=str))
+            # Only dllm's trainers record the family, the block length and the shift.
+            if is_from_dllm(record := _training_record(training_arguments, config["_name_or_path"])):
+                torch.save(record, folder / TRAINING_ARGUMENTS)
             yield LiveModel(network, folder)
     finally:
         for layer, training in modes.items():
             layer.training = training
+
+
+def _training_record(arguments: Any, loaded_from: str) -> dict[str, Any]:
+    """As `read_training_arguments`: from dllm's trainer if it is running, else from the folder of the first weights."""
+    values = {name: value for name, value in getattr(arguments, "__dict__", {}).items() if type(value) in (int, bool)}
+    if is_from_dllm(values):
+        return values | {"from_script": type(arguments).__module__ == "__main__"}
+    return read_training_arguments(Source(loaded_from, Path(loaded_from))) if loaded_from else {}
 
 
 def _unwrap(model: Any) -> Any:

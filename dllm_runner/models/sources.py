@@ -20,6 +20,8 @@ from dllm_runner.errors import UserError, explain, hub_trouble
 
 ADAPTOR_CONFIG = "adapter_config.json"
 TRAINING_ARGUMENTS = "training_args.bin"
+# Where dFactory and VeOmni, and verl, export a step's model, inside the step's folder.
+EXPORT_FOLDERS = ("hf_ckpt", "huggingface", "actor/huggingface")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", TRAINING_ARGUMENTS]
 _NAMELESS_FOLDER = re.compile(
     r"(checkpoint|ckpt|(global_)?step|epoch)([-_]?\w+)?|[0-9a-f]{40}|(final|last|latest|best|merged)(_model)?|model"
@@ -93,6 +95,8 @@ class Source:
 
 def telling_names(path: Path) -> list[str]:
     """A folder's name in lower case. For a name such as checkpoint-500, also the names of the folders above it."""
+    if export := next((name for name in reversed(EXPORT_FOLDERS) if path.match(f"*/{name}")), None):
+        path = path.parents[export.count("/")]
     own, above = path.name.lower(), [part.lower() for part in path.parts[-2:-4:-1]]
     # A folder that is called just "sft" names a stage of training, and not a model.
     return [own, *(name for name in above if name != "sft")] if _NAMELESS_FOLDER.fullmatch(own) else [own]

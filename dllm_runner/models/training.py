@@ -3,7 +3,7 @@
 import pickletools
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from dllm_runner.errors import UserError, explain
 from dllm_runner.families.family import Family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, TRAINING_ARGUMENTS, Source, telling_names
 from dllm_runner.models.tokenizer import read_chat_template
+from dllm_runner.models.trainer_folder import TRAINER_STATE
 from dllm_runner.options.declaring import Tuning
 
 PROVENANCE = "_tlab_provenance.json"  # Transformer Lab's record of where a model came from.
@@ -47,7 +48,12 @@ def read_training_arguments(source: Source) -> dict[str, Any]:
     except (StopIteration, ValueError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path} ({explain(error)}). Copy it again, or delete it.") from error
     arguments = {key: value for key, value in pairwise(items) if isinstance(key, str) and isinstance(value, int)}
-    return arguments | {"from_script": "__main__ TrainingArguments" in items}
+    return {"from_script": "__main__ TrainingArguments" in items} | arguments
+
+
+def is_from_dllm(arguments: Mapping[str, Any]) -> bool:
+    """Whether these training arguments are those of dllm's MDLM or BD3LM trainer."""
+    return "right_shift_logits" in arguments
 
 
 def tuning_of(sources: Sequence[Source], family: Family | None) -> Tuning:
@@ -114,7 +120,7 @@ def _recorded_tuning(source: Source) -> Tuning | None:
         return tuning
     arguments = read_training_arguments(source)
     # dllm's scripts set `group_by_length` for chats, and not for plain text, which they cut into equal pieces.
-    is_dllm_script = arguments.get("from_script") and "right_shift_logits" in arguments
+    is_dllm_script = arguments.get("from_script") and is_from_dllm(arguments)
     grouped = arguments.get("group_by_length") if is_dllm_script else None
     if grouped or arguments.get("assistant_only_loss"):  # The second is TRL's.
         return Tuning(True, f"its {TRAINING_ARGUMENTS} records training on chats")
@@ -127,7 +133,7 @@ def _recorded_tuning(source: Source) -> Tuning | None:
 
 
 def _was_trained(source: Source) -> bool:
-    return source.has(TRAINING_ARGUMENTS) or source.has("trainer_state.json")
+    return source.has(TRAINING_ARGUMENTS) or source.has(TRAINER_STATE)
 
 
 def ancestors(sources: Sequence[Source]) -> Iterator[str]:

@@ -80,8 +80,8 @@ class Options:
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="the model's own",
     )
     logit_shift: int | None = _model(
-        "integer", "With --trust-remote-code: 1 if the model's output i predicts position i + 1, and 0 if position i.",
-        Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="0", minimum=0, maximum=1,
+        "integer", "For MDLM, BD3LM or a model's own class: 1 if output i predicts position i + 1, and 0 if i.",
+        Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="the trainer's, else 0", minimum=0, maximum=1,
     )
     attention: str | None = _model(
         "choice", "With --trust-remote-code: whether a token sees all blocks, or only its own and the earlier ones.",

@@ -73,6 +73,7 @@ class Tuning:
     reason: str
     system_instruction: str | None = None  # The system message that it was trained with.
     chat_template: str | None = None  # Set when a base model must get the same prompts as its adaptor.
+    block_length: int | None = None  # Set when a block-causal base must get the same blocks as its adaptor.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from dllm_runner.errors import UserError
 from dllm_runner.events import Note
+from dllm_runner.models.trainer_folder import numbered_folders
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import OFF
 from dllm_runner.plugin.base_run import BASE_FOLDER, reuse_answers
@@ -22,7 +23,6 @@ from dllm_runner.results import Results
 from dllm_runner.run.curve import curve
 from dllm_runner.run.series import TRACKING_OPTIONS, Caller, Point, Series, with_prompts_of
 from dllm_runner.run.sweep import sweep
-from dllm_runner.run.training import numbered_folders
 from dllm_runner.wording import flag
 
 _TABLES = {"table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}

@@ -12,7 +12,8 @@ from dllm_runner.engine.replicas.coordinator import coordinated
 from dllm_runner.errors import OtherRunError, UserError
 from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import check_weights
-from dllm_runner.models.sources import locate
+from dllm_runner.models.sources import EXPORT_FOLDERS, locate
+from dllm_runner.models.trainer_folder import checkpoints_parent, numbered_folders, weights_folder
 from dllm_runner.options import Options
 from dllm_runner.report.checkpoints import checkpoint_curve
 from dllm_runner.report.curve_views import write_curve_page
@@ -31,7 +32,6 @@ from dllm_runner.run.training import (
     checkpoint_options,
     find_checkpoints,
     is_adaptor,
-    numbered_folders,
     training_facts,
 )
 from dllm_runner.wording import flag
@@ -60,7 +60,7 @@ def curve(
     training, folder = training.expanduser(), Path(options.output).expanduser()
     if folder.resolve() == training.resolve():
         raise UserError(f"{folder} holds the checkpoints, which are never written to. Choose another --output.")
-    series = _Curve(resuming(options, *folder.glob("*/")), caller or Caller(), training, plots)
+    series = _Curve(resuming(options, *folder.glob("*/")), caller or Caller(), checkpoints_parent(training), plots)
     return series.run(series.points)
 
 
@@ -71,13 +71,14 @@ class _Curve(Series):
         super().__init__(options, caller)
         self._training, self._folder, self._plots = training, Path(str(options.output)).expanduser(), plots
         self._dropped: dict[str, str] = {}  # By label, why a deleted checkpoint is not on the curve.
-        checkpoints, scored = find_checkpoints(training, self._warn), self._scored_steps()
+        checkpoints, scored = find_checkpoints(training, self.emit), self._scored_steps()
+        self._checkpoints = checkpoints
         deleted = {step: training / run.name for step, run in scored.items() if step not in checkpoints}
-        points = self._make_points(checkpoints, {} if options.overwrite else deleted)
+        points = self._make_points(checkpoints, {} if options.overwrite else deleted, scored)
 
         loadable = self._loadable([point for point in points if _step(point) in checkpoints])
         self._latest = loadable[-1]
-        self._latest_facts = self._facts_of(training / self._latest.label)
+        self._latest_facts = self._facts_of(checkpoints[_step(self._latest)])
         self.check(self._latest)
         # Deleted checkpoints are scored on the latest one's prompts in any case, and broken ones are never run.
         earlier = [point for point in points if point.label == BASE or point in loadable[:-1]]
@@ -91,11 +92,13 @@ class _Curve(Series):
         elif scored:
             self._mark_replaced_training(loadable, scored)
 
-    def _make_points(self, checkpoints: dict[int, Path], deleted: dict[int, Path]) -> list[Point]:
-        adaptors = list(filter(is_adaptor, checkpoints.values()))
+    def _make_points(
+        self, checkpoints: dict[int, Path], deleted: dict[int, Path], scored: dict[int, Path]
+    ) -> list[Point]:
+        adaptors = list(filter(is_adaptor, map(weights_folder, checkpoints.values())))
         base = base_options(self.options, adaptors)
         steps = {
-            step: (path.name, checkpoint_options(path, self.options, base if adaptors else None))
+            step: (path.name, checkpoint_options(weights_folder(path), self.options, base if adaptors else None))
             for step, path in (deleted | checkpoints).items()
         }
         if base:
@@ -105,10 +108,12 @@ class _Curve(Series):
                 "Whole checkpoints do not record their base, so the curve has no step 0. "
                 f"To add the base, name it as {flag('model')}."
             )
-        return [
-            Point(name, replace(options, training_step=step, output=str(self._folder / name)))
-            for step, (name, options) in sorted(steps.items())
-        ]
+        points = []
+        for step, (label, options) in sorted(steps.items()):
+            # Named by step alone, so that a run is found again when the trainer has renamed or deleted its checkpoint.
+            folder = scored.get(step) or self._folder / (BASE if label == BASE else f"checkpoint-{step}")
+            points.append(Point(label, replace(options, training_step=step, output=str(folder))))
+        return points
 
     def _loadable(self, points: list[Point]) -> list[Point]:
         """The points whose weights are whole. The others are refused again, and reported, when their turn comes."""
@@ -145,10 +150,13 @@ class _Curve(Series):
                     write_json(scored[step] / _TRAINING_RECORD, {"replaced": True})
 
     def _is_in_training_folder(self, weights: dict[str, Any]) -> bool:
-        return Path(weights["path"]).parent == self._training.resolve()
+        path = Path(weights["path"])
+        step_folder = next((above for above in path.parents if above.parent == self._training.resolve()), path)
+        inside = path.relative_to(step_folder).as_posix()
+        return step_folder.parent == self._training.resolve() and inside in (".", *EXPORT_FOLDERS)
 
     def run_point(self, point: Point) -> str | None:
-        checkpoint = self._training / point.label
+        checkpoint = self._checkpoints.get(_step(point), self._training / point.label)
         if point.label == BASE:
             return super().run_point(point)
         if not checkpoint.exists() and (point.folder / RESULTS).is_file():

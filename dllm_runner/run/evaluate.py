@@ -9,6 +9,7 @@ from typing import Any
 
 from dllm_runner import events
 from dllm_runner.engine.replicas.coordinator import coordinated
+from dllm_runner.errors import UserError
 from dllm_runner.lm_eval_internals import lm_eval_seeds
 from dllm_runner.models.live import LIVE_DIGEST, LiveModel
 from dllm_runner.models.loading import Loader
@@ -49,8 +50,23 @@ def evaluate(
     with python_arguments(model, tokenizer, options | {"tasks": tasks, "output": output}) as (parsed, live):
         if not live:
             return run_evaluation(parsed, listeners=listeners, cancel=cancel)
-        with lm_eval_seeds():  # This puts the trainer's random state back afterwards.
-            return _run(parsed, listeners, cancel, live=live)
+        return evaluate_live(live, parsed, listeners, cancel)
+
+
+def evaluate_live(
+    live: LiveModel, options: Options, listeners: Iterable[events.Listener] = (), cancel: threading.Event | None = None
+) -> dict[str, Any]:
+    with lm_eval_seeds():  # This puts the trainer's random state back afterwards.
+        return _run(options, listeners, cancel, live=live)
+
+
+def check_live(live: LiveModel, options: Options) -> None:
+    """Raises UserError for whatever would fail an evaluation of a live model. It scores and writes nothing."""
+    with lm_eval_seeds(), Trackers(options), open_log(replace(options, show_progress=False), []) as log:
+        plan = make_plan(options, log, threading.Event(), live)
+        for task, cause in log.failures.items():
+            raise UserError(f"{task} cannot be loaded. {cause}")
+        plan.model.load()  # This compares our forward pass with the model's own.
 
 
 @coordinated

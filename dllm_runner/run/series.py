@@ -14,10 +14,15 @@ from typing import Any
 from dllm_runner import events
 from dllm_runner.atomic import replacing
 from dllm_runner.engine.model import Model
-from dllm_runner.errors import OtherRunError, Stopped, UserError
+from dllm_runner.errors import OtherRunError, Stopped, UndecidedFamilyError, UserError
+from dllm_runner.families.family import Family
 from dllm_runner.lm_eval_internals import quiet_lm_eval
+from dllm_runner.models.checkpoint import open_checkpoint
 from dllm_runner.models.loading import Loader
+from dllm_runner.models.training import is_from_dllm, read_training_arguments
 from dllm_runner.options import SPECS, Options
+from dllm_runner.options.declaring import SetBy
+from dllm_runner.options.settings import Layer, resolve
 from dllm_runner.results import Results, upgrade
 from dllm_runner.results.results import RESULTS
 from dllm_runner.run.evaluate import Check, run_evaluation
@@ -179,20 +184,39 @@ def _tracked_scores(point: Point) -> dict[str, Any] | None:
 
 
 def with_prompts_of(tuned: Options, points: Iterable[Point]) -> list[Point]:
-    """Gives each point the prompts of the tuned weights: a chat or plain text, and the same chat template.
+    """Gives each point the prompts of the tuned weights (a chat or plain text, and the template) and their blocks.
 
-    Otherwise the difference between a base and its adaptor would partly come from their prompts.
+    Otherwise the difference between a base and its adaptor would partly come from those settings.
     """
     model = _open(tuned)
     reason = f"the tuned weights get the same prompts ({model.tuning.reason})"
     tuning = replace(model.tuning, reason=reason, chat_template=model.chat_template)
     is_from_first_release = upgrade.has_first_defaults(apply_recipe(tuned).options)
+    if model.family and not is_from_first_release:
+        tuning = replace(tuning, block_length=model.family.block_length if model.family.block_causal else None)
+        points = [replace(point, options=_in_family_of(model.family, point.options)) for point in points]
     return [
         point
         if is_from_first_release and _open(point.options).can_chat  # That release lent only a missing template.
         else replace(point, options=replace(point.options, tuning=tuning))
         for point in points
     ]
+
+
+def _in_family_of(tuned: Family, options: Options) -> Options:
+    """A base that dllm has only converted gets the family and the logit shift that its tuned weights record."""
+    if not tuned.converted_from:
+        return options
+    try:
+        base = open_checkpoint(apply_recipe(options).options)
+        if base.family.name != tuned.name or any(map(is_from_dllm, map(read_training_arguments, base.sources))):
+            return options
+    except UndecidedFamilyError:
+        pass
+    except UserError:  # An autoregressive base is scored as it is, and a broken one is reported when its turn comes.
+        return options
+    values = {"model_type": tuned.name, "logit_shift": tuned.shift or None}
+    return resolve(options, Layer(SetBy.MODEL, values, "the tuned weights were trained that way"))
 
 
 def _open(options: Options) -> Model:

@@ -1,44 +1,60 @@
-"""A trainer's output folder: its checkpoints, the options that load each, and which training they belong to."""
+"""The checkpoints of a curve: which they are, the options that load each, and which training they belong to."""
 
 import json
-import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from dllm_runner import events
 from dllm_runner.errors import UserError
 from dllm_runner.models.checkpoint import open_checkpoint
-from dllm_runner.models.sources import ADAPTOR_CONFIG, MODEL_WEIGHTS, locate
+from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, digest_files, locate
+from dllm_runner.models.trainer_folder import (
+    TRAINER_STATE,
+    final_folder,
+    final_step,
+    holds_a_model,
+    numbered_folders,
+    weights_folder,
+)
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import OFF
-from dllm_runner.wording import advice
 
 LOSS = "loss at step"  # How the name of a logged loss begins, among the `training_facts`.
-_NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 # These keys of an adaptor's config can change when one training is resumed.
 _NOT_OF_THE_TRAINING = ("base_model_name_or_path", "peft_version")
 
 
-def numbered_folders(folder: Path) -> dict[int, Path]:
-    """The folders named checkpoint-N, in the order of their steps. A curve names its run folders in the same way."""
-    named = ((_NUMBERED.fullmatch(path.name), path) for path in folder.glob("checkpoint-*") if path.is_dir())
-    return dict(sorted((int(match[1]), path) for match, path in named if match))
-
-
-def find_checkpoints(folder: Path, warn: Callable[[str], None]) -> dict[int, Path]:
-    """As `numbered_folders`, but refuses a folder that holds no checkpoint."""
+def find_checkpoints(folder: Path, emit: events.Listener) -> dict[int, Path]:
+    """Each checkpoint's folder, by step. Refuses a folder with no checkpoint, and warns of any that is left out."""
     if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Name the trainer's output folder, which holds checkpoint-N.")
-    if not (checkpoints := numbered_folders(folder)):
-        candidates = (folder.resolve(), *folder.glob("*/checkpoint-*"))
-        nearby = [path.parent for path in candidates if _NUMBERED.match(path.name)]
-        example = f", such as {nearby[0]}" if nearby else ""
-        raise UserError(f"{folder} holds no checkpoint-N. Name the trainer's output folder{example}.")
-    for other in sorted(path for path in folder.glob("checkpoint-*") if path.is_dir()):
-        if other not in checkpoints.values():
-            remedy = advice("`dllm-eval run` scores it.", app="A job with that folder as its adaptor scores it.")
-            warn(f"{other.name} is left out, since its name gives no step of its own. {remedy}")
+        raise UserError(f"{folder} is not a folder. Name the trainer's output folder, which holds its checkpoints.")
+    checkpoints, final = numbered_folders(folder), final_folder(folder)
+    twin = final and next((path for path in reversed(checkpoints.values()) if _same_weights(path, final)), None)
+    if final and twin:
+        emit(events.Note(f"{final.name} has the same weights as {twin.name}, so the two are one point"))
+    elif final and (step := final_step(final)) and step not in checkpoints:
+        emit(events.Note(f"{final.name} is at step {step:,}, going by the trainer's {TRAINER_STATE}"))
+        checkpoints[step] = final
+    if not checkpoints:
+        if final:
+            raise UserError(f"{folder} holds only {final.name}, and a curve needs steps. `dllm-eval run` scores it.")
+        nearby = (path for path in (folder.resolve().parent, *folder.glob("*/")) if numbered_folders(path))
+        example = f", such as {found}" if (found := next(nearby, None)) else ""
+        raise UserError(f"{folder} holds no checkpoint-N or global_step_N. Name the trainer's output folder{example}.")
+    for other in sorted({*folder.glob("checkpoint-*/"), *filter(holds_a_model, folder.glob("*/"))}):
+        if other not in checkpoints.values() and not (twin and other == final):
+            warning = f"{other.name} is left out, since it has no step of its own in this training."
+            emit(events.Warned(f"{warning} `dllm-eval run` scores it."))
     return checkpoints
+
+
+def _same_weights(first: Path, second: Path) -> bool:
+    sources = [locate(str(weights_folder(path)), "checkpoint") for path in (first, second)]
+    try:
+        digests = {digest_files(source.weight_files((*MODEL_WEIGHTS, *ADAPTOR_WEIGHTS))) for source in sources}
+    except UserError:  # A checkpoint that lacks its weights is reported when its turn comes.
+        return False
+    return len(digests) == 1
 
 
 def base_options(options: Options, adaptors: list[Path]) -> Options | None:
@@ -84,5 +100,5 @@ def training_facts(checkpoint: Path) -> dict[str, str]:
         for key, value in source.read_json(ADAPTOR_CONFIG).items()
         if key not in _NOT_OF_THE_TRAINING
     }
-    log = source.read_json("trainer_state.json").get("log_history") or []
+    log = source.read_json(TRAINER_STATE).get("log_history") or []
     return config | {f"{LOSS} {entry.get('step')}": str(entry["loss"]) for entry in log if "loss" in entry}

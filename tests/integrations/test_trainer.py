@@ -1,5 +1,7 @@
 import csv
+import json
 import math
+import re
 import runpy
 from pathlib import Path
 
@@ -7,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from dllm_runner import TaskError, UserError
+from dllm_runner import TaskError, UserError, evaluate
 from dllm_runner.integrations.trainer import EvaluationCallback
-from tests import tiny
+from tests import dllm_output, tiny
 
 COLOUR = {"tasks": tiny.task("toy_colour"), "limit": 2}
 
@@ -67,15 +69,65 @@ def test_with_the_trainer_its_reporters_hear_the_score(tmp_path):
     assert heard == [None, 1]
 
 
-def test_a_failure_stops_training_only_when_asked(tmp_path, caplog):
-    best = {"metric_for_best_model": "toy_colour", "greater_is_better": True}
-    trainer = make_trainer(tmp_path, EvaluationCallback(**COLOUR, cache="dual"), **best)
+def test_a_failure_during_training_stops_it_only_when_asked(tmp_path, caplog):
+    class LosingTheTask(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            (tmp_path / "toy_colour.yaml").unlink(missing_ok=True)
+
+    def trainer_with(**options):
+        callback = EvaluationCallback(tiny.changed_task(tmp_path, "toy_colour"), limit=2, **options)
+        best = {"metric_for_best_model": "toy_colour", "greater_is_better": True}
+        return make_trainer(tmp_path, callback, LosingTheTask(), **best)
+
+    trainer = trainer_with()
     assert trainer.train().global_step == 4
     assert math.isnan(trainer.evaluate()["eval_toy_colour"])
-    assert "The evaluation at step 2 failed: bert models have no cache" in caplog.text
+    assert re.search("The evaluation at step 2 failed: .*toy_colour.yaml", caplog.text)
 
-    with pytest.raises(TaskError, match="step 0 failed: bert models have no cache"):
-        make_trainer(tmp_path, EvaluationCallback(**COLOUR, cache="dual", fail_on_error=True)).train()
+    with pytest.raises(TaskError, match=r"step 2 failed: .*toy_colour\.yaml"):
+        trainer_with(fail_on_error=True).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache": "dual"}, "bert models have no cache"),
+        ({"tasks": "absent.csv"}, "absent.csv"),
+        ({"tokenizer": "a name"}, "needs its tokenizer"),
+    ],
+)
+def test_a_set_up_that_cannot_work_is_refused_before_the_first_step(tmp_path, options, message):
+    trainer = make_trainer(tmp_path, EvaluationCallback(**COLOUR | options, output=tmp_path / "runs"))
+    with pytest.raises(UserError, match=f"EvaluationCallback cannot run.*{message}"):
+        trainer.train()
+    assert (trainer.state.global_step, (tmp_path / "runs").exists()) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("trained", "family", "blocks"),
+    [({"right_shift_logits": False}, "mdlm", None), ({"right_shift_logits": True, "block_size": 4}, "bd3lm", 4)],
+)
+def test_under_dllms_trainers_the_live_model_is_scored_as_its_checkpoint_is(tmp_path, trained, family, blocks):
+    trainer = dllm_output.trainer(tmp_path / "out", **trained)
+    trainer.add_callback(EvaluationCallback(**COLOUR, output=tmp_path / "runs"))
+    trainer.train()
+    saved = evaluate(tmp_path / "out", output=tmp_path / "saved", device="cpu", show_progress=False, **COLOUR)
+
+    live = json.loads((tmp_path / "runs/step-2/results.json").read_text())
+    assert (live["model"]["family"], live["settings"]["toy_colour"].get("block_length")) == (family, blocks)
+    assert live["settings"] == saved["settings"]
+    ours, theirs = (tiny.read_lines(tmp_path / name / "samples.jsonl")[0] for name in ("runs/step-2", "saved"))
+    assert ours["replies"] == pytest.approx(theirs["replies"], abs=1e-3)
+
+
+def test_a_live_model_takes_its_family_from_the_checkpoint_that_it_was_loaded_from(tmp_path):
+    dllm_output.save(tmp_path / "out", block_size=4)
+    model, tokenizer = dllm_output.load(tmp_path / "out/checkpoint-final")
+    results = evaluate(model, tokenizer=tokenizer, show_progress=False, **COLOUR)
+    assert (results["model"]["family"], results["settings"]["toy_colour"]["block_length"]) == ("bd3lm", 4)
+
+    with pytest.raises(UserError, match="Nothing in a live A2DModel says which family"):
+        evaluate(dllm_output.load(tiny.model("a2d-qwen3"))[0], tokenizer=tokenizer, **COLOUR)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Baseline(ModelClass):
     def __init__(self, backend: str, options: Options, note: Callable[[str], None]) -> None:
         options = _with_checkpoint_as_options(options)
         super().__init__(backend, replace(options, model=None), note)
-        self._source, self._adaptor = locate_both(options)
+        self._source, self._adaptor = locate_both(options, self.notes.append)
         self._source.require("config.json", "a model")
         self._adaptor_arguments = self._arguments_for(self._adaptor) if self._adaptor else {}
         self.name = self._source.name

@@ -106,7 +106,9 @@ def _as_trained(options: Options, model: Model) -> Iterator[Layer]:
     if options.apply_chat_template and tuning.system_instruction:
         yield Layer(SetBy.MODEL, {"system_instruction": tuning.system_instruction}, "the model was trained with it")
     if family and family.block_causal and "block_length" not in family.in_mode(options.mode).unused:
-        yield Layer(SetBy.MODEL, {"block_length": family.block_length}, "the model was trained with it")
+        trained = "the tuned weights were" if tuning.block_length else "the model was"
+        blocks = {"block_length": tuning.block_length or family.block_length}
+        yield Layer(SetBy.MODEL, blocks, f"{trained} trained with it")
     if family and family.chat_temperature and is_chatting(tuning, chat=bool(options.apply_chat_template)):
         reason = f"{family.name} chat models lose many points at 0"
         yield Layer(SetBy.MODEL, {"temperature": family.chat_temperature}, reason)

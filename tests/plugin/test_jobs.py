@@ -77,13 +77,20 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
 
 
 # Rank 0's own replica would finish the task before another process had started.
+# The job's own replica waits until the run is over, so that the spawned one must answer everything.
 IDLE_FIRST_RANK = """
-import pathlib, threading
+import pathlib
+from concurrent.futures import ThreadPoolExecutor
 
-def run(thread, real=threading.Thread.run):
-    pathlib.Path("idled").touch() if thread.name == "dllm-replica" else real(thread)
+def start(pool, *arguments, real=ThreadPoolExecutor.__init__, **keywords):
+    if "dllm-replica" in arguments:
+        from dllm_runner.engine.replicas.replica import Replica
 
-threading.Thread.run = run
+        Replica.begin = lambda replica, *model, begin=Replica.begin: replica.halt.wait() and begin(replica, *model)
+        pathlib.Path("idled").touch()
+    real(pool, *arguments, **keywords)
+
+ThreadPoolExecutor.__init__ = start
 """
 
 

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -50,17 +51,7 @@ class FastDllm:
         folder = next(checkout.glob("**/llada/generate.py")).parent
         sys.path.insert(0, str(folder))
         self._loops, modeling = map(importlib.import_module, ("generate", "model.modeling_llada"))
-        sizes = {"d_model": shape.width, "n_heads": shape.width // shape.head_width, "n_kv_heads": shape.kv_heads}
-        sizes |= {"n_layers": shape.layers, "mlp_hidden_size": shape.mlp_width, "max_sequence_length": shape.max_length}
-        sizes |= {"vocab_size": shape.vocabulary, "embedding_size": shape.vocabulary}
-        dropouts = dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout"), 0.0)
-        config = modeling.ModelConfig(
-            **sizes, **dropouts, block_type="llama", activation_type="silu", layer_norm_type="rms", rope=True,
-            rope_theta=shape.rope_theta, rms_norm_eps=shape.norm_eps, weight_tying=False, include_bias=False,
-            init_device="meta",
-        )  # fmt: skip
-        self._model = modeling.LLaDAModel(config, init_params=False).eval()
-        self._model.load_state_dict(network.get_submodule("model").state_dict(), assign=True)
+        self._model = _authors_llada(modeling, network, shape)
 
     def generate(self, request: Generation) -> list[int]:
         def forward(ids: torch.Tensor, **arguments: Any) -> object:
@@ -73,3 +64,52 @@ class FastDllm:
         sizes = {"steps": sampling.steps, "gen_length": sampling.max_new_tokens, "block_length": sampling.block_length}
         tokens, _ = getattr(self._loops, loop)(forward, prompt, mask_id=MASK_ID, **sizes)
         return tokens[0, len(request.prompt) :].tolist()
+
+
+class DkvCache:
+    """dKV-Cache's LLaDA and its Decode loop, which takes a batch of prompts of one length."""
+
+    class _Enough(Exception):
+        pass
+
+    def __init__(self, checkout: Path, network: nn.Module, shape: Architecture) -> None:
+        sys.path.insert(0, str(checkout))
+        self._loop = importlib.import_module("generation_utils.llada_dkv_cache_decode")
+        self.network = _authors_llada(importlib.import_module("models.modeling_llada_dkv_cache_decode"), network, shape)
+
+    def generate(self, requests: Sequence[Generation], passes: int) -> list[list[int]]:
+        """The canvases after some passes."""
+        inputs: list[torch.Tensor] = []  # The first is the loop's whole sequence, which it fills in place.
+
+        def forward(ids: torch.Tensor, **arguments: Any) -> object:
+            if len(inputs) == passes:
+                raise self._Enough
+            inputs.append(ids)
+            output = self.network(ids, **arguments)
+            return SimpleNamespace(logits=output.logits, past_key_values=output.attn_key_values)
+
+        for name in ("device", "set_qkv_cache", "get_pos_rotary_embedding_cache", "reset_pos_rotary_embedding_cache"):
+            setattr(forward, name, getattr(self.network, name))
+        sampling, prompts = requests[0].sampling, torch.tensor([request.prompt for request in requests])
+        sizes = {"steps": sampling.steps, "gen_length": sampling.max_new_tokens, "block_length": sampling.block_length}
+        with suppress(self._Enough):
+            self._loop.generate(
+                forward, None, prompts, mask_id=MASK_ID, enable_cache=True, cache_reloading_step=8, **sizes
+            )
+        return inputs[0][:, prompts.shape[1] :].tolist()
+
+
+def _authors_llada(modeling: ModuleType, network: nn.Module, shape: Architecture) -> Any:
+    """The LLaDA class of a project's copy of LLaDA's code, with our network's weights."""
+    sizes = {"d_model": shape.width, "n_heads": shape.width // shape.head_width, "n_kv_heads": shape.kv_heads}
+    sizes |= {"n_layers": shape.layers, "mlp_hidden_size": shape.mlp_width, "max_sequence_length": shape.max_length}
+    sizes |= {"vocab_size": shape.vocabulary, "embedding_size": shape.vocabulary}
+    dropouts = dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout"), 0.0)
+    config = modeling.ModelConfig(
+        **sizes, **dropouts, block_type="llama", activation_type="silu", layer_norm_type="rms", rope=True,
+        rope_theta=shape.rope_theta, rms_norm_eps=shape.norm_eps, weight_tying=False, include_bias=False,
+        init_device="meta",
+    )  # fmt: skip
+    model = modeling.LLaDAModel(config, init_params=False).eval()
+    model.load_state_dict(network.get_submodule("model").state_dict(), assign=True)
+    return model

@@ -1,7 +1,7 @@
 """What every sampler works on: one request's reply, with masks where it is undecided. docs/samplers.md is the guide."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import filterfalse
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion import readout
+from dllm_runner.diffusion.inside import Hook, Network, OutOfReachError, Reach
 from dllm_runner.diffusion.queries import Conventions, Logits, Propose, Reading, Tokens
 from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.errors import UserError
@@ -35,6 +36,8 @@ class Ask(NamedTuple):
     # For a model with a causal context: where attention stops being causal. By default, at the first position's block.
     causal_until: int | None = None
     is_draft: bool = False
+    member: int = 0  # Which canvas of its group asks.
+    reach: Reach | None = None
 
 
 class Commit(NamedTuple):
@@ -62,7 +65,7 @@ def _shared(propose: Propose) -> Propose:
 
 
 class Canvas:
-    """Positions count from 0 at the start of the reply."""
+    """Positions count from 0 at the start of the reply. Negative ones are in the prompt, whose last token is -1."""
 
     def __init__(
         self,
@@ -74,7 +77,10 @@ class Canvas:
         codec: Codec,
         is_settled: Callable[[list[int], int], bool],
         keeps_runners_up: bool = False,
+        network: Network | None = None,
+        has_cache: bool = False,
     ) -> None:
+        """`network` is None if the engine does not call the layers itself. `has_cache` allows asks with `fed`."""
         self.prompt, self.suffix, self.options, self.conventions = prompt, suffix, options, conventions
         self.mask_id, self.encode, self.decode = conventions.mask_id, codec.encode, codec.decode
         self.rng = np.random.default_rng(seed)
@@ -83,6 +89,11 @@ class Canvas:
         self.taken_back: list[TakenBack] = []
         self.fixed: list[int] = []
         self.is_over = False
+        self.eos_ids = conventions.eos_ids
+        self.seen: Any = {}  # By depth, what the latest pass's hooks returned. After a list of asks, a list of those.
+        self.member = 0  # Its place in its group.
+        self._group: list[Canvas] | None = None
+        self._network, self._has_cache = network, has_cache
         self.keeps_runners_up = keeps_runners_up
         # By position: the logits that the latest pass returned, and the position's row in them.
         self.latest_logits: dict[int, tuple[Tensor, int]] = {}
@@ -123,6 +134,44 @@ class Canvas:
         length = tokens.index(self.mask_id, self._settled) if len(self.commits) < len(tokens) else len(tokens)
         return min(length, self.options.max_new_tokens)
 
+    @property
+    def whole(self) -> range:
+        """Every position, with those of the prompt and the suffix."""
+        return range(-len(self.prompt), len(self._tokens) + len(self.suffix))
+
+    @property
+    def group(self) -> list["Canvas"]:
+        """The canvases of all the samples of this question, in the order of their repeats."""
+        if self._group is None:
+            raise UserError("It uses `canvas.group`. Decorate the sampler with `@declare(group=True)`.")
+        return list(self._group)
+
+    @staticmethod
+    def join(canvases: list["Canvas"]) -> None:
+        """Makes a group of these canvases."""
+        for member, canvas in enumerate(canvases):
+            canvas.member, canvas._group = member, canvases
+
+    @property
+    def layers(self) -> int:
+        return self._own_network("canvas.layers").layers
+
+    def embed(self, ids: Any) -> Tensor:
+        """The input embeddings of one id, or of a list or tensor of them: [..., width] in float32."""
+        network, vocabulary = self._own_network("canvas.embed"), self.conventions.vocabulary
+        ids = torch.as_tensor(ids)
+        if ids.is_floating_point() and ids.numel():
+            raise UserError(f"It gave `canvas.embed` {ids.dtype}. Give it token ids, which are integers.")
+        ids = ids.long()
+        known = ids.clamp(0, vocabulary - 1)
+        if ids.is_cpu and not known.equal(ids):
+            raise UserError(
+                f"It gave `canvas.embed` the id {int(ids[known != ids][0])}, which is not in the vocabulary."
+            )
+        # On a GPU that check would make the host wait. There an unknown id becomes NaN, which the next pass reports.
+        vectors = network.embed(known)
+        return vectors if ids.is_cpu else vectors.where((known == ids).to(vectors.device)[..., None], math.nan)
+
     def blocks(self) -> list[range]:
         size = self.options.block_length
         first = self.grid.stop_of(len(self.prompt)) - len(self.prompt) - size if self.grid else 0
@@ -132,18 +181,58 @@ class Canvas:
         return list(filterfalse(self.commits.__contains__, range(len(self)) if among is None else among))
 
     def ask_logits(
-        self, positions: Iterable[int], block: range | None = None, tokens: Iterable[int] | None = None
+        self,
+        positions: Iterable[int],
+        block: range | None = None,
+        tokens: Iterable[int] | None = None,
+        *,
+        hooks: Mapping[int, Hook] | None = None,
+        fed: Iterable[int] | None = None,
+        without: Iterable[int] | None = None,
     ) -> Ask:
-        """Asks for logits, as [positions, vocabulary] in float32. With `tokens`, the model sees those instead."""
-        shown = self.tokens if tokens is None else tuple(map(self._checked_token, tokens))
-        return Ask(self._checked_positions(positions, shown), shown, block, self.logits_readout)
+        """Asks for logits, as [positions, vocabulary] in float32. With `tokens`, the model sees those instead.
 
-    def ask_proposals(self, positions: Iterable[int], block: range | None = None, *, greedy: bool = False) -> Ask:
+        hooks: by depth, a function to call with the `Layer` after that many layers. Its result goes to `seen`.
+        fed: compute only these positions and the asked rows. The other keys and values come from the cache.
+        without: positions that are neither fed nor attended to.
+        """
+        shown = self.tokens if tokens is None else tuple(map(self._checked_token, tokens))
+        positions, reach = self._checked_positions(positions, shown), self._reach(hooks, fed, without, shown)
+        return Ask(positions, shown, block, self.logits_readout, member=self.member, reach=reach)
+
+    def ask_proposals(
+        self,
+        positions: Iterable[int],
+        block: range | None = None,
+        *,
+        greedy: bool = False,
+        hooks: Mapping[int, Hook] | None = None,
+        fed: Iterable[int] | None = None,
+        without: Iterable[int] | None = None,
+    ) -> Ask:
         """Asks for what `propose` would make of the logits. This is faster, since all requests are read together."""
-        positions = self._checked_positions(positions, self._tokens)
-        if greedy:
-            return Ask(positions, self.tokens, block, self._propose_greedily)
-        return Ask(positions, tuple(self._tokens), block, self._propose, self._uniforms(len(positions)))
+        shown = tuple(self._tokens)
+        positions, reach = self._checked_positions(positions, shown), self._reach(hooks, fed, without, shown)
+        kind, uniforms = (self._propose_greedily, None) if greedy else (self._propose, self._uniforms(len(positions)))
+        return Ask(positions, shown, block, kind, uniforms, None, False, self.member, reach)
+
+    def check_reach(self, keyword: str) -> None:
+        """Refuses `hooks`, `fed` or `without` where the model or the options rule it out."""
+        self._own_network(keyword)
+        if self.grid and keyword != "hooks":
+            raise OutOfReachError(
+                f"It uses `{keyword}`, which needs full attention. A block-causal model caches its finished blocks "
+                "itself, and takes only `hooks`. Choose a model such as LLaDA or Dream."
+            )
+        if self.options.cfg_scale:
+            raise OutOfReachError(
+                f"It uses `{keyword}`, which rules out guidance. {flag('cfg_scale', 0, verb='Pass')}."
+            )
+        if self.options.cache != "none":
+            raise OutOfReachError(
+                f"It uses `{keyword}`, which rules out the {self.options.cache} cache. "
+                f"{flag('cache', 'none', verb='Pass')}."
+            )
 
     def ask_shortlists(self, block: range) -> Ask:
         """Asks for the `Shortlists` of a whole block. No other pass proposes the family's edit tokens."""
@@ -157,12 +246,12 @@ class Canvas:
         stop = position + len(drafts) + 1
         uniforms = None if self._uniforms_by_position is None else self._uniforms_by_position[position:stop]
         shown = (*self._tokens[:position], *drafts)
-        return Ask(list(range(position, stop)), shown, None, self._propose, uniforms, causal_until=stop - 1)
+        return Ask(list(range(position, stop)), shown, None, self._propose, uniforms, stop - 1, member=self.member)
 
     def ask_drafts(self, masks: range) -> Ask:
         """Asks for greedy proposals for the masks, in a block that starts at the token before them."""
         shown = tuple(self._tokens[: masks.start - 1 + self.options.block_length])
-        return Ask(list(masks), shown, None, self._propose_greedily, causal_until=masks.start - 1, is_draft=True)
+        return Ask(list(masks), shown, None, self._propose_greedily, None, masks.start - 1, True, self.member)
 
     def propose(self, logits: Tensor) -> Reading:
         """Each row's token, its probability and its rank score, by the temperature, filters and `remasking`."""
@@ -277,8 +366,53 @@ class Canvas:
 
     def _checked_positions(self, positions: Iterable[int], tokens: Sequence[int]) -> list[int]:
         positions = list(map(int, positions))
-        if not positions or min(positions) < 0 or max(positions) >= len(tokens) or len(tokens) > self.longest:
+        first, stop = -len(self.prompt), len(tokens) + len(self.suffix)
+        if not positions or min(positions) < first or max(positions) >= stop or len(tokens) > self.longest:
             raise self._outside(positions, len(tokens))
+        return positions
+
+    def _own_network(self, name: str) -> Network:
+        if self._network is None:
+            raise OutOfReachError(
+                f"It uses `{name}`, and this model runs as a whole, so its layers are out of reach. "
+                "Choose a Llama-like model, such as LLaDA or Dream."
+            )
+        return self._network
+
+    def _reach(
+        self, hooks: Mapping[int, Hook] | None, fed: Iterable[int] | None, without: Iterable[int] | None, shown: Tokens
+    ) -> Reach | None:
+        if hooks is None and fed is None and without is None:
+            return None
+        for keyword, value in {"hooks": hooks, "fed": fed, "without": without}.items():
+            if value is not None:
+                self.check_reach(keyword)
+        if fed is not None and not self._has_cache:
+            raise OutOfReachError("It uses `fed`. Decorate the sampler with `@declare(cache=True)`.")
+        reach = Reach(
+            {} if hooks is None else self._checked_hooks(hooks),
+            None if fed is None else self._within_whole("fed", fed, shown),
+            [] if without is None else self._within_whole("without", without, shown),
+        )
+        return reach if reach.hooks or reach.without or fed is not None else None
+
+    def _checked_hooks(self, hooks: Mapping[int, Hook]) -> dict[int, Hook]:
+        depths = range(self.layers + 1)
+        if not (isinstance(hooks, Mapping) and all(at in depths and callable(hooks[at]) for at in hooks)):
+            raise UserError(
+                f"Its `hooks` are {hooks!r:.120}. Give a dict of functions, whose keys are depths from 0 to "
+                f"{self.layers}."
+            )
+        return {int(depth): hook for depth, hook in hooks.items()}
+
+    def _within_whole(self, keyword: str, positions: Iterable[int], shown: Tokens) -> list[int]:
+        positions, whole = list(map(int, positions)), range(-len(self.prompt), len(shown) + len(self.suffix))
+        for position in (min(positions), max(positions)) if positions else ():
+            if position not in whole:
+                raise UserError(
+                    f"Its `{keyword}` names position {position}. Name only those of `canvas.whole`, which runs from "
+                    f"{whole.start} to {whole.stop - 1}."
+                )
         return positions
 
     def _outside(self, positions: list[int], length: int) -> UserError:

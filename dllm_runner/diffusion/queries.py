@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dllm_runner.diffusion.inside import Inside
 from dllm_runner.families.family import Grid, Schedule
 
 Tokens = tuple[int, ...]
@@ -63,9 +64,10 @@ class Conventions:
 
     def rows_of(self, offset: int, positions: Iterable[int]) -> list[int]:
         """The output rows that predict these positions. The positions count from `offset` in the sequence."""
-        if (first := offset - self.shift) < 0:
-            return [max(first + position, 0) for position in positions]
-        return [first + position for position in positions]
+        first = offset - self.shift
+        rows = [first + position for position in positions]
+        # No row comes before the sequence's first position, which is then read from its own.
+        return [max(row, 0) for row in rows] if self.shift and -1 in rows else rows
 
     def grid(self, prompt_length: int, block_length: int | None) -> BlockGrid | None:
         if not self.block_causal:
@@ -123,6 +125,8 @@ class Query(NamedTuple):
     # The prompt tokens before `tokens`, once an earlier query has fed them. Joining the two in every pass is slow.
     before: Tokens = ()
     is_draft: bool = False  # A draft adaptor acts on the positions from `grid.causal_until` on.
+    member: int = 0  # Which canvas of its group it is for.
+    inside: Inside | None = None  # For a pass that reaches inside the network. `inside.fed` narrows any `window`.
 
 
 class Reading(NamedTuple):

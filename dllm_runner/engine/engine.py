@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 from dllm_runner.engine.forward import Pass, encode_in_pieces, whole_attention_feeds
-from dllm_runner.engine.jobs import Job, JobFactory
-from dllm_runner.engine.memory import Budget, CachePool, is_out_of_memory, length_options
+from dllm_runner.engine.jobs import Job, JobFactory, Order, orders_for
+from dllm_runner.engine.memory import Budget, CachePool, length_options
 from dllm_runner.engine.prefixes import CacheFull, PrefixCache, Wish
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Runner, Update
@@ -23,6 +23,7 @@ from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.denoiser import Denoiser, LayeredDenoiser
 from dllm_runner.models.encoder_decoder import EncoderDecoder
+from dllm_runner.models.placement import is_out_of_memory
 from dllm_runner.results.answers import Answer
 from dllm_runner.wording import flag
 
@@ -48,7 +49,8 @@ class Engine:
         if isinstance(denoiser, EncoderDecoder):
             return UniformEngine(denoiser, checkpoint, batch_size)
         conventions = checkpoint.conventions(denoiser.vocabulary)
-        jobs = JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn, denoiser.device)
+        network = denoiser if isinstance(denoiser, LayeredDenoiser) else None
+        jobs = JobFactory(checkpoint.tokenizer, conventions, checkpoint.family.end_of_turn, denoiser.device, network)
         return cls(denoiser, jobs, batch_size)
 
     def run(self, groups: Iterable[Group], cancel: threading.Event | None = None) -> Generator[Update, None, None]:
@@ -84,18 +86,21 @@ class _Loop:
         self._denoiser, self._jobs, self._budget, self._groups = denoiser, jobs, budget, groups
         keeps_blocks = bool(jobs.conventions.block_causal) and isinstance(denoiser, LayeredDenoiser)
         self._scheduler, self._pool = Scheduler(budget, keeps_blocks=keeps_blocks), CachePool(denoiser, budget)
-        self._admitting: deque[tuple[str, Request]] = deque()  # Taken from a group, and not yet admitted.
+        self._admitting: deque[Order] = deque()  # Taken from a group, and not yet admitted.
         self._prefixes = PrefixCache(denoiser, jobs.conventions.mask_id) if keeps_blocks else None
         self._most_in_flight = math.inf  # Lowered when the prefix cache turns out to be full.
         self._headroom = _FIRST_HEADROOM
         self._depth, self._exhausted = 1, False
-        self._in_flight: dict[str, Job] = {}
+        self._in_flight: dict[Job, None] = {}  # Oldest first.
         self._finished: dict[str, Answer] = {}
         self._on_device: deque[Pass] = deque()
 
     def step(self) -> Update | None:
         began = model_clock()
         with model_turn():
+            if self._budget.seen.is_measured and not self._on_device:  # Hooks may return more than there is room for.
+                holders = [job for job in self._in_flight if _has_sampler(job.request)]
+                self._restart(holders[self._budget.seen.fitting(job.request.length for job in holders) :])
             self._admit()
             if self._scheduler:
                 self._start_pass()
@@ -110,6 +115,9 @@ class _Loop:
     def _finish_pass(self, done: Pass, began: float) -> None:
         values, failures = done.transfer.wait(), []
         with model_turn():
+            for job in {entry.waiting[0][0] for entry in done.batch if entry.query.inside and entry.query.inside.hooks}:
+                seen = [query.inside.seen for query in job.queries if query.inside]
+                self._budget.seen.measure(seen, job.request.length)
             for job, index, reading in done.readings(values):
                 try:
                     if job.accept(index, reading):
@@ -122,9 +130,9 @@ class _Loop:
 
     def update(self) -> Update:
         finished, self._finished = self._finished, {}
-        jobs = self._in_flight.items()
-        canvases = {key: job.watched.tokens for key, job in jobs if job.watched is not None}
-        return Update(finished, {key: job.progress for key, job in jobs}, canvases)
+        jobs = self._in_flight
+        canvases = {key: job.watched[at].tokens for job in jobs if job.watched for key, at in job.order.members.items()}
+        return Update(finished, {key: job.progress for job in jobs for key in job.order.members}, canvases)
 
     def _admit(self) -> None:
         while self._admitting or self._scheduler.passes_waiting < self._depth:
@@ -134,27 +142,29 @@ class _Loop:
                 if not (group := next(self._groups, None)):
                     self._exhausted = group is None
                     return
-                self._admitting.extend(group.items())
+                self._admitting.extend(orders_for(group))
                 continue
-            key, request = self._admitting[0]
-            slot = None
+            request, slot = self._admitting[0].request, None
             if isinstance(request, Generation):
                 if self._scheduler.passes_waiting >= 1:
                     return
+                if self._budget.seen.is_measured and _has_sampler(request):
+                    lengths = [job.request.length for job in self._in_flight if _has_sampler(job.request)]
+                    if self._budget.seen.fitting([*lengths, request.length]) <= len(lengths):
+                        return
                 if self._prefixes:
                     if len(self._in_flight) >= _MOST_BLOCK_CAUSAL_REPLIES[self._denoiser.device.type]:
                         return
-                elif request.cache_length and not (slot := self._pool.take(request.cache_length)):
+                elif (length := self._jobs.slot_length(request)) and not (slot := self._pool.take(length)):
                     return
             if self._prefixes and self._in_flight and not self._has_room_for(request, self._prefixes):
                 return
             self._depth = 1 if isinstance(request, Generation) else _LIKELIHOOD_DEPTH
-            self._admitting.popleft()
-            self._step_on(self._jobs.start(key, request, slot))
+            self._step_on(self._jobs.start(self._admitting.popleft(), slot))
 
     def _has_room_for(self, request: Request, prefixes: PrefixCache) -> bool:
         """Whether the prefix cache has room to grow. If it fills up, requests are restarted and their work is lost."""
-        promised = sum(self._growth(job.request, prefixes.stored_length(job)) for job in self._in_flight.values())
+        promised = sum(self._growth(job.request, prefixes.stored_length(job)) for job in self._in_flight)
         return promised + self._growth(request, 0) <= prefixes.room
 
     def _growth(self, request: Request, stored: int) -> int:
@@ -162,21 +172,22 @@ class _Loop:
         if not isinstance(request, Generation):
             return max(request.length - stored, 0) * (2 if request.cfg_scale else 1)
         length = min(request.length, max(stored, len(request.prompt)) + self._headroom)
-        return (length - stored + request.sampling.block_length) * (2 if request.sampling.cfg_scale else 1)
+        sequences = len(request.seeds) * (2 if request.sampling.cfg_scale else 1)
+        return (length - stored + request.sampling.block_length) * sequences
 
     def _step_on(self, job: Job) -> None:
         if job.queries:
-            self._in_flight[job.key] = job
+            self._in_flight[job] = None
             self._scheduler.add(job)
             return
-        self._in_flight.pop(job.key, None)
-        self._finished[job.key] = job.answer()
+        self._finished |= job.answers()
         self._most_in_flight += 1
         self._release(job)
-        if job.slot:
-            self._pool.release(job.slot)
 
     def _release(self, job: Job) -> None:
+        self._in_flight.pop(job, None)
+        if job.slot:
+            self._pool.release(job.slot)
         if self._prefixes:
             self._prefixes.release(job)
 
@@ -209,7 +220,7 @@ class _Loop:
                 if not self._on_device:
                     self._headroom *= 2
                     self._most_in_flight = len(self._in_flight) * 7 // 8
-                    self._restart(list(self._in_flight.values())[self._most_in_flight :])  # The newest.
+                    self._restart(list(self._in_flight)[self._most_in_flight :])  # The newest.
                 return
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -229,32 +240,38 @@ class _Loop:
                 budget.grow_back()
                 return
             # Memory is freed outside the `except` block, since the traceback keeps the failed pass's tensors alive.
+            for inside in (entry.query.inside for entry in batch if entry.query.inside):
+                inside.seen.clear()
             if self._denoiser.device.type == "cuda":
                 gc.collect()
                 torch.cuda.empty_cache()
             if is_smallest:
-                self._restart([job for job in self._in_flight.values() if job.slot])  # Their caches are gone.
+                self._restart([job for job in self._in_flight if job.slot])  # Their caches are gone.
                 budget.restore()
                 return
             budget.shrink(sum(entry.tokens for entry in batch), alone=len(batch) == 1)
 
     def _restart(self, jobs: list[Job]) -> None:
         """Puts the jobs back in the queue. Each request has its own seed, so it will get the same answer."""
-        self._scheduler.forget(set(jobs))
-        self._admitting.extendleft((job.key, job.request) for job in reversed(jobs))
-        for job in jobs:
-            self._release(self._in_flight.pop(job.key))
+        if jobs:
+            self._scheduler.forget(set(jobs))
+        for job in reversed(jobs):
+            self._admitting.appendleft(job.order)
+            self._release(job)
+
+
+def _has_sampler(request: Request) -> bool:
+    return isinstance(request, Generation) and bool(request.sampling.sampler)
 
 
 def _charge(batch: list[Input], seconds: float) -> None:
-    """Adds a pass to its requests' costs. An input that several share is charged to the first that asked for it."""
+    """Adds a pass to the cost of each canvas in it. A shared input is charged to the first that asked for it."""
     tokens = sum(entry.fed for entry in batch)
     for entry in batch:
-        payer = entry.waiting[0][0]
-        cost = payer.cost
+        (payer, member), *others = entry.canvases
+        cost = payer.costs[member]
         cost.forward_passes += entry.sequences
         cost.tokens_fed += entry.fed
         cost.seconds += seconds * entry.fed / tokens
-        if len(entry.waiting) > 1:
-            for job in {job for job, _ in entry.waiting} - {payer}:
-                job.cost.shared_passes += entry.sequences
+        for job, member in others:
+            job.costs[member].shared_passes += entry.sequences

@@ -84,9 +84,11 @@ class Pass:
     def readings(self, values: np.ndarray) -> Iterator[tuple[Job, int, Reading | Shortlists | Tensor]]:
         """Splits the transferred values into a reading for each query that waited for this batch."""
         if np.isnan(values).any():
+            is_hooked = any(entry.query.inside and entry.query.inside.hooks for entry in self.batch)
             remedy = "bfloat16 or float32" if self._dtype == torch.float16 else "float32"
             raise UserError(
                 f"The model's logits are NaN or infinite in {dtype_name(self._dtype)}. "
+                + ("Check that the sampler's hooks leave `layer.hidden` finite. " if is_hooked else "")
                 + ("" if self._dtype == torch.float32 else f"Try {flag('dtype', remedy)}. ")
                 + "If training diverged, the weights themselves are broken: evaluate an earlier checkpoint."
             )
@@ -121,7 +123,13 @@ def _plan(batch: list[Input], mask_id: int) -> tuple[list[Wish], dict[Readout, l
 
 def whole_attention_feeds(wishes: list[Wish]) -> Iterator[Feed]:
     for waiting, twin, query, tokens, rows in wishes:
-        if (window := query.window) and (slot := waiting[0][0].slot):
+        slot = waiting[0][0].slots[query.member] if query.window else None
+        if inside := query.inside:
+            assert inside.keys is not None and inside.fed is not None
+            indices = inside.keys[inside.fed]
+            fed = tuple(map(tokens.__getitem__, indices.tolist()))
+            yield Feed(fed, indices.searchsorted(rows).tolist(), 0, slot and slot[: len(inside.keys)], inside=inside)
+        elif (window := query.window) and slot:
             start, offset, length = window.start, len(query.before), len(query.before) + len(tokens)
             fed = tokens[start - offset : window.stop - offset]
             yield Feed(fed, [row - start for row in rows], start, slot[twin * length : (twin + 1) * length], query.grid)
@@ -151,13 +159,13 @@ def encode_in_pieces(denoiser: Denoiser, feeds: list[Feed], cache: Cache, most_t
 
 
 def _pieces(feed: Feed, most_tokens: int) -> Iterator[Feed]:
-    """Cuts a feed between blocks. The wanted rows all stay in the last piece."""
+    """Cuts a feed between blocks. The wanted rows, and those that hooks see, all stay in the last piece."""
     assert feed.grid and feed.slot is not None
     while len(feed.tokens) > most_tokens:
         stop = max(feed.grid.start_of(feed.start + most_tokens), feed.grid.stop_of(feed.start))
         if (cut := min(stop, feed.grid.start_of(feed.start + min(feed.rows))) - feed.start) <= 0:
             break
-        yield feed._replace(tokens=feed.tokens[:cut], rows=[], slot=feed.slot[: feed.start + cut])
+        yield feed._replace(tokens=feed.tokens[:cut], rows=[], slot=feed.slot[: feed.start + cut], inside=None)
         feed = feed._replace(tokens=feed.tokens[cut:], rows=[row - cut for row in feed.rows], start=feed.start + cut)
     yield feed
 

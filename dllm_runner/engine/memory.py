@@ -1,12 +1,17 @@
 """The memory budget of a pass, and the pool that holds the keys and values of the approximate caches."""
 
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from dllm_runner.errors import UserError
 from dllm_runner.models.denoiser import Cache, Denoiser
-from dllm_runner.models.placement import free_bytes
+from dllm_runner.models.placement import free_bytes, is_out_of_memory
 from dllm_runner.wording import flag
 
 # Larger passes are no faster: a CPU's activations fall out of its caches, and a GPU is already full.
@@ -16,6 +21,7 @@ _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _BYTES_PER_LOGIT = 48  # Guidance, filters and a sort each hold their own copies.
 _MOST_HELD_LOGITS = {"cpu": 2**26, "cuda": 2**29}
 _BYTES_PER_HELD_LOGIT = 16  # This pass's logits and the previous pass's, and as much again in the sampler's state.
+_MOST_SEEN = {"cpu": 2**29, "cuda": 2**32}  # In bytes.
 _MOST_CACHED_REQUESTS = 64
 # The cache's share of the free memory. Activations and logits may take a quarter each, and seldom do.
 _CACHE_SHARE = {"cpu": 0.25, "cuda": 0.5}
@@ -38,14 +44,41 @@ def grow_cache(cache: Cache, used: int, capacity: int) -> None:
         cache[index] = grown
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # On the CPU, torch raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
 def length_options() -> str:
     """For messages: the options that shorten a request."""
     return f"{flag('max_length')}, {flag('num_fewshot')} or {flag('max_new_tokens')}"
+
+
+@dataclass
+class SeenMemory:
+    """The memory that requests hold in `canvas.seen`. Only running their hooks tells how much that is."""
+
+    limit: int  # In bytes, for all the requests in flight.
+    _most_bytes: int = 0  # The most that one request has held.
+    _longest: int = 0  # The length of the longest request that was measured.
+
+    @property
+    def is_measured(self) -> bool:
+        return self._longest > 0
+
+    def measure(self, seen: object, length: int) -> None:
+        self._most_bytes = max(self._most_bytes, sum(map(_bytes_of, tree_leaves(seen))))
+        self._longest = max(self._longest, length)
+
+    def fitting(self, lengths: Iterable[int]) -> int:
+        """How many requests of these lengths have room, counting from the first, which always has."""
+        # An attention map grows with the square of the length.
+        needs = (self._most_bytes * max(length / self._longest, 1) ** 2 for length in lengths)
+        return max(sum(total <= self.limit for total in accumulate(needs)), 1)
+
+
+def _bytes_of(value: object) -> int:
+    if isinstance(value, torch.Tensor):  # A view keeps the whole of its storage alive.
+        return value.untyped_storage().nbytes() if value.layout == torch.strided else 0
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    attributes = tree_leaves(getattr(value, "__dict__", {}))  # Such as a dataclass's.
+    return sys.getsizeof(value) + sum(_bytes_of(item) for item in attributes if isinstance(item, torch.Tensor))
 
 
 @dataclass
@@ -56,6 +89,7 @@ class Budget:
     sequences: int
     logit_rows: int  # In one call of the head.
     held_rows: int  # Rows of logits that are handed to samplers.
+    seen: SeenMemory
 
     def __post_init__(self) -> None:
         self._whole = self.tokens, self.logit_rows
@@ -87,9 +121,9 @@ class Budget:
         tokens = max(min(tokens, _MOST_TOKENS[kind]), 1)
         logits = min(_MOST_LOGITS[kind], share // _BYTES_PER_LOGIT)
         held = min(_MOST_HELD_LOGITS[kind], share // _BYTES_PER_HELD_LOGIT)
-        return cls(
-            tokens, batch_size or tokens, max(logits // denoiser.vocabulary, 1), max(held // denoiser.vocabulary, 1)
-        )
+        logit_rows, held_rows = max(logits // denoiser.vocabulary, 1), max(held // denoiser.vocabulary, 1)
+        # Half, since a request holds the last pass's results while the next pass makes its own.
+        return cls(tokens, batch_size or tokens, logit_rows, held_rows, SeenMemory(min(_MOST_SEEN[kind], share // 2)))
 
 
 class CachePool:
@@ -121,7 +155,8 @@ class CachePool:
         return self._taken[index]
 
     def release(self, slot: range) -> None:
-        self._taken.remove(slot)
+        if slot in self._taken:  # `shrink` may have dropped it.
+            self._taken.remove(slot)
 
     def shrink(self) -> bool:
         """Drops every slot and halves the limit. Returns False, and drops nothing, if it is down to one request."""
@@ -142,7 +177,7 @@ class CachePool:
                 raise
             raise UserError(
                 f"The cache for one request of {length} tokens does not fit on {self._denoiser.device}. "
-                f"{flag('cache', 'none', verb='Pass')}, or lower {length_options()}."
+                f"Lower {length_options()}, or decode without a cache."
             ) from error
 
     def _grow_to_hold(self, positions: int) -> bool:

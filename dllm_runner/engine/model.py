@@ -35,12 +35,20 @@ class PromptEncoder(ABC):
 
     @abstractmethod
     def encode(
-        self, kind: str, arguments: tuple[Any, ...], origin: RequestOrigin, *, chat: bool, greedy: bool
+        self,
+        kind: str,
+        arguments: tuple[Any, ...],
+        origin: RequestOrigin,
+        *,
+        chat: bool,
+        greedy: bool,
+        repeats: int = 1,
     ) -> Encoded:
         """`kind` is lm-eval's request type.
 
         `chat` says that the prompt has been through the chat template, which brings its own special tokens. `greedy`
-        asks whether a continuation is what greedy decoding would give.
+        asks whether a continuation is what greedy decoding would give. `repeats` is the number of samples that are
+        drawn for this prompt, which some samplers decode together.
         """
 
     @abstractmethod

@@ -3,13 +3,14 @@
 A block's keys and values depend only on the tokens up to its end. So a pass feeds what the tree lacks and the block
 that is being asked about, and stores each finished block on the way. Under causal attention, a block is one token.
 
-A holder is one sequence of one job. It holds its path through the tree, so that those blocks are not evicted.
+A holder is one sequence of a job: one of its canvases, or under guidance that canvas's twin. It holds its path through
+the tree, so that those blocks are not evicted.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import compress, count, product
 from operator import ne
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ import numpy as np
 
 from dllm_runner.diffusion.queries import CAUSAL, BlockGrid, Query, Tokens
 from dllm_runner.engine.jobs import Job
-from dllm_runner.engine.memory import cache_limit, grow_cache, is_out_of_memory
+from dllm_runner.engine.memory import cache_limit, grow_cache
 from dllm_runner.models.denoiser import Cache, Denoiser, Feed
+from dllm_runner.models.placement import is_out_of_memory
 
 _Key = tuple[BlockGrid, Tokens]  # A node's first block, by which its parent finds it.
 
@@ -84,7 +86,7 @@ class PrefixCache:
         return self._limit - self._held_rows
 
     def stored_length(self, job: Job) -> int:
-        return len(self._held.get((job, 0), self._root).tokens)
+        return len(self._held.get((job, 0, 0), self._root).tokens)
 
     @contextmanager
     def feeding(self, wishes: Sequence[Wish], *, alone: bool) -> Iterator[list[Feed]]:
@@ -117,8 +119,8 @@ class PrefixCache:
             self._hold(node, -1)
 
     def release(self, job: Job) -> None:
-        for twin in (0, 1):
-            self._release((job, twin))
+        for holder in product([job], range(len(job.costs)), (0, 1)):
+            self._release(holder)
 
     def _release(self, holder: Hashable) -> None:
         if path := self._held.pop(holder, None):
@@ -127,7 +129,7 @@ class PrefixCache:
 
     def _feed_again(self, wish: Wish, changes: _Changes) -> Feed | None:
         """The fast path, for a pass over the same unfinished block as the holder's last. Otherwise returns None."""
-        query, tokens, holder = wish.query, wish.tokens, (wish.waiting[0][0], wish.twin)
+        query, tokens, holder = wish.query, wish.tokens, (wish.waiting[0][0], wish.query.member, wish.twin)
         path, offset, window = self._held.get(holder, self._root), len(query.before), query.window
         if window and len(window) < offset + len(tokens):  # The rest of the block stays as the last pass left it.
             start, stop = window.start, window.stop
@@ -140,7 +142,7 @@ class PrefixCache:
                 return None  # Other holders need a path too, or the block is finished and can be stored.
         changes.paths[holder] = path
         fed = tokens[start - offset : stop - offset]
-        return Feed(fed, [row - start for row in wish.rows], start, path.rows, query.grid, query.is_draft)
+        return Feed(fed, [row - start for row in wish.rows], start, path.rows, query.grid, query.is_draft, query.inside)
 
     def _feed(self, wish: Wish, changes: _Changes) -> Feed:
         query, tokens = wish.query, wish.query.before + wish.tokens
@@ -150,8 +152,10 @@ class PrefixCache:
         grid = CAUSAL if causal_until else query.grid
         last = causal_until or grid.start_of(len(tokens) - 1)
         keeps_last_open = causal_until or query.window  # A later window writes into the last block.
+        if query.inside:  # Hooks may change the keys of the blocks that they see, which nobody else may then read.
+            last, keeps_last_open = min(last, query.inside.first_hooked), True
         sharable = tokens[:last] if keeps_last_open else tokens
-        holders = dict.fromkeys((job, wish.twin) for job, _ in wish.waiting)
+        holders = dict.fromkeys((job, job.queries[index].member, wish.twin) for job, index in wish.waiting)
         first_holder = next(iter(holders))
         path = changes.paths.get(first_holder) or self._held.get(first_holder, self._root)
         path = _common_start(path, sharable)
@@ -179,7 +183,8 @@ class PrefixCache:
         if fed_again:
             rows = rows.copy()
             rows[start : start + len(fed_again)] = fed_again
-        return Feed(tokens[start:], [row - start for row in wish.rows], start, rows, query.grid, query.is_draft)
+        wanted = [row - start for row in wish.rows]
+        return Feed(tokens[start:], wanted, start, rows, query.grid, query.is_draft, query.inside)
 
     def _follow(self, path: _Path, tokens: Tokens, grid: BlockGrid, changes: _Changes) -> tuple[_Node, list[int]]:
         """Follows the tokens down the tree from the path's end. Returns the last node, and the rows on the way."""

@@ -15,6 +15,9 @@ class Generation:
     sampling: Sampling
     stops: tuple[str, ...] = ()
     seed: int = 0
+    # If its sampler fills a question's samples together: the seed of each sample, and this one's place among them.
+    group_seeds: tuple[int, ...] = ()
+    member: int = 0
     # The fields below do not affect the reply.
     sampler_source: str | None = None  # The `sampler` option, by which a replica finds the sampler.
     off_grid: bool = False  # Its first block begins within the prompt, so it may take one block more.
@@ -26,9 +29,14 @@ class Generation:
         return len(self.prompt) + self.sampling.max_new_tokens + len(self.suffix)
 
     @property
+    def seeds(self) -> tuple[int, ...]:
+        """A seed for each canvas that has to be filled to answer it."""
+        return self.group_seeds or (self.seed,)
+
+    @property
     def cache_length(self) -> int:
-        """The positions of approximate cache that the request holds while it is in flight."""
-        return 0 if self.sampling.cache == "none" else self.length * (2 if self.sampling.cfg_scale else 1)
+        """The positions of cache that one of its canvases holds while it is in flight, if it uses a cache."""
+        return self.length * (2 if self.sampling.cfg_scale else 1)
 
     @property
     def most_passes(self) -> int:

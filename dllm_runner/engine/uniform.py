@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from dllm_runner.diffusion.sampling import Sampling
-from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.replies import ReplyReader
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.engine.runner import Group, Update
@@ -20,7 +19,7 @@ from dllm_runner.engine.turns import model_turn
 from dllm_runner.errors import Stopped, UserError
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.models.encoder_decoder import EncoderDecoder, Noisy
-from dllm_runner.models.placement import dtype_name, free_bytes
+from dllm_runner.models.placement import dtype_name, free_bytes, is_out_of_memory
 from dllm_runner.results.answers import Answer, Cost, Trace
 from dllm_runner.wording import flag
 

@@ -122,6 +122,7 @@ class Responder:
         self, kind: str, questions: Sequence[Question], greedy: bool, waiting: dict[str, Request]
     ) -> Iterator[Group]:
         seen: Counter[int] = Counter()  # A repeat arrives as the same question again, so we number them.
+        repeats = Counter(hash(repr(question)) for question in questions)
         truncated = 0
         longest: dict[tuple[str, bool], Request] = {}  # By task, and whether it is a chat.
         for _, members in groupby(enumerate(questions), lambda item: item[1].arguments[0]):
@@ -131,7 +132,7 @@ class Responder:
                 origin = RequestOrigin(question.task, question.doc_id, seen[identity])
                 seen[identity] += 1
                 group[str(position)], cut = self._encoder.encode(
-                    kind, question.arguments, origin, chat=question.chat, greedy=greedy
+                    kind, question.arguments, origin, chat=question.chat, greedy=greedy, repeats=repeats[identity]
                 )
                 truncated += cut
                 request, task = group[str(position)], (question.task or kind, question.chat)

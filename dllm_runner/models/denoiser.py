@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dllm_runner.diffusion.inside import Inside
 from dllm_runner.diffusion.queries import BlockGrid, Tokens
 from dllm_runner.families.family import Architecture
 from dllm_runner.models.linear import find_head, float32_output, widens_for_free
@@ -28,6 +29,7 @@ class Feed(NamedTuple):
     slot: range | np.ndarray | None = None
     grid: BlockGrid | None = None  # For block-causal attention. `slot` then lists each position's row in the cache.
     is_draft: bool = False  # A draft adaptor acts on its tokens from `grid.causal_until` on.
+    inside: Inside | None = None  # With `inside.keys`, `tokens` are the fed ones, and `slot` has a row per key.
 
 
 class Denoiser(ABC):
@@ -79,7 +81,11 @@ class LayeredDenoiser(Denoiser):
         self, network: nn.Module, embedding: nn.Module, shape: Architecture, devices: list[torch.device]
     ) -> None:
         super().__init__(network, embedding)
-        self._shape, self._devices = shape, devices
+        self._embedding, self._shape, self._devices, self.layers = embedding, shape, devices, shape.layers
+
+    @torch.no_grad()
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embedding(ids.to(self.device, non_blocking=ids.is_cpu)).float()
 
     @property
     def working_bytes_per_token(self) -> int:

@@ -1,7 +1,7 @@
 """The indices of a pass whose sequences are packed end to end, without padding. All arrays here are on the host."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ class Layout:
 
     def __init__(self, feeds: Sequence[Feed]) -> None:
         self.feeds, self.is_block_causal = feeds, feeds[0].grid is not None
+        self.reaches_inside = any(feed.inside for feed in feeds)
         self.lengths = np.array([len(feed.tokens) for feed in feeds])
         self.bounds = np.concatenate([[0], self.lengths.cumsum()])  # Each sequence's first token, and then the total.
         slots: list[Any] = [feed.slot for feed in feeds]
@@ -36,8 +37,27 @@ class Layout:
     @cached_property
     def positions(self) -> np.ndarray:
         """[tokens]: each token's position in its own sequence."""
+        if not self.reaches_inside:
+            return self._places
+        positions = self._places.copy()
+        for tokens, keys, fed in self._scattered():
+            positions[tokens] = keys[fed]
+        return positions
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """[tokens]: each token's place among its sequence's keys. That is its position, unless some are left out."""
         starts = np.array([feed.start for feed in self.feeds])
-        return np.arange(self.bounds[-1]) + self._for_each_token(starts - self.bounds[:-1])
+        places = np.arange(self.bounds[-1]) + self._for_each_token(starts - self.bounds[:-1])
+        for tokens, _, fed in self._scattered() if self.reaches_inside else ():
+            places[tokens] = fed
+        return places
+
+    def _scattered(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """For each sequence whose sampler chose its keys: its tokens in the pass, and its `keys` and `fed`."""
+        for number, feed in enumerate(self.feeds):
+            if feed.inside and feed.inside.keys is not None and feed.inside.fed is not None:
+                yield slice(*self.bounds[number : number + 2]), feed.inside.keys, feed.inside.fed
 
     @cached_property
     def wanted_rows(self) -> np.ndarray:
@@ -47,7 +67,7 @@ class Layout:
     @cached_property
     def cache_rows(self) -> np.ndarray:
         """[tokens]: where each token's key and value belong in the cache."""
-        places = self._for_each_token(self.key_starts) + self.positions
+        places = self._for_each_token(self.key_starts) + self._places
         return places if self.key_rows is None else self.key_rows[places].astype(np.int64)
 
     @cached_property

@@ -11,6 +11,7 @@ from dllm_runner.models.attention import Packing, packing_for
 from dllm_runner.models.denoiser import Cache, Feed, LayeredDenoiser
 from dllm_runner.models.experts import number_runs
 from dllm_runner.models.graphs import Graphs
+from dllm_runner.models.hooks import Hooks
 from dllm_runner.models.layout import Layout
 from dllm_runner.models.linear import DraftUpdate, together
 from dllm_runner.models.network import other_activation, rotary_frequencies, transformer_layers
@@ -68,33 +69,41 @@ class Transformer(LayeredDenoiser):
 
     def encode(self, feeds: Sequence[Feed], cache: Cache | None = None) -> Tensor:
         layout = Layout(feeds)
+        hooks = Hooks(layout) if layout.reaches_inside else None
         if not self.steps.attends_in_tiles:
-            return self.run(packing_for(layout, self.device), cache)
-        if self.uses_graphs and self.graphs and (hidden := self.graphs.replay(self.run, layout, cache)) is not None:
+            return self.run(packing_for(layout, self.device), cache, hooks)
+        graphs = self.graphs if self.uses_graphs and not layout.reaches_inside else None  # A replay runs no Python.
+        if graphs and (hidden := graphs.replay(self.run, layout, cache)) is not None:
             return hidden
-        return self.run(TiledPacking(plan_tiles(layout, self._group), self.device), cache)
+        return self.run(TiledPacking(plan_tiles(layout, self._group), self.device), cache, hooks)
 
-    def run(self, packing: Packing | TiledPacking, cache: Cache | None) -> Tensor:
+    def run(self, packing: Packing | TiledPacking, cache: Cache | None, hooks: Hooks | None = None) -> Tensor:
         steps, hidden = self.steps, self._embedding(packing.ids)  # [tokens, width]
         update = torch.zeros_like(hidden)  # What the latest layer adds to `hidden`. The next norm does the adding.
+        if hooks and 0 in hooks:
+            hooks.call(0, hidden, update)
+        # After the last attention only the wanted rows matter, unless tokens are routed together or a hook sees them.
+        routing = self._shape.routing
+        drops_rows_early = not (routing and routing.run_length) and not (hooks and self.layers in hooks)
         for index, layer in enumerate(self._layers):
             if layer.device != hidden.device:
                 hidden, update, packing = hidden.to(layer.device), update.to(layer.device), packing.to(layer.device)
             if index == 0 or layer.device != self._devices[index - 1]:
                 query_rotation, key_rotation = self._rotations(packing.positions, layer.device)
-                runs = number_runs(packing.positions, self._shape.routing)
+                runs = number_runs(packing.positions, routing)
             hidden, normed = steps.add_and_norm(hidden, update, layer.attention_norm)
             queries, keys, values = (part.unflatten(1, (-1, self._shape.head_width)) for part in layer.project(normed))
             queries = steps.rotate(queries, layer.query_norm, *query_rotation)
             keys = steps.rotate(keys, layer.key_norm, *key_rotation)
             attended = packing.attend(queries, keys, values, cache[index] if cache else None).flatten(1)
             inputs = [attended, packing.is_draft] if isinstance(layer.attention_out, DraftUpdate) else [attended]
-            # After the last attention no token affects another, unless tokens are routed together.
-            if index == len(self._layers) - 1 and runs is None:
+            if index == self.layers - 1 and drops_rows_early:
                 hidden, *inputs = (rows.index_select(0, packing.wanted_rows) for rows in (hidden, *inputs))
             hidden, normed = steps.add_and_norm(hidden, layer.attention_out(*inputs), layer.mlp_norm)
             update = layer.mlp(normed, runs)
-        hidden = hidden + update if runs is None else (hidden + update).index_select(0, packing.wanted_rows)
+            if hooks and index + 1 in hooks:
+                hooks.call(index + 1, hidden, update, (queries, cache[index][0] if cache else keys))
+        hidden = hidden + update if drops_rows_early else (hidden + update).index_select(0, packing.wanted_rows)
         return self._final_norm(hidden.to(self._norm_device)).to(self._head_device)
 
     def _rotations(self, positions: Tensor, device: torch.device) -> tuple[Rotation, Rotation]:

@@ -88,7 +88,7 @@ class Options:
         Trait.CHECKPOINT | Trait.FIXED_ON_LOADING, unset="full", choices=("full", "block_causal"),
     )
     backend: str | None = _backend(
-        "text", "One of lm-eval's model classes, such as hf or vllm, to answer in place of our engine.",
+        "text", "An lm-eval model class to answer in place of our engine: hf, vllm, or your own as FILE.py:CLASS.",
         unset="hf for an autoregressive model",
     )
     backend_args: Mapping[str, Any] | None = _backend(
@@ -428,6 +428,6 @@ def names_with(trait: Trait) -> tuple[str, ...]:
 
 
 def is_approximate(settings: Mapping[str, Any]) -> bool:
-    """Whether any of these settings trades the exact result for speed."""
+    """Whether any of these settings trades the exact result for speed, or may do so, as a user's own backend may."""
     is_set = (settings.get(name) not in (None, "none") for name in names_with(Trait.APPROXIMATE))
-    return any(is_set) or settings.get("dtype") in EIGHT_BITS
+    return any(is_set) or settings.get("dtype") in EIGHT_BITS or "backend_digest" in settings

@@ -93,7 +93,8 @@ def _cost(run: Results) -> Iterator[Element]:
         return
     yield Heading("Cost")
     passes, tokens, seconds = (sum(t.cost[key] for t in tasks) for key in ("forward_passes", "tokens_fed", "seconds"))
-    sentence = f"{passes:,} forward passes over {tokens:,} tokens, in {seconds:,.1f} s."
+    over = f" over {tokens:,} tokens" if tokens else ""  # A backend may count only passes.
+    sentence = f"{passes:,} forward passes{over}, in {seconds:,.1f} s."
     if not passes:
         sentence = f"{seconds:,.1f} s. The forward passes are unknown."
     if (replicas := run.environment.get("replicas", 1)) > 1:

@@ -37,7 +37,8 @@ class Cost:
         """The cost in results.json. A shared pass counts for each of its requests, so sharing never raises TPF."""
         totals = ("forward_passes", "shared_passes", "tokens_fed", "reply_tokens", "seconds")
         result = {name: getattr(self, name) for name in totals}
-        if of_replies and (passes := self.forward_passes + self.shared_passes):
+        has_tokens = self.reply_tokens or self.tokens_fed or self.shared_passes  # A backend may count only passes.
+        if of_replies and has_tokens and (passes := self.forward_passes + self.shared_passes):
             result["tokens_per_forward"] = self.reply_tokens / passes
             result["tokens_per_second"] = self.reply_tokens / self.seconds if self.seconds else None
         if self.timed_requests and self.seconds:

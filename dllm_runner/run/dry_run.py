@@ -8,12 +8,11 @@ import psutil
 import torch
 
 from dllm_runner.engine.backends.calls import Call
-from dllm_runner.engine.memory import is_out_of_memory
 from dllm_runner.engine.model import Model
 from dllm_runner.engine.requests import Generation, Request
 from dllm_runner.lm_eval_internals import quiet_lm_eval
 from dllm_runner.models.checkpoint import Checkpoint
-from dllm_runner.models.placement import Placement, free_bytes
+from dllm_runner.models.placement import Placement, free_bytes, is_out_of_memory
 from dllm_runner.options import Options
 from dllm_runner.report.console import PlainLog, chosen_lines
 from dllm_runner.report.plain_text import printable

@@ -70,7 +70,7 @@ def requests_for_prompts(applied: AppliedRecipe, model: Model, prompts: Sequence
         options = with_needs_for_text(applied.general_options, text, model, has_gap=GAP in text)
         style = Style.of(options, partial(model.render_chat, options))
         origin = RequestOrigin(None, None, prompts[:number].count(text))
-        encode = partial(_encode, model.encoder(options), style, origin)
+        encode = partial(_encode, model.encoder(options), style, origin, prompts.count(text))
         prompt = Prompt.of(text, options.system_instruction)
         request, truncated = encode(prompt)
         if truncated:
@@ -80,10 +80,12 @@ def requests_for_prompts(applied: AppliedRecipe, model: Model, prompts: Sequence
         yield request
 
 
-def _encode(encoder: PromptEncoder, style: Style, origin: RequestOrigin, prompt: Prompt) -> Encoded:
+def _encode(encoder: PromptEncoder, style: Style, origin: RequestOrigin, repeats: int, prompt: Prompt) -> Encoded:
     before, _, after = prompt.render(style).partition(GAP)
     arguments = (before, {"suffix": after})
-    return encoder.encode("generate_until", arguments, origin, chat=bool(style.render_chat), greedy=False)
+    return encoder.encode(
+        "generate_until", arguments, origin, chat=bool(style.render_chat), greedy=False, repeats=repeats
+    )
 
 
 def request_for_document(applied: AppliedRecipe, model: Model, doc_id: int) -> Any:
@@ -116,7 +118,10 @@ def answer_all(model: Model, requests: list[Any], watch: Watcher | None = None) 
         prompts = [request.arguments[0] for request in requests]
     model.check_weights()
     answers: dict[str, Answer] = {}
-    for update in model.load().run({str(number): request} for number, request in enumerate(requests)):
+    groups: dict[str, dict[str, Any]] = {}  # A sampler may decode the samples of one prompt together.
+    for number, prompt in enumerate(prompts):
+        groups.setdefault(prompt, {})[str(number)] = requests[number]
+    for update in model.load().run(groups.values()):
         answers |= update.finished
         if watch and update.canvases:
             watch(next(iter(update.canvases.values())), tokenizer)

@@ -112,6 +112,10 @@ def _open_class(options: Options, backend: str, note: Callable[[str], None]) -> 
             f"Leave {flag('backend')} out for a server, or give {backend} its address as base_url in "
             f"{flag('backend_args')}."
         )
+    if backend.endswith(".py") or ".py:" in backend:  # No recipe or run folder can set a backend, so the user did.
+        from dllm_runner.engine.backends.users_class import UsersClass  # Slow to import.
+
+        return UsersClass(backend, options, note)
     model_class = find_class(backend)
     if "pretrained" not in parameters_of(model_class) or issubclass(model_class, TemplateAPI):
         return ModelClass(backend, options, note)

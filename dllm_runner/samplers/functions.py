@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -16,8 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dllm_runner.samplers.imports import is_users_module, module_files
+from dllm_runner.samplers.imports import is_installed, is_users_module, module_files
 
+_SHIPPED = f"{__package__}.shipped."
 _DATA = (torch.Tensor, torch.nn.Module, np.ndarray, dict, list, tuple, str, int, float)
 
 
@@ -44,6 +46,30 @@ def dependencies(sampler: Any, root: Path) -> tuple[list[Path], list[Any]]:
             waiting += [type(item), inspect.getattr_static(item, "__wrapped__", None)]
     files = [file for name in sorted(modules - {"__main__"}) for file in module_files(name, root)]
     return files, [data[key] for key in sorted(data)]
+
+
+def strings_in(sampler: Any) -> set[str]:
+    """The keywords and string constants in a sampler's code, and in the samplers and helpers that this code names."""
+    strings: set[str] = set()
+    waiting, seen = [sampler], {}
+    while waiting:
+        if id(item := waiting.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        waiting.append(inspect.getattr_static(item, "__wrapped__", None))
+        if isinstance(item, partial):
+            waiting.append(item.func)
+        elif inspect.isclass(item):
+            waiting += [*item.__bases__, *vars(item).values()]
+        elif not inspect.isfunction(item):
+            waiting.append(type(item))
+        elif not is_installed(Path(item.__code__.co_filename)) or str(item.__module__).startswith(_SHIPPED):
+            closure = list(_closed_over(item))
+            waiting += [*closure, *(value for _, value in _named_values(item, closure))]
+            constants = (constant for code in _with_nested(item.__code__) for constant in code.co_consts)
+            parts = (part for constant in constants for part in (constant if type(constant) is tuple else [constant]))
+            strings |= {part for part in parts if isinstance(part, str)}
+    return strings
 
 
 def _is_users(module: str | None) -> bool:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -74,6 +75,10 @@ class Sampler:
         )
 
     @property
+    def is_generator(self) -> bool:
+        return inspect.isgeneratorfunction(self.function)
+
+    @property
     def copy_folder(self) -> Path:
         return Path("sampler", str(self.digest))
 
@@ -98,11 +103,17 @@ class Sampler:
                 f"After the step or the canvas, it takes {', '.join(parameters) or 'no arguments'}."
             ) from None
         bound.apply_defaults()
+        if (self.declared.cache or self.declared.group) and not self.is_generator:
+            raise UserError(
+                f"The sampler {self.name} declares a cache or a group, which a function of one step cannot use. "
+                "Write it as a generator that takes the canvas."
+            )
         if self.declared.check:
             with self.running():
                 self.declared.check(sampling, **dict(list(bound.arguments.items())[1:]))
 
 
+@cache
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("[a-z]*.py"))
 
@@ -130,7 +141,7 @@ def load_sampler(value: str) -> Sampler:
             + flag("sampler", shlex.quote(value.removeprefix(UNTRUSTED)), verb="pass")
         )
     elif file.endswith(".py"):
-        sampler = _from_file(Path(file).expanduser().resolve(), name)
+        sampler = load_from_file(Path(file).expanduser().resolve(), name)
     else:
         raise UserError(
             f"There is no sampler {value!r}.{did_you_mean(value, shipped_names())} "
@@ -184,20 +195,21 @@ class _ExecutedFile(NamedTuple):
         return same_code and not self.files_read.changed(self.files_read.digests)
 
 
-def _from_file(path: Path, name: str) -> Sampler:
+def load_from_file(path: Path, name: str, role: str = "sampler", kind: str = "function") -> Sampler:
+    """Runs a user's file, and takes one callable from it. `role` and `kind` say in messages what is sought."""
     if not path.is_file():
-        raise UserError(f"The sampler's file {path} does not exist. Check the path.")
+        raise UserError(f"The {role}'s file {path} does not exist. Check the path.")
     try:
         if path not in _executed or not _executed[path].is_current():
             _executed[path] = _execute(path)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = f", line {frames[-1].lineno}" if frames else ""
-        raise UserError(f"The sampler's file {path}{line}, does not load. {explain(error)}") from error
+        raise UserError(f"The {role}'s file {path}{line}, does not load. {explain(error)}") from error
     module, sources, data_digests, files_read, own_modules = _executed[path]
     functions = [key for key, value in vars(module).items() if callable(value)]
     if name not in functions:
-        raise UserError(f"{path} has no function {name!r}.{did_you_mean(name, functions)}")
+        raise UserError(f"{path} has no {kind} {name!r}.{did_you_mean(name, functions)}")
     digest = _digest(name, sources, path.parent, data_digests)
     function, beside = getattr(module, name), _within(path.parent, sources)
     return Sampler(f"{path.name}:{name}", function, digest, beside, path.parent, files_read, own_modules)

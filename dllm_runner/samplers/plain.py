@@ -48,7 +48,7 @@ def _fill(canvas: Canvas, block: range) -> Passes:
         if step == 0 and canvas.options.cache != "none" and canvas.conventions.shift:
             # The row that predicts this position lies before the block, where cached passes do not reach.
             masks, least = masks[:1], 1
-        elif not (least := _scheduled_quota(canvas, block, len(masks), step)):
+        elif not (least := scheduled_quota(canvas, block, len(masks), step)):
             continue
         yield from _step(canvas, masks, block, least)
 
@@ -79,7 +79,8 @@ def _step(canvas: Canvas, masks: list[int], block: range, least: int) -> Passes:
     canvas.settle()
 
 
-def _scheduled_quota(canvas: Canvas, block: range, masks: int, step: int) -> int:
+def scheduled_quota(canvas: Canvas, block: range, masks: int, step: int) -> int:
+    """How many of a block's `masks` the family's own schedule fills in a step. It may be 0."""
     options, rule, steps = canvas.options, canvas.conventions.schedule, canvas.options.steps_per_block
     if rule == "at_least_even":  # The quota is a whole block's, even if the prompt fills part of the block.
         return max(schedule.even_quota(options.block_length, steps, step), 1)

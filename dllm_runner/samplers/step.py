@@ -56,6 +56,8 @@ class Declaration(NamedTuple):
     reads: Callable[[Step], Iterable[int]] | None = None
     check: Callable[..., None] | None = None
     curve: str = ""
+    cache: bool = False
+    group: bool = False
 
 
 def declare(
@@ -64,6 +66,8 @@ def declare(
     reads: Callable[[Step], Iterable[int]] | None = None,
     check: Callable[..., None] | None = None,
     curve: str = "",
+    cache: bool = False,
+    group: bool = False,
 ) -> Callable[[Function], Function]:
     """A decorator that tells the engine more about a sampler.
 
@@ -71,10 +75,12 @@ def declare(
     reads: called before each pass, it names further positions of the canvas, whose rows become `other_logits`.
     check: called before the weights load with the options and all the arguments, it raises UserError for bad ones.
     curve: the argument and the values that `sweep --curve` tries by default, such as "gamma=0.01,0.1".
+    cache: each canvas gets a cache of keys and values, which asks with `fed` write and read.
+    group: one call fills all the samples of a question. Their canvases are `canvas.group`.
     """
 
     def attach(function: Function) -> Function:
-        vars(function)["declaration"] = Declaration(takes_back, reads, check, curve)
+        vars(function)["declaration"] = Declaration(takes_back, reads, check, curve, cache, group)
         return function
 
     return attach

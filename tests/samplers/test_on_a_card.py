@@ -14,6 +14,8 @@ SHIPPED = {
     "klass": {},
     "remdm": {"remdm_number": 2},
     "early_commit": {"answer_start": 3, **OUT_OF_REACH},
+    **{name: {"threshold": 1} for name in ("remix", "streaming")},
+    **{name: {} for name in ("dawn", "dkv_cache")},
 }
 
 
@@ -29,6 +31,9 @@ def test_a_shipped_sampler_waits_at_most_twice_for_each_request_in_a_pass(name, 
         answers = tiny.answers(engine, requests, together=True)
 
     passes = [answer.cost.forward_passes + answer.cost.shared_passes for answer in answers]
+    if name in ("dkv_cache", "streaming"):  # They read no logits.
+        assert waits.total() == max(passes)
+        return
     assert max(passes) < waits.total() <= max(passes) + 2 * sum(passes), waits  # The engine itself waits once a pass.
 
 

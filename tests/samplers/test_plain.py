@@ -24,7 +24,7 @@ def denoise(like_dream=False, **sampling):
     canvas = Canvas(
         (5, 6), (7,), Sampling(**sampling), conventions, 0, SimpleNamespace(encode=0, decode=0), lambda *_: False
     )
-    steps, passes = Decoding(canvas, plain(canvas)).steps(), 0
+    steps, passes = Decoding([canvas], plain(canvas)).steps(), 0
     try:
         (query,) = next(steps)
         while True:

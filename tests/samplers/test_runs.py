@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -164,6 +165,23 @@ def test_one_sweep_draws_the_curves_on_a_model_that_loads_once(mine, tmp_path, m
     ]
     assert points[3]["tokens_per_forward"] == pytest.approx(4 * points[2]["tokens_per_forward"])
     assert len(loads) == 1 and "image/svg+xml" in (tmp_path / "sweep" / "sweep.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweep_draws_the_samplers_that_reach_inside_beside_the_others(mine, tmp_path):
+    curves = [["--curve", f"{mine}:most_watched", "count=2,4"], ["--curve", "dkv_cache", "cache_steps=4"]]
+    curves += (["--curve", name] for name in ("remix", "dawn", "streaming"))
+    options = flags(RUN | {"limit": 1, "max_new_tokens": 8, "output": tmp_path / "sweep", "vary": "threshold=0.9"})
+    assert main(["sweep", *options, *(word for curve in curves for word in curve)]) == 0
+
+    points = json.loads((tmp_path / "sweep" / "sweep.json").read_text())["tasks"]["toy_add"]["points"]
+    drawn = Counter(point["values"].get("sampler") for point in points if point["passes_per_request"])
+    assert drawn == {None: 2, "mine.py:most_watched": 2, "dkv_cache": 1, "remix": 3, "dawn": 3, "streaming": 3}
+
+
+def test_the_guides_samplers_with_a_cache_and_a_group(mine):
+    assert generate(**MODEL, prompts=STORY, sampler=f"{mine}:nearby")[0].startswith(" The pig")
+    assert len(set(generate(**MODEL, prompts=[STORY] * 3, sampler=f"{mine}:different_openings"))) == 3
 
 
 def test_vary_takes_a_samplers_argument(mine, tmp_path):

@@ -11,6 +11,7 @@ from dllm_runner.samplers.shipped.remdm import remdm
 from tests import tiny
 
 CASES = tiny.read_lines(tiny.TINY / "expected" / "generation-samplers.jsonl")
+INSIDE_CASES = tiny.read_lines(tiny.TINY / "expected" / "generation-inside.jsonl")
 OUT_OF_REACH = dict.fromkeys(("early_threshold", "mid_threshold", "late_threshold"), 1e9)
 
 
@@ -34,10 +35,11 @@ def reference_sequences(case):
     [pytest.param(1, "cpu", marks=pytest.mark.slow), (None, "cpu"), pytest.param(None, "cuda", marks=pytest.mark.cuda)],
 )
 def test_every_case_matches(batch_size, device):
-    answers = tiny.answers(tiny.engine("llada", False, batch_size, device=device), map(tiny.generation, CASES))
+    cases = CASES + INSIDE_CASES
+    answers = tiny.answers(tiny.engine("llada", False, batch_size, device=device), map(tiny.generation, cases))
 
-    assert len(CASES) == 40
-    for case, answer in zip(CASES, answers, strict=True):
+    assert len(cases) == 72
+    for case, answer in zip(cases, answers, strict=True):
         assert answer.text == case["reply"], case
         assert all(ours in (theirs, None) for ours, theirs in zip(answer.trace.tokens, case["canvas"], strict=True))
         assert passes(answer) <= reference_sequences(case), case
@@ -52,6 +54,23 @@ def test_without_early_stopping_the_passes_are_the_authors(monkeypatch):
     assert [(passes(answer), answer.trace.tokens) for answer in answers] == [
         (reference_sequences(case), case["canvas"]) for case in cases
     ]
+
+
+def test_without_early_stopping_the_samplers_that_reach_inside_feed_the_authors_tokens(monkeypatch):
+    monkeypatch.setattr(ReplyReader, "is_settled", lambda *_: False)
+    answers = tiny.answers(tiny.engine("llada"), map(tiny.generation, INSIDE_CASES))
+
+    assert [(passes(answer), answer.cost.tokens_fed, answer.trace.tokens) for answer in answers] == [
+        (case["reference_passes"], case["reference_tokens_fed"], case["canvas"]) for case in INSIDE_CASES
+    ]
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_dkv_cache_that_feeds_everything_in_every_pass_is_plain_decoding(family):
+    plain = [request(family, number, steps=9) for number in (0, 7)]
+    cached = [tiny.with_sampler(item, "dkv_cache", cache_steps=1) for item in plain]
+    traces = [(answer.trace.tokens, answer.trace.steps) for answer in tiny.answers(tiny.engine(family), plain + cached)]
+    assert traces[:2] == traces[2:]
 
 
 @pytest.mark.parametrize("family", ["llada", "bert"])
@@ -125,6 +144,8 @@ def test_replies_follow_the_seed_and_not_the_batch_under_guidance_and_caches(fam
         ("early_commit", {"constraints_text": "200:The"}, {}, "past the canvas"),
         ("klass", {"unmask_strategy": "random"}, {}, "max_conf"),
         ("entropy_bounded", {"gamma": "big"}, {}, "gamma must be a number"),
+        ("dkv_cache", {"cache_steps": 0}, {}, "cache_steps must be a whole number from 1"),
+        ("dawn", {"layers": 0}, {}, "layers must be a whole number from 1"),
         ("entropy_bounded", {"gama": 1}, {}, "Did you mean 'gamma'"),
     ],
 )
@@ -136,5 +157,5 @@ def test_bad_arguments_are_refused_before_any_pass(name, arguments, changes, mes
 def test_the_command_lists_them_with_papers_and_arguments(capsys):
     assert main(["samplers"]) == 0
     text = capsys.readouterr().out
-    assert text.count("arXiv:") == 4
+    assert text.count("arXiv:") == 8
     assert all(word in text for word in ("gamma=0.1", "answer_length=5", "kl_threshold=0.01", "remdm_number=1"))

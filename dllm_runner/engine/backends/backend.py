@@ -27,6 +27,8 @@ _SPEED_ARGUMENTS = (
 
 
 class Backend(Model):
+    may_draw_at_random = False  # Even at temperature 0, or for a likelihood.
+
     def __init__(self, name: str, backend: str, arguments: dict[str, Any], options: Options) -> None:
         names = telling_names(Path(name))
         super().__init__(name, options.tuning or tuning_by_name(names), names)
@@ -93,7 +95,14 @@ class _CallEncoder(PromptEncoder):
         self._backend, self._options, self._options_for = backend, options, TaskSettings(options, None)
 
     def encode(
-        self, kind: str, arguments: tuple[Any, ...], origin: RequestOrigin, *, chat: bool, greedy: bool
+        self,
+        kind: str,
+        arguments: tuple[Any, ...],
+        origin: RequestOrigin,
+        *,
+        chat: bool,
+        greedy: bool,
+        repeats: int = 1,
     ) -> Encoded:
         backend, options, prompt = self._backend, self._options, arguments[0]
         if kind == "generate_until":
@@ -112,6 +121,8 @@ class _CallEncoder(PromptEncoder):
         return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
     def varies(self, request: Call) -> bool:
+        if self._backend.may_draw_at_random:
+            return True
         return request.is_sampled and request.arguments[1].get("top_k") != 1 and request.arguments[1].get("top_p") != 0
 
     def warnings(self, task: str, documents: Sequence[Sequence[Call]], arguments: Mapping[str, Any]) -> Iterator[str]:

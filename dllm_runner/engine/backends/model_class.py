@@ -5,9 +5,9 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, SupportsFloat
 
 import torch
 from lm_eval.api.instance import Instance
@@ -36,6 +36,7 @@ _ARGUMENT_OF = {
     "model_parallel": "parallelize",
     "trust_remote_code": "trust_remote_code",
 }
+_RESPONSES = {"generate_until": "a string", "loglikelihood": "(a number, a bool)", "loglikelihood_rolling": "a number"}
 _DOCUMENTS_FOR_AUTO = 256  # A class that sizes its own batches, as vLLM's does, needs many requests at once.
 
 
@@ -49,7 +50,7 @@ def find_class(name: str) -> type[LM]:
     except (KeyError, ValueError):
         raise UserError(
             f"lm-eval has no model class {name!r}.{did_you_mean(name, MODEL_MAPPING)} "
-            "The usual ones are hf, vllm, sglang and local-completions."
+            "The usual ones are hf, vllm, sglang and local-completions. Name your own as FILE.py:CLASS."
         ) from None
 
 
@@ -58,20 +59,40 @@ def parameters_of(model_class: type[LM]) -> set[str]:
     return {name for parent in model_class.__mro__ for name in inspect.signature(parent.__init__).parameters}  # type: ignore[misc]
 
 
+def _takes(method: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(parameter.name == keyword or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _is_response(kind: str, response: Any) -> bool:
+    if kind == "loglikelihood":
+        return isinstance(response, tuple | list) and len(response) == 2 and isinstance(response[0], SupportsFloat)
+    return isinstance(response, str if kind == "generate_until" else SupportsFloat)
+
+
 class ModelClass(Backend):
-    def __init__(self, backend: str, options: Options, note: Callable[[str], None]) -> None:
-        self._class, self._note, arguments = find_class(backend), note, dict(options.backend_args or {})
+    def __init__(
+        self,
+        backend: str,
+        options: Options,
+        note: Callable[[str], None],
+        model_class: type[LM] | None = None,
+        argument_of: Mapping[str, str] | None = None,
+    ) -> None:
+        """`model_class` is for one that lm-eval does not know. `argument_of` maps further options to its arguments."""
+        self._class, self._note, arguments = model_class or find_class(backend), note, dict(options.backend_args or {})
         if options.dtype in EIGHT_BITS:
             raise UserError(
                 f"dtype {options.dtype} is our engine's own. Quantise through {flag('backend_args')} instead."
             )
         self._parameters = parameters_of(self._class)
         taken = {option: name for option, name in _ARGUMENT_OF.items() if name in self._parameters}
-        for option, name in (taken | {"model": "model"}).items():
+        taken |= argument_of or {"model": "model"}
+        for option, name in taken.items():
             value = getattr(options, option)
             if value != SPECS[option].default and arguments.setdefault(name, value) != value:
                 raise UserError(f"{option} is {value}, and backend_args has {name}={arguments[name]}. Keep one.")
-        name = str(arguments.get("model") or arguments.get("pretrained") or backend)
+        name = str(arguments.get(taken["model"]) or arguments.get("pretrained") or backend)
         super().__init__(storable_address(name) if is_address(name) else name, backend, arguments, options)
         self.honoured |= taken.keys()
         self._seed = {"seed": options.seed} if options.seed is not None and "seed" in self._parameters else {}
@@ -81,7 +102,8 @@ class ModelClass(Backend):
         self._note(f"Starting {self.title}")
         arguments = self._seed | self._arguments_to_load()
         try:
-            self._model = self._class.create_from_arg_obj(arguments)
+            with self._running():
+                self._model = self._class.create_from_arg_obj(arguments)
         except Exception as error:  # Each class raises its own kinds of error.
             raise UserError(f"Cannot start {self.title} ({explain(error)}). Check {flag('backend_args')}.") from error
         size = str(arguments.get("batch_size") or getattr(self._model, "batch_size", 1))
@@ -100,9 +122,13 @@ class ModelClass(Backend):
                 if cancel and cancel.is_set():
                     raise Stopped
                 # A model that runs in this process has a placement, and takes turns with the scorers.
-                with model_turn() if self.placements else nullcontext():
+                with model_turn() if self.placements else nullcontext(), self._running():
                     answers = self._answer(kind, {key: call for key, call in calls.items() if call.kind == kind})
                 yield Update(answers, {})
+
+    def _running(self) -> AbstractContextManager[object]:
+        """A context for every call of the class's code."""
+        return nullcontext()
 
     def _arguments_to_load(self) -> dict[str, Any]:
         return self.arguments
@@ -127,15 +153,20 @@ class ModelClass(Backend):
         return self._reply(call, response, 0).finish_reason != "length"
 
     def _ask(self, kind: str, calls: dict[str, Call]) -> dict[str, Any]:
-        if sampled := next((call for call in calls.values() if call.is_sampled), None):
+        if sampled := next((call for call in calls.values() if call.is_sampled or self.may_draw_at_random), None):
             torch.manual_seed(sampled.seed)
+        method, task = getattr(self._model, kind), next(iter(calls.values())).origin.task
+        quietly = {"disable_tqdm": True} if _takes(method, "disable_tqdm") else {}
+        where = f"In {task}, {self.title}" if task else f"On a prompt, {self.title}"
         try:
-            responses = getattr(self._model, kind)(list(map(self._instance, calls.values())), disable_tqdm=True)
+            responses = list(method(list(map(self._instance, calls.values())), **quietly))
         except Exception as error:
-            task = next(iter(calls.values())).origin.task
+            raise UserError(f"{where} failed ({explain(error)}). Mend that, and {run_again()}.") from error
+        if len(responses) != len(calls) or not all(_is_response(kind, response) for response in responses):
             raise UserError(
-                f"In {task}, {self.title} failed ({explain(error)}). Mend that, and {run_again()}."
-            ) from error
+                f"{where} returned {responses!r:.80} from {kind}. "
+                f"Return {_RESPONSES[kind]} for each request, and it was given {len(calls)}."
+            )
         return dict(zip(calls, responses, strict=True))
 
     def _instance(self, call: Call) -> Instance:

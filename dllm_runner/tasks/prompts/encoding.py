@@ -10,7 +10,9 @@ import xxhash
 
 from dllm_runner.diffusion.likelihood import Span
 from dllm_runner.diffusion.queries import Tokens
+from dllm_runner.diffusion.sampling import Sampling
 from dllm_runner.engine.model import Encoded, PromptEncoder, RequestOrigin
+from dllm_runner.engine.rehearsal import check_reach
 from dllm_runner.engine.requests import Generation, Likelihood, Request
 from dllm_runner.engine.task_settings import (
     DEFAULT_MC_NUM,
@@ -47,9 +49,18 @@ class Encoder(PromptEncoder):
         self._encode_context = lru_cache(maxsize=4)(self._encode)  # A question's choices share it.
         self.options_for = TaskSettings(options, self._family)
         self.sampler = load_sampler(options.sampler) if options.sampler else None
+        self._group_seeds = lru_cache(maxsize=4)(self._seeds_of_repeats)  # A question's samples share them.
+        self._rehearsed: list[Sampling] = []
 
     def encode(
-        self, kind: str, arguments: tuple[Any, ...], origin: RequestOrigin, *, chat: bool, greedy: bool
+        self,
+        kind: str,
+        arguments: tuple[Any, ...],
+        origin: RequestOrigin,
+        *,
+        chat: bool,
+        greedy: bool,
+        repeats: int = 1,
     ) -> Encoded:
         if (length := sum(len(part) for part in arguments if isinstance(part, str))) > MAX_PROMPT_CHARACTERS:
             raise UserError(
@@ -57,7 +68,7 @@ class Encoder(PromptEncoder):
                 f"{MAX_PROMPT_CHARACTERS:,}. Split or shorten it."
             )
         if kind == "generate_until":
-            return self._generation(arguments[0], arguments[1], origin, chat)
+            return self._generation(arguments[0], arguments[1], origin, chat, repeats)
         if self._family.schedule == "uniform":
             raise UserError(
                 f"The task needs likelihoods, and {self._family.name} models give none. Use one with written answers, "
@@ -78,6 +89,7 @@ class Encoder(PromptEncoder):
                 if (value := getattr(request.sampling, field.name)) != field.default
             }
             content = [request.prompt, request.suffix, sampling, request.stops]
+            content += [len(request.group_seeds)] if request.group_seeds else []
         else:
             content = [request.spans, request.mc_num, request.cfg_scale, request.check_greedy]
             content += [request.block_length] if request.block_length else []
@@ -101,7 +113,9 @@ class Encoder(PromptEncoder):
         spans = (span for request in requests if isinstance(request, Likelihood) for span in request.spans)
         return blank_answer(self._checkpoint) in (span.answer for span in spans)
 
-    def _generation(self, text: str, task_arguments: dict[str, Any], origin: RequestOrigin, chat: bool) -> Encoded:
+    def _generation(
+        self, text: str, task_arguments: dict[str, Any], origin: RequestOrigin, chat: bool, repeats: int
+    ) -> Encoded:
         options = self.options_for(task_arguments)
         sampling = sampling_of(options, self._family)
         if self.sampler:
@@ -131,7 +145,16 @@ class Encoder(PromptEncoder):
             if origin.task
             else f"the prompt that ends {text[-40:]!r}",
         )
+        if self.sampler and self.sampler.declared.group:
+            seeds = self._group_seeds(origin._replace(repeat=0), text, repeats)
+            request = replace(request, group_seeds=seeds, member=origin.repeat)
+        if self.sampler and sampling not in self._rehearsed:
+            check_reach(self.sampler, request, self._checkpoint)
+            self._rehearsed.append(sampling)
         return Encoded(request, len(prompt) > room)
+
+    def _seeds_of_repeats(self, origin: RequestOrigin, text: str, repeats: int) -> tuple[int, ...]:
+        return tuple(self._seed(*origin._replace(repeat=repeat), text) for repeat in range(repeats))
 
     def _likelihood(self, spans: tuple[Span, ...], origin: RequestOrigin, context: str, greedy: bool) -> Likelihood:
         return Likelihood(

@@ -57,7 +57,9 @@ def _add_requests(prepared: PreparedTask, encoder: PromptEncoder) -> None:
     chat, greedy = bool(prepared.options.apply_chat_template), _reads_is_greedy(prepared.task)
 
     def encode(instance: Instance, origin: RequestOrigin) -> Encoded:
-        return encoder.encode(instance.request_type, instance.args, origin, chat=chat, greedy=greedy)
+        return encoder.encode(
+            instance.request_type, instance.args, origin, chat=chat, greedy=greedy, repeats=instance.repeats
+        )
 
     def fits(origin: RequestOrigin, instance: Instance) -> bool:
         return not encode(instance, origin).truncated

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from dllm_runner.models.tokenizer import Tokenizer
     from dllm_runner.run.generate import Watcher
 
+_BETWEEN_REPLIES = "\n\n---\n\n"
+
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
@@ -37,24 +39,30 @@ def run(arguments: argparse.Namespace) -> None:
     if not options.tasks and (arguments.doc is not None or (arguments.prompt is None and sys.stdin.isatty())):
         raise UserError("Give a prompt, pipe one in, or pass --task and --doc.")
     prompt = _piped_prompt() if arguments.prompt in (None, "-") and not options.tasks else arguments.prompt
-    from dllm_runner.run.generate import answer_all, open_for_generating, request_for_document, requests_for_prompts
+    from dllm_runner.run.generate import answer_all, open_for_generating, requests_for_document, requests_for_prompts
 
     applied, model = open_for_generating(options)
     if arguments.html and not model.family:
         raise UserError("A backend or a server has no canvas to replay. Leave --html out.")
     if options.tasks:
-        requests = [request_for_document(applied, model, arguments.doc or 0)]
+        requests = requests_for_document(applied, model, arguments.doc or 0)
     else:
-        requests = list(requests_for_prompts(applied, model, [prompt]))
+        requests = list(requests_for_prompts(applied, model, [prompt], _tell_seed))
     with _live_canvas(options.show_progress) as watch:
-        (found,) = answer_all(model, requests, watch)
-    reply = str(found.answer.text)
+        generated = answer_all(model, requests, watch)
+    reply = _BETWEEN_REPLIES.join(str(found.answer.text) for found in generated)
     with ignoring_closed_pipe(sys.stdout):
         print(_safe(reply) if sys.stdout.isatty() else reply, flush=True)
     if arguments.html:
         from dllm_runner.report.replay_page import write_replay
 
-        write_replay(arguments.html.expanduser(), [found.prompt], [found.answer])
+        prompts, answers = [found.prompt for found in generated], [found.answer for found in generated]
+        write_replay(arguments.html.expanduser(), prompts, answers)
+
+
+def _tell_seed(seed: int) -> None:
+    with ignoring_closed_pipe(sys.stderr):
+        print(f"To draw the same again, pass --seed {seed}.", file=sys.stderr)
 
 
 def _piped_prompt() -> str:

@@ -104,7 +104,7 @@ class JobFactory:
             return self._start_generation(order, request, slot)
         estimator = Estimator(
             request.spans,
-            self.conventions,
+            replace(self.conventions, block_causal="sequence") if request.blocks_from_start else self.conventions,
             mc_num=request.mc_num,
             cfg_scale=request.cfg_scale,
             check_greedy=request.check_greedy,

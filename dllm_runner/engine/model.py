@@ -33,6 +33,10 @@ class PromptEncoder(ABC):
 
     sampler: Sampler | None = None
 
+    def for_loss(self) -> "PromptEncoder":
+        """An encoder whose likelihood requests have the special tokens and the blocks that the model's trainer used."""
+        return self
+
     @abstractmethod
     def encode(
         self,

@@ -65,6 +65,7 @@ class Likelihood:
     check_greedy: bool = False
     seed: int = 0
     block_length: int | None = None  # For a block-causal model, whose every block gets `mc_num` masks.
+    blocks_from_start: bool = False  # Blocks begin at the prompt's first token, whatever the family does in decoding.
 
     @property
     def length(self) -> int:

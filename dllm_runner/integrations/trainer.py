@@ -14,8 +14,11 @@ from transformers import TrainerCallback
 from dllm_runner.errors import WORDED, TaskError, UserError, explain
 from dllm_runner.models.live import LiveModel, borrow
 from dllm_runner.options import Options
-from dllm_runner.results import Results
+from dllm_runner.results import Results, TaskResults
+from dllm_runner.results.scores import metric_name
 from dllm_runner.run.evaluate import check_live, evaluate_live
+from dllm_runner.scoring.loss import LOSS
+from dllm_runner.tasks.tables.in_memory import saved_as_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,8 @@ class EvaluationCallback(TrainerCallback):
 
     def __init__(self, tasks: Any = None, *, trainer: Any = None, tokenizer: Any = None, **options: Any) -> None:
         self._options = {"show_progress": False, "tasks": tasks, **options}
-        self._parsed = Options.parse(self._options)  # So that a bad option shows now, and not after an epoch.
+        with saved_as_files(tasks) as names:  # Parsed here, so that a bad option shows now and not after an epoch.
+            self._parsed = Options.parse(self._options | {"tasks": names})
         if not (self._parsed.tasks or self._parsed.recipe):
             raise UserError("EvaluationCallback has nothing to run. Pass tasks or a recipe.")
         if taken := [name for name in ("model", "training_step") if name in options]:
@@ -58,8 +62,11 @@ class EvaluationCallback(TrainerCallback):
     def _borrow(self, args: Any, parts: dict[str, Any], **more: Any) -> Iterator[tuple[LiveModel, Options]]:
         """The model in training and the options for it. `parts` are what the Trainer passes to every callback."""
         tokenizer = parts.get("processing_class") if self._tokenizer is None else self._tokenizer
-        with borrow(parts["model"], tokenizer, args) as live:
-            yield live, Options.parse(self._options | more | {"model": live.name})
+        with (
+            borrow(parts["model"], tokenizer, args) as live,
+            saved_as_files(self._options["tasks"], more["output"] and self._parsed.output) as names,
+        ):
+            yield live, Options.parse(self._options | more | {"model": live.name, "tasks": names})
 
     def _check(self, args: Any, parts: dict[str, Any]) -> str | None:
         """Returns the reason that an evaluation would fail, if there is one."""
@@ -107,4 +114,10 @@ def _from_first_rank(args: Any, state: Any, work: Callable[[], Any]) -> Any:
 
 def _primary_scores(results: dict[str, Any]) -> dict[str, float]:
     finished = (task for task in Results.from_json(results).headline_tasks if task.finished)
-    return {f"eval_{task.name}": task.headline.value for task in finished if task.headline.value is not None}
+    return {_metric_name(task): task.headline.value for task in finished if task.headline.value is not None}
+
+
+def _metric_name(task: TaskResults) -> str:
+    """The Trainer takes lower for better only if the name of `metric_for_best_model` ends in "loss"."""
+    is_loss = metric_name(task.headline.metric) == LOSS
+    return f"eval_{task.name.removesuffix('_loss')}_loss" if is_loss else f"eval_{task.name}"

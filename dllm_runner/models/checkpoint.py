@@ -15,7 +15,7 @@ from dllm_runner.models.detection import choose_family
 from dllm_runner.models.sources import ADAPTOR_CONFIG, ADAPTOR_WEIGHTS, MODEL_WEIGHTS, Source, digest_files, locate
 from dllm_runner.models.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
 from dllm_runner.models.trainer_folder import holds_a_model, last_checkpoint
-from dllm_runner.models.training import tuning_of
+from dllm_runner.models.training import is_from_dllm, read_training_arguments, tuning_of
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import Tuning
 from dllm_runner.user_files import decode
@@ -47,6 +47,11 @@ class Checkpoint:
     @property
     def tuning(self) -> Tuning:
         return tuning_of(self.sources, self.family)
+
+    @property
+    def has_bare_text(self) -> bool:
+        """Whether dllm converted or trained it. Its scripts put no special tokens around plain text."""
+        return bool(self.family.converted_from) or any(map(is_from_dllm, map(read_training_arguments, self.sources)))
 
     @cached_property
     def files(self) -> list[Path]:

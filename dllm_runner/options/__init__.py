@@ -97,7 +97,7 @@ class Options:
     )
 
     tasks: tuple[str, ...] = _tasks(
-        "names", "Tasks, groups, suites, globs or files, separated by commas.",
+        "names", "Tasks, groups, suites, globs or files, separated by commas. FILE:loss scores a table's loss.",
         Trait.COMMON | Trait.RECIPE | Trait.PATH, default=(),
     )
     recipe: str | None = _tasks(
@@ -268,8 +268,8 @@ class Options:
 
     mc_num: int | None = _scoring(
         "integer",
-        "For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise.",
-        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128", minimum=1, maximum=MAX_DRAWS,
+        "For choices, loss and perplexity: the most Monte Carlo samples per answer. More is slower and more precise.",
+        Trait.PER_TASK | Trait.SWEEP | Trait.MODEL, unset="128; 16 for a loss", minimum=1, maximum=MAX_DRAWS,
         title="Monte Carlo samples",
     )
     first_token_score: bool | None = _scoring(

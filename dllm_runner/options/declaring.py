@@ -18,6 +18,7 @@ Kind = Literal[
     "text", "names", "strings", "integer", "number", "switch", "choice", "amount", "function", "pairs", "token"
 ]
 OFF = "off"  # An option that is set to this is taken neither from the recipe nor from what the model needs.
+AS_LOSS = ":loss"  # After the name of a table in `tasks`, this asks for the loss on its answers.
 _LIST = re.compile(r"""\[\s*["'\]]""")
 
 
@@ -74,6 +75,7 @@ class Tuning:
     system_instruction: str | None = None  # The system message that it was trained with.
     chat_template: str | None = None  # Set when a base model must get the same prompts as its adaptor.
     block_length: int | None = None  # Set when a block-causal base must get the same blocks as its adaptor.
+    has_bare_text: bool = False  # Its trainer put no special tokens, such as BOS or [CLS], around plain text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,10 +242,14 @@ def _literal(text: str) -> Any:
 
 def _names(value: Any) -> tuple[str, ...]:
     """Like `_list`, but also splits at commas, unless the text is the name of an existing file."""
-    # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
-    items = ([item] if os.path.isfile(item) else item.split(",") for item in _list(value))  # noqa: PTH113
+    items = ([item] if _is_file(item) else item.split(",") for item in _list(value))
     parts = (part for item in items for part in item)
     return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def _is_file(name: str) -> bool:
+    # Unlike Path.is_file, isfile accepts a list that is too long to be a file name.
+    return os.path.isfile(name.removesuffix(AS_LOSS))  # noqa: PTH113
 
 
 _READERS: dict[Kind, tuple[Callable[[Any], Any], str]] = {

@@ -93,6 +93,7 @@ class _Formula(NamedTuple):
 _MEAN = _Formula(lambda value: (value, 1))
 _FORMULAS = {  # By the name of the aggregation.
     "mean": _MEAN,
+    "ratio_of_sums": _Formula(tuple),  # A loss: nats over tokens.
     "perplexity": _Formula(_MEAN.terms, lambda ratio: np.exp(-ratio)),
     "weighted_perplexity": _Formula(tuple, lambda ratio: np.exp(-ratio)),
     "bits_per_byte": _Formula(tuple, lambda ratio: -ratio / math.log(2)),

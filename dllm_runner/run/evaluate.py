@@ -24,6 +24,7 @@ from dllm_runner.run.plan import Plan, make_plan
 from dllm_runner.run.run_recipe import keep_samplers
 from dllm_runner.run.session import Session
 from dllm_runner.run.trackers import Trackers
+from dllm_runner.tasks.tables.in_memory import saved_as_files
 
 Check = Callable[[events.Started], Iterable[str]]
 
@@ -40,14 +41,18 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluate a model, and return results.json as a dict. docs/options.md lists the options.
 
-    `model` is a folder, a Hub id, or a live model with its `tokenizer`.
+    `model` is a folder, a Hub id, or a live model with its `tokenizer`. `tasks` has names, files, or tables in
+    memory: a DataFrame, a Dataset or a list of rows, or a dict of those by name.
 
     Without `output`, nothing is written and nothing can be resumed. `listeners` are called with each event of
     `dllm_runner.events`. Setting `cancel` ends the run with the status "stopped", or raises Stopped if it has not
     begun. A task that fails gives the status "failed", or with `fail_on_error` raises TaskError. Bad input raises
     UserError. Under torchrun and its like, the other ranks serve rank 0, and return an empty dict.
     """
-    with python_arguments(model, tokenizer, options | {"tasks": tasks, "output": output}) as (parsed, live):
+    with (
+        saved_as_files(tasks, Options(output=output).output) as names,
+        python_arguments(model, tokenizer, options | {"tasks": names, "output": output}) as (parsed, live),
+    ):
         if not live:
             return run_evaluation(parsed, listeners=listeners, cancel=cancel)
         return evaluate_live(live, parsed, listeners, cancel)

@@ -7,7 +7,7 @@ from dllm_runner.options.declaring import Trait
 _FOR_LIKELIHOODS = ("mc_num", "first_token_score")
 FOR_A_PROMPT = (
     *(name for name in names_with(Trait.MODEL) if name not in _FOR_LIKELIHOODS),
-    *("backend", "backend_args", "recipe", "system_instruction"),
+    *("backend", "backend_args", "recipe", "system_instruction", "repeats"),
 )
 # A task's document needs whatever shapes its prompt, and whatever the task cannot be loaded without.
 FOR_A_DOCUMENT = (

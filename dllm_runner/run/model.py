@@ -145,7 +145,10 @@ class EngineModel(Model):
 
         named_template = Tuning(True, "a chat template was named") if options.chat_template else None
         names = [name for place in checkpoint.sources for name in place.names]
-        super().__init__(source.name, options.tuning or named_template or checkpoint.tuning, names)
+        tuning = options.tuning or named_template or checkpoint.tuning
+        super().__init__(
+            source.name, replace(tuning, has_bare_text=True) if checkpoint.has_bare_text else tuning, names
+        )
         self.placements, self.replicas = (placements[:1], 1) if alone else (placements, count_replicas(placements))
         self.family, self.max_length = family, checkpoint.max_length
         self.chat_template = checkpoint.tokenizer.chat_template

@@ -80,7 +80,7 @@ def from_samples(
         )
     prepared, answers = _answered(prepared, {sample["doc_id"]: _saved_answers(sample, journal) for sample in samples})
     for document, sample in zip(prepared.documents, samples, strict=True):
-        document.truncated = bool(sample.get("truncated"))
+        document.truncated, document.scored_tokens = bool(sample.get("truncated")), sample.get("scored_tokens", 0)
     return prepared, answers
 
 

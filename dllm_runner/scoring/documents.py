@@ -24,6 +24,7 @@ class Document:
     instances: list[Instance]
     requests: dict[Label, Request] = field(default_factory=dict)  # One for each instance and repeat.
     truncated: bool = False
+    scored_tokens: int = 0  # Counted only for a loss task.
 
 
 @dataclass(eq=False)

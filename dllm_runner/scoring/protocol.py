@@ -29,6 +29,7 @@ class Responses:
     doc_id: int
     doc: Doc
     by_request: list[list[Any]]  # For each request, one item per repeat: a WrittenReply, or a likelihood.
+    scored_tokens: int = 0  # Only for a loss task: how many tokens the likelihood covers.
 
     @property
     def replies(self) -> list[WrittenReply]:

@@ -40,7 +40,7 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         [_response(instance, answer, prepared.options) for answer in islice(remaining, instance.repeats)]
         for instance in instances
     ]
-    responses = Responses(document.doc_id, first.doc, by_request)
+    responses = Responses(document.doc_id, first.doc, by_request, document.scored_tokens)
     scores = {name: pipeline(responses) for name, pipeline in prepared.scorer.pipelines.items()}
     values = {(metric, name): value for name, score in scores.items() for metric, value in score.metrics.items()}
 
@@ -56,6 +56,8 @@ def score_document(prepared: PreparedTask, document: Document, answers: list[Ans
         "finish_reasons": [answer.finish_reason for answer in answers],
         "keys": [label.key for label in document.requests],
     }
+    if document.scored_tokens:
+        sample["scored_tokens"] = document.scored_tokens
     if document.truncated:
         sample["truncated"] = True
     if scored := [instance for instance in instances if instance.request_type == "loglikelihood"]:

@@ -5,20 +5,23 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lm_eval.api import metrics
 
 from dllm_runner.errors import TaskError
 from dllm_runner.lm_eval_internals import aggregate
 from dllm_runner.results.answers import Cost
 from dllm_runner.results.headline import choose_headline
+from dllm_runner.results.scores import ratio_stderr
 from dllm_runner.scoring.diagnosis import Diagnosis
 from dllm_runner.scoring.documents import PreparedTask
+from dllm_runner.scoring.loss import ratio_of_sums
 from dllm_runner.scoring.mismatch import mismatch_warning
 from dllm_runner.scoring.scorer import ScoredDocument
 from dllm_runner.scoring.standard_errors import quick_standard_errors
 from dllm_runner.wording import run_again
 
-_PERPLEXITIES = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte)
+_FROM_LIKELIHOODS = (metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte, ratio_of_sums)
 # lm-eval resamples 100,000 times for a standard error that has no formula, which takes minutes on a large task.
 # 1,000 resamples already give it to about 2%.
 _MOST_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLED_VALUES = 100_000, 1_000, 20_000_000
@@ -51,11 +54,12 @@ class Tally:
     def bounds(self) -> dict[str, str]:
         """The metrics that are only bounds.
 
-        A diffusion model's likelihood is a lower bound, so a perplexity that is made from it is an upper bound.
+        A diffusion model's likelihood is a lower bound, so the loss and the perplexity are upper bounds.
         """
         if self.prepared.settings.get("exact_likelihood"):
             return {}
-        return {name: "upper bound" for name, how in self.prepared.task.aggregation().items() if how in _PERPLEXITIES}
+        aggregations = self.prepared.task.aggregation()
+        return {name: "upper bound" for name, how in aggregations.items() if how in _FROM_LIKELIHOODS}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -113,6 +117,9 @@ class Tally:
         task, name = self.prepared.task, self.prepared.name
         with quick_standard_errors():
             scores, length = aggregate(task, values, resamples)
+        for (metric, pipeline), pairs in values.items():
+            if task.aggregation().get(metric) is ratio_of_sums:
+                scores[f"{metric}_stderr,{pipeline}"] = ratio_stderr(np.array(pairs, float)) or "N/A"
         for key in self.prepared.scorer.optional_values:
             scores.setdefault(",".join(key), math.nan)
         return {"name": name, "alias": task.get_config("task_alias") or name, "sample_len": length, **scores}
@@ -154,6 +161,6 @@ class Tally:
         aggregation = self.prepared.task.aggregation().get(metric, metrics.mean)
         self._primary_values.append(value)
         count = len(self._primary_values)
-        if aggregation in (metrics.mean, *_PERPLEXITIES) and (count >= self._next_estimate or self.complete):
+        if aggregation in (metrics.mean, *_FROM_LIKELIHOODS) and (count >= self._next_estimate or self.complete):
             self._next_estimate = count + count // 50 + 1  # Each estimate reads every value, so space them out.
             self.running_score = float(aggregation(self._primary_values))

@@ -9,12 +9,13 @@ from dllm_runner.options import Options
 from dllm_runner.scoring.code.graders import confined
 from dllm_runner.scoring.code.specs import code_task
 from dllm_runner.scoring.judged_task import judged_task
+from dllm_runner.scoring.loss import loss_task
 from dllm_runner.scoring.standard import StandardScorer
 from dllm_runner.tasks.papers.task import paper_task
 from dllm_runner.tasks.reversal import load_pairs
 
 # Each returns a task that is a `Scorer`, or None for a config that is not of its kind.
-_SCORERS = (code_task, judged_task, paper_task)
+_SCORERS = (code_task, judged_task, loss_task, paper_task)
 
 
 def build_task(config: dict[str, Any], options: Options) -> Task:

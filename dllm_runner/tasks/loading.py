@@ -56,7 +56,7 @@ def load_task(selected: SelectedTask, options: Options, warn: Callable[[str], No
     with builtin_code_defused(), upgrading_function_names():
         config = read_config(selected, resolve_functions=True)
     if selected.path:
-        config |= table_task(selected.path, options, warn) if selected.is_table else {}
+        config |= table_task(selected.path, options, warn, as_loss=selected.as_loss) if selected.is_table else {}
         _anchor_data_paths(config, selected.path.parent)
         for part in (config, config.get("fewshot_config") or {}):
             if inspect.isfunction(part.get("process_docs")) and BUILTIN_TASKS not in selected.path.parents:

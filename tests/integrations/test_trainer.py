@@ -69,6 +69,13 @@ def test_with_the_trainer_its_reporters_hear_the_score(tmp_path):
     assert heard == [None, 1]
 
 
+def test_a_loss_is_named_so_that_the_trainer_prefers_a_lower_one(tmp_path):
+    tasks = {"heldout": [{"text": "It is pink."}], "asked:loss": [{"question": "Fox?", "answer": "pink"}]}
+    trainer = make_trainer(tmp_path, EvaluationCallback(tasks), metric_for_best_model="heldout_loss")
+    assert trainer.args.greater_is_better is False
+    assert trainer.evaluate().keys() >= {"eval_heldout_loss", "eval_asked_loss"}
+
+
 def test_a_failure_during_training_stops_it_only_when_asked(tmp_path, caplog):
     class LosingTheTask(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):

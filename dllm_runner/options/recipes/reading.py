@@ -10,7 +10,7 @@ import yaml
 
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.options import DEFAULTS_VERSION, SPECS, names_with
-from dllm_runner.options.declaring import OFF, Spec, Trait
+from dllm_runner.options.declaring import AS_LOSS, OFF, Spec, Trait
 from dllm_runner.options.user_functions import UNTRUSTED
 from dllm_runner.user_files import check_yaml_size, decode, read_yaml_bytes
 from dllm_runner.wording import advice
@@ -221,5 +221,7 @@ def anchored(folder: Path, name: str, value: Any) -> Any:
         return value
     if isinstance(value, tuple):
         return tuple(anchored(folder, name, item) for item in value)
+    if name == "tasks" and value.endswith(AS_LOSS):
+        return anchored(folder, name, value.removesuffix(AS_LOSS)) + AS_LOSS
     path = folder / Path(value).expanduser()
     return str(path.resolve()) if (path.is_file() if name == "tasks" else path.exists()) else value

@@ -11,6 +11,7 @@ from lm_eval.api.task import Task
 
 from dllm_runner.errors import UserError, did_you_mean, explain
 from dllm_runner.lm_eval_internals import Entry, GroupExpander, Kind, TaskIndex, load_yaml
+from dllm_runner.options.declaring import AS_LOSS
 from dllm_runner.tasks.catalog.checks import check_readable, check_task_file
 from dllm_runner.tasks.catalog.index import build_index, index_folder
 from dllm_runner.tasks.catalog.trust import Trust
@@ -27,6 +28,7 @@ class SelectedTask:
     overrides: dict[str, Any]  # The keys that its groups set. For a task defined inside a group, the whole config.
     inline: bool = False
     reached_through: tuple[str, ...] = ()  # Groups and tags, outermost first.
+    as_loss: bool = False  # A table that was named as FILE:loss.
 
     @property
     def is_table(self) -> bool:
@@ -52,6 +54,9 @@ def select(names: Sequence[str], include_path: Sequence[str] = (), trust: Trust 
     index = build_index(include_path)
     selection, expander = Selection(), GroupExpander(SelectedTask, _task_in_group, trust.check if trust else None)
     for name in names:
+        if table := _table(name):
+            _collect(table, (), selection)
+            continue
         registry = index.new_child()  # The files beside one group file must not change what another name means.
         for entry in _entries(name, registry):
             built = expander.build(entry, registry=registry)
@@ -81,11 +86,19 @@ def _is_glob(name: str) -> bool:
     return any(character in name for character in "*?[")
 
 
+def _table(name: str) -> SelectedTask | None:
+    """The task for a table or a text file, which is named after the file. None for any other entry of `tasks`."""
+    if not is_table(file := name.removesuffix(AS_LOSS)):
+        return None
+    stem, as_loss = Path(file.removesuffix(".gz")).stem, file != name
+    return SelectedTask(f"{stem}_loss" if as_loss else stem, Path(file).expanduser().absolute(), {}, as_loss=as_loss)
+
+
 def _entries(name: str, index: MutableMapping[str, Entry]) -> Iterator[Entry]:
     if name.lower().endswith((".yaml", ".yml")):
         yield _entry_from_file(Path(name).expanduser(), index)
-    elif is_table(name):
-        yield Entry(Path(name.removesuffix(".gz")).stem, Kind.TASK, Path(name).expanduser().absolute())
+    elif name.endswith(AS_LOSS):
+        raise UserError(f"{name}: only a table or a text file of your own can have {AS_LOSS}. Leave that out.")
     elif name in index:
         yield index[name]
     elif _is_glob(name) and (matches := sorted(fnmatch.filter(index, name))):

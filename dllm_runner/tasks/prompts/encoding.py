@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
@@ -23,6 +24,7 @@ from dllm_runner.engine.task_settings import (
     sampling_of,
 )
 from dllm_runner.errors import UserError
+from dllm_runner.families.family import Special
 from dllm_runner.families.thinking import is_marker
 from dllm_runner.models.checkpoint import Checkpoint
 from dllm_runner.options import MAX_PROMPT_CHARACTERS, Options
@@ -51,6 +53,18 @@ class Encoder(PromptEncoder):
         self.sampler = load_sampler(options.sampler) if options.sampler else None
         self._group_seeds = lru_cache(maxsize=4)(self._seeds_of_repeats)  # A question's samples share them.
         self._rehearsed: list[Sampling] = []
+        self._blocks_from_start = False
+
+    def for_loss(self) -> "Encoder":
+        encoder = copy(self)
+        # dllm's BD3LM trainer counts blocks from the start of the sequence, and its sampler from the reply's start.
+        encoder._blocks_from_start = self._family.block_causal == "reply"
+        if self._tuning and self._tuning.has_bare_text:
+            # With a logit shift, that trainer does add one token to predict the first from: BOS, or else the padding.
+            first: Special = "bos" if self._checkpoint.special("bos") else "pad"
+            opening = first if self._family.shift else None
+            encoder._family = replace(self._family, opening=opening, closing=None, likelihood_closing=None)
+        return encoder
 
     def encode(
         self,
@@ -93,6 +107,7 @@ class Encoder(PromptEncoder):
         else:
             content = [request.spans, request.mc_num, request.cfg_scale, request.check_greedy]
             content += [request.block_length] if request.block_length else []
+            content += ["blocks from start"] if request.blocks_from_start else []
         return xxhash.xxh3_128_hexdigest(json.dumps([origin, index, request.seed, content], sort_keys=True).encode())
 
     def varies(self, request: Request) -> bool:
@@ -163,6 +178,7 @@ class Encoder(PromptEncoder):
             cfg_scale=likelihood_guidance(self._options, self._family),
             check_greedy=greedy,
             block_length=likelihood_block_length(self._options, self._family),
+            blocks_from_start=self._blocks_from_start,
             # All the choices of a document get one seed, even where their contexts differ.
             seed=self._seed(*origin, context if origin.doc_id is None else None),
         )

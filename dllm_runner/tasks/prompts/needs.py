@@ -20,6 +20,7 @@ from dllm_runner.options import SPECS, Options
 from dllm_runner.options.declaring import SetBy
 from dllm_runner.options.settings import Layer, resolve
 from dllm_runner.results import upgrade
+from dllm_runner.scoring.loss import LOSS_MC_NUM, LossTask
 from dllm_runner.tasks.prompts.prompt import Render, Style, table_prompt
 from dllm_runner.tasks.prompts.prompt_guard import is_chatting, markers_in
 from dllm_runner.tasks.tables.task import table_kind
@@ -39,6 +40,9 @@ def with_needs(options: Options, task: Task | None, model: Model) -> Options:
         options = resolve(options, upgrade.first_defaults(model.first_block_length))
     options = resolve(options, _chat_template(options, task, model))
     options = resolve(options, *_as_trained(options, model))
+    if isinstance(task, LossTask) and model.family:
+        reason = "more samples would hardly narrow a loss's interval"
+        return resolve(options, Layer(SetBy.TASK, {"mc_num": LOSS_MC_NUM}, reason))
     if task and task.OUTPUT_TYPE not in ("generate_until", None):
         return options
     return resolve(options, *_for_the_reply(options, task, model))
@@ -76,7 +80,7 @@ def _why_plain(task: Task, options: Options, model: Model) -> str | None:
     if _INFILLING.match(str(config.task)) or "suffix" in code or "suffix" in (config.generation_kwargs or {}):
         return "the task fills a gap"
     is_running_text = task.OUTPUT_TYPE == "loglikelihood_rolling" or config.doc_to_text == ""
-    if is_running_text or any(map(_PERPLEXITY.search, task.aggregation())):
+    if is_running_text or (any(map(_PERPLEXITY.search, task.aggregation())) and not table_kind(task)):
         return "the task scores running text"
     if model.has_tokenizer and _has_markup(task, partial(model.render_chat, options)):
         return "the task's prompts hold its markers already"

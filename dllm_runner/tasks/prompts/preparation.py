@@ -22,11 +22,13 @@ from dllm_runner.options.settings import Layer, resolve
 from dllm_runner.results import upgrade
 from dllm_runner.results.journal import Label
 from dllm_runner.scoring.documents import Document, PreparedTask
+from dllm_runner.scoring.loss import LossTask
 from dllm_runner.scoring.protocol import scorer_of
 from dllm_runner.tasks.catalog.selection import SelectedTask
 from dllm_runner.tasks.catalog.tracing import naming_the_key
 from dllm_runner.tasks.loading import load_task
 from dllm_runner.tasks.prompts.examples import build_requests
+from dllm_runner.tasks.prompts.loss_requests import count_scored_tokens, loss_encoding
 from dllm_runner.tasks.prompts.needs import with_needs
 from dllm_runner.tasks.prompts.prompt import Render, Style
 from dllm_runner.wording import flag
@@ -40,7 +42,13 @@ def prepare_task(selected: SelectedTask, options: Options, model: Model) -> Prep
     prepared.scorer.check_scoring()
     prepared.warnings += prepared.scorer.scoring_warnings()
     encoder = model.encoder(prepared.options)
-    _add_requests(prepared, encoder)
+    if isinstance(prepared.task, LossTask):
+        encoder = encoder.for_loss()
+        _add_requests(prepared, loss_encoding(model, prepared.options, encoder), encoder)
+        for document in prepared.documents:
+            document.scored_tokens = count_scored_tokens(document, model)
+    else:
+        _add_requests(prepared, _usual_encoding(prepared, encoder), encoder)
     add_task_settings(prepared, model.family)
     prepared.sampler = encoder.sampler if prepared.generates else None
     prepared.settings = settings_of(prepared, model)
@@ -52,14 +60,19 @@ def prepare_task(selected: SelectedTask, options: Options, model: Model) -> Prep
     return prepared
 
 
-def _add_requests(prepared: PreparedTask, encoder: PromptEncoder) -> None:
-    """Encodes each document. A prompt that is too long for the model is shortened first."""
+def _usual_encoding(prepared: PreparedTask, encoder: PromptEncoder) -> Encode:
     chat, greedy = bool(prepared.options.apply_chat_template), _reads_is_greedy(prepared.task)
 
     def encode(instance: Instance, origin: RequestOrigin) -> Encoded:
         return encoder.encode(
             instance.request_type, instance.args, origin, chat=chat, greedy=greedy, repeats=instance.repeats
         )
+
+    return encode
+
+
+def _add_requests(prepared: PreparedTask, encode: Encode, encoder: PromptEncoder) -> None:
+    """Encodes each document. A prompt that is too long for the model is shortened first."""
 
     def fits(origin: RequestOrigin, instance: Instance) -> bool:
         return not encode(instance, origin).truncated
@@ -147,6 +160,7 @@ def settings_of(prepared: PreparedTask, model: Model) -> dict[str, Any]:
     """The settings that affect a task's answers, as the journal and the results record them."""
     options, chat, template = prepared.options, bool(prepared.options.apply_chat_template), model.chat_template
     scores_likelihoods = any(instance.request_type != "generate_until" for instance in prepared.documents[0].instances)
+    is_bare = isinstance(prepared.task, LossTask) and model.family and model.tuning.has_bare_text and not chat
     return {
         "num_fewshot": prepared.task.config.num_fewshot,
         "apply_chat_template": chat,
@@ -155,6 +169,7 @@ def settings_of(prepared: PreparedTask, model: Model) -> dict[str, Any]:
         "system_instruction": options.system_instruction,
         "max_length": model.max_length if model.has_tokenizer else None,  # We cut no prompt for a server.
         "seed": options.seed or 0,
+        **({"bare_text": True} if is_bare else {}),
         **model.settings(
             options, prepared.sampler, generates=prepared.generates, scores_likelihoods=scores_likelihoods
         ),

@@ -39,6 +39,15 @@ class Prompt:
     def of(cls, text: str, system: str | None) -> "Prompt":
         return cls(system=system or "", question=(Message("user", text),))
 
+    @classmethod
+    def of_chat(cls, turns: Sequence[tuple[str, str]], instruction: str | None) -> "Prompt":
+        """From (role, text) pairs. A last turn of the assistant's is the start of the reply."""
+        messages = [Message(role, text, "\n\n") for role, text in turns[:-1]] + [Message(*turns[-1])]
+        system = messages.pop(0).content if len(messages) > 1 and messages[0].role == "system" else ""
+        asked = -2 if messages[-1].role == "assistant" else -1
+        system = maybe_delimit(instruction, system, "\n\n")
+        return cls(system=system, history=tuple(messages[:asked]), question=tuple(messages[asked:]))
+
     def render(self, style: Style) -> str:
         """The prompt's text, as lm-eval's `fewshot_context` would build it."""
         system = [Message("system", self.system)] if self.system else []

@@ -14,7 +14,7 @@ from dllm_runner.options import Options
 from dllm_runner.options.declaring import Tuning
 from dllm_runner.wording import flag
 
-_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
 _THINKING_TAGS = {"<think>", "</think>"}  # A question or an earlier turn may well hold these.
 
 
@@ -37,9 +37,9 @@ def guarded_renderer(checkpoint: Checkpoint, options: Options) -> Callable[..., 
 
 def markers_in(text: str, render: Callable[..., str]) -> list[str]:
     """The chat template's markers in a text, if they show that it was rendered already. Otherwise empty."""
-    if not (tags := set(_MARKER.findall(text)) - _THINKING_TAGS):
+    if not (tags := set(MARKER.findall(text)) - _THINKING_TAGS):
         return []
-    found = sorted(tags.intersection(_MARKER.findall(render([{"role": "user", "content": "x"}]))))
+    found = sorted(tags.intersection(MARKER.findall(render([{"role": "user", "content": "x"}]))))
     # One `[Answer]` or `<s>` may well be the text's own.
     return found if len(found) > 1 or any(marker.startswith("<|") for marker in found) else []
 

@@ -25,6 +25,19 @@ class TableRow(NamedTuple):
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
 
+    def text(self, column: str) -> str:
+        """A cell that has to hold some text."""
+        cell = self.cells.get(column)
+        if not cell:
+            raise self.error(f"{column!r} is empty or missing. Fill it in, or delete the row.")
+        if not isinstance(cell, str):
+            raise self.error(f"{column!r} must be text, not a list or an object.")
+        return cell
+
+
+def as_text(cell: CellValue) -> str:
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
 
 def column_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

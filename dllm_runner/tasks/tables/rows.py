@@ -37,6 +37,10 @@ Warn = Callable[[str], None]
 Required = Mapping[str, str]  # The columns to look for, each with the flag that renames it.
 
 
+class MissingColumnError(UserError):
+    """A table lacks a column that was asked for."""
+
+
 def read_table(path: Path, required: Required, warn: Warn) -> list[TableRow]:
     """The table's rows, without the empty ones."""
     read = _READERS.get(table_format(path), _read_json)
@@ -47,7 +51,7 @@ def read_table(path: Path, required: Required, warn: Warn) -> list[TableRow]:
             f"{path} does not fit in memory. Split it, or delete the columns that are not needed."
         ) from None
     if not rows:
-        raise UserError(f"{path} has no rows. Add at least one question.")
+        raise UserError(f"{path} has no rows. Add at least one.")
     # A document gets every column, also those that only other rows have.
     check_size(path, rows=len(rows), cells=len(rows) * len({name for row in rows for name in row.cells}))
     return rows
@@ -62,7 +66,7 @@ def require_columns(columns: list[str], required: Required, path: Path) -> None:
     for name, flag in required.items():
         if name not in columns:
             found = ", ".join(repr(column[:40]) for column in columns[:20] if column)
-            raise UserError(
+            raise MissingColumnError(
                 f"{path} has no column {name!r}; it has {found}.{did_you_mean(name, columns)} "
                 f"Name the column that in the header, or pass its name with {flag}."
             )

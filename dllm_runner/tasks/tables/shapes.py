@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from dllm_runner.tasks.tables.cells import CellValue, TableRow, as_cell, as_cells
 from dllm_runner.tasks.tables.choices import parse_list
@@ -38,7 +39,8 @@ def frame_records(whole: dict[str, CellValue], required: Collection[str]) -> lis
         keys = dict.fromkeys(key for column in objects.values() for key in column)
         return [{name: column.get(key, "") for name, column in objects.items()} for key in keys]
     lists = [cell for cell in whole.values() if isinstance(cell, list)]
-    if by_column and len(lists) == len(whole) > 1 and len(set(map(len, lists))) == 1:
+    is_one_column = len(whole) == len(lists) == 1 and STAND_INS.isdisjoint(whole)  # As against one chat's messages.
+    if by_column and (len(lists) == len(whole) > 1 or is_one_column) and len(set(map(len, lists))) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
 
@@ -63,8 +65,7 @@ def plain_row(row: TableRow, question: str, answer: str, *, keep_roles: bool = T
         cells[question] = "\n\n".join(text for _, text in turns)
     if not keep_roles:
         return TableRow(row.place, cells)
-    if unknown := [role for role, _ in turns if role not in _ROLE_NAMES]:
-        raise row.error(f"a message has the role {unknown[0]!r}. Make it one of {', '.join(_ROLE_NAMES)}.")
+    _check_roles(row, turns)
 
     column = next((name for name in _SYSTEM_COLUMNS if name in cells and name not in (question, answer)), None)
     if column and isinstance(text := cells.get(question), str) and text and isinstance(system := cells[column], str):
@@ -75,6 +76,18 @@ def plain_row(row: TableRow, question: str, answer: str, *, keep_roles: bool = T
     if turns:
         cells[TURNS] = [{"role": role, "content": text} for role, text in turns]
     return TableRow(row.place, cells)
+
+
+def chat_turns(messages: Any, place: str) -> list[tuple[str, str]]:
+    """The (role, text) pairs of a chat that a program passes. Empty if it is no list of messages."""
+    row = TableRow(place, {})
+    _check_roles(row, turns := _turns(row, messages))
+    return turns
+
+
+def _check_roles(row: TableRow, turns: list[tuple[str, str]]) -> None:
+    if unknown := [role for role, _ in turns if role not in _ROLE_NAMES]:
+        raise row.error(f"a message has the role {unknown[0]!r}. Make it one of {', '.join(_ROLE_NAMES)}.")
 
 
 def _objects(cell: CellValue | None) -> CellValue | None:

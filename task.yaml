@@ -42,7 +42,7 @@ parameters:
     default: auto
   tasks:
     title: Tasks, separated by commas
-    description: Tasks, groups, suites, globs or files, separated by commas.
+    description: Tasks, groups, suites, globs or files, separated by commas. FILE:loss scores a table's loss.
     type: string
   dataset_name:
     title: Data set
@@ -102,7 +102,7 @@ parameters:
     max: 1
   mc_num:
     title: Monte Carlo samples
-    description: 'For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128.'
+    description: 'For choices, loss and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128; 16 for a loss.'
     type: int
     min: 0
     max: 65536

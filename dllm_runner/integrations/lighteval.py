@@ -52,7 +52,7 @@ class DiffusionModel(LightevalModel):
             raise UserError("The task takes several samples, which would all be the same. Set a temperature above 0.")
         questions = []
         for doc in docs:
-            # As for Lighteval's own models, only the end of its turn stops a chat model.
+            # As with Lighteval's own models, a chat model ignores stop strings and stops at the end of its turn.
             stops = () if self._chat else doc.stop_sequences
             length = doc.generation_size if (doc.generation_size or 0) > 0 else None
             questions.append([self._ask(doc, {"max_gen_toks": length, "until": stops})] * doc.num_samples)

@@ -80,7 +80,7 @@ def _prepared(kind: str, consent: bool, config: dict[str, Any]) -> dict[str, Any
 
 
 def _typed_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags that the user gave. Later, one that was left out looks like one set to its default."""
+    """The flags that the user typed. After parsing, a flag that was left out looks like one set to its default."""
     try:
         from_file = EvaluatorConfig.load_yaml_config(arguments.config) if arguments.config else {}
     except (OSError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A model that answers another framework's requests. It keeps no journal, and knows no task."""
+"""A model that answers another framework's requests. It keeps no journal, and loads no task."""
 
 import logging
 from collections import Counter, defaultdict
@@ -46,7 +46,7 @@ class Responder:
     """Checks the model and the options at once, and loads the weights at the first question."""
 
     def __init__(self, options: Options, *, alone: bool = True) -> None:
-        """Unless it is `alone`, it has a replica on every device or rank, and needs a `coordinated` command."""
+        """With `alone`, one replica runs. Otherwise every device or rank has one, within a `coordinated` command."""
         for name in options.given():
             if name not in MODEL_OPTIONS:
                 raise UserError(

@@ -37,7 +37,7 @@ class Checkpoint:
     max_length: int
     origins: dict[str, str | None]  # Where the tokenizer and the chat template came from.
     warnings: list[str]
-    notes: list[str]  # Tell the user what was chosen automatically.
+    notes: list[str]  # Lines for the log, on what was chosen automatically.
 
     @property
     def sources(self) -> list[Source]:
@@ -80,7 +80,7 @@ class Checkpoint:
 
     @property
     def reading(self) -> str | None:
-        """How the weights are used, if their files allow several ways. Saved answers are tied to this."""
+        """The family, shift and blocks in words, where the files allow a choice. A journal is tied to this text."""
         family = self.family
         if self.adaptor_drafts:
             return f"{family.name}, with its adaptor in draft passes only"
@@ -152,7 +152,7 @@ def open_checkpoint(options: Options, source: Source | None = None) -> Checkpoin
 
 
 def _is_draft_adaptor(adaptor: Adaptor, model: Source, family: Family) -> bool:
-    """By its folder's name, or as a copy of the draft adaptor that came with the model."""
+    """A draft adaptor is recognised by its folder's name, or as a copy of the one that came with the model."""
     if not family.draft_adaptor:
         return False
     if any(family.draft_adaptor in name for name in adaptor.source.names):

@@ -22,7 +22,7 @@ from dllm_runner.wording import advice, flag
 def choose_family(
     options: Options, config: dict[str, Any], sources: list[Source], notes: list[str], warnings: list[str]
 ) -> Family:
-    """`sources` are the adaptor, if there is one, and then the model."""
+    """The checkpoint's family, adjusted for its config and training. `sources` has any adaptor, then the model."""
     model_type, name = str(config.get("model_type", "")).lower(), sources[-1].name
     wanted, names = options.model_type, [*(name for source in sources for name in source.names), *ancestors(sources)]
     generation_config = sources[-1].read_json("generation_config.json")
@@ -130,7 +130,7 @@ def _masked_lm(config: dict[str, Any], name: str) -> Family:
 
 
 def _autoregressive(name: str, config: dict[str, Any], remedy: str = "") -> UserError:
-    """The refusal of an autoregressive model_type. With an unknown class, it may be a converted diffusion model."""
+    """The error for an autoregressive model_type. If the class is unknown, the model may have been converted."""
     import transformers  # Slow to import.
 
     model_type, known = config.get("model_type"), {name.lower() for name in dir(transformers)}

@@ -53,7 +53,7 @@ class LiveModel:
     @torch.no_grad()
     def make_denoiser(self, checkpoint: Checkpoint) -> Denoiser:
         """We call the model's layers ourselves, so this first checks the result against its own forward pass."""
-        if checkpoint.family.runs_own_class or checkpoint.family.transformers_class:  # Those are called whole.
+        if checkpoint.family.runs_own_class or checkpoint.family.transformers_class:  # Their own forward is used.
             return make_denoiser(self.network, checkpoint)
         ids = tuple(range(10, 26))
         try:

@@ -41,7 +41,7 @@ class Source:
 
     @property
     def names(self) -> list[str]:
-        """Its names in lower case, the most informative first. A symbolic link also has its target's names."""
+        """Names that may describe the model, in lower case, best first. A symbolic link adds its target's names."""
         own = telling_names(Path(self.name))
         return own if self.revision else list(dict.fromkeys([*own, *telling_names(self.folder)]))
 

@@ -1,4 +1,4 @@
-"""What the runs of a training's checkpoints say about score against step."""
+"""Ranks the runs of a training's checkpoints, for the curve of score against step."""
 
 from collections.abc import Mapping
 from pathlib import Path

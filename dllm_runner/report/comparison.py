@@ -178,10 +178,26 @@ def _run_warnings(baseline: Results, other: Results) -> Iterator[str]:
             yield f"Only {run.name} has {some_of(alone)}."
 
 
+def _scored_tokens(run: Results) -> dict[tuple[str, int], int]:
+    """For each document of a loss task, by task and doc_id, how many tokens its loss covers."""
+    scores = (task.score("loss,none") for task in run.tasks_run)
+    losses = (score.task for score in scores if score.aggregation == "ratio_of_sums")
+    samples = ((task, row, sample) for task in losses for row, sample in run.documents.get(task, {}).items())
+    return {(task, row): sample["metrics"]["loss,none"][1] for task, row, sample in samples}
+
+
 def _likelihood_warnings(baseline: Results, other: Results) -> Iterator[str]:
     ours, theirs = ({name for name, task in run.tasks.items() if task.bounds} for run in (baseline, other))
     if ours != theirs:
         yield "A diffusion model's perplexity is an upper bound, so it may be better than it looks beside an exact one."
+    counts, other_counts = _scored_tokens(baseline), _scored_tokens(other)
+    if tasks := sorted(
+        {task for (task, row), count in counts.items() if other_counts.get((task, row), count) != count}
+    ):
+        yield (
+            f"In {some_of(tasks)}, the two runs split the same text into different numbers of tokens, so their losses "
+            "a token cannot be compared."
+        )
     for estimated, exact in ((baseline, other), (other, baseline)):
         bounded = (name for name, task in estimated.tasks.items() if "mc_num" in task.settings)
         if tasks := [name for name in bounded if exact.task(name).settings.get("exact_likelihood")]:

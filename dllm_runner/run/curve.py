@@ -38,7 +38,7 @@ from dllm_runner.wording import flag
 
 SUMMARY, PAGE = "curve.json", "curve.html"
 BASE = "base"
-# In a checkpoint's run folder. It holds the checkpoint's `training_facts`, or says that a new training has replaced it.
+# A file in each step's run folder. It has the step's `training_facts`, or says that a new training has replaced it.
 _TRAINING_RECORD = "training.json"
 
 
@@ -136,8 +136,8 @@ class _Curve(Series):
         """Notices that a new training has begun in the same folder, and notes that in the run folders of the old one.
 
         One training only ever adds later steps. So a new one has begun if a scored step now has other weights, or if
-        a checkpoint has appeared before the last scored step. The note is needed because the signs pass as that
-        training goes on.
+        a checkpoint has appeared before the last scored step. The note is needed because both signs disappear
+        as the new training goes on.
         """
         runs = {step: _weights_of(run) for step, run in scored.items() if not _training_record(run).get("replaced")}
         digests = {step: saved["digest"] for step, saved in runs.items() if self._is_in_training_folder(saved)}
@@ -174,14 +174,16 @@ class _Curve(Series):
 
     def _refuse_other_training(self, deleted: Point) -> None:
         if _step(deleted) > _step(self._latest):
-            raise OtherRunError("It lies beyond every checkpoint that now exists, so it may be of another training.")
+            raise OtherRunError(
+                "Its step is beyond every checkpoint that now exists, so it may be from another training."
+            )
         record = _training_record(deleted.folder)
         if record.get("replaced"):
-            raise OtherRunError("A new training has since begun in their folder.")
+            raise OtherRunError("A new training has since begun in the same folder.")
         shared = {name: value for name, value in record.get("facts", {}).items() if name in self._latest_facts}
         for name, value in shared.items():
             if self._latest_facts[name] != value:
-                raise OtherRunError(f"They were of another training than {self._latest.label}: the {name} differs.")
+                raise OtherRunError(f"They came from another training than {self._latest.label}: the {name} differs.")
         has_same_losses = any(name.startswith(LOSS) for name in shared)  # Then the training has only been moved.
         if not (has_same_losses or self._is_in_training_folder(weights := _weights_of(deleted.folder))):
             raise OtherRunError(f"They were in another training's folder, {Path(weights['path']).parent}.")
@@ -189,7 +191,7 @@ class _Curve(Series):
     def _facts_of(self, checkpoint: Path) -> dict[str, str]:
         try:
             return training_facts(checkpoint)
-        except UserError as error:  # Its weights may be whole even so.
+        except UserError as error:  # The checkpoint's weights may still be whole.
             self._warn(f"Cannot tell which training {checkpoint.name} belongs to. {error}")
             return {}
 

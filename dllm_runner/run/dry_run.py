@@ -175,7 +175,8 @@ def _to_cut_time(tasks: list[PreparedTask], checkpoint: Checkpoint) -> Iterator[
         ways.append(f"{_typed('steps', steps // 2)} takes at most half the passes, and is usually less accurate")
     if any(task.settings.get("cfg_scale") for task in tasks):
         ways.append(f"{_typed('cfg_scale', 0)} halves the passes")
-    if any(not isinstance(request, Generation) and request.most_passes > 2 * _FEW_DRAWS for request in first):
+    likelihoods = [request for request in first if not isinstance(request, Generation)]
+    if any(request.mc_num > _FEW_DRAWS and request.most_passes > 2 * _FEW_DRAWS for request in likelihoods):
         ways.append(f"{_typed('mc_num', _FEW_DRAWS)} spends fewer passes on a long answer, and is less precise")
     if any(task.settings["num_fewshot"] for task in tasks):
         ways.append(f"a lower {flag('num_fewshot')} shortens the prompts, and changes the benchmark")

@@ -29,7 +29,7 @@ from dllm_runner.models.network import build_skeleton
 from dllm_runner.models.placement import Placement
 from dllm_runner.scoring.documents import Document, PreparedTask
 
-_DOCUMENTS_COUNTED = 64  # Spread evenly over a benchmark, they stand for all its documents.
+_DOCUMENTS_COUNTED = 64  # This many, spread evenly over a benchmark, stand for all its documents.
 _TIMED_LAYERS = {"cpu": 2, "cuda": 4}  # A GPU needs more, or setting up a pass would outweigh its layers.
 _MOST_HEAD_WEIGHTS = 2**25  # On a CPU. A head's time grows with its vocabulary, so a part stands for the whole.
 _MOST_CACHED_REQUESTS = 64  # About as many as the engine decodes at once with a cache.
@@ -42,10 +42,10 @@ _RANDOM_VALUES = 1_000_003  # Repeated, since drawing every weight takes seconds
 
 
 class Passes(NamedTuple):
-    """Some forward passes of one sequence each. All but `number` are means over them."""
+    """A group of forward passes, of one sequence each. Every field but `number` is a mean over the group."""
 
     number: float
-    tokens: float  # Those that are fed.
+    tokens: float  # The tokens that are fed to the network.
     rows: float  # The positions whose logits are computed.
     cached: float = 0  # The other tokens of the sequence, whose keys and values come from the cache.
 
@@ -54,11 +54,11 @@ class Estimate(NamedTuple):
     seconds: float  # On one replica, if every request takes all its passes.
     fewest_seconds: float  # If every reply that may end early does so in its first pass.
     working_bytes: int  # Activations and logits.
-    cache_bytes: int  # If memory allows.
+    cache_bytes: int  # The size that the cache reaches if memory allows.
 
 
 def count_passes(tasks: Sequence[PreparedTask], conventions: Conventions) -> list[Passes]:
-    """The most passes that the tasks can take: those that feed a whole sequence, and those that use the cache."""
+    """The most passes that the tasks can take, in two groups: passes of a whole sequence, and cached passes."""
     documents = [document for task in tasks for document in task.documents]
     count = min(len(documents), _DOCUMENTS_COUNTED)
     counted = [int((place + 0.5) * len(documents) / count) for place in range(count)]
@@ -79,7 +79,9 @@ def _combined(alike: list[Passes]) -> Passes:
 
 def _passes_of_document(document: Document, previous: Document | None, conventions: Conventions) -> Iterator[Passes]:
     requests = list(document.requests.values())
-    if conventions.block_causal:  # The prompt is fed once, and the prefix cache holds what the last one began with.
+    if (
+        conventions.block_causal
+    ):  # The prompt is fed once, and the prefix cache holds what it shares with the last prompt.
         prompt, earlier = _prompt_of(document), _prompt_of(previous) if previous else ()
         shared = sum(1 for _ in takewhile(bool, map(operator.eq, prompt, earlier)))
         yield Passes(_sequences_per_pass(requests[0]), len(prompt) - shared, rows=0)
@@ -216,7 +218,7 @@ class CostMeter:
         self._logit_rows = max(int(self._budget.logit_rows / self._head_scale), 1)  # In one call of the whole head.
 
     def estimate(self, tasks: Sequence[PreparedTask]) -> Estimate:
-        """The tasks should be alike, as those of one group are."""
+        """Estimates several tasks from one measurement, so they should be alike, as the tasks of a group are."""
         requests = [request for task in tasks for doc in task.documents for request in doc.requests.values()]
         # A reply needs its passes one after another, whereas all the passes of a likelihood can share a batch.
         at_once = sum(_sequences_per_pass(r) if isinstance(r, Generation) else r.most_passes for r in requests)

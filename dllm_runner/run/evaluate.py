@@ -165,6 +165,6 @@ def _announce(plan: Plan, journal: Journal | None, log: RunLog) -> events.Starte
 
 
 def _holds_live_run(folder: Path) -> bool:
-    """Whether a live model's run is in the folder. It can never be resumed, so the next one replaces it."""
+    """Whether the folder holds a live model's run. Such a run cannot be resumed, so the next run replaces it."""
     saved = SavedJournal.read(folder / JOURNAL, first_answer_only=True)
     return str(saved.fingerprint.get("model")).startswith(LIVE_DIGEST)

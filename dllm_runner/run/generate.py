@@ -1,4 +1,4 @@
-"""Replies to some prompts, with no score and no run folder. It is for looking at what a model and a sampler do."""
+"""Replies to some prompts, with no score and no run folder. They show what a model and a sampler do."""
 
 import logging
 import secrets
@@ -31,7 +31,7 @@ from dllm_runner.wording import flag
 logger = logging.getLogger(__name__)
 
 GAP = "<gap>"
-Watcher = Callable[[Tokens, Tokenizer], None]  # After each pass, it is shown the canvas.
+Watcher = Callable[[Tokens, Tokenizer], None]  # Called with the canvas after each pass.
 
 
 class Generated(NamedTuple):
@@ -150,7 +150,7 @@ def requests_for_document(applied: AppliedRecipe, model: Model, doc_id: int) -> 
 
 
 def answer_all(model: Model, requests: list[Any], watch: Watcher | None = None) -> list[Generated]:
-    """Only our own engine has a canvas to `watch`."""
+    """Loads the model and answers the requests. `watch` is called only for our own engine, which has a canvas."""
     if isinstance(model, EngineModel):
         tokenizer = model.checkpoint.tokenizer
         prompts = [tokenizer.decode(request.prompt, keep_special=True) for request in requests]
@@ -170,7 +170,7 @@ def answer_all(model: Model, requests: list[Any], watch: Watcher | None = None) 
 
 
 def _checked(number: int, answer: Answer) -> Answer:
-    """With no results to record it in, whatever a server refused or changed is told at once."""
+    """Reports what a server refused or changed. A run would record that in its results, but here there are none."""
     if answer.rejection:
         raise UserError(f"The server refused prompt {number}: {answer.rejection}.")
     if answer.sent_instead:

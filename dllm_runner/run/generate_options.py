@@ -1,4 +1,4 @@
-"""The options that `generate` takes. They are apart from it so that its --help does not wait for torch."""
+"""The options that `generate` takes. They have their own module so that --help does not wait for torch."""
 
 from dllm_runner.errors import UserError
 from dllm_runner.options import Options, names_with

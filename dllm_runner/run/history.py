@@ -25,18 +25,18 @@ class _Table(NamedTuple):
     saved: SavedText
 
     def position(self, name: str) -> int | None:
-        """Where a column of ours is. It stays ours if someone retitles it, as in `Training Step`."""
+        """The index of one of our columns. It is found under a tidied title too, such as `Training Step`."""
         titles = (title if title == name else "_".join(title.lower().split()) for title in self.header)
         return next((position for position, title in enumerate(titles) if title == name), None)
 
     def cells(self, name: str) -> list[float | str]:
-        """A column's cells, as numbers where they are any. A spreadsheet may spell one number in several ways."""
+        """A column's cells, with numbers parsed. A spreadsheet may spell one number in several ways."""
         position = self.position(name)
         return ["" if position is None else _number_or_text(row[position]) for row in self.rows]
 
 
 def score_name(score: Score, separator: str) -> str:
-    """Such as `piqa/acc_norm` and `gsm8k/exact_match/strict-match`."""
+    """A score's name in a tracker, such as `piqa/acc_norm` or `gsm8k/exact_match/strict-match`."""
     return separator.join([score.task, *score.metric.removesuffix(",none").split(",")])
 
 
@@ -115,7 +115,7 @@ def _padded(rows: list[list[str]], length: int) -> list[list[str]]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """Several runs may share one history, so they take turns."""
+    """Locks the history, since several runs may share one."""
     file = path.expanduser().resolve()  # Replacing a link would cut it off from its file.
     try:
         with FileLock(file.with_name(f".{file.name}.lock")):

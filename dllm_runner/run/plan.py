@@ -118,7 +118,7 @@ def failing_alone(task_name: str, log: RunLog) -> Iterator[None]:
     """Records a task's failure to load, so that the other tasks go on. A UserError still ends the run."""
     try:
         yield
-    except UserError as error:  # The user will want to mend it before anything runs.
+    except UserError as error:  # The user will want to correct the input before anything runs.
         raise UserError(str(error) if str(error).startswith(f"{task_name} ") else f"{task_name}: {error}") from error
     except Exception as error:
         if trouble := hub_trouble(error):

@@ -31,7 +31,7 @@ class Trackers(ExitStack):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self._options = options
-        self.read_samples: Callable[[], list[dict[str, Any]]] = list  # No event has a resumed sample.
+        self.read_samples: Callable[[], list[dict[str, Any]]] = list  # Events do not carry resumed samples.
         self._writer: Any = None
         self._wandb_run: Any = None
         for option, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
@@ -43,7 +43,7 @@ class Trackers(ExitStack):
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Started):
-            if self._options.history_csv:  # Again, now that a warning about its encoding reaches the results.
+            if self._options.history_csv:  # Checked again, so that a warning on its encoding is recorded.
                 check_history(Path(self._options.history_csv))
             self._writer = self._options.tensorboard_dir and self._open_tensorboard(self._options.tensorboard_dir)
             self._wandb_run = self._options.wandb_project and self._open_wandb(self._options.wandb_project)
@@ -97,7 +97,9 @@ class Trackers(ExitStack):
         run, step, table = self._wandb_run, self._options.training_step, self._samples(results)
         run.config.update({_PREFIX: setup}, allow_val_change=True)
         values = {**_scores(results), f"{_PREFIX}/samples": wandb.Table(list(table.columns), table.rows)}
-        if step is not None:  # The step is an axis of its own, since W&B drops what is logged behind a trainer's step.
+        if (
+            step is not None
+        ):  # The step gets its own axis, since W&B drops values for a step earlier than the trainer's.
             run.define_metric(f"{_PREFIX}/*", step_metric="training_step")
             values["training_step"] = step
         run.log(values)

@@ -11,14 +11,14 @@ from dllm_runner.wording import advice, flag, run_again
 
 _NOTHING = ([""], [None], ["[invalid]"])
 _FIRST_LOOK = 20  # The number of replies after which a warning may come.
-_COMMON = 0.25  # A larger share of the replies gets a warning.
+_COMMON = 0.25  # Above this share of the replies, there is a warning.
 _ALWAYS_COUNTED = ("replies", "empty", "cut_off", "unextractable")
 _WITHHELD = ("filtered", "refused", "null")  # The finish reasons of a reply that a server held back.
 
 
 class Diagnosis:
     def __init__(self, task_name: str, is_finished: Callable[[str], bool], think_end_token: str | None = None) -> None:
-        """`is_finished` tells a reply that only ran on after its answer from one that was cut off."""
+        """`is_finished` says whether a reply that filled its canvas had completed its answer by then."""
         self._task_name, self._is_finished, self._think_end_token = task_name, is_finished, think_end_token
         self._counts: Counter[str] = Counter()
         self._warnings: dict[str, str] = {}  # The first warning of each kind.

@@ -96,7 +96,7 @@ class Judge:
         except RequestRefused as refusal:
             return Judgement(None, f"The judge did not answer: {refusal}.")
         except ServerFailure as failure:
-            # The task fails, or the mean of the few replies that were judged until now would pass for its score.
+            # Fail the task. Otherwise the mean of the few replies judged so far would be reported as its score.
             self._failure = self._failure or (
                 f"The judge stopped answering: {failure}. Check its server, its quota and the key in {KEY_VARIABLE}, "
                 f"and {run_again()}. Only the missing verdicts are asked for."

@@ -28,10 +28,10 @@ def judged_task(config: dict[str, Any], options: Options) -> "JudgedTask | None"
 
 class JudgedTask(ConfigurableTask, Scorer):
     scoring_threads = 8
-    optional_values = ((_SCORE, "none"),)  # A document whose judgement failed has none.
+    optional_values = ((_SCORE, "none"),)  # A document whose judgement failed has no score.
 
     def __init__(self, config: dict[str, Any], section: dict[str, Any], options: Options) -> None:
-        if not options.judge_model:  # Without an address, the verdicts that a run has saved may still do.
+        if not options.judge_model:  # Without an address, a run's saved verdicts may still be enough.
             raise no_judge_error()
         if config.get("filter_list") or config.get("metric_list") or config.get("process_results"):
             raise UserError(

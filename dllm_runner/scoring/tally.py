@@ -99,7 +99,7 @@ class Tally:
         if 2 * len(self._refused) > len(self.prepared.documents):
             raise TaskError(
                 f"The server refused most of the task's documents, such as document {doc_id}: {rejection}. "
-                f"Mend that, and {run_again()}."
+                f"Correct that, and {run_again()}."
             )
         if self.complete:
             self._conclude()

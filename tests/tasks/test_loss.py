@@ -124,6 +124,14 @@ def test_the_command_labels_a_bound_with_its_interval_and_the_run_is_whole(tmp_p
     assert evaluate(recipe=tmp_path / "base/recipe.yaml", show_progress=False)["results"] == saved
 
 
+def test_a_comparison_warns_where_the_tokens_differ(tmp_path, capsys):
+    for name, model, seed in (("first", "llada", 0), ("second", "llada", 1), ("other", "bert", 0)):
+        evaluate(tiny.model(model), [{"text": "Zebras graze, quickly."}], tmp_path / name, seed=seed, **QUIET)
+    for name, is_warned in (("second", False), ("other", True)):
+        assert main(["compare", str(tmp_path / "first"), str(tmp_path / name)]) == 0
+        assert ("different numbers of tokens" in " ".join(capsys.readouterr().out.split())) == is_warned
+
+
 def test_an_autoregressive_models_loss_is_exact(autoregressive):  # noqa: F811
     model = transformers.AutoModelForCausalLM.from_pretrained(autoregressive, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(autoregressive)

@@ -27,7 +27,7 @@ from dllm_runner.wording import advice, flag
 
 _SCORING_KEYS = ("process_results", "metric_list", "filter_list", "class")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-_GRADER_CPU_SECONDS = 60  # The maths grader gives itself 10 for each of several attempts.
+_GRADER_CPU_SECONDS = 60  # The maths grader allows 10 seconds for each of several attempts.
 # The functions of lm-eval that run a reply and return a verdict, each with its file. These can be moved into the
 # sandbox.
 GRADERS = {

@@ -41,7 +41,7 @@ def _limit_self(job: dict) -> None:
     if sys.platform != "darwin":  # macOS rejects this limit.
         _lower_limit(resource.RLIMIT_AS, job["memory_bytes"])
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    signal.alarm(job["wall_seconds"])  # Ends a sleeper even when the evaluator has been killed.
+    signal.alarm(job["wall_seconds"])  # Ends a sleeping program even if the evaluator has been killed.
     sys.addaudithook(_refuse_new_processes)
 
 

@@ -70,7 +70,7 @@ def split_statements(lines: list[str]) -> list[Statement]:
     statements, start = [], 0
     for end in [*(first.lineno - 1 for first, *_ in starts[1:]), len(lines)] if nodes else []:
         text = "\n".join(lines[start:end]).strip("\n").rstrip()
-        if error_line(text) is None:  # Else a backslash joins it to the next.
+        if error_line(text) is None:  # Otherwise a backslash would join the line to the next.
             statements.append(_describe(text))
             start = end
     return statements

@@ -52,7 +52,7 @@ def build_requests(
 
 
 class _Builder:
-    """Stands in for some of lm-eval's methods while it goes through the rows in order."""
+    """Replaces some of a task's methods while lm-eval builds its prompts, row by row."""
 
     def __init__(self, task: Task, chosen: set[int], total: int, style: Style) -> None:
         self.sampler: Any = vars(task).get("sampler")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 from lm_eval.api.instance import Instance
 
@@ -37,7 +38,7 @@ def loss_encoding(
 
 
 def count_scored_tokens(document: Document, model: Model) -> int:
-    request = next(iter(document.requests.values()))
+    request: Any = next(iter(document.requests.values()))
     if isinstance(request, Likelihood):
         return sum(len(span.answer) for span in request.spans)
     *prompt, text = request.arguments  # A backend's call. lm-eval moves white space from the prompt to the answer.

@@ -138,7 +138,7 @@ def _for_the_reply(options: Options, task: Task | None, model: Model) -> Iterato
 
 
 def _length_is_free(model: Model) -> bool:
-    """Whether a reply costs only the tokens that it uses. With full attention, every pass holds the whole canvas."""
+    """Whether unused reply length costs nothing. With full attention, every pass holds the whole canvas."""
     return not model.family or bool(model.family.block_causal)
 
 

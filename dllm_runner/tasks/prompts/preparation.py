@@ -77,7 +77,7 @@ def _add_requests(prepared: PreparedTask, encode: Encode, encoder: PromptEncoder
     def fits(origin: RequestOrigin, instance: Instance) -> bool:
         return not encode(instance, origin).truncated
 
-    shorten, prepared.shorten = prepared.shorten, None  # Let go of it, since it holds a second copy of every prompt.
+    shorten, prepared.shorten = prepared.shorten, None  # Freed, since it holds a second copy of every prompt.
     for document in prepared.documents:
         document.truncated = _encode_document(document, encode, encoder)
         if document.truncated and shorten and not upgrade.has_first_defaults(prepared.options):
@@ -133,7 +133,7 @@ def add_task_settings(prepared: PreparedTask, family: Family | None) -> None:
 
 
 def _generation_arguments(prepared: PreparedTask) -> dict[str, Any]:
-    """The task's own, from its first document. Empty if it only scores likelihoods."""
+    """The task's generation arguments, from its first document. Empty if the task only scores likelihoods."""
     instances = prepared.documents[0].instances
     return next((instance.args[1] for instance in instances if instance.request_type == "generate_until"), {})
 

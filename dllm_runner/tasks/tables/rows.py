@@ -68,7 +68,7 @@ def require_columns(columns: list[str], required: Required, path: Path) -> None:
             found = ", ".join(repr(column[:40]) for column in columns[:20] if column)
             raise MissingColumnError(
                 f"{path} has no column {name!r}; it has {found}.{did_you_mean(name, columns)} "
-                f"Name the column that in the header, or pass its name with {flag}."
+                f"Rename the column in the header, or pass its name with {flag}."
             )
 
 

@@ -71,6 +71,7 @@ def _table_config(path: Path, options: Options, warn: Warn, *, as_loss: bool) ->
             f"num_fewshot is {options.num_fewshot}, but examples come from the other rows of {path}, "
             f"and there are {len(documents) - 1}. Lower it, or add rows."
         )
+    config: dict[str, Any]
     if as_loss:  # A trainer scores an answer's thinking too. Of several accepted answers, the first is scored.
         config = {"output_type": "loglikelihood", "doc_to_target": "answer", "metadata": {"table_loss": True}}
         documents = [document | {"answer": _first(document["answer"])} for document in documents]
@@ -81,7 +82,7 @@ def _table_config(path: Path, options: Options, warn: Warn, *, as_loss: bool) ->
     return config | {
         **_test_split(documents),
         "fewshot_split": "test",  # Naming it makes lm-eval keep a row out of its own examples.
-        "doc_to_text": "Q: {{question}}\nA:",  # Under the chat template, `prompts.table_prompt` takes its place.
+        "doc_to_text": "Q: {{question}}\nA:",  # Under the chat template, `table_prompt` takes its place.
         "metadata": metadata,
     }
 

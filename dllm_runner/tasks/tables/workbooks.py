@@ -71,7 +71,7 @@ def open_sheets(path: Path) -> Iterator[dict[str, Sheet]]:
             check_size(path, size=sum(member.file_size for member in archive.infolist()))
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
-            # Its warnings are about features that saving would lose.
+            # openpyxl only warns of features that saving would lose.
             warnings.filterwarnings("ignore", module="openpyxl")
             results, formulas = (
                 stack.enter_context(closing(load_workbook(path, read_only=True, data_only=data_only, keep_links=False)))

@@ -125,8 +125,9 @@ def test_the_command_labels_a_bound_with_its_interval_and_the_run_is_whole(tmp_p
 
 
 def test_a_comparison_warns_where_the_tokens_differ(tmp_path, capsys):
-    for name, model, seed in (("first", "llada", 0), ("second", "llada", 1), ("other", "bert", 0)):
-        evaluate(tiny.model(model), [{"text": "Zebras graze, quickly."}], tmp_path / name, seed=seed, **QUIET)
+    llada = tiny.model("llada")
+    for name, model, seed in (("first", llada, 0), ("second", llada, 1), ("other", tiny.roberta(), 0)):
+        evaluate(model, [{"text": "Zebras graze, quickly."}], tmp_path / name, seed=seed, **QUIET)
     for name, is_warned in (("second", False), ("other", True)):
         assert main(["compare", str(tmp_path / "first"), str(tmp_path / name)]) == 0
         assert ("different numbers of tokens" in " ".join(capsys.readouterr().out.split())) == is_warned

@@ -1,6 +1,7 @@
-"""Try several settings on one loaded model, and weigh accuracy against speed."""
+"""Try several settings on one or more models, and weigh accuracy against speed."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from dllm_runner.cli.flags import Parser, add_options, given_options
@@ -17,7 +18,7 @@ def add_arguments(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="OPTION=V1,V2",
-        help="An option and its values; `off` unsets it. Every combination is run.",
+        help="An option, such as model, and its values; `off` unsets it. Every combination is run.",
     )
     parser.add_argument(
         "--curve",
@@ -50,4 +51,5 @@ def run(arguments: argparse.Namespace) -> int:
         return EXIT_STATUS["complete"]
     print_elements(sweep_elements(summary))
     show(printable(f"Plots: {Path(str(options.output)) / PAGE}"))
+    show(printable(f"For a paper's table: dllm-eval table {shlex.quote(str(options.output))} --cost"))
     return EXIT_STATUS[summary["status"]]

@@ -1,6 +1,8 @@
 """Print a paper's table: runs as rows, and tasks as columns."""
 
 import argparse
+import shutil
+import sys
 
 from dllm_runner.cli.outcome import EXIT_STATUS
 from dllm_runner.options.declaring import OFF
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help="One for each row, or for each run. Runs of one name share a row. Default: the folders' names.",
+        help="One for each row, run, or row of one model. Runs of one name share a row. Default: the folders' names.",
     )
     parser.add_argument(
         "--tasks",
@@ -28,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The columns. Default: every task's headline metric.",
     )
     parser.add_argument("--mean", action="store_true", help="Add the mean of the percentages.")
-    parser.add_argument("--cost", action="store_true", help="Add forward passes, TPF and seconds.")
+    parser.add_argument(
+        "--cost", action="store_true", help="Add each task's passes, TPF, tokens a second and speed-up over plain."
+    )
+    parser.add_argument("--by", metavar="COLUMN", help="Split each score by a column of the documents, such as level.")
     parser.add_argument("--no-intervals", action="store_true", help="Leave the 95%% intervals out.")
     parser.add_argument(
         "--recipe",
@@ -56,9 +61,11 @@ def run(arguments: argparse.Namespace) -> int:
         tasks=arguments.tasks,
         mean=arguments.mean,
         cost=arguments.cost,
+        by=arguments.by,
         published=published,
     )
-    show(table.render(arguments.format, intervals=not arguments.no_intervals).removesuffix("\n"))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    show(table.render(arguments.format, intervals=not arguments.no_intervals, width=width).removesuffix("\n"))
     return EXIT_STATUS["complete"]
 
 

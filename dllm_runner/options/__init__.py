@@ -52,7 +52,7 @@ class Options:
     # fmt: off
     model: str | None = _model(
         "text", "A model folder, a Hub id or a server's address. Given an adaptor's folder, its base model is found.",
-        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH | Trait.ANY_BACKEND,
+        Trait.COMMON | Trait.CHECKPOINT | Trait.PATH | Trait.ANY_BACKEND | Trait.SWEEP,
     )
     adaptor: str | None = _model(
         "text", "A PEFT LoRA adaptor: a folder or Hub id.",
@@ -375,6 +375,7 @@ class Options:
     # The remaining fields are not options.
     choices: Mapping[str, Choice] = field(default_factory=dict, hash=False)  # For each option that is set, who set it.
     tuning: Tuning | None = None  # What the model was trained to read, if the caller knows more than its files say.
+    in_sweep: bool = False  # Whether these are one setting of a sweep. Only a sweep takes a recipe that has `vary`.
     defaults_version: int = DEFAULTS_VERSION  # Lower when a run from an earlier release is resumed or repeated.
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from dllm_runner.report.likeness import every_change, unlike_prompts
 from dllm_runner.report.pairing import difference, shared_documents
 from dllm_runner.report.run_sets import distinct_names, with_shared_headlines
 from dllm_runner.report.samples import answer_of, is_right, question_of, reply_of, target_of
+from dllm_runner.report.speed import time_caveats
 from dllm_runner.results import Results, Sample, Scale, Score
 from dllm_runner.wording import advice, some_of
 
@@ -55,6 +56,7 @@ def _compare_two(baseline: Results, other: Results, saved: tuple[Results, Result
         *_run_warnings(baseline, other),
         *_likelihood_warnings(baseline, other),
         *_document_warnings(baseline, other, pairs),
+        _times_warning(baseline, other, scores),
     ]
     return {
         "baseline": baseline.name,
@@ -205,6 +207,13 @@ def _likelihood_warnings(baseline: Results, other: Results) -> Iterator[str]:
                 f"In {some_of(tasks)}, the likelihoods of {exact.name} are exact and those of {estimated.name} "
                 "are lower bounds, so a difference may come from the method."
             )
+
+
+def _times_warning(baseline: Results, other: Results, scores: Sequence[dict[str, Any]]) -> str | None:
+    timed = dict.fromkeys(score["task"] for score in scores if score["headline"] and all(score["cost"].values()))
+    by_task = (time_caveats({run.name: [run.tasks[task]] for run in (baseline, other)}) for task in timed)
+    caveats = dict.fromkeys(caveat for own in by_task for caveat in own)
+    return f"The ratio of the times is no like-for-like speed-up: {'; '.join(caveats)}." if caveats else None
 
 
 def _document_warnings(baseline: Results, other: Results, pairs: SamplePairs) -> Iterator[str]:

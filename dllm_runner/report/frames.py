@@ -26,10 +26,10 @@ def load_scores(runs: Runs) -> pd.DataFrame:
 
 
 def load_samples(runs: Runs) -> pd.DataFrame:
-    """A row for each run and document, with its headline metric as `value`, and a column for every metric."""
+    """A row for each run and document: its headline metric as `value`, the document's own columns, and every metric."""
     rows = []
     for run in open_runs(runs):
-        table = samples_table(run, samples := list(run.samples()))
+        table = samples_table(run, samples := list(run.samples()), with_documents=True)
         for sample, cells in zip(samples, table.rows, strict=True):
             rows.append({"run": run.name} | dict(zip(table.columns, cells, strict=True)) | sample["metrics"])
     frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", *table.columns])

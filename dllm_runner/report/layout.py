@@ -18,6 +18,10 @@ from dllm_runner.report.plain_text import ignoring_closed_pipe, printable
 from dllm_runner.report.tables import Table, Texts, as_markdown, for_rich, markdown_escaped
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_ENVIRONMENT = Environment(
+    loader=FileSystemLoader(_TEMPLATES), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
+_ENVIRONMENT.filters["kind"] = lambda element: type(element).__name__
 _PIPE_WIDTH = 160
 
 
@@ -43,7 +47,7 @@ class Plot:
     url: str
     description: str
     name: str  # Names its files, if it is saved.
-    figure: Any  # Matplotlib's figure.
+    figure: Any  # Matplotlib's figure. A plot that cannot be saved for print has None.
     data: Sequence[dict[str, Any]]  # The points that it draws, on the scale of results.json.
 
 
@@ -113,14 +117,19 @@ def to_markdown(elements: Iterable[Element]) -> str:
 def write_page(
     path: Path, title: str, elements: Iterable[Element], *, scripts: Sequence[str] = (), **content: Any
 ) -> None:
-    """Writes one HTML file that needs no network. A page with `scripts` also needs the `content` that they read."""
-    environment = Environment(
-        loader=FileSystemLoader(_TEMPLATES), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters["kind"] = lambda element: type(element).__name__
+    """Writes one HTML file that needs no network. `content` may name a `body` template, and holds what that reads."""
     script = "\n".join((_TEMPLATES / name).read_text("utf-8") for name in scripts)
     # The page's security policy names this digest, so that no other script can run in it.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     content |= {"title": title, "elements": elements, "script": Markup(script), "script_digest": digest}
     with replacing(path) as file:
-        file.writelines(environment.get_template("page.html").generate(content))
+        file.writelines(fill_template("page.html", **content))
+
+
+def fill_template(name: str, **content: Any) -> Iterator[str]:
+    """Yields the text in pieces. Every value is escaped."""
+    return _ENVIRONMENT.get_template(name).generate(content)
+
+
+def svg_url(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

@@ -1,6 +1,6 @@
 """How two runs differ besides their scores, and so whether their scores measure the same thing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from dllm_runner.options import SPECS
@@ -32,16 +32,25 @@ def every_change(reference: Results, other: Results) -> Iterator[tuple[ChangedSe
             yield from ((change, name) for change in changes if change.name != "exact")
 
 
-def unlike_settings(reference: Results, other: Results, name: str) -> list[str]:
+def unlike_settings(reference: Results, other: Results, name: str, ignored: Collection[str] = ()) -> list[str]:
     """What besides the weights sets two scores of a task or group apart, in phrases such as "num_fewshot 5, not 0"."""
     tasks = [task.name for task in reference.task(name).subtasks]
-    ignored = _SHOWN_ELSEWHERE if _have_same_model(reference, other) else _SHOWN_ELSEWHERE | _FOLLOW_THE_MODEL
+    ignored = {*ignored, *_SHOWN_ELSEWHERE, *(() if has_same_model(reference, other) else _FOLLOW_THE_MODEL)}
     changes = (change for task in tasks for change in _changes(reference, other, task))
     phrases = [str(change) for change in changes if change.name not in ignored]
     for task, ids in shared_documents([reference, other], tasks).items():
         if len(ids) < min(len(reference.documents[task]), len(other.documents[task])):
             phrases.append("other documents")
     return list(dict.fromkeys(phrases))
+
+
+def unlike_work(reference: Results, other: Results, name: str, ignored: Collection[str]) -> list[str]:
+    """Like `unlike_settings`, with what else changes the time that one model takes: its adaptor and its documents."""
+    phrases = unlike_settings(reference, other, name, ignored)
+    if _identity(reference.adaptor or {}) != _identity(other.adaptor or {}):
+        phrases.append("another adaptor" if other.adaptor else "no adaptor")
+    before, after = (run.task(name).scored_documents for run in (reference, other))
+    return phrases + [f"{after:,} documents, not {before:,}"] * (before != after)
 
 
 def unlike_prompts(reference: Results, other: Results, task: str) -> list[str]:
@@ -56,7 +65,7 @@ def differ_only_in_seed(runs: Sequence[Results]) -> bool:
 
 def _changes(reference: Results, other: Results, task: str) -> list[ChangedSetting]:
     """The differences that can change one task's score."""
-    same_model = _have_same_model(reference, other)
+    same_model = has_same_model(reference, other)
     before, after = (
         _settings(run.task(task)) | _precision(run) | (_backend(run) | _run_wide_options(run) if same_model else {})
         for run in (reference, other)
@@ -77,8 +86,12 @@ def _all_but_the_seed(run: Results) -> dict[str, Any]:
     return facts | _precision(run) | _backend(run) | _run_wide_options(run)
 
 
-def _have_same_model(reference: Results, other: Results) -> bool:
-    return bool(_identity(reference.model) == _identity(other.model))
+def has_same_model(reference: Results, other: Results) -> bool:
+    return model_identity(reference) == model_identity(other)
+
+
+def model_identity(run: Results) -> str:
+    return str(_identity(run.model))
 
 
 def _identity(weights: dict[str, Any]) -> Any:

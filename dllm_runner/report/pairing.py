@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dllm_runner.report import statistics
-from dllm_runner.report.statistics import Values
-from dllm_runner.results import Results, Sample, Score
+from dllm_runner.report.statistics import Floats
+from dllm_runner.results import Results, Sample, Score, TaskResults
 from dllm_runner.results.scores import Interval, ratio_stderr, stderr_interval
 
 TOO_FEW = "too few to tell"
@@ -91,7 +91,7 @@ class _Formula(NamedTuple):
 
 
 _MEAN = _Formula(lambda value: (value, 1))
-_FORMULAS = {  # By the name of the aggregation.
+FORMULAS = {  # By the name of the aggregation.
     "mean": _MEAN,
     "ratio_of_sums": _Formula(tuple),  # A loss: nats over tokens.
     "perplexity": _Formula(_MEAN.terms, lambda ratio: np.exp(-ratio)),
@@ -110,16 +110,16 @@ class _Aggregation:
     formula: _Formula
     by_size: bool  # If true, every document weighs the same. Otherwise every part does.
 
-    def terms(self, run: Results, ids: dict[str, list[int]]) -> Values:
+    def terms(self, run: Results, ids: dict[str, list[int]]) -> Floats:
         """Each document's numerator and denominator, as [documents, 2]."""
-        by_task: dict[str, Values] = {}
+        by_task: dict[str, Floats] = {}
         for task, metric in self.parts:
             values = (run.documents[task][i]["metrics"][metric] for i in ids[task])
             terms = np.array(list(map(self.formula.terms, values)), float).reshape(len(ids[task]), 2)
             by_task[task] = by_task.get(task, 0) + terms / (1 if self.by_size else len(terms) or 1)
         return np.concatenate(list(by_task.values()))
 
-    def score(self, terms: Values) -> Any:
+    def score(self, terms: Floats) -> Any:
         """Turns terms of shape [..., documents, 2] into scores of shape [...]."""
         sums = terms.sum(axis=-2)
         with np.errstate(all="ignore"):
@@ -163,6 +163,16 @@ def difference(baselines: Sequence[Results], others: Sequence[Results], task: st
     return _unpaired(scores[:split], scores[split:])
 
 
+def aggregation_of(task: TaskResults, metric: str) -> str | None:
+    """The name in `FORMULAS` of the formula that makes this score from its documents' values, if there is one."""
+    parts, value = [(subtask.name, metric) for subtask in task.subtasks], task.value(metric)
+    candidates = _formulas([task.run], parts) if value is not None and not task.averaged else []
+    for (name, formula), by_size in product(FORMULAS.items(), (True, False)):
+        if formula in candidates and _Aggregation(parts, formula, by_size).reproduces(task.run, value or 0):
+            return name
+    return None
+
+
 def _unpaired(baselines: Sequence[Score], others: Sequence[Score]) -> Difference:
     """Uses the standard errors. Runs on the same documents share their error, so averaging them does not shrink it."""
     size = min(score.documents for score in (*baselines, *others))
@@ -186,10 +196,10 @@ def _formulas(runs: Sequence[Results], parts: Parts) -> list[_Formula]:
     names = {kind["aggregation"] for run in runs for task, key in parts if (kind := run.task(task).metrics.get(key))}
     if names.intersection(_NO_FORMULA):
         return []
-    return [formula for name, formula in _FORMULAS.items() if name in names] or list(_FORMULAS.values())
+    return [formula for name, formula in FORMULAS.items() if name in names] or list(FORMULAS.values())
 
 
-def _paired(aggregation: _Aggregation, before: Values, after: Values) -> Difference:
+def _paired(aggregation: _Aggregation, before: Floats, after: Floats) -> Difference:
     documents, score = len(before), aggregation.score
     gained = lost = None
     changed = int((~np.isclose(before, after, rtol=1e-9, atol=0)).any(axis=1).sum())

@@ -2,50 +2,31 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from dllm_runner.errors import UserError, did_you_mean
+from dllm_runner.errors import UserError
 from dllm_runner.options import EIGHT_BITS
-from dllm_runner.report.likeness import differ_only_in_seed, unlike_settings
+from dllm_runner.report.likeness import differ_only_in_seed, model_identity, unlike_settings
 from dllm_runner.report.pairing import TOO_FEW
+from dllm_runner.report.paper_columns import choose_columns
+from dllm_runner.report.paper_costs import add_costs
+from dllm_runner.report.paper_grid import Column, PaperRow, PaperTable
 from dllm_runner.report.ranking import AS_GOOD, gap_between, is_undecided, rank
-from dllm_runner.report.run_sets import Runs, by_seed, open_runs
+from dllm_runner.report.run_sets import Runs, by_seed, natural_order, open_runs
 from dllm_runner.report.statistics import FEWEST_CHANGES, grouped, mean_interval
-from dllm_runner.report.tables import BEST, WITHIN_NOISE, Figure, Table, render
+from dllm_runner.report.subsets import NO_VALUE, find_column, split
+from dllm_runner.report.tables import BEST, WITHIN_NOISE, ScoreCell
 from dllm_runner.results import Results, Scale
 from dllm_runner.results.scores import metric_label, metric_name
+from dllm_runner.wording import some_of
 
-_COSTS = {
-    "passes_per_request": ("Passes", ".1f"),
-    "tokens_per_forward": ("TPF", ".2f"),
-    "seconds_per_request": ("Seconds", ".3g"),
-}
+MOST_SUBSETS = 100
 
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    task: str = ""  # Empty for the mean and the costs.
-    metric: str = ""
-    scale: Scale = Scale.NUMBER
-    higher_wins: bool | None = None
-    style: str = ""  # For a cost, the format of its numbers.
-
-    def write(self, value: float) -> str:
-        return format(value, self.style) if self.style else self.scale.figure(value)
-
-
-@dataclass
-class Entrant:
-    """One row: a run, several runs that are averaged, or a recipe's published scores."""
-
-    name: str
-    cells: dict[Column, Figure] = field(default_factory=dict)
-    runs: dict[Column, list[Results]] = field(default_factory=dict)  # Empty in a published row.
+NamedRuns = list[tuple[str, list[Results]]]  # For each row, its name and its runs.
 
 
 class PublishedScore(NamedTuple):
@@ -56,27 +37,6 @@ class PublishedScore(NamedTuple):
     caveat: str | None
 
 
-@dataclass
-class PaperTable:
-    columns: list[Column]
-    rows: list[Entrant]
-    legend: list[str]  # Sentences that say what the columns hold.
-
-    def render(self, form: str, *, intervals: bool = True) -> str:
-        """`form` is text, markdown, latex or csv."""
-
-        def cell(figure: Figure | None, column: Column) -> Figure | None:
-            return figure and replace(figure, write=column.write, interval=figure.interval if intervals else None)
-
-        table = Table(
-            ["run" if form == "csv" else "Run", *(column.title for column in self.columns)],
-            [[row.name, *(cell(row.cells.get(column), column) for column in self.columns)] for row in self.rows],
-            legend=" ".join(self.legend),
-            rows_below_rule=sum(bool(row.cells) and not row.runs for row in self.rows),
-        )
-        return render(table, form)
-
-
 def build_table(
     runs: Runs,
     *,
@@ -84,33 +44,35 @@ def build_table(
     tasks: Sequence[str] = (),
     mean: bool = False,
     cost: bool = False,
+    by: str | None = None,
     published: Mapping[str, Sequence[PublishedScore]] | None = None,
 ) -> PaperTable:
-    """`published` is by recipe, and replaces the published scores that the runs recorded."""
+    """`by` is a column of the documents. `published` is by recipe, and replaces the scores that the runs recorded."""
     opened = [_led_by_published(run, chain.from_iterable((published or {}).values())) for run in open_runs(runs)]
-    columns = _choose_columns(opened, tasks)
-    rows = [_row(name, members, columns) for name, members in _name_rows(opened, names).items()]
-    undecided = []
+    columns = choose_columns(opened, tasks)
+    rows = [
+        _row(name, model, members, columns)
+        for model, named in _by_model(_name_rows(opened, names)).items()
+        for name, members in named
+    ]
+    metrics = (f"{c.title}: {metric_label(c.metric)}{' (%)' * (c.scale is Scale.SHARE)}" for c in columns)
+    table = PaperTable(list(columns), rows, [f"{'; '.join(metrics)}."])
     for column in columns:
-        scored = [row for row in rows if column in row.cells]
-        _note_unlike_settings(column, scored)
-        if is_undecided(_mark_the_best(column, scored)):
-            undecided.append(column.title)
+        _note_unlike_settings(column, [row for row in rows if column in row.cells], names_tell_settings=not names)
+    if by:
+        _add_subsets(table, by)
+    _mark_the_best_of_each_group(table)
     for recipe, scores in (_recorded_published(opened) if published is None else published).items():
         if cells := dict(_published_cells(scores, columns, opened)):
-            rows.append(Entrant(f"Published ({recipe})", cells))
+            rows.append(PaperRow(f"Published ({recipe})", cells=cells))
         elif published:
             raise UserError(f"The recipe {recipe} has no published score for these tasks and metrics. Name another.")
     if published is None:
         _note_deviations(rows)
-    metrics = (f"{c.title}: {metric_label(c.metric)}{' (%)' * (c.scale is Scale.SHARE)}" for c in columns)
-    table = PaperTable(list(columns), rows, [f"{'; '.join(metrics)}."])
-    if undecided:
-        table.legend.append(f"In {', '.join(undecided)}, the documents are too few to tell which row is best.")
     if mean:
         _add_mean(table, columns, opened)
     if cost:
-        _add_costs(table)
+        add_costs(table, columns)
     return table
 
 
@@ -120,81 +82,97 @@ def recipe_titles(names: Sequence[str]) -> dict[str, str]:
     return short if len(set(short.values())) == len(short) else {name: name for name in names}
 
 
-def _choose_columns(runs: Sequence[Results], wanted: Sequence[str]) -> list[Column]:
-    """Each of `wanted` is TASK or TASK:METRIC, and may end in =TITLE. By default, each headline task is a column."""
-    words = [part.strip() for word in wanted for part in ([word] if ":" in word or "=" in word else word.split(","))]
-    if words:
-        columns = [_asked_column(runs, word) for word in words]
-    else:
-        columns = [column for task in _headline_tasks(runs) for column in _headline_columns(runs, task)]
-    if not columns:
-        raise UserError(f"{', '.join(run.name for run in runs)}: no task has a score. Finish a run first.")
-    columns = list(dict.fromkeys(columns))
-    titles = Counter(column.title for column in columns)
-    return [replace(c, title=f"{c.title} ({metric_label(c.metric)})") if titles[c.title] > 1 else c for c in columns]
+def _name_rows(runs: Sequence[Results], names: Sequence[str]) -> NamedRuns:
+    """`names` has one name for each run, for each row, or for each row of one model. Runs of one name share a row.
 
-
-def _headline_tasks(runs: Sequence[Results]) -> list[str]:
-    return list(dict.fromkeys(task.name for run in runs for task in run.headline_tasks))
-
-
-def _headline_columns(runs: Sequence[Results], task: str) -> list[Column]:
-    """One column, for a metric that every run has. If there is none, each run's own headline gets a column."""
-    offered = [own for run in runs if (own := _finite_metrics(run, task))]
-    common = [metric for own in offered for metric in own if all(metric in other for other in offered)]
-    return [_column(runs, task, metric) for metric in common[:1] or [own[0] for own in offered]]
-
-
-def _asked_column(runs: Sequence[Results], word: str) -> Column:
-    name, _, title = word.partition("=")
-    task, _, wanted = name.partition(":")
-    metrics = list(dict.fromkeys(metric for run in runs for metric in _finite_metrics(run, task)))
-    if not metrics:
-        known = _headline_tasks(runs)
-        hint = did_you_mean(task, known) or f" They have {', '.join(known) or 'none'}."
-        raise UserError(f"No run has a score for {task!r}.{hint}")
-    matching = [metric for metric in metrics if wanted in (metric, *metric.split(","))]
-    if wanted and not matching:
-        raise UserError(f"{task} has no metric {wanted!r}. Choose from: {'; '.join(metrics)}.")
-    column = _column(runs, task, matching[0]) if wanted else _headline_columns(runs, task)[0]
-    return replace(column, title=title or task)
-
-
-def _finite_metrics(run: Results, task: str) -> list[str]:
-    return [score.metric for score in run.task(task).scores if score.value is not None]
-
-
-def _column(runs: Sequence[Results], task: str, metric: str) -> Column:
-    having = [run.tasks[task] for run in runs if run.task(task).value(metric) is not None]
-    scale = Scale.common(own.score(metric).scale for own in having)
-    return Column(task, task, metric, scale, having[0].higher_wins(metric))
-
-
-def _name_rows(runs: Sequence[Results], names: Sequence[str]) -> dict[str, list[Results]]:
-    """`names` has one name for each row, or one for each run. Runs of the same name share a row."""
-    rows = by_seed(runs)
+    The models of a sweep never share a row, so that each can have a row called "Ours".
+    """
+    rows = list(by_seed(runs).items())
     if not names:
         return rows
     if len(names) == 1 < len(rows):
         names = [name.strip() for name in names[0].split(",")]
+    models = _by_model(rows)
+    if len(models) > 1 and {len(own) for own in models.values()} == {len(names)}:
+        return [(name, members) for own in models.values() for name, (_, members) in zip(names, own, strict=True)]
     if len(names) not in (len(runs), len(rows)):
+        listed = "; ".join(name for name, _ in rows)
         either = f", or one for each of the {len(runs)} runs" * (len(runs) > len(rows))
-        raise UserError(
-            f"--names has {len(names)}, and needs one for each of the {len(rows)} rows ({'; '.join(rows)}){either}."
-        )
-    members = [[run] for run in runs] if len(names) == len(runs) else rows.values()
-    return grouped((name, run) for name, group in zip(names, members, strict=True) for run in group)
+        either += ", or one for each row of one model" * (len(models) > 1)
+        raise UserError(f"--names has {len(names)}, and needs one for each of the {len(rows)} rows ({listed}){either}.")
+    members = [[run] for run in runs] if len(names) == len(runs) else [own for _, own in rows]
+    pairs = (((name, run.varied.get("model")), run) for name, own in zip(names, members, strict=True) for run in own)
+    return [(name, own) for (name, _), own in grouped(pairs).items()]
 
 
-def _row(name: str, runs: list[Results], columns: list[Column]) -> Entrant:
-    row = Entrant(name)
+def _by_model(rows: NamedRuns) -> dict[str, NamedRuns]:
+    """Groups the rows under their models' names, if at least two models have several rows.
+
+    Otherwise the table compares models, and all its rows are one group without a name.
+    """
+    groups = list(grouped((frozenset(map(model_identity, runs)), (name, runs)) for name, runs in rows).values())
+    if sum(len(group) > 1 for group in groups) < 2:
+        return {"": rows}
+    firsts = [group[0][1][0] for group in groups]
+    titles = [run.varied.get("model") or Path(run.weights[0]).name for run in firsts]
+    if len(set(titles)) < len(titles):
+        titles = [run.weights[0] for run in firsts]
+    counts = Counter(titles)  # A checkpoint that was overwritten between two runs is two models of one name.
+    titles = [title if counts[title] == 1 else f"{title} ({number})" for number, title in enumerate(titles, start=1)]
+    return dict(zip(titles, groups, strict=True))
+
+
+def _row(name: str, model: str, runs: list[Results], columns: list[Column]) -> PaperRow:
+    row = PaperRow((name.replace(f"model={model}", "").strip() or "plain") if model else name, model)
     for column in columns:
         if having := [run for run in runs if run.task(column.task).value(column.metric) is not None]:
-            values = [run.tasks[column.task].values[column.metric] for run in having]
-            interval = having[0].tasks[column.task].score(column.metric).interval if len(having) == 1 else None
-            row.cells[column] = Figure(values, interval, notes=list(_caveats(having, column)))
-            row.runs[column] = having
+            _fill(row, column, having).notes += _caveats(having, column)
     return row
+
+
+def _fill(row: PaperRow, column: Column, runs: list[Results]) -> ScoreCell:
+    values = [run.tasks[column.task].values[column.metric] for run in runs]
+    interval = runs[0].tasks[column.task].score(column.metric).interval if len(runs) == 1 else None
+    row.cells[column], row.runs[column] = ScoreCell(values, interval), runs
+    return row.cells[column]
+
+
+def _add_subsets(table: PaperTable, by: str) -> None:
+    """After each task's column, adds one for each value that its documents have in the column `by`."""
+    columns = list(table.columns)
+    names = find_column((run.tasks[c.task] for row in table.rows for c in row.runs for run in row.runs[c]), by)
+    unsplit = []
+    for column in columns:
+        subsets = [_subsets(row.runs.get(column, []), column, names) for row in table.rows]
+        values = sorted(set().union(*subsets), key=lambda value: (value == NO_VALUE, natural_order(value), value))
+        if len(values) > MOST_SUBSETS:
+            raise UserError(
+                f"In {column.task}, {by} has {len(values):,} values, and a table takes {MOST_SUBSETS}. "
+                "Choose a column that puts the documents into a few groups."
+            )
+        sizes = []
+        for position, value in enumerate(values, start=table.columns.index(column) + 1):
+            title = f"{f'{column.title} ' * (len(columns) > 1)}{by}={value}"
+            table.columns.insert(position, subset := replace(column, title=title))
+            having = [(row, own[value]) for row, own in zip(table.rows, subsets, strict=True) if value in own]
+            for row, runs in having:
+                _fill(row, subset, runs)
+            counts = sorted({run.tasks[column.task].scored_documents for _, runs in having for run in runs})
+            sizes.append(f"{value}: {counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1))
+        if sizes:
+            table.legend.append(f"Documents of {column.title} by {by}, {'; '.join(sizes)}.")
+        else:
+            unsplit.append(column.title)
+    cause = f"its documents lack {by}, or its score is no mean over documents, as BLEU and F1 are not"
+    if len(unsplit) == len(columns):
+        raise UserError(f"Cannot split {some_of(unsplit)}: {cause}. Choose another metric with --tasks TASK:METRIC.")
+    if unsplit:
+        table.legend.append(f"Not split: {', '.join(unsplit)}. For each, {cause}.")
+
+
+def _subsets(runs: list[Results], column: Column, names: set[str]) -> dict[str, list[Results]]:
+    """By the value that the documents have under `names`, each run's results on those documents."""
+    return grouped(item for run in runs for item in split(run.tasks[column.task], column.metric, names).items())
 
 
 def _caveats(runs: list[Results], column: Column) -> Iterator[str]:
@@ -212,20 +190,49 @@ def _caveats(runs: list[Results], column: Column) -> Iterator[str]:
         yield "A mean over runs that do not differ in the seed option alone."
 
 
-def _note_unlike_settings(column: Column, rows: list[Entrant]) -> None:
-    """Gives a footnote to each score whose settings or documents differ from those of the column's first row."""
-    first, *rest = rows
-    for row in rest:
+def _note_unlike_settings(column: Column, rows: list[PaperRow], *, names_tell_settings: bool) -> None:
+    """Gives a footnote to each score whose settings or documents differ from those of its group's first row.
+
+    A group's first row is held against the table's first row. What a sweep varied needs no footnote while the rows
+    have the names that the sweep gave them.
+    """
+    for row in rows[1:]:
+        first = next(other for other in rows if other.model == row.model)
+        first = rows[0] if first is row else first
+        told = _varied_settings([*first.runs[column], *row.runs[column]]) if names_tell_settings else set()
         # Each run is held against the most similar run of the first row, since a seed may draw its own documents.
         found = (
-            min((unlike_settings(reference, run, column.task) for reference in first.runs[column]), key=len)
+            min((unlike_settings(reference, run, column.task, told) for reference in first.runs[column]), key=len)
             for run in row.runs[column]
         )
         if phrases := dict.fromkeys(chain.from_iterable(found)):
-            row.cells[column].notes.append(f"Unlike {first.name}: {'; '.join(phrases)}.")
+            name = first.name if first.model == row.model else first.full_name
+            row.cells[column].notes.append(f"Unlike {name}: {'; '.join(phrases)}.")
 
 
-def _mark_the_best(column: Column, rows: list[Entrant]) -> list[str]:
+def _varied_settings(runs: Iterable[Results]) -> set[str]:
+    names = {name.partition(".")[0] for run in runs for name in run.varied}
+    return names | ({"sampler_args", "sampler_digest"} if "sampler" in names else set())
+
+
+def _groups(rows: Iterable[PaperRow]) -> list[list[PaperRow]]:
+    return list(grouped((row.model, row) for row in rows).values())
+
+
+def _mark_the_best_of_each_group(table: PaperTable) -> None:
+    undecided = []
+    for column in table.columns:
+        groups = _groups(row for row in table.rows if column in row.cells)
+        open_groups = [group[0].model for group in groups if is_undecided(_mark_the_best(column, group))]
+        if open_groups:
+            undecided.append(column.title + f" (for {some_of(open_groups)})" * (len(open_groups) < len(groups)))
+    if any(row.model for row in table.rows):
+        table.legend.append("Each model's rows are ranked among themselves.")
+    if undecided:
+        table.legend.append(f"In {', '.join(undecided)}, the documents are too few to tell which row is best.")
+
+
+def _mark_the_best(column: Column, rows: list[PaperRow]) -> list[str]:
     """Also marks the scores within its noise. Returns each row's verdict, or nothing if the column has no ranking."""
     if len(rows) < 2 or column.higher_wins is None:
         return []
@@ -236,7 +243,7 @@ def _mark_the_best(column: Column, rows: list[Entrant]) -> list[str]:
     return verdicts
 
 
-def _standing(cell: Figure, best: Figure, is_as_good: bool) -> str:
+def _standing(cell: ScoreCell, best: ScoreCell, is_as_good: bool) -> str:
     return BEST if abs(cell.value - best.value) < 1e-12 else WITHIN_NOISE if is_as_good else ""
 
 
@@ -267,7 +274,7 @@ def _published_key(run: Results, score: PublishedScore) -> str | None:
 
 def _published_cells(
     scores: Sequence[PublishedScore], columns: list[Column], runs: list[Results]
-) -> Iterator[tuple[Column, Figure]]:
+) -> Iterator[tuple[Column, ScoreCell]]:
     for column in columns:
         run = next(run for run in runs if column.metric in run.task(column.task).values)
         for score in scores:
@@ -275,10 +282,10 @@ def _published_cells(
                 ours = run.tasks[column.task].score(column.metric)
                 value = ours.from_published(score.figure) if score.as_in_recipe else score.figure
                 notes = [f"The published score was {score.caveat}."] if score.caveat else []
-                yield column, Figure([value], notes=notes)
+                yield column, ScoreCell([value], notes=notes)
 
 
-def _note_deviations(rows: list[Entrant]) -> None:
+def _note_deviations(rows: list[PaperRow]) -> None:
     """Says why a score may not compare with the published one beneath it."""
     for row in rows:
         for column, runs in row.runs.items():
@@ -300,13 +307,13 @@ def _add_mean(table: PaperTable, columns: list[Column], runs: list[Results]) -> 
     for row in full_rows:
         cells = [row.cells[column] for column in parts]
         notes = dict.fromkeys(note for part in cells for note in part.notes)
-        cell = row.cells[mean] = Figure([fmean(part.value for part in cells)], notes=list(notes))
+        cell = row.cells[mean] = ScoreCell([fmean(part.value for part in cells)], notes=list(notes))
         if row.runs and all(row.runs[column] == row.runs[parts[0]] for column in parts):
             cell.values = list(map(fmean, zip(*(part.values for part in cells), strict=True)))
         intervals = [part.interval for part in cells if part.interval]
         if independent and len(intervals) == len(cells):
             cell.interval = mean_interval([part.value for part in cells], intervals)
-    if len(ranked := [row for row in full_rows if row.runs]) > 1:
+    for ranked in (group for group in _groups(row for row in full_rows if row.runs) if len(group) > 1):
         best = max(ranked, key=lambda row: row.cells[mean].value)
         for row in ranked:
             is_as_good = independent and _mean_is_within_noise(best, row, parts)
@@ -319,34 +326,10 @@ def _are_independent(columns: list[Column], runs: list[Results]) -> bool:
     return len(set().union(*subtasks)) == sum(map(len, subtasks))
 
 
-def _mean_is_within_noise(best: Entrant, row: Entrant, columns: list[Column]) -> bool:
+def _mean_is_within_noise(best: PaperRow, row: PaperRow, columns: list[Column]) -> bool:
     changes = [gap_between(best.runs[column], row.runs[column], column.task, column.metric) for column in columns]
     if sum(FEWEST_CHANGES if change.changed is None else change.changed for change in changes) < FEWEST_CHANGES:
         return True
     gaps = [change.other - change.baseline for change in changes]
     intervals = [change.interval or (gap, gap) for change, gap in zip(changes, gaps, strict=True)]
     return mean_interval(gaps, intervals).high >= 0
-
-
-def _add_costs(table: PaperTable) -> None:
-    """A row gets a cost only if it has one for every task that any row has one for, so that the means compare."""
-    for key, (title, style) in _COSTS.items():
-        by_row = [dict(_task_costs(row, key)) for row in table.rows]
-        if measured := set().union(*by_row):
-            table.columns.append(column := Column(title, style=style))
-            for row, costs in zip(table.rows, by_row, strict=True):
-                if costs.keys() == measured:
-                    row.cells[column] = Figure([fmean(costs.values())])
-    table.legend.append(
-        "Passes and seconds are per request, and TPF is reply tokens per pass. Each is a mean over tasks."
-        if table.columns[-1].style
-        else "No row has a recorded cost."
-    )
-
-
-def _task_costs(row: Entrant, key: str) -> Iterator[tuple[str, float]]:
-    """For each task where all the row's runs recorded this cost, its mean over the runs."""
-    for column, runs in row.runs.items():
-        costs = [(run.tasks[column.task].mean_cost or {}).get(key) for run in runs]
-        if all(costs):
-            yield column.task, fmean(filter(None, costs))

@@ -1,8 +1,8 @@
 """Plots, for pages and for print. Matplotlib is imported only when one is drawn: it takes half a second."""
 
-import base64
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,8 +10,11 @@ from itertools import cycle, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dllm_runner.errors import UserError
-from dllm_runner.report.layout import Element, Plot
+from dllm_runner.report.layout import Element, Plot, svg_url
 from dllm_runner.report.plain_text import printable, show
 from dllm_runner.report.tables import Table, write_csv
 from dllm_runner.results import Scale
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 PLOTS = "plots"
 
 _WIDTH = 6.5  # In inches. This is the width of a paper's text, so the labels print at their own size.
-_INK, _BLUE, _ORANGE = "#1c2430", "#2f5fd0", "#c2570c"
+_INK, _SOFT, _BLUE, _ORANGE = "#1c2430", "#5d6877", "#2f5fd0", "#c2570c"
 _COLOURS = (_BLUE, _ORANGE, "#00875f", "#a8478a", "#2b93c9", "#8a6d00", "#6b7280")
 _MARKERS = "osD^vP"  # One marker fewer than there are colours, so that 42 lines all look different.
 _STYLE: dict[Any, Any] = {
@@ -57,6 +60,9 @@ class Dot(NamedTuple):
     plain: bool  # Plain decoding, whose score is drawn across the plot.
 
 
+Lines = Mapping[str, Sequence[Dot]]  # By its entry in the legend, the dots of each line.
+
+
 class Measure(NamedTuple):
     key: str
     title: str
@@ -67,6 +73,12 @@ class StepScore(NamedTuple):
     value: float
     interval: Sequence[float] | None
     standing: str  # "best", "within noise" or "".
+
+
+class Density(NamedTuple):
+    shares: NDArray[np.float64]  # [bins of steps, bins of positions]. Each column adds up to 1.
+    positions: int  # Where each axis ends.
+    steps: int
 
 
 def save_plots(elements: Iterable[Element], beside: Path, extension: str) -> None:
@@ -104,10 +116,10 @@ def intervals(bars: Sequence[Bar], name: str, caption: str, *, around_zero: bool
                 axes.plot(100 * bar.published, row, "D", color=_ORANGE, markerfacecolor="none")
         if around_zero:
             axes.axvline(0, color=_INK, linewidth=0.8)
-            axes.set_title(_fitted(name, 70), loc="right", size=9)
+            axes.set_title(fitted(name, 70), loc="right", size=9)
         else:
             axes.set_xlim(0, 100)
-        axes.set_yticks(range(len(bars)), [_fitted(bar.label) for bar in bars])
+        axes.set_yticks(range(len(bars)), [fitted(bar.label) for bar in bars])
         axes.set(xlabel=caption, ylim=(len(bars) - 0.5, -0.5))
         data = [
             {"label": bar.label, **_figures(bar)} | ({} if around_zero else {"published": bar.published})
@@ -116,33 +128,69 @@ def intervals(bars: Sequence[Bar], name: str, caption: str, *, around_zero: bool
         return _plot(axes, name, caption, data)
 
 
-def curves(lines: Mapping[str, Sequence[Dot]], x: Measure, task: str, metric: str, scale: Scale, bars: str) -> Plot:
-    """Scores against a cost, with a line for each entry. `bars` says what the dots' intervals are."""
-    names = list(map(_fitted, lines))
-    columns = 3 if max(map(len, names)) <= 24 else 2
-    with _axes(3.7 + 0.19 * -(-len(lines) // columns)) as axes:
-        unit = _score_axis(axes, task, metric, scale, bars)
-        handles, labels = [], []
-        for (name, dots), marker, colour in zip(lines.items(), cycle(_MARKERS), cycle(_COLOURS)):
-            ordered = sorted(dots, key=lambda dot: dot.x)
-            xs, ys = [dot.x for dot in ordered], [unit * dot.value for dot in ordered]
-            only_plain = all(dot.plain for dot in dots)
-            style: dict[str, Any] = {"marker": "*", "ms": 11, "ls": ":"} if only_plain else {"marker": marker, "ms": 5}
-            colour = _INK if name == "plain" else colour
-            handles += axes.plot(xs, ys, color=colour, linewidth=1.2, **style)
-            for dot, y in zip(ordered, ys, strict=True):
-                axes.errorbar(dot.x, y, yerr=_error_bar(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)
-                labels.append((_fitted(dot.label), (dot.x, y), colour))
-                if dot.plain:
-                    axes.axhline(y, color=colour, linestyle=":", linewidth=1)
-        axes.figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
-        _scale_x(axes, [dot.x for dots in lines.values() for dot in dots])
-        axes.set(xlabel=x.title)
-        _annotate(axes, labels)
+def curves(panels: Mapping[str, Lines], x: Measure, task: str, metric: str, scale: Scale, bars: str) -> Plot:
+    """Scores against a cost, in a panel for each model. `bars` says what the dots' intervals are.
+
+    The panels share their axes and their legend. A lone panel has an empty name.
+    """
+    names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    styles = dict(zip(names, zip(cycle(_MARKERS), cycle(_COLOURS)), strict=False))
+    columns = 3 if max(len(fitted(name)) for name in names) <= 24 else 2
+    with _panels(len(panels), 3.7, 0.19 * -(-len(names) // columns), shared=True) as all_axes:
+        unit, handles = 100 if scale is Scale.SHARE else 1, {}
+        labels: list[list[tuple[str, tuple[float, float], Any]]] = []
+        for axes, (model, lines) in zip(all_axes, panels.items(), strict=True):
+            axes.set_title(fitted(model, 30), size=9)
+            labels.append([])
+            for name, dots in lines.items():
+                marker, colour = styles[name][0], _INK if name == "plain" else styles[name][1]
+                handles[name] = _draw_line(axes, dots, unit, marker, colour)
+                labels[-1] += [(fitted(dot.label), (dot.x, unit * dot.value), colour) for dot in dots]
+        first, figure = all_axes[0], all_axes[0].figure
+        _score_axis(first, task, metric, scale, bars)
+        first.set_xlabel(x.title)
+        if len(panels) > 1:
+            _label_all_panels(all_axes, note=first.get_title("right"))
+        entries = [handles[name] for name in names], list(map(fitted, names))
+        figure.legend(*entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+        _scale_x(first, [dot.x for lines in panels.values() for dots in lines.values() for dot in dots], len(panels))
+        figure.draw_without_rendering()  # type: ignore[union-attr]
+        for axes, own in zip(all_axes, labels, strict=True):
+            _annotate(axes, own)
         data = [
-            {"curve": name, "label": dot.label, x.key: dot.x, **_figures(dot)} for name in lines for dot in lines[name]
+            ({"model": model} if model else {}) | {"curve": name, "label": dot.label, x.key: dot.x, **_figures(dot)}
+            for model, lines in panels.items()
+            for name, dots in lines.items()
+            for dot in dots
         ]
-        return _plot(axes, f"{task}-{x.key}", f"{task} against: {x.title}", data)
+        return _plot(first, f"{task}-{x.key}", f"{task} against: {x.title}", data)
+
+
+def _draw_line(axes: "Axes", dots: Sequence[Dot], unit: int, marker: str, colour: str) -> Any:
+    """Returns the line, for the legend."""
+    ordered = sorted(dots, key=lambda dot: dot.x)
+    xs, ys = [dot.x for dot in ordered], [unit * dot.value for dot in ordered]
+    only_plain = all(dot.plain for dot in dots)
+    style: dict[str, Any] = {"marker": "*", "ms": 11, "ls": ":"} if only_plain else {"marker": marker, "ms": 5}
+    (line,) = axes.plot(xs, ys, color=colour, linewidth=1.2, **style)
+    for dot, y in zip(ordered, ys, strict=True):
+        axes.errorbar(dot.x, y, yerr=_error_bar(dot, unit), color=colour, alpha=0.35, capsize=3, linewidth=1)
+        if dot.plain:
+            axes.axhline(y, color=colour, linestyle=":", linewidth=1)
+    return line
+
+
+def _label_all_panels(all_axes: Sequence["Axes"], note: str) -> None:
+    """Gives the first panel's axis labels to the panels at the left and at the bottom, and its note to the figure."""
+    first = all_axes[0]
+    first.set_title("", loc="right")
+    first.figure.suptitle(note, x=0.99, ha="right", size=8, color=_SOFT)
+    across, x_label, y_label = _across(len(all_axes)), first.get_xlabel(), first.get_ylabel()
+    for index, axes in enumerate(all_axes):
+        is_lowest = index + across >= len(all_axes)
+        axes.tick_params(labelbottom=is_lowest)
+        axes.set_xlabel(textwrap.fill(x_label, 84 // across) if is_lowest else "")
+        axes.set_ylabel("" if index % across else y_label)
 
 
 def training_curve(points: Sequence[StepScore], task: str, metric: str, scale: Scale) -> Plot:
@@ -173,18 +221,38 @@ def training_curve(points: Sequence[StepScore], task: str, metric: str, scale: S
         return _plot(axes, f"{task}-step", f"{task} against the training step", data)
 
 
+def densities(panels: Mapping[str, Density], name: str, description: str) -> Plot:
+    """For each task, the share of each position's tokens that each step committed."""
+    with _panels(len(panels), 3.6) as all_axes:
+        data = []
+        for axes, (task, (shares, positions, steps)) in zip(all_axes, panels.items(), strict=True):
+            rows, columns = shares.shape
+            edges = np.linspace(0, positions, columns + 1), np.linspace(0, steps, rows + 1)
+            axes.pcolormesh(*edges, np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, rasterized=True)
+            axes.set(xlabel="Position in the reply", ylabel="Step")
+            axes.set_title(fitted(task, 30), size=9)
+            axes.locator_params(integer=True)
+            data += [
+                {"task": task, "position": int(edges[0][x]), "step": int(edges[1][y]), "share": float(shares[y, x])}
+                for y, x in np.argwhere(shares)
+            ]
+        return _plot(all_axes[0], name, description, data)
+
+
 def _score_axis(axes: "Axes", task: str, metric: str, scale: Scale, bars: str) -> int:
     """Labels the y-axis, and returns what to multiply a score by."""
-    axes.set_ylabel(f"{_fitted(task)}\n{_fitted(metric)}{' in percent' * (scale is Scale.SHARE)}")
-    axes.set_title(f"Bars: {bars}", loc="right", size=8, color="#5d6877")
+    axes.set_ylabel(f"{fitted(task)}\n{fitted(metric)}{' in percent' * (scale is Scale.SHARE)}")
+    axes.set_title(f"Bars: {bars}", loc="right", size=8, color=_SOFT)
     return 100 if scale is Scale.SHARE else 1
 
 
 def _annotate(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], Any]]) -> None:
-    """Puts each label at the nearest free corner of its point. A label without one is left out: the table has it."""
+    """Puts each label at the nearest free corner of its point, once the figure has been laid out.
+
+    A label that finds no free corner is left out. The table beneath the plot has it.
+    """
     from matplotlib.transforms import Bbox
 
-    axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     radius = 2.5 * axes.figure.dpi / 72
     pixels = axes.transData.transform([point for _, point, _ in labels])
     taken = [Bbox([pixel - radius, pixel + radius]) for pixel in pixels]
@@ -199,14 +267,15 @@ def _annotate(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], Any
             note.remove()
 
 
-def _scale_x(axes: "Axes", xs: Sequence[float]) -> None:
+def _scale_x(axes: "Axes", xs: Sequence[float], panels: int) -> None:
     """Logarithmic over a wide range, and otherwise from zero, so that a slight difference in cost looks slight."""
     from matplotlib.ticker import LogLocator
 
     axes.margins(0.08)
     if max(xs) > 8 * min(xs) > 0:
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(xs) < 1000 * min(xs) else (1,)))
+        has_room = max(xs) < (1000 if panels == 1 else 100) * min(xs)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if has_room else (1,)))
         # Matplotlib's own labels are formulas, which `_STYLE` leaves unparsed.
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}" if x >= 1 else f"{x:.2g}")
         axes.minorticks_off()
@@ -214,7 +283,7 @@ def _scale_x(axes: "Axes", xs: Sequence[float]) -> None:
         axes.set_xlim(0, 1.08 * max(xs) or 1)
 
 
-def _fitted(label: str, most: int = 44) -> str:
+def fitted(label: str, most: int = 44) -> str:
     """Cuts the middle out of a long label, which would leave no room for the plot."""
     return printable(label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}")
 
@@ -233,16 +302,33 @@ def _figures(mark: Bar | Dot | StepScore) -> dict[str, float | None]:
 
 @contextmanager
 def _axes(height: float) -> Iterator["Axes"]:
+    with _panels(1, height) as (axes,):
+        yield axes
+
+
+@contextmanager
+def _panels(count: int, height: float, legend_height: float = 0, *, shared: bool = False) -> Iterator[list["Axes"]]:
+    """A figure's panels, row by row. `height` is that of a figure with one panel, in inches."""
     import matplotlib
     from matplotlib.figure import Figure
 
+    across = _across(count)
+    down = -(-count // across)
+    height = height if count == 1 else 0.8 + 2.2 * down
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # Matplotlib's font only measures the text.
-        yield Figure(figsize=(_WIDTH, height), layout="constrained").subplots()
+        figure = Figure(figsize=(_WIDTH, height + legend_height), layout="constrained")
+        panels = list(figure.subplots(down, across, sharex=shared, sharey=shared, squeeze=False).flat)
+        for spare in panels[count:]:
+            spare.remove()
+        yield panels[:count]
+
+
+def _across(panels: int) -> int:
+    return 2 if panels == 4 else min(panels, 3)
 
 
 def _plot(axes: "Axes", name: str, description: str, data: Sequence[dict[str, Any]]) -> Plot:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
-    url = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return Plot(url, description, name, axes.figure, data)
+    return Plot(svg_url(svg.getvalue()), description, name, axes.figure, data)

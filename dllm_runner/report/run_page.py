@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dllm_runner.report import plots
+from dllm_runner.report.decoding_order import order_elements
 from dllm_runner.report.layout import Element, Heading, Paragraph, write_page
 from dllm_runner.report.run_tables import against_published, page_table
-from dllm_runner.report.sample_data import packed_samples
+from dllm_runner.report.sample_data import SavedReplies, packed_samples
 from dllm_runner.report.samples import as_text
+from dllm_runner.report.speed import timing_sentences
 from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Table
 from dllm_runner.results import Results, Scale
@@ -21,32 +23,36 @@ FEWEST_TO_PLOT = 3  # Fewer scores read as well from the table.
 MOST_TO_PLOT = 40
 
 _COSTS = {
-    "forward_passes": ("Forward passes", ",d"),
-    "shared_passes": ("Shared passes", ",d"),
-    "tokens_fed": ("Tokens fed", ",d"),
-    "reply_tokens": ("Reply tokens", ",d"),
+    "forward_passes": ("Forward passes", ",.0f"),
+    "shared_passes": ("Shared passes", ",.0f"),
+    "tokens_fed": ("Tokens fed", ",.0f"),
+    "reply_tokens": ("Reply tokens", ",.0f"),
     "tokens_per_forward": ("TPF", ".2f"),
     "tokens_per_second": ("Tokens/s", ",.1f"),
     "seconds": ("Seconds", ",.1f"),
+    "latency": ("Latency", ".3g"),
+    "in_flight": ("In flight", ",.1f"),
 }
 
 
 def write_report(folder: str | os.PathLike[str], path: Path | None = None, plot_format: str | None = None) -> Path:
-    """Writes the page of a run, by default into its folder. With `plot_format`, its plot is saved beside it too."""
+    """Writes the page of a run, by default into its folder. With `plot_format`, its plots are saved beside it too."""
     run = Results.load(folder)
     path = path or run.folder / REPORT
     scores = list(_scores(run, fewest_to_plot=1 if plot_format else FEWEST_TO_PLOT))
+    replies = SavedReplies(run)
+    order = list(order_elements(run, replies, for_print=bool(plot_format)))
     write_page(
         path,
         weights_title(*run.weights) or run.name,
         [*_status(run), *scores, *against_published(run)],
         scripts=("elements.js", "replay.js", "browser.js"),
         body="browser.html",
-        sample_data=packed_samples(run),
-        appendix=[*_cost(run), *_setup(run)],
+        sample_data=packed_samples(run, replies),
+        appendix=[*order, *_cost(run), *_setup(run)],
     )
     if plot_format:
-        plots.save_plots(scores, path.parent, plot_format)
+        plots.save_plots([*scores, *order], path.parent, plot_format)
     return path
 
 
@@ -99,7 +105,9 @@ def _cost(run: Results) -> Iterator[Element]:
         sentence = f"{seconds:,.1f} s. The forward passes are unknown."
     if (replicas := run.environment.get("replicas", 1)) > 1:
         sentence += f" Seconds are summed over the {replicas} replicas, so tokens per second are those of one."
-    yield Paragraph(sentence)
+    if peak := max(task.cost.get("peak_bytes", 0) for task in tasks):
+        sentence += f" The peak memory was {peak / 2**30:,.2f} GiB."
+    yield Paragraph(" ".join([sentence, *timing_sentences(tasks)]))
     counted = list(dict.fromkeys(name for task in tasks for name, count in task.counts.items() if count))
     rows = [
         (

@@ -3,15 +3,16 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError
 from dllm_runner.report.likeness import differ_only_in_seed
-from dllm_runner.results import Results, TaskResults, upgrade
+from dllm_runner.results import Results, TaskResults, lm_eval_format, upgrade
 from dllm_runner.results.headline import FIRST, TOLERANT, sound_metric
+from dllm_runner.results.journal import JOURNAL
 from dllm_runner.results.results import RESULTS, parse_object
 
 Location = str | os.PathLike[str]
@@ -46,15 +47,46 @@ def saved_series(file: Path) -> dict[str, Any] | None:
 
 def _runs_in(path: Path) -> list[Results]:
     """A sweep's or a curve's folder may also hold runs that are no longer part of it, so its summary decides."""
-
-    def natural_order(folder: Path) -> list[Any]:
-        return [float(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", folder.name))]
-
     if series := saved_series(path / "sweep.json") or saved_series(path / "curve.json"):
-        begun = (run for run in series["runs"] if run["status"] != "unfinished")
-        return [replace(Results.load(path / run["folder"]), name=run.get("setting", run["folder"])) for run in begun]
+        begun = [(run, Results.load(path / run["folder"])) for run in series["runs"] if run["status"] != "unfinished"]
+        return [
+            replace(own, name=run.get("setting", run["folder"]), varied=run.get("values", {})) for run, own in begun
+        ]
     inside = [] if (path / RESULTS).exists() else [file.parent for file in path.glob(f"*/{RESULTS}")]
-    return list(map(Results.load, sorted(inside, key=natural_order) or [path]))
+    return list(map(Results.load, sorted(inside, key=lambda folder: natural_order(folder.name)) or [path]))
+
+
+def find_runs(folder: Path) -> tuple[list[Results], list[str]]:
+    """Every run at any depth under a folder, named by its path, and a sentence for each that cannot be opened."""
+    runs, unreadable = [], []
+    for path in _run_paths(folder, visited=set()):
+        name = path.relative_to(folder).as_posix().removesuffix(".json")
+        try:
+            runs.append(replace(Results.load(path), name=name))
+        except UserError as error:
+            unreadable.append(f"{name} is left out. {error}")
+    return with_shared_headlines(runs), unreadable
+
+
+def _run_paths(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Our run folders, and lm-eval's results files. `visited` stops a symbolic link that leads in a circle."""
+    visited.add(folder.resolve())
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: natural_order(path.name)):
+        if path.is_dir() and path.resolve() not in visited:
+            yield from [path] * is_run(path)
+            yield from _run_paths(path, visited)
+        elif path.match(lm_eval_format.RESULTS):
+            yield path
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a run of ours has written to this folder, even if it was killed before its results."""
+    return (folder / RESULTS).exists() or (folder / JOURNAL).exists()
+
+
+def natural_order(text: str) -> list[Any]:
+    """A sorting key under which step-20 comes before step-100."""
+    return [float(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", text))]
 
 
 def distinct_names(runs: Sequence[Results]) -> list[str]:

@@ -42,6 +42,7 @@ _PAGE_COLUMNS: Columns = {
     "Documents": lambda score: f"{score.documents:,}",
 }
 _SAMPLE_COLUMNS = ("task", "doc_id", "metric", "score", "target", "extracted", "reply", "prompt")
+_TAKEN_NAMES = (*_SAMPLE_COLUMNS, "run", "value")  # The last two are columns of `load_samples`.
 
 
 def console_table(scores: Sequence[Score]) -> Table:
@@ -56,9 +57,14 @@ def page_table(scores: Iterable[Score], **style: Any) -> Table:
     return Table.of(scores, _PAGE_COLUMNS, numeric=(2, 4, 5), **style)
 
 
-def samples_table(results: Results, samples: Iterable[Sample]) -> Table:
-    """A row for each sample, with its value under the task's headline metric."""
-    headlines = {task.name: task.keys[0] for task in results.scored_tasks}
+def samples_table(results: Results, samples: Iterable[Sample], *, with_documents: bool = False) -> Table:
+    """A row for each sample, with its value under the task's headline metric.
+
+    `with_documents` adds the documents' own columns. One whose name is taken gets `doc.` before it.
+    """
+    headlines, samples = {task.name: task.keys[0] for task in results.scored_tasks}, list(samples)
+    own = list(dict.fromkeys(name for sample in samples for name in sample["doc"])) if with_documents else []
+    titles = [f"doc.{name}" if name in _TAKEN_NAMES or name.startswith("doc.") else name for name in own]
 
     def row(sample: Sample) -> tuple[Any, ...]:
         metric, replies = headlines.get(sample["task"], ""), sample["replies"]
@@ -67,9 +73,10 @@ def samples_table(results: Results, samples: Iterable[Sample]) -> Table:
             sample["extracted"].get(metric.rpartition(",")[2]),
             replies[0] if len(replies) == 1 else replies,
             sample["prompt"],
+            *map(sample["doc"].get, own),
         )
 
-    return Table(_SAMPLE_COLUMNS, list(map(row, samples)))
+    return Table([*_SAMPLE_COLUMNS, *titles], list(map(row, samples)))
 
 
 def against_published(results: Results) -> Iterator[Element]:

@@ -12,6 +12,7 @@ from typing import Any
 from dllm_runner.report.replay_page import ENDINGS, pack, shown_trace
 from dllm_runner.report.samples import as_text, is_right, one_line, question_of, right_choices, target_of
 from dllm_runner.results import Results, Sample, Scale, Score
+from dllm_runner.results.answers import Answer
 from dllm_runner.results.journal import JOURNAL, SavedJournal
 from dllm_runner.results.scores import metric_label
 
@@ -19,16 +20,28 @@ PART_SIZE = 200
 _ENDING_TAGS = {"length": "cut off", "filtered": "filtered", "refused": "refused", "null": "no content"}
 
 
-def packed_samples(run: Results) -> Iterator[tuple[str, str]]:
-    """Yields the element id and the text of each part, and last those of an index of all the samples."""
-    journal = SavedJournal(run.folder / JOURNAL)
-    if any(task.settings.get("output_type", "generate_until") == "generate_until" for task in run.tasks_run):
-        journal = SavedJournal.read(journal.path, skip_damaged=True)  # Only replies have traces.
-    replies = {saved.label.key: saved for saved in journal.answers if saved.answer.text is not None}
+class SavedReplies:
+    """The replies in a run's journal. Their traces stay on disk until one is asked for."""
+
+    def __init__(self, run: Results) -> None:
+        self._journal = SavedJournal(run.folder / JOURNAL)
+        if any(task.settings.get("output_type", "generate_until") == "generate_until" for task in run.tasks_run):
+            self._journal = SavedJournal.read(self._journal.path, skip_damaged=True)
+        self._by_key = {saved.label.key: saved for saved in self._journal.answers if saved.answer.text is not None}
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def whole(self, key: str) -> Answer | None:
+        """The reply with its trace, or None if the journal lacks it."""
+        return self._journal.with_trace(self._by_key[key]) if key in self._by_key else None
+
+
+def packed_samples(run: Results, replies: SavedReplies) -> Iterator[tuple[str, str]]:
+    """Yields each part as its element's id and its text. The last part is an index of all the samples."""
 
     def traces(sample: Sample) -> list[dict[str, Any] | None]:
-        saved = map(replies.get, sample.get("keys", ()))
-        return [reply and shown_trace(journal.with_trace(reply).trace) for reply in saved]
+        return [reply and shown_trace(reply.trace) for reply in map(replies.whole, sample.get("keys", ()))]
 
     samples, index = run.samples(), []
     headlines = {task.name: task.headline for task in run.scored_tasks}

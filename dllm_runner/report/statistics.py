@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dllm_runner.results.scores import CONFIDENCE, LARGEST_LOG, Interval
 
-Values = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 TAIL = (1 - CONFIDENCE) / 2
 RESAMPLES = 2000
@@ -70,7 +70,7 @@ def _lowest_change(gained: int, lost: int, documents: int) -> float:
     return float(scipy.optimize.brentq(excess_tail, -1, 1, xtol=1e-9))
 
 
-def paired_mean_interval(before: Values, after: Values) -> Interval | None:
+def paired_mean_interval(before: Floats, after: Floats) -> Interval | None:
     """The paired t interval. There is none if all the changes are equal, since their spread is then unknown."""
     if np.ptp(after - before) < 1e-12:
         return None
@@ -92,7 +92,7 @@ def mean_interval(values: Sequence[float], intervals: Sequence[Sequence[float]])
     return Interval(float(np.mean(values) - below), float(np.mean(values) + above))
 
 
-def resampled_interval(change: Callable[[NDArray[np.int64]], Values], documents: int) -> Interval | None:
+def resampled_interval(change: Callable[[NDArray[np.int64]], Floats], documents: int) -> Interval | None:
     """A paired bootstrap. `change` takes resamples of the documents' indices, and gives the difference on each."""
     if documents < FEWEST_TO_RESAMPLE:
         return None

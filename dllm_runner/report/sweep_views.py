@@ -8,6 +8,8 @@ from typing import Any
 from dllm_runner.report import plots
 from dllm_runner.report.comparison_views import to_settle, to_settle_the_largest, verdict_cell
 from dllm_runner.report.layout import Element, Heading, Paragraph, to_lines, write_page
+from dllm_runner.report.run_list import run_list
+from dllm_runner.report.run_sets import open_runs
 from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Columns, Table
 from dllm_runner.report.tradeoff import AUP_ALPHA, AUP_CUT_OFF
@@ -25,12 +27,14 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
     return list(to_lines(sweep_elements(summary)))
 
 
-def write_sweep_page(summary: dict[str, Any], path: Path, plot_format: str | None = None) -> None:
-    """With `plot_format`, the plots are saved beside the page too."""
+def write_sweep_page(
+    summary: dict[str, Any], path: Path, plot_format: str | None = None, folder: Path | None = None
+) -> None:
+    """With `plot_format`, the plots are saved beside the page too. A page outside the sweep needs its `folder`."""
     points = (point for found in summary["tasks"].values() for point in found["points"])
     varied = dict.fromkeys(name.partition("_args.")[0] for point in points for name in point["values"])
-    elements = list(sweep_elements(summary, plot=True))
-    write_page(path, f"Sweep of {' and '.join(varied) or 'settings'}", elements)
+    elements = [*sweep_elements(summary, plot=True), Heading("Runs"), *run_list(open_runs(folder or path.parent), path)]
+    write_page(path, f"Sweep of {' and '.join(varied) or 'settings'}", elements, scripts=("sorting.js",))
     if plot_format:
         plots.save_plots(elements, path.parent, plot_format)
 
@@ -44,20 +48,31 @@ def sweep_elements(summary: dict[str, Any], *, plot: bool = False) -> Iterator[E
         elif run["status"] != "complete":
             yield Paragraph(f"{run['setting']}: {run['status']}.", warning=True)
     for task, found in summary["tasks"].items():
-        metric, points = found["metric"], found.get("over_seeds") or found["points"]
-        yield Heading(f"{task} ({metric_label(metric)})")
-        scale = Scale(found["scale"])
-        if found["best"] is None:
-            yield Paragraph(f"The mean ± standard deviation is {_score(points[0], scale)}.")
-            yield _seed_table(found["points"], scale)
-            continue
-        yield Paragraph(_advice(found, points, scale))
-        if plot:
-            yield from _plots(points, task, metric_label(metric), scale)
-        yield from (_aup_sentence(curve, area, found["y_max"]) for curve, area in found["aup"].items())
-        yield _settings_table(points, scale)
-        if "over_seeds" in found:
-            yield _seed_table(found["points"], scale, folded=True)
+        yield Heading(f"{task} ({metric_label(found['metric'])})")
+        models = found.get("by_model") or {"": found}
+        if caveats := found.get("time_caveats"):
+            yield Paragraph(f"The times are not like for like: {'; '.join(caveats)}.", warning=True)
+        yield from (Paragraph(f"{model}: " * bool(model) + _advice(own)) for model, own in models.items())
+        if plot and found["best"] is not None:
+            yield from _plots(models, task, metric_label(found["metric"]), Scale(found["scale"]))
+        for model, own in models.items():
+            yield from _details(own, model)
+
+
+def _details(found: dict[str, Any], model: str) -> Iterator[Element]:
+    """The AUPs and the tables of one model's settings. `model` is empty where the sweep has no groups."""
+    scale, of_model = Scale(found["scale"]), f" of {model}" * bool(model)
+    if found["best"] is not None:
+        for curve, area in found["aup"].items():
+            name = f"{model} {curve}".removesuffix(" all") if model else curve
+            yield _aup_sentence(name, area, found["y_max"])
+        yield _settings_table(_ranked_points(found), scale, of_model)
+    if "over_seeds" in found:
+        yield _seed_table(found["points"], scale, of_model, folded=found["best"] is not None)
+
+
+def _ranked_points(found: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(found.get("over_seeds") or found["points"])
 
 
 def _aup_sentence(curve: str, area: dict[str, Any], y_max: float) -> Paragraph:
@@ -67,7 +82,7 @@ def _aup_sentence(curve: str, area: dict[str, Any], y_max: float) -> Paragraph:
     return Paragraph(sentence)
 
 
-def _settings_table(points: list[dict[str, Any]], scale: Scale) -> Table:
+def _settings_table(points: list[dict[str, Any]], scale: Scale, of_model: str) -> Table:
     def figure(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
@@ -82,7 +97,7 @@ def _settings_table(points: list[dict[str, Any]], scale: Scale) -> Table:
         "Against the best": lambda point: ", ".join([verdict_cell(point), *_further_marks(point)]),
     }
     lines = [f"{_short(point['setting'])}: {_score(point, scale)}" for point in points if are_means]
-    title = f"Each setting{' as a mean over seeds' if are_means else ''}, with its forward passes per request"
+    title = f"Each setting{of_model}{' as a mean over seeds' if are_means else ''}, with its forward passes per request"
     return Table.of(points, columns, title=title, numeric=range(1, 6), log_lines=lines)
 
 
@@ -98,17 +113,20 @@ def _spread(point: dict[str, Any], scale: Scale) -> str:
     return f"± {scale.figure(point['deviation'])} over {len(point['seeds'])} seeds"
 
 
-def _seed_table(points: list[dict[str, Any]], scale: Scale, *, folded: bool = False) -> Table:
+def _seed_table(points: list[dict[str, Any]], scale: Scale, of_model: str, *, folded: bool) -> Table:
     columns: Columns = {
         "Run": lambda point: _short(point["setting"]),
         "Score": lambda point: scale.score(point["score"]),
         "95% interval": lambda point: scale.scores(point["interval"]),
         "Notes": lambda point: ", ".join(_further_marks(point)),
     }
-    return Table.of(points, columns, title="Each seed", numeric=(1, 2), folded=folded)
+    return Table.of(points, columns, title=f"Each seed{of_model}", numeric=(1, 2), folded=folded)
 
 
-def _advice(found: dict[str, Any], points: list[dict[str, Any]], scale: Scale) -> str:
+def _advice(found: dict[str, Any]) -> str:
+    points, scale = _ranked_points(found), Scale(found["scale"])
+    if found["best"] is None:
+        return f"The mean ± standard deviation is {_score(points[0], scale)}."
     if found["fastest_within_noise"] is None:
         verdict = "The documents are too few to tell the settings apart, so none is recommended."
         return verdict + to_settle_the_largest(points)
@@ -125,13 +143,19 @@ def _advice(found: dict[str, Any], points: list[dict[str, Any]], scale: Scale) -
     return advice + (f"; the 95% interval of the gap is {gap}." if gap else ".") + to_settle(fastest)
 
 
-def _plots(points: list[dict[str, Any]], task: str, metric: str, scale: Scale) -> Iterator[Element]:
-    bars = "deviation over seeds" if "seeds" in points[0] else "95% interval"
+def _plots(models: dict[str, dict[str, Any]], task: str, metric: str, scale: Scale) -> Iterator[Element]:
+    """A plot for each cost that every point has. A backend does not count its passes."""
+    panels = {model: _ranked_points(found) for model, found in models.items()}
+    every_point = [point for points in panels.values() for point in points]
+    bars = "deviation over seeds" if "seeds" in every_point[0] else "95% interval"
+
+    def lines(points: list[dict[str, Any]], key: str) -> plots.Lines:
+        return grouped((_legend(p), plots.Dot(p["position"], p[key], p["score"], _bar(p), p["plain"])) for p in points)
+
     for key, x_label in _AXES.items():
-        if all(point[key] is not None for point in points):
-            dots = (plots.Dot(p["position"], p[key], p["score"], _bar(p), p["plain"]) for p in points)
-            lines = grouped(zip(map(_legend, points), dots, strict=True))
-            yield plots.curves(lines, plots.Measure(key, x_label), task, metric, scale, bars)
+        if all(point[key] is not None for point in every_point):
+            drawn = {model: lines(points, key) for model, points in panels.items()}
+            yield plots.curves(drawn, plots.Measure(key, x_label), task, metric, scale, bars)
 
 
 def _bar(point: dict[str, Any]) -> list[float] | None:

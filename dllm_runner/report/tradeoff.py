@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
@@ -11,11 +12,12 @@ from dllm_runner.options import names_with
 from dllm_runner.options.declaring import Trait
 from dllm_runner.report.ranking import AS_GOOD, Standing, has_finished, headline_metrics, is_undecided, rank
 from dllm_runner.report.run_sets import saved_series
+from dllm_runner.report.speed import time_caveats
 from dllm_runner.report.statistics import grouped
 from dllm_runner.results import Results, Scale, TaskResults
 
-Values = Mapping[str, str]  # One setting of a sweep: the value of each varied option, as text.
-Entry = dict[str, Any]  # One of a task's `points` or `over_seeds` in sweep.json.
+Varied = Mapping[str, str]  # One setting of a sweep: the value of each varied option, as text.
+PointJson = dict[str, Any]  # One of a task's `points` or `over_seeds` in sweep.json.
 
 PLAIN = "plain"
 AUP_ALPHA = 3.0
@@ -26,18 +28,18 @@ _SAMPLER_ARGUMENT = "sampler_args"
 
 
 class Setting(NamedTuple):
-    values: Values
+    values: Varied
     folder: Path
 
 
-class Place(NamedTuple):
+class PlotPlace(NamedTuple):
     """Where a setting lies in a sweep's plots."""
 
     curve: str
     position: str  # The values that change along the curve.
 
 
-def label(values: Values) -> str:
+def label(values: Varied) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items()) or PLAIN
 
 
@@ -63,23 +65,28 @@ def summarise_sweep(settings: list[Setting], y_max: float | None) -> dict[str, A
 
 
 def tradeoffs(settings: list[Setting], y_max: float | None) -> dict[str, Any]:
-    """By task: the settings' scores, costs and ranks. A run counts only for the tasks that it finished."""
-    all_values = [setting.values for setting in settings]
-    runs = {label(setting.values): Results.load(setting.folder) for setting in settings}
-    varied = {name for values in all_values for name in values}
+    """By task: the settings' scores, costs and ranks. A run counts only for the tasks that it finished.
+
+    Where both the model and a method are varied, each model's settings are also ranked among themselves.
+    """
+    runs = [replace(Results.load(folder), varied=dict(values)) for values, folder in settings]
+    by_model = grouped(
+        (run.varied["model"], replace(run, varied=_without(run.varied, "model")))
+        for run in runs
+        if "model" in run.varied
+    )
+    has_methods = any(run.varied.keys() - {"model", "seed"} for run in runs)
     found = {}
-    for task, metric in headline_metrics(list(runs.values())).items():
-        points = [
-            _point(values, place, run.task(task), metric, varies_decoding=any(map(_is_of_decoding, varied)))
-            for values, place, run in zip(all_values, places(all_values), runs.values(), strict=True)
-            if has_finished(run, task, metric)
-        ]
-        if points:
-            found[task] = _tradeoff(points, runs, task, metric, y_max, varies_seed="seed" in varied)
+    for task, metric in headline_metrics(runs).items():
+        if overall := _tradeoff(runs, task, metric, y_max):
+            found[task] = overall
+            if by_model and has_methods:
+                each = {model: _tradeoff(own, task, metric, overall["y_max"]) for model, own in by_model.items()}
+                overall["by_model"] = {model: own for model, own in each.items() if own}
     return found
 
 
-def _point(values: Values, place: Place, task: TaskResults, metric: str, *, varies_decoding: bool) -> Entry:
+def _point(values: Varied, place: PlotPlace, task: TaskResults, metric: str, *, varies_decoding: bool) -> PointJson:
     score, cost = task.score(metric), task.mean_cost or {}
     return {
         "setting": label(values),
@@ -95,22 +102,30 @@ def _point(values: Values, place: Place, task: TaskResults, metric: str, *, vari
     }
 
 
-def _decodes_plainly(values: Values, task: TaskResults) -> bool:
+def _decodes_plainly(values: Varied, task: TaskResults) -> bool:
     """The resolved settings count too, since the task or the whole sweep may set a sampler or a threshold."""
     shortcuts = {"sampler", *set(names_with(Trait.PARALLELISM)).intersection(names_with(Trait.APPROXIMATE))}
     are_off = all(value.lower() in ("off", "none") for name, value in values.items() if _is_of_decoding(name))
     return are_off and all(subtask.settings.get(name) is None for subtask in task.subtasks for name in shortcuts)
 
 
-def _tradeoff(
-    points: list[Entry], runs: dict[str, Results], task: str, metric: str, y_max: float | None, *, varies_seed: bool
-) -> dict[str, Any]:
+def _tradeoff(all_runs: list[Results], task: str, metric: str, y_max: float | None) -> dict[str, Any] | None:
     """One task's part of sweep.json. Runs that differ only in seed are averaged, and only those means are ranked."""
-    scale = Scale.common(runs[point["setting"]].task(task).score(metric).scale for point in points)
+    runs = {label(run.varied): run for run in all_runs if has_finished(run, task, metric)}
+    if not runs:
+        return None
+    varied = {name for run in all_runs for name in run.varied}
+    points = [
+        _point(run.varied, place, run.task(task), metric, varies_decoding=any(map(_is_of_decoding, varied)))
+        for run, place in zip(all_runs, places([run.varied for run in all_runs]), strict=True)
+        if label(run.varied) in runs
+    ]
+    scale = Scale.common(run.task(task).score(metric).scale for run in runs.values())
     found: dict[str, Any] = {"metric": metric, "scale": scale.value, "points": points}
-    groups = list(grouped((label(_without_seed(point["values"])), point) for point in points).values())
+    found["time_caveats"] = time_caveats({name: [run.task(task)] for name, run in runs.items()}, varied)
+    groups = list(grouped((label(_without(point["values"], "seed")), point) for point in points).values())
     ranked = points
-    if varies_seed:
+    if "seed" in varied:
         ranked = found["over_seeds"] = _means_over_seeds(groups)
         for point in (*points, *ranked):
             point |= Standing("not ranked", None).as_json()
@@ -120,13 +135,13 @@ def _tradeoff(
     return found | _rank(ranked, candidates, task, metric) | _areas(ranked if scale is Scale.SHARE else [], y_max)
 
 
-def _without_seed(values: Values) -> Values:
-    return {name: value for name, value in values.items() if name != "seed"}
+def _without(values: Varied, option: str) -> dict[str, str]:
+    return {name: value for name, value in values.items() if name != option}
 
 
-def _means_over_seeds(groups: list[list[Entry]]) -> list[Entry]:
+def _means_over_seeds(groups: list[list[PointJson]]) -> list[PointJson]:
     """A point for each group of runs that differ only in seed."""
-    settings = [_without_seed(group[0]["values"]) for group in groups]
+    settings = [_without(group[0]["values"], "seed") for group in groups]
     means = []
     for group, values, place in zip(groups, settings, places(settings), strict=True):
         scores = [point["score"] for point in group]
@@ -147,7 +162,7 @@ def _means_over_seeds(groups: list[list[Entry]]) -> list[Entry]:
     return means
 
 
-def _rank(points: list[Entry], candidates: list[list[Results]], task: str, metric: str) -> dict[str, Any]:
+def _rank(points: list[PointJson], candidates: list[list[Results]], task: str, metric: str) -> dict[str, Any]:
     """Adds to each point its verdict against the best. Returns the best setting, and the fastest within its noise."""
     standings = rank(candidates, task, metric, costs=[point["seconds"] for point in points])
     for point, standing in zip(points, standings, strict=True):
@@ -159,7 +174,7 @@ def _rank(points: list[Entry], candidates: list[list[Results]], task: str, metri
     return {"best": best["setting"], "fastest_within_noise": fastest["setting"]}
 
 
-def places(settings: Sequence[Values]) -> list[Place]:
+def places(settings: Sequence[Varied]) -> list[PlotPlace]:
     """Sorts a sweep's settings into curves.
 
     A curve runs along a sampler's own argument, or else along the options that set the tokens per pass. The settings
@@ -172,20 +187,20 @@ def places(settings: Sequence[Values]) -> list[Place]:
     for values in settings:
         axis = _axis(kinds[_kind(values)])
         if not has_axis and vary_same_options:
-            axis = [name for name in values if name not in ("adaptor", "sampler")][:1]
+            axis = [name for name in values if name not in ("model", "adaptor", "sampler")][:1]
         words = [f"{name}={value}" for name, value in values.items() if name not in axis]
         if not vary_same_options and "sampler" not in values:
             words.insert(0, " ".join(axis) or PLAIN)
-        found.append(Place(" ".join(words) or "all", " ".join(values[name] for name in axis)))
+        found.append(PlotPlace(" ".join(words) or "all", " ".join(values[name] for name in axis)))
     return found
 
 
-def _kind(values: Values) -> tuple[frozenset[str], str | None]:
+def _kind(values: Varied) -> tuple[frozenset[str], str | None]:
     """Settings of one kind vary the same options, under the same sampler."""
     return frozenset(values), values.get("sampler")
 
 
-def _axis(settings: list[Values]) -> list[str]:
+def _axis(settings: list[Varied]) -> list[str]:
     """The options along which the curves of these settings run. All the settings are of one kind."""
     arguments = [name for name in settings[0] if name.startswith(_SAMPLER_ARGUMENT)]
     varied = [name for name in arguments if len({values[name] for values in settings}) > 1]
@@ -217,10 +232,10 @@ def _above_cut_off(points: Iterable[tuple[float, float]]) -> list[tuple[float, f
     return [point for point in ordered if point[1] >= ordered[0][1] - AUP_CUT_OFF]
 
 
-def _areas(points: list[Entry], y_max: float | None) -> dict[str, Any]:
+def _areas(points: list[PointJson], y_max: float | None) -> dict[str, Any]:
     """Each curve's AUP, and the `y_max` that it was computed with."""
 
-    def position(point: Entry) -> tuple[float, float]:
+    def position(point: PointJson) -> tuple[float, float]:
         # Without rounding, an error in the last bit could put a score on the wrong side of the cut-off.
         return point["tokens_per_forward"], round(100 * point["score"], 9)
 
@@ -237,14 +252,14 @@ def _areas(points: list[Entry], y_max: float | None) -> dict[str, Any]:
     return {"y_max": y_max, "aup": areas}
 
 
-def _plain_start(curve: list[Entry], points: list[Entry]) -> list[Entry]:
+def _plain_start(curve: list[PointJson], points: list[PointJson]) -> list[PointJson]:
     """The point of plain decoding under the curve's other options, if the curve lacks it.
 
     AUP neither weighs nor cuts off its first point. Without this start, a fast sampler whose accuracy had collapsed
     would win.
     """
 
-    def other_options(point: Entry) -> set[tuple[str, str]]:
+    def other_options(point: PointJson) -> set[tuple[str, str]]:
         return {(name, value) for name, value in point["values"].items() if not _is_of_decoding(name)}
 
     if any(point["plain"] for point in curve):

@@ -163,11 +163,15 @@ class TaskResults:
             return None
         requests = sum(task.counts.get("replies") or task.scored_documents for task in self.subtasks)
         has_replies = passes and all("tokens_per_forward" in cost for cost in costs)
+        tokens = sum(cost.get("reply_tokens", 0) for cost in costs)
         return {
             "passes_per_request": passes / requests or None,
-            "tokens_per_forward": sum(cost["reply_tokens"] for cost in costs) / passes if has_replies else None,
+            "tokens_per_forward": tokens / passes if has_replies else None,
             "seconds_per_request": seconds / requests,
             "seconds": seconds,
+            "tokens_per_second": tokens / seconds if seconds and (has_replies or tokens) else None,
+            **_latency(costs),
+            "peak_bytes": max(cost.get("peak_bytes", 0) for cost in costs) or None,
         }
 
     def value(self, key: str) -> float | None:
@@ -246,7 +250,8 @@ class Results:
     recipe: AgainstRecipe | None = None
 
     name: str = field(default="", metadata=_UNSAVED)  # What a table or a comparison calls the run.
-    folder: Path = field(default=Path(), metadata=_UNSAVED)
+    varied: dict[str, str] = field(default_factory=dict, metadata=_UNSAVED)  # If opened through its sweep: its setting.
+    file: Path = field(default=Path(RESULTS), metadata=_UNSAVED)  # The file that it was read from.
     lm_eval_samples: dict[str, Path] = field(default_factory=dict, metadata=_UNSAVED)  # By task, lm-eval's file.
 
     def __post_init__(self) -> None:
@@ -265,7 +270,7 @@ class Results:
         upgrade.check_version(saved.get("format_version"), file)
         if not isinstance(saved.get("results"), dict):
             raise UserError(f"{file} holds no scores. {_name_a_run()}.")
-        results = cls.from_json(upgrade.results(saved), name=file.parent.name, folder=file.parent)
+        results = cls.from_json(upgrade.results(saved), name=file.parent.name, file=file)
         upgrade.metric_kinds(results)
         upgrade.group_totals(results)
         return results
@@ -281,7 +286,7 @@ class Results:
 
     @classmethod
     def _from_lm_eval(cls, logged: dict[str, Any], file: Path, name: str) -> "Results":
-        place = {"name": name, "folder": file.parent, "lm_eval_samples": lm_eval_format.sample_files(file, logged)}
+        place = {"name": name, "file": file, "lm_eval_samples": lm_eval_format.sample_files(file, logged)}
         results = cls.from_json(lm_eval_format.convert_results(logged), **place)
         results.describe_metrics(results.samples(), lm_eval_format.aggregations(logged))
         for task in results.tasks.values():
@@ -308,6 +313,10 @@ class Results:
             results_file.flush()
             with replacing(folder / SAMPLES) as samples_file:
                 samples_file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     @property
     def is_ours(self) -> bool:
@@ -442,6 +451,15 @@ def parse_object(text: bytes, complaint: str, remedy: str) -> dict[str, Any]:
         return dict(json.loads(text))
     except (TypeError, ValueError) as error:
         raise UserError(f"{complaint}: {error}. {remedy}") from error
+
+
+def _latency(costs: Sequence[dict[str, Any]]) -> dict[str, float | None]:
+    """The mean latency and the mean number of requests in flight, over the costs of several tasks."""
+    if not all(cost.get("latency") for cost in costs):
+        return {"latency": None, "in_flight": None}
+    waited = [cost["in_flight"] * cost["seconds"] for cost in costs]  # For each task, the sum of its latencies.
+    requests = sum(total / cost["latency"] for total, cost in zip(waited, costs, strict=True))
+    return {"latency": sum(waited) / requests, "in_flight": sum(waited) / sum(cost["seconds"] for cost in costs)}
 
 
 def _log_stderr(values: Sequence[Any]) -> float | None:

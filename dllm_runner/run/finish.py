@@ -121,7 +121,7 @@ def _warn_of_missing_scores(results: Results, log: RunLog) -> None:
 def _write_files(folder: Path, results: Results, samples: list[Sample]) -> None:
     _write_evalplus(folder, samples)
     write_csv(folder / SCORES_CSV, Table.of(results.scores(), CSV_COLUMNS))
-    write_csv(folder / SAMPLES_CSV, samples_table(results, samples))
+    write_csv(folder / SAMPLES_CSV, samples_table(results, samples, with_documents=True))
     results.save(folder, samples)
     write_report(folder)
 

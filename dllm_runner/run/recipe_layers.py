@@ -18,7 +18,7 @@ from dllm_runner.samplers.loading import sampler_name
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.tasks.catalog.selection import SelectedTask, Selection, select
 from dllm_runner.tasks.catalog.trust import Trust
-from dllm_runner.wording import flag, some_of
+from dllm_runner.wording import advice, flag, some_of
 
 # The words by which a task's name tells one form of a benchmark from another.
 _FORM = re.compile(
@@ -38,9 +38,8 @@ class AppliedRecipe:
     entries: dict[str, Entry]  # By the name that each has in the results.
     trust: Trust  # Which task files may run their Python.
     forms: dict[str, str] = field(default_factory=dict)  # By the benchmark that was asked for, the recipe's task.
-    entries_of: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # By task, its entries' names, the most specific last.
+    # By task, the names of the entries that apply to it, with the most specific last.
+    entries_of: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def general_options(self) -> Options:
@@ -114,6 +113,11 @@ class AppliedRecipe:
 def apply_recipe(given: Options, recipe: Recipe | None = None) -> AppliedRecipe:
     """`recipe` takes the place of the one that the options name."""
     recipe = recipe or (load_recipe(given.recipe) if given.recipe else Recipe())
+    if (recipe.vary or recipe.curves) and not given.in_sweep:
+        remedy = advice(
+            f"Run it with `dllm-eval sweep --recipe {given.recipe}`.", app=f"Copy those values to {flag('vary')}."
+        )
+        raise UserError(f"The recipe is a sweep's: it varies {', '.join(recipe.vary) or 'samplers'}. {remedy}")
     values = {name: value for name, value in recipe.options.items() if name in RUN_WIDE}
     if given.model:  # On the user's model, the recipe's adaptor would be a surprise and its revision wrong.
         values = {name: value for name, value in values.items() if name not in names_with(Trait.CHECKPOINT)}

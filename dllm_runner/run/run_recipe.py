@@ -186,10 +186,9 @@ def write_recipe(folder: Path, applied: AppliedRecipe, selection: Selection, res
         | everywhere,
         "tasks": entries,
     }
+    flags = backend_flags(applied.options, model.get("url"))
     with replacing(folder / RECIPE) as file:
-        file.write(
-            f"# dllm-eval run --recipe {RECIPE}{_backend_flags(applied.options, model)} --output ANOTHER_FOLDER\n"
-        )
+        file.write(f"# dllm-eval run --recipe {RECIPE}{flags} --output ANOTHER_FOLDER\n")
         yaml.safe_dump(recipe, file, sort_keys=False, allow_unicode=True)
 
 
@@ -207,10 +206,10 @@ def _resolved(asked: Options, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in resolved.items()}
 
 
-def _backend_flags(options: Options, model: dict[str, Any]) -> str:
+def backend_flags(options: Options, url: str | None) -> str:
     """The flags that a repeat needs beside the recipe, since no recipe may name a backend or an address."""
     flags = {
-        "--model": model.get("url"),
+        "--model": url,
         "--backend": options.backend,
         "--backend-args": options.backend_args and json.dumps(storable_arguments(options.backend_args)),
     }

@@ -4,6 +4,7 @@ Each point of a series is an ordinary run in a folder of its own, and resumes fr
 keeps no other record of what is done.
 """
 
+import gc
 import json
 import threading
 from collections.abc import Iterable, Sequence
@@ -98,6 +99,8 @@ class Series:
 
     def _run_points(self, points: Sequence[Point]) -> None:
         for number, point in enumerate(points, start=1):
+            if number > 1 and point.options.model != points[number - 2].options.model:
+                self._free_the_last_model()
             if len(points) > 1:
                 self.emit(events.Note(f"Run {number} of {len(points)}: {point.label}"))
             is_new = not (point.folder / RESULTS).exists()
@@ -114,6 +117,11 @@ class Series:
             if is_new and self._points_left and self.statuses:
                 # A long series shows its first results early, and keeps them if it is killed.
                 self.write_summary(is_final=False)
+
+    def _free_the_last_model(self) -> None:
+        """Two models may not fit in memory together, and a finished run holds its model in a cycle of references."""
+        self._loader = Loader(keep_base=True)
+        gc.collect()
 
     def _leave_out(self, point: Point, error: UserError) -> None:
         if self.options.fail_on_error:

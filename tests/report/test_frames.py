@@ -53,3 +53,12 @@ def test_partial_credit_that_adds_up_to_a_whole_number_is_not_taken_for_a_count(
 def test_what_is_no_folder_is_refused(runs):
     with pytest.raises(UserError, match="run folders"):
         load_scores(runs)
+
+
+def test_a_users_columns_are_kept_even_if_named_like_ours(tmp_path):
+    (tmp_path / "quiz.csv").write_text("question,answer,topic,score\nWhat colour is the cat?,It is red.,=pets,7\n")
+    evaluate(tiny.model("llada"), tmp_path / "quiz.csv", tmp_path / "run", max_new_tokens=8, show_progress=False)
+    (sample,) = load_samples(tmp_path / "run").to_dict("records")
+    assert [sample[name] for name in ("topic", "doc.score", "value")] == ["=pets", "7", 1]
+    (written,) = pd.read_csv(tmp_path / "run/samples.csv").to_dict("records")
+    assert [written[name] for name in ("topic", "doc.score", "score")] == ["'=pets", 7, 1]

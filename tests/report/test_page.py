@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from dllm_runner import evaluate
+from dllm_runner.cli.main import main
 from dllm_runner.report.comparison import compare
 from dllm_runner.report.comparison_views import write_comparison_page
 from dllm_runner.report.replay_page import write_replay
@@ -165,3 +166,21 @@ def test_the_replay_shows_runners_up_and_tokens_that_were_taken_back(visit, tmp_
         page.locator("[type=range]").fill(str(steps))
         canvases.append("".join(page.locator(".canvas span:visible:not(.masked, .taken-back)").all_text_contents()))
     assert canvases == ["Given", *(f"Given one {rest}" for rest in ("1st", "2nd", "gone", "two gone", "two"))]
+
+
+def test_a_folder_of_runs_is_listed_sorted_by_score_and_linked(make_run, visit, tmp_path):
+    for name, right in {"a <b>#1": 9, "deep/er": 100, "low": 2}.items():
+        make_run(name, {"t": [1] * right + [0] * (100 - right)})
+    make_run("elsewhere", {"u": [1]})
+    (tmp_path / "killed").mkdir()
+    (tmp_path / "killed/journal.jsonl").touch()
+    assert main(["report", str(tmp_path)]) == 0
+    page = visit(tmp_path / "runs.html")
+    expect(page.locator(".warning")).to_contain_text("killed is left out")
+
+    for order in (["deep/er", "a <b>#1", "low"], ["low", "a <b>#1", "deep/er"]):
+        page.get_by_role("button", name=re.compile(r"^t\b")).click()
+        expect(page.get_by_role("link")).to_have_text([*order, "elsewhere"])
+    page.get_by_role("link", name="a <b>#1").click()
+    expect(page.get_by_role("cell", name="9.0%", exact=False).first).to_be_visible()
+    assert page.url.endswith("%231/report.html")

@@ -118,7 +118,10 @@ def test_costs_are_per_request_and_unknown_passes_are_left_empty(make_run, table
         return make_run(name, {"t": [1, 0]}, cost={"t": cost})
 
     rows = csv.DictReader(table(run("ours", 32), run("served", 0), "--cost", form="csv").splitlines())
-    assert [(row["Passes"], row["TPF"], row["Seconds"]) for row in rows] == [("16.0", "2.00", "1.5"), ("", "", "1.5")]
+    assert [[row[f"t {name}"] for name in ("Passes", "TPF", "Seconds")] for row in rows] == [
+        ["16.0", "2.00", "1.5"],
+        ["", "", "1.5"],
+    ]
 
 
 @pytest.mark.parametrize(

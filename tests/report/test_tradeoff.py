@@ -16,7 +16,7 @@ def setting(make_run):
 
     def make(values, right, tpf, unanswered=0, **results):
         cost = {"forward_passes": 600 / tpf, "shared_passes": 600 / tpf, "reply_tokens": 1200, "seconds": 12 / tpf}
-        results["cost"] = {"quiz": cost | {"tokens_per_forward": tpf}}
+        results["cost"] = {"quiz": cost | {"tokens_per_forward": tpf, "tokens_fed": 9000}}
         quiz = [1] * right + [0] * (100 - right) + [None] * unanswered
         return Setting(values, make_run(f"{right}-{tpf}", {"quiz": quiz}, **results))
 
@@ -114,3 +114,13 @@ def test_report_draws_a_stored_sweep_again_for_print(setting, tmp_path):
     assert "y_max 80" in (tmp_path / "sweep.html").read_text()
     assert len(list(tmp_path.glob("plots/*.pdf"))) == 3
     assert "by threshold,0.5,12.0,0.3," in (tmp_path / "plots/quiz-tokens_per_forward.csv").read_text()
+
+
+def test_each_model_is_ranked_on_its_own_and_gets_a_panel(setting):
+    rows = [("big", "off", 80, 1), ("big", "0.5", 50, 4), ("small", "off", 30, 2), ("small", "0.5", 29, 8)]
+    tasks = tradeoffs([setting({"model": model, "threshold": value}, *row) for model, value, *row in rows], y_max=None)
+    advice = {model: (own["fastest_within_noise"], own["y_max"]) for model, own in tasks["quiz"]["by_model"].items()}
+    assert advice == {"big": ("threshold=off", 80), "small": ("threshold=0.5", 80)}
+    plot = next(each for each in sweep_elements({"runs": [], "tasks": tasks}, plot=True) if isinstance(each, Plot))
+    assert [axes.get_title() for axes in plot.figure.axes] == ["big", "small"]
+    assert [row["model"] for row in plot.data] == ["big", "big", "small", "small"]

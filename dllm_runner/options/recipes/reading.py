@@ -1,5 +1,6 @@
 """Reads recipes: the options and published scores of a set of tasks. docs/recipes.md describes the form."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -17,14 +18,15 @@ from dllm_runner.wording import advice
 
 _SHIPPED = Path(__file__).with_name("published")
 _KEYS = ("description", "source", "measured_on", "measured_with", "deviations", "include", "options", "tasks")
+_SWEEP_KEYS = ("vary", "curves", "y_max")
 _VERSION = Spec(kind="integer", help="", section="", minimum=1, maximum=DEFAULTS_VERSION)
 _NUMBERS = ("published", "task_version")
 _ENTRY_KEYS = (*_NUMBERS, "source", "measured_with", "deviations")
 _MEASURED_ON = ("dtype", "model_digest", "adaptor_digest")
-_SPECS = SPECS | {name: Spec(kind="number", help="", section="") for name in _NUMBERS}
+_SPECS = SPECS | {name: Spec(kind="number", help="", section="") for name in (*_NUMBERS, "y_max")}
 
 PER_TASK = names_with(Trait.PER_TASK)
-RUN_WIDE = names_with(Trait.RECIPE)
+RUN_WIDE = (*names_with(Trait.RECIPE), "batch_size")  # The batch size changes no score, but it decides every time.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Recipe:
     entries: dict[str, Entry] = field(default_factory=dict)  # By task or group.
     defaults_version: int | None = None  # A run's recipe.yaml names the version that the run had.
     repeats_a_run: bool = False  # Whether a run wrote this file, or a file that it includes.
+    files: tuple[Path, ...] = ()  # The recipe's own file, and those that it includes.
+    vary: dict[str, list[str]] = field(default_factory=dict)  # For a sweep: by option, its values as text.
+    curves: list[list[str]] = field(default_factory=list)  # For a sweep: the words of each `--curve`.
+    y_max: float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -104,14 +110,19 @@ def _load(path: Path, including: tuple[Path, ...]) -> Recipe:
     try:
         if path in including:
             raise UserError("it includes itself. Remove the `include`.")
-        data = _mapping(_parse_yaml(path), "the file", (*_KEYS, "defaults_version"))
+        data = _mapping(_parse_yaml(path), "the file", (*_KEYS, *_SWEEP_KEYS, "defaults_version"))
         if not data:
             raise UserError("the file is empty. Save it again, or leave the recipe out.")
         parent = Recipe()
         if "include" in data:
             parent = _load(recipe_path(str(data["include"]), path.parent), (*including, path))
         return replace(
-            _extend(parent, data, path.parent), repeats_a_run=parent.repeats_a_run or _is_of_a_run(path, data)
+            _extend(parent, data, path.parent),
+            repeats_a_run=parent.repeats_a_run or _is_of_a_run(path, data),
+            files=(path, *parent.files),
+            vary=parent.vary | _axes(data.get("vary"), path.parent),
+            curves=_curves(data.get("curves"), path.parent) or parent.curves,
+            y_max=_SPECS["y_max"].parse("y_max", data.get("y_max")) or parent.y_max,
         )
     except UserError as error:
         raise UserError(f"In the recipe {path}: {error}") from None
@@ -141,6 +152,32 @@ def _extend(parent: Recipe, data: dict[str, Any], folder: Path) -> Recipe:
     return Recipe(str(data.get("description") or ""), publication, parent.entries | entries, version)
 
 
+def _axes(value: Any, folder: Path) -> dict[str, list[str]]:
+    """Reads `vary`. An option's values are a list, or text with commas as after `--vary`. The sweep checks them."""
+    axes = {}
+    for key, listed in _mapping(value, "vary").items():
+        name = key.replace("-", "_")
+        texts = map(_as_typed, listed) if isinstance(listed, list) else map(str.strip, _as_typed(listed).split(","))
+        axes[name] = [anchored(folder, name, text) if name in SPECS else text for text in texts]
+    return axes
+
+
+def _as_typed(value: Any) -> str:
+    """A value that YAML has parsed, as it would be typed on the command line. YAML reads `off` as False."""
+    if isinstance(value, bool):
+        return "on" if value else OFF
+    return "" if value is None else json.dumps(value) if isinstance(value, list | dict) else str(value)
+
+
+def _curves(value: Any, folder: Path) -> list[list[str]]:
+    """Reads `curves`. Each is the words that follow `--curve`, as one line or as a list."""
+    listed = value if isinstance(value, list) else [value] * (value is not None)
+    curves = [words.split() if isinstance(words, str) else words for words in listed]
+    if not all(isinstance(words, list) and words and all(isinstance(word, str) for word in words) for words in curves):
+        raise UserError("curves must list samplers with their arguments, such as `- klass conf_threshold=0.6,0.9`.")
+    return [[anchored(folder, "sampler", sampler), *arguments] for sampler, *arguments in curves]
+
+
 def _entry(task: str, values: dict[str, Any], publication: Publication, folder: Path) -> Entry:
     options = _parsed({name: value for name, value in values.items() if name in (*PER_TASK, *_NUMBERS)}, task)
     published, task_version = options.pop("published", None), options.pop("task_version", None)
@@ -165,7 +202,7 @@ def _with_notes(publication: Publication, values: dict[str, Any], where: str) ->
     return replace(publication, deviations=(*publication.deviations, *deviations))
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class _UniqueKeyLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -180,8 +217,8 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 def _parse_yaml(path: Path) -> Any:
     try:
         text = decode(read_yaml_bytes(path), path.name)
-        check_yaml_size(text, _Loader)
-        return yaml.load(text, _Loader)
+        check_yaml_size(text, _UniqueKeyLoader)
+        return yaml.load(text, _UniqueKeyLoader)
     except (OSError, yaml.YAMLError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise UserError(f"{problem}. Correct the file.") from None
@@ -210,6 +247,13 @@ def _parsed(values: dict[str, Any], where: str) -> dict[str, Any]:
         }
     except UserError as error:
         raise UserError(f"under {where}, {error}") from None
+
+
+def absolute(name: str, value: Any) -> Any:
+    """An option's value as a recipe that we write stores it: with paths that hold in any working folder."""
+    if isinstance(value, str):
+        return anchored(Path(), name, value.removeprefix(UNTRUSTED)).removeprefix(UNTRUSTED)
+    return list(anchored(Path(), name, value)) if isinstance(value, tuple) else value
 
 
 def anchored(folder: Path, name: str, value: Any) -> Any:

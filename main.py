@@ -1,4 +1,4 @@
-"""Transformer Lab's entry point. The classic app imports this file and calls `main`; the current app runs it."""
+"""Transformer Lab's entry point. 0.30 imports this file and calls `main`, and 0.40 runs it."""
 
 from dllm_runner.plugin.supervisor import main
 

@@ -4,12 +4,11 @@ setup: bash setup.sh
 run: 'trap : TERM; python main.py'
 parameters:
   model:
-    title: Model
+    title: Model (registry name, Hub id or path)
     description: One of the app's models, a Hub id or a folder.
     type: string
-    ui_widget: lab_model_select
   adaptor:
-    title: Adaptor
+    title: Adaptor (registry name, Hub id or path)
     description: 'A LoRA adaptor: its name in the app, a Hub id or a folder. Empty: none.'
     type: string
   compare_with_base:
@@ -41,31 +40,28 @@ parameters:
     - custom
     default: auto
   tasks:
-    title: Tasks, separated by commas
-    description: Tasks, groups, suites, globs or files, separated by commas. FILE:loss scores a table's loss.
+    title: Tasks (names or absolute paths, with commas)
+    description: Tasks, groups, suites, globs or files, separated by commas.
     type: string
   dataset_name:
-    title: Data set
+    title: Data set (name; has question and answer)
     description: 'One of the app''s data sets, to score as a task. It needs the columns question and answer. Empty: none.'
     type: string
-    ui_widget: lab_dataset_select
   limit:
-    title: Limit (1 is 100% of the questions)
+    title: Limit (share of the questions; 1 is all)
     description: 'The share of each task''s questions to score, from its start: 0.05 is 5%, for a quick try.'
     type: float
-    min: 0.05
+    min: 0
     max: 1
-    step: 0.05
-    ui_widget: slider
     default: 1.0
   num_fewshot:
-    title: Few-shot examples
+    title: 'Few-shot examples (empty: the task''s)'
     description: 'Worked examples before each question. Empty: the task''s own.'
     type: int
     min: 0
     max: 1024
   steps:
-    title: Steps
+    title: 'Steps (empty: one per token)'
     description: 'How many passes fill in the reply. Fewer is faster, and usually less accurate. Empty: one per token.'
     type: int
     min: 0
@@ -77,13 +73,13 @@ parameters:
     min: 0
     max: 32768
   block_length:
-    title: Block length
+    title: Block length (tokens filled in together)
     description: 'The reply is filled in blocks of this many tokens, from left to right. Empty: 32; 4 for SDAR and Stable-DiffCoder; one block for plain Dream and MDLM.'
     type: int
     min: 0
     max: 32768
   cfg_scale:
-    title: CFG scale
+    title: 'CFG scale (guidance; empty: none)'
     description: 'Extra weight on the prompt (classifier-free guidance). Above 0, a run takes twice as long. Empty: 0.'
     type: float
     min: 0
@@ -101,8 +97,8 @@ parameters:
     min: 0
     max: 1
   mc_num:
-    title: Monte Carlo samples
-    description: 'For choices, loss and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128; 16 for a loss.'
+    title: 'Monte Carlo samples (empty: 128)'
+    description: 'For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128.'
     type: int
     min: 0
     max: 65536
@@ -116,7 +112,7 @@ parameters:
     - 'off'
     default: auto
   recipe:
-    title: Recipe
+    title: Recipe (a paper's settings)
     description: A paper's settings, for the fields that you leave empty. With no tasks picked, it runs all its own.
     type: enum
     options:
@@ -199,6 +195,6 @@ parameters:
     type: bool
     default: false
   more_options:
-    title: More options (name=value)
+    title: More options (name=value, as in dry_run=on)
     description: 'Any other option, as name=value pairs: max_samples=50 system_instruction="Be brief." They override the fields above.'
     type: string

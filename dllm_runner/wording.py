@@ -5,7 +5,9 @@ The plugin lists its form's fields in the environment of a job, which the job's 
 
 import json
 import os
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 FORM_FIELDS = "DLLM_EVAL_FORM_FIELDS"  # Holds JSON that maps an option's name to the title of its field.
 _FORM_VERBS = {"": "", "Pass": "Set", "pass": "set"}
@@ -38,6 +40,12 @@ def run_again() -> str:
 
 def copy_the_task() -> str:
     return advice("copy the task with `dllm-eval tasks --copy`", app="copy the task's YAML file from lm-eval")
+
+
+def short_name(path: str | PurePath) -> str:
+    """The last part of a path or a Hub id. A version's folder, as in a registry's NAME/v1, gives "NAME v1"."""
+    path = PurePath(path)
+    return f"{path.parent.name} {path.name}".strip() if re.fullmatch(r"v\d+", path.name) else path.name
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from dllm_runner.models.training import is_from_dllm, read_training_arguments, t
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import Tuning
 from dllm_runner.user_files import decode
-from dllm_runner.wording import flag
+from dllm_runner.wording import flag, short_name
 
 # These models number their positions from after the padding id, so the first two rows of their table are never used.
 _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec", "xmod", "ibert", "luke", "esm")
@@ -210,9 +210,9 @@ def _locate_base(adaptor: Adaptor, revision: str | None) -> Source:
 
 def compare_bases(source: Source, adaptor: Adaptor) -> list[str]:
     """Refuses an adaptor that was trained on another Hub model. For folders, which get renamed, it only warns."""
-    names = (source.folder.name.lower(), Path(source.name).name.lower())
+    names = (short_name(source.folder).lower(), short_name(source.name).lower())
     is_inside = adaptor.source.folder.parent == source.folder and source.revision  # The model's authors shipped it.
-    if is_inside or not adaptor.base or any(name.endswith(Path(adaptor.base).name.lower()) for name in names):
+    if is_inside or not adaptor.base or any(name.endswith(short_name(adaptor.base).lower()) for name in names):
         return []
     mismatch = f"The adaptor {adaptor.source.name} was trained on {adaptor.base}, and the model is {source.name}."
     if source.revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", adaptor.base) and not Path(adaptor.base).exists():

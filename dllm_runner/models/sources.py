@@ -25,6 +25,7 @@ EXPORT_FOLDERS = ("hf_ckpt", "huggingface", "actor/huggingface")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", TRAINING_ARGUMENTS]
 _NAMELESS_FOLDER = re.compile(
     r"(checkpoint|ckpt|(global_)?step|epoch)([-_]?\w+)?|[0-9a-f]{40}|(final|last|latest|best|merged)(_model)?|model"
+    r"|v\d+"
 )
 # In order of preference. Each may instead be an index of shards.
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")

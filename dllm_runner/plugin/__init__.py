@@ -1,1 +1,1 @@
-"""The Transformer Lab plugin: a job's form in, a run of the evaluator, and its results back on the job."""
+"""The Transformer Lab plugin: reads a job's form, runs the evaluator, and shows the results on the job."""

@@ -1,4 +1,4 @@
-"""The run of an adaptor's base, and the answers that earlier jobs already have for it."""
+"""Lets the run of an adaptor's base reuse the answers that earlier jobs got from the same base."""
 
 from collections.abc import Iterable
 from contextlib import closing
@@ -11,7 +11,6 @@ from dllm_runner.results.answers import Answer
 from dllm_runner.results.journal import JOURNAL, Journal, Label, SavedJournal
 
 BASE_FOLDER = "base"  # Inside the adaptor's run folder.
-BASE_NAME = "adaptor=none"  # The name that a sweep would give the base's run.
 
 
 def reuse_answers(adapted: Results, journals: Iterable[Path], emit: Listener) -> None:
@@ -40,7 +39,7 @@ def reuse_answers(adapted: Results, journals: Iterable[Path], emit: Listener) ->
         with closing(Journal(target, fingerprint, {}, own.algorithms, own.defaults_version)) as journal:
             for label, answer in answers.items():
                 journal.append(label, answer)
-        emit(Note("Earlier jobs have answers of the base. Those for the same prompts and settings are reused."))
+        emit(Note("Reusing the base's answers from earlier jobs, where the prompts and settings are the same."))
 
 
 def _current_answers(journal: SavedJournal, adapted: Results, versions: dict[str, int]) -> dict[Label, Answer]:

@@ -14,7 +14,7 @@ def is_builtin_template(saved: dict[str, Any]) -> bool:
 
 
 def keep_builtin_meaning(saved: dict[str, Any], family: str) -> tuple[dict[str, Any], list[str]]:
-    """The form that says what the template meant, and a line for the log about each value that is dropped."""
+    """Drops the values that the built-in plugin did not take literally. Also returns a log line for each."""
     reasons = {}
     if saved["model_type"] != family:
         reasons["model_type"] = f"this is a {family} model, and the built-in dropdown always saved its default"
@@ -29,7 +29,7 @@ def keep_builtin_meaning(saved: dict[str, Any], family: str) -> tuple[dict[str, 
 
 
 def lost_builtin_meaning(saved: dict[str, Any]) -> str | None:
-    """A warning for a built-in template that was saved again in our form, where its 0 shots now mean none."""
+    """A warning for a built-in template that was saved again in our form, where 0 examples now means "none"."""
     was_builtin = saved.get("model_type") in _FAMILIES and isinstance(saved.get("apply_chat_template"), bool)
     if was_builtin and not is_builtin_template(saved) and _is_zero(saved.get("num_fewshot")):
         return '"Few-shot examples" 0 means none. For each task\'s own number, as in the built-in plugin, empty it.'

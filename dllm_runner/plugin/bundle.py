@@ -8,7 +8,7 @@ from dllm_runner.errors import UserError
 PLUGIN_ID = "dllm_evaluator"
 PACKAGE = Path(__file__).resolve().parents[1]
 
-# An index.json in an uploaded folder overwrites the current app's own record of the task.
+# An index.json in an uploaded folder overwrites 0.40's own record of the task.
 CLASSIC_FILES = ("index.json", "main.py", "setup.sh", "info.md", "pyproject.toml")
 TASK_FILES = ("task.yaml", "main.py", "setup.sh", "info.md", "pyproject.toml")
 

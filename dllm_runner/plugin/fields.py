@@ -1,4 +1,4 @@
-"""What a job can be given: the evaluator's options, a few of the plugin's own, and which of them the forms show."""
+"""The options that a job takes, which are the evaluator's and a few more, and which of them the forms show."""
 
 from dataclasses import replace
 
@@ -8,7 +8,8 @@ from dllm_runner.options.recipes.reading import recipe_names
 
 AUTO = "auto"  # A switch or a choice cannot be left empty, so this stands for "not set".
 NO_RECIPE = "none"
-TYPED_TASKS = "predefined_tasks"  # The classic app's task list shows only `tasks` and this key.
+TYPED_TASKS = "predefined_tasks"  # 0.30's task list shows only `tasks` and this key.
+IGNORE_DATASET = "ignore_dataset"
 
 # What each choice of Speed sets.
 SPEEDS: dict[str, dict[str, object]] = {
@@ -25,14 +26,15 @@ BUILTIN_FIELDS = (
 
 # The forms' fields. Every other option, also one that is added later, goes in More options.
 SHOWN = (
-    "model", *BUILTIN_FIELDS[:2], TYPED_TASKS, "dataset_name", *BUILTIN_FIELDS[2:],
+    "model", *BUILTIN_FIELDS[:2], TYPED_TASKS, "dataset_name", IGNORE_DATASET, *BUILTIN_FIELDS[2:],
     "adaptor", "recipe", "speed", "compare_with_base", "allow_code_execution", "more_options",
 )  # fmt: skip
 
 # A job has its own folder and its own log.
 _SET_BY_THE_PLUGIN = ("output", "show_progress")
 
-_FITTED = {
+# The evaluator's options whose help or range is different in the app.
+_ADAPTED = {
     "model": replace(SPECS["model"], help="One of the app's models, a Hub id or a folder."),
     "adaptor": replace(SPECS["adaptor"], help="A LoRA adaptor: its name in the app, a Hub id or a folder."),
     # A slider saves 1.0 as 1, which elsewhere means one document.
@@ -46,7 +48,7 @@ _FITTED = {
     ),
     "recipe": replace(
         SPECS["recipe"],
-        help="A paper's settings, for the fields that you leave empty. With no tasks picked, it runs all its own.",
+        help="A paper's settings, for the fields that you leave empty. If you pick no tasks, the paper's are run.",
         choices=(NO_RECIPE, *recipe_names()),
         aliases={NO_RECIPE: ""},
         unset="",
@@ -54,6 +56,7 @@ _FITTED = {
     "steps": replace(SPECS["steps"], maximum=2048),
 }
 
+# The options that only the plugin has.
 _OWN = {
     TYPED_TASKS: Spec(
         title="Other tasks",
@@ -68,6 +71,13 @@ _OWN = {
         kind="text",
         help="One of the app's data sets, to score as a task. It needs the columns question and answer.",
         unset="none",
+    ),
+    IGNORE_DATASET: Spec(
+        title="Ignore the Dataset tab",
+        section="Tasks",
+        kind="switch",
+        help="The app cannot unpick a data set. Tick this to score the tasks without it.",
+        default=False,
     ),
     "speed": Spec(
         section="Decoding",
@@ -92,6 +102,14 @@ _OWN = {
         "the fields above.",
     ),
     "other_tasks": Spec(section="Tasks", kind="names", help="Further tasks.", default=()),
+    "dry_run": Spec(
+        traits=Trait.NEUTRAL,
+        section="Run",
+        kind="switch",
+        help="Prints the first prompt and estimates time and memory, without scoring.",
+        default=False,
+    ),
+    "resume": Spec(section="Run", kind="text", help="Runs the form of this earlier job, in place of the fields."),
     "recipe_file": Spec(section="Tasks", kind="text", help="The path of a recipe of your own."),
     "compare_with": Spec(
         traits=Trait.NEUTRAL, section="Run", kind="names", help="The ids of earlier jobs to compare with.", default=()
@@ -110,7 +128,7 @@ _OWN = {
     ),
 }
 
-FIELDS = {name: spec for name, spec in (SPECS | _FITTED | _OWN).items() if name not in _SET_BY_THE_PLUGIN}
+FIELDS = {name: spec for name, spec in (SPECS | _ADAPTED | _OWN).items() if name not in _SET_BY_THE_PLUGIN}
 
 
 def title(name: str) -> str:
@@ -118,7 +136,7 @@ def title(name: str) -> str:
 
 
 def field_titles() -> dict[str, str]:
-    """By option, what a message calls its field in the form."""
+    """Maps each option that has a field to the field's title, without the help in brackets."""
     return {name: title(name).partition(" (")[0] for name in SHOWN}
 
 

@@ -1,4 +1,4 @@
-"""Writes the classic app's index.json and the current app's task.yaml: `python -m dllm_runner.plugin.forms`."""
+"""Writes 0.30's index.json and 0.40's task.yaml: `python -m dllm_runner.plugin.forms`."""
 
 import json
 import tomllib
@@ -10,13 +10,23 @@ import yaml
 from dllm_runner.options.declaring import Spec
 from dllm_runner.options.recipes.suites import SUITES
 from dllm_runner.plugin.bundle import PLUGIN_ID, plugin_files
-from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, TYPED_TASKS, is_tristate, title
+from dllm_runner.plugin.fields import (
+    AUTO,
+    FIELDS,
+    IGNORE_DATASET,
+    NO_RECIPE,
+    SHOWN,
+    TYPED_TASKS,
+    field_name,
+    is_tristate,
+    title,
+)
 
 REGENERATE = "python -m dllm_runner.plugin.forms"
 NAME = "Diffusion LLM Evaluator"
 LIMIT_STEP = 0.05
 
-# The tasks that the classic form offers to pick. Any other can be typed.
+# The tasks that 0.30's form offers to pick. Any other can be typed.
 _BENCHMARKS = """
 arc_easy arc_challenge arc_challenge_chat hellaswag piqa winogrande truthfulqa_mc1 truthfulqa_mc2
 gpqa_main_zeroshot gpqa_main_n_shot gpqa_diamond_zeroshot gpqa_diamond_generative_n_shot
@@ -42,35 +52,43 @@ virology world_religions
 
 TASK_MENU = (*_BENCHMARKS.split(), *(f"mmlu_{subject}" for subject in _MMLU_SUBJECTS.split()))
 
-_PICKERS = {"model": "lab_model_select", "dataset_name": "lab_dataset_select"}
-
 _CLASSIC_HELP = {
     "tasks": "The benchmarks to run. Pick one or more.",
     "adaptor": "Empty: the adaptor that Foundation had when this task was first saved. For another, type its name, "
     "a Hub id or a folder. For the base model alone, type none.",
     "apply_chat_template": FIELDS["apply_chat_template"].help,
 }
-# The current app's dialog shows no help, so these titles carry it.
+# 0.40's dialog shows no help, so these titles carry it.
 _CURRENT_TITLES = {
-    "tasks": "Tasks, separated by commas",
+    "model": "Model (registry name, Hub id or path)",
+    "adaptor": "Adaptor (registry name, Hub id or path)",
+    "tasks": "Tasks (names or absolute paths, with commas)",
+    "dataset_name": "Data set (its name in the app)",
+    "limit": "Limit (share of the questions; 1 is all)",
+    "num_fewshot": "Few-shot examples (empty: the task's)",
+    "steps": "Steps (empty: one per token)",
+    "block_length": "Block length (tokens filled in together)",
+    "cfg_scale": "CFG scale (guidance; empty: none)",
+    "mc_num": "Monte Carlo samples (empty: 128)",
+    "recipe": "Recipe (a paper's settings)",
     "max_new_tokens": "Max new tokens (longest reply)",
     "speed": "Speed (faster is approximate)",
     "apply_chat_template": "Apply chat template (auto is on for chat models)",
-    "more_options": "More options (name=value)",
+    "more_options": "More options (name=value, as in dry_run=on)",
 }
 
-# The classic app saves the values of the form that last changed, which may be another task's. This hidden field
-# makes ours change whenever a task is opened: the app replaces `script_parameters` on saving, so the form has to
-# fill in the default again. A rename makes the app reset the form, which then counts as a change too, and undoes the
-# user's edits. In a new task that would lose every field, so the outer default keeps a new form from changing.
+# 0.30 saves the values of whichever form last reported a change, which may be another task's. A form reports a change
+# when it fills in a default. The app replaces `script_parameters` on saving, so this hidden field's default is filled
+# in whenever a saved task is opened or reset.
 _FRESH_FORM = (
-    {"type": "object", "properties": {"opened": {"type": "boolean", "default": True}}, "default": {"opened": True}},
+    {"type": "object", "properties": {"opened": {"type": "boolean", "default": True}}},
     {"ui:style": {"display": "none"}},
 )
-_FORM_HELP = (
-    "Set the Name before these fields: the app resets them when it changes. In a new task, change at least one field, "
-    "or the app saves the settings of the last form that you opened."
-)
+# 0.30 resets a new task's form at each key that is typed into Name. Just before that, it tests
+# `_dataset_display_message.length > 0`. With this value the test throws an error, which the app catches, so the reset
+# never happens. The form fills in its defaults itself, and the Dataset tab shows `training_data_instructions` instead.
+_SKIP_THE_RESET = {"length": {"valueOf": None, "toString": None}}
+_UNPICK = f"tick {field_name(IGNORE_DATASET)} under Plugin Config"
 
 
 def render_forms() -> dict[str, str]:
@@ -98,9 +116,10 @@ def _classic_manifest() -> dict[str, Any]:
         "files": ["main.py", "setup.sh", "info.md"],
         "setup-script": "setup.sh",
         "_dataset": True,
-        "_dataset_display_message": f"Optional. {FIELDS['dataset_name'].help}",
+        "_dataset_display_message": _SKIP_THE_RESET,
+        "training_data_instructions": f"Optional. {FIELDS['dataset_name'].help} To unpick one, {_UNPICK}.",
         "parameters": {name: schema for name, (schema, _) in fields.items()},
-        "parameters_ui": {name: hints for name, (_, hints) in fields.items()} | {"ui:help": _FORM_HELP},
+        "parameters_ui": {name: hints for name, (_, hints) in fields.items()},
     }
 
 
@@ -109,7 +128,7 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
     schema: dict[str, Any] = {"title": title(name), "type": "string"}
     hints: dict[str, Any] = {"ui:help": _CLASSIC_HELP.get(name) or _help(spec)}
     if name == "tasks":
-        schema |= {"enum": [*SUITES, *TASK_MENU], "default": ""}  # With no default, the task list says "undefined".
+        schema |= {"enum": [*SUITES, *TASK_MENU]}
         hints["ui:widget"] = "AutoCompleteWidget"
     elif name == "more_options":
         hints |= {"ui:widget": "textarea", "ui:options": {"rows": 3}}
@@ -129,29 +148,29 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
         schema["type"] = "boolean"
     elif spec.kind in ("integer", "number"):
         schema |= {"type": spec.kind} | _present(minimum=spec.minimum, maximum=spec.maximum)
-    return schema | _default(spec), hints
+    # A box without a default keeps showing its text when the app resets the form, though that text is not saved.
+    return {**schema, "default": schema.get("default", "")} | _default(spec), hints
 
 
 def _current_task() -> dict[str, Any]:
     names = dict.fromkeys(("model", "adaptor", "compare_with_base", *SHOWN))
+    del names[TYPED_TASKS], names[IGNORE_DATASET]  # These work round 0.30's widgets.
     return {
         "name": PLUGIN_ID.replace("_", "-"),
         "setup": "bash setup.sh",
-        # Stop signals the shell too, and the app calls a job failed whose shell died.
+        # Stop signals the shell too. The trap keeps it alive, or else the app would mark the job as failed.
         "run": "trap : TERM; python main.py",
-        "parameters": {name: _current_field(name, FIELDS[name]) for name in names if name != TYPED_TASKS},
+        "parameters": {name: _current_field(name, FIELDS[name]) for name in names},
     }
 
 
 def _current_field(name: str, spec: Spec) -> dict[str, Any]:
-    # The dialog shows no description, and a long title squeezes its box. The task's editor shows both.
+    # Only the task's editor shows the description. Keep titles short, since a long one narrows its box.
     field: dict[str, Any] = {"title": _CURRENT_TITLES.get(name) or title(name), "description": _help(spec)}
     field["type"] = "string"
-    if name in _PICKERS:
-        field["ui_widget"] = _PICKERS[name]
-    elif name == "limit":
-        field |= {"type": "float", "min": LIMIT_STEP, "max": 1, "step": LIMIT_STEP, "ui_widget": "slider"}
-    elif choices := _choices(spec):
+    # The app's own widgets are not used. Its dropdowns of models and data sets lack the registry's, and the box beside
+    # its slider jumps to the minimum when it is emptied.
+    if choices := _choices(spec):
         field |= {"type": "enum", "options": choices, "default": choices[0]}
     elif spec.kind == "switch":
         field["type"] = "bool"

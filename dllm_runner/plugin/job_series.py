@@ -1,4 +1,4 @@
-"""The runs of one job: a single run that its base may follow, a sweep, or a curve over a training's checkpoints."""
+"""The runs of one job: a single run and perhaps its base's, a sweep, or a curve over a training's checkpoints."""
 
 from dataclasses import replace
 from functools import partial
@@ -57,7 +57,7 @@ def evaluate_job(given: JobInput, job: LabJob, workspace: Workspace, monitor: Mo
         return series.run([_base_of(adapted, options)])
     except UserError as error:
         raise UserError(
-            f"The base cannot be scored. {error} The adaptor's answers are kept: mend that or turn off "
+            f"The base cannot be scored. {error} The adaptor's answers are kept: fix that or turn off "
             f"{flag('compare_with_base')}, and queue the task again."
         ) from error
 
@@ -72,7 +72,7 @@ def _base_of(adapted: Results, options: Options) -> Point:
 
 
 def _curve(given: JobInput, workspace: Workspace, monitor: Monitor, caller: Caller) -> dict[str, Any]:
-    """Also leaves the table of scores in the job's folder, in three formats."""
+    """Scores the base and each checkpoint, and writes the table of scores as Markdown, LaTeX and CSV."""
     training = checkpoint_folder(workspace, Path(str(given.options.adaptor)))
     monitor(Note(f"Scoring the checkpoints in {training}"))
     monitor.runs = 1 + len(numbered_folders(training) | numbered_folders(given.folder))

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from lab import Experiment, lab
+from lab import Experiment, lab, storage
 
 from dllm_runner.errors import UserError
 from dllm_runner.plugin.builtin_template import lost_builtin_meaning
-from dllm_runner.plugin.labels import MARK_SYMBOLS, fit_under_chart, whose
-from dllm_runner.plugin.saved_form import read_more_options
+from dllm_runner.plugin.labels import MARK_SYMBOLS, weights_label, with_short_paths
+from dllm_runner.plugin.saved_form import read_more_options, without_declarations
 from dllm_runner.report.plain_text import printable
 
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
-APP_ADDRESS = "http://localhost:8338"  # The classic app's pages expect its server on this port.
+APP_ADDRESS = "http://localhost:8338"  # 0.30's pages expect its server on this port.
 _LONGEST_CAUSE = 400  # The characters of an error that the row shows. The log has the whole message.
 
 Scores = dict[str, float]
@@ -32,6 +32,7 @@ class LabJob(ABC):
     """The SDK rewrites a job's record without a lock, so only one thread at a time may call these methods."""
 
     has_foundation_tab = False
+    how_to_resume = "queue the task again"
 
     def __init__(self, experiment: str | None) -> None:
         lab.init(experiment)
@@ -44,8 +45,8 @@ class LabJob(ABC):
         """The form's values as the app saved them, with the model and the adaptor under the options' names."""
 
     @abstractmethod
-    def name_weights(self, name: str) -> None:
-        """Says on the job's row whose scores these are, also while it runs and if it fails."""
+    def describe(self, weights: str, tasks: str, settings: str) -> None:
+        """Says on the job's row what runs. This stays there if the job is stopped or fails."""
 
     @abstractmethod
     def log_pages(self, pages: list[str]) -> None:
@@ -53,11 +54,11 @@ class LabJob(ABC):
 
     @abstractmethod
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:
-        """`chips` are the scores under short labels, for the classic row."""
+        """0.40 records `scores`. 0.30 shows `chips`, which are fewer and have short labels."""
 
     @abstractmethod
     def _show_cause(self, message: str) -> None:
-        """Neither app shows `completion_details` on a failed row."""
+        """Puts the cause on a failed job's row, where neither app shows `completion_details`."""
 
     def warnings(self) -> list[str]:
         """Warnings about the saved form. They go into the results and onto the job's row."""
@@ -85,18 +86,19 @@ class LabJob(ABC):
         """Copies a file or a folder to the job's artifacts, and returns its new place."""
         return lab.save_artifact(str(path))
 
-    def show_tables(self, chart: Path, details: Path, scores: Path) -> None:
-        """The current app opens and compares the first; the classic one shows the second as Detailed Report."""
-        saved = [lab.save_artifact(str(table), type="evals") for table in (chart, details, scores)]
-        self._set("additional_output_path", saved[1])
+    def show_tables(self, tables: list[Path], report: Path) -> None:
+        """Replaces the job's tables. 0.40 opens and compares the first, and 0.30 shows `report` as Detailed Report."""
+        saved = [lab.save_artifact(str(table), type="evals") for table in tables]
+        self._set("eval_results", saved)
+        self._set("additional_output_path", saved[tables.index(report)])
 
     def fail(self, message: str) -> None:
         self.log(f"Error: {message}")
-        self._show_cause(textwrap.shorten(message, _LONGEST_CAUSE, placeholder=" …"))
+        self._show_cause(textwrap.shorten(with_short_paths(message), _LONGEST_CAUSE, placeholder=" …"))
         self._end("FAILED", completion_status="failed", completion_details=message)
 
     def mark_stopped(self) -> None:
-        message = "Stopped. Queue the same task again to go on from here."
+        message = f"Stopped. To go on from here, {self.how_to_resume}."
         self.log(message)
         self._end("STOPPED", completion_details=message)
 
@@ -139,7 +141,9 @@ class ClassicJob(LabJob):
         if not now.get("foundation"):
             return []
         typed = read_more_options(form.get("more_options") or "")
-        selected = f"Foundation now has {whose(now['foundation'], now.get('adaptor'))}, which this task does NOT score"
+        selected = (
+            f"Foundation now has {weights_label(now['foundation'], now.get('adaptor'))}, which this task does NOT score"
+        )
         if "model" not in typed and form["model"] not in (now["foundation"], now.get("foundation_filename")):
             return [f"{selected}: a task keeps its first model, so add a new one."]
         is_typed = "adaptor" in typed or self._input["config"].get("adaptor")
@@ -147,8 +151,9 @@ class ClassicJob(LabJob):
             return [f'{selected}: for that, type {now.get("adaptor") or "none"} in "Adaptor".']
         return []
 
-    def name_weights(self, name: str) -> None:
-        self._set("evaluator", f"{self._input['config'].get('template_name', 'Task')}: {name}")
+    def describe(self, weights: str, tasks: str, settings: str) -> None:
+        self._set("evaluator", f"{self._input['config'].get('template_name', 'Task')}: {weights}")
+        self._set("plugin", _what_ran(tasks, settings))  # The row's second line. The app has no further use for it.
 
     def log_pages(self, pages: list[str]) -> None:
         for page in map(Path, pages):
@@ -160,16 +165,19 @@ class ClassicJob(LabJob):
                 self.log(f"  or, on the app's machine: {opener} {shlex.quote(page.as_uri())}")
 
     def complete(self, message: str, scores: Scores, chips: Scores) -> None:
+        if not chips:
+            lab.finish(message)
+            return
         row = json.dumps([{"type": label, "score": value} for label, value in chips.items()])
-        # The Chart link needs a file to be named, though it draws the row.
+        # The Chart link appears only if the job names a file, though the chart is drawn from `score`.
         chart = Path(asyncio.run(lab.job.get_dir()), "plot_data.json")
         chart.write_text(row, encoding="utf-8")
         if legend := [f"{symbol} {mark}" for mark, symbol in MARK_SYMBOLS.items() if symbol in "".join(chips)]:
             message += f" Marks: {', '.join(legend)}."
-        lab.finish(message, score=row, plot_data_path=str(chart) if fit_under_chart(chips) else None)
+        lab.finish(message, score=row, plot_data_path=str(chart))
 
     def _show_cause(self, message: str) -> None:
-        self._set("plugin", f"Failed: {message}")  # The row's second line. The app has no further use for it.
+        self._set("plugin", f"Failed: {message}")
 
 
 class CurrentJob(LabJob):
@@ -177,19 +185,24 @@ class CurrentJob(LabJob):
 
     def __init__(self) -> None:
         super().__init__(None)
-        self._task_name = lab.get_job_data().get("task_name", "Task")
+        self._queued = lab.get_job_data()
         self._config = lab.get_config()  # Read now, since another thread may be writing the record later.
-        self._weights = ""
+        self._title = ""
+        is_remote = storage.is_remote_path(asyncio.run(lab.job.get_dir()))
+        shown_id = self.id if is_remote else self.id[:8]  # Object storage is not searched for the start of an id.
+        self.how_to_resume = f"queue the task with resume={shown_id} in More options"
 
     def saved_form(self) -> dict[str, Any]:
-        # A launch through the API passes a field's whole declaration where it has no value.
-        return {
-            name: value.get("default") if isinstance(value, dict) else value for name, value in self._config.items()
-        }
+        return without_declarations(self._config)
 
-    def name_weights(self, name: str) -> None:
-        self._weights = f"{name}: "
-        self._set("task_name", f"{self._task_name}: {name}")  # The Evals page shows nothing else about a job.
+    def describe(self, weights: str, tasks: str, settings: str) -> None:
+        self._title = f"{weights} on {_what_ran(tasks, settings)}"
+        # The Evals page shows only `task_name`. The Tasks page shows `live_status` while the job runs, and on a
+        # stopped row only the note. The note is written now, since Stop may kill the job before it can write.
+        self._set("task_name", f"{self._queued.get('task_name', 'Task')}: {self._title}")
+        self._set("live_status", self._title)
+        note = f"To resume or repeat this job, {self.how_to_resume}."
+        self._set("description", "\n\n".join(filter(None, (self._queued.get("description"), note, self._title))))
 
     def log_pages(self, pages: list[str]) -> None:
         names = " or ".join(Path(page).name for page in pages)
@@ -199,7 +212,7 @@ class CurrentJob(LabJob):
         lab.finish(message, score=scores)
 
     def _show_cause(self, message: str) -> None:
-        self._set("error_msg", self._weights + message)
+        self._set("error_msg", f"{message}\n{self._title}".strip())
 
 
 def open_job() -> LabJob:
@@ -212,6 +225,10 @@ def open_job() -> LabJob:
     if os.environ.get("_TFL_JOB_ID"):
         return CurrentJob()
     raise UserError("main.py runs as a Transformer Lab job, and none was named. Outside the app, use `dllm-eval run`.")
+
+
+def _what_ran(tasks: str, settings: str) -> str:
+    return f"{tasks}, with {settings}" if settings else tasks
 
 
 def _is_stdout(path: str) -> bool:

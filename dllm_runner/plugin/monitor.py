@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from pathlib import Path
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from dllm_runner.errors import explain
@@ -11,14 +11,15 @@ from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.report.console import PlainLog
 from dllm_runner.report.plain_text import show
 
-SEND_SECONDS = 0.5
+SEND_SECONDS = 0.2
 
 
 class Monitor:
-    def __init__(self, job: LabJob) -> None:
+    def __init__(self, job: LabJob, while_stopping: Callable[[], None]) -> None:
+        """After Stop, the thread calls `while_stopping` again and again, since the run may be killed before it ends."""
         self.cancel = threading.Event()
-        self.written: list[Path] = []  # The run folders that are written so far.
-        self._job = job
+        self._job, self._while_stopping = job, while_stopping
+        self._finished_runs = 0
         self.runs = 1  # How many runs the job has, for its progress.
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._log = PlainLog(self._lines.put)
@@ -37,23 +38,25 @@ class Monitor:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Progress | Finished | Scored):
-            # From here on, Stop saves the work. Before, SIGTERM had to kill: imports and downloads watch no flag.
+            # From here on, Stop lets the run save its work. Until now it killed, as nothing else ends a download.
             signal.signal(signal.SIGTERM, lambda *_: self.cancel.set())
         if isinstance(event, Finished) and event.output:
-            self.written.append(Path(event.output))
-            event = Finished(event.results, None)  # The files are about to move to the job.
+            self._finished_runs += 1
+            event = Finished(event.results, None)  # The log must not name this folder, which is temporary.
         self._log(event)
         progress = event.progress if isinstance(event, Scored) else event
         if isinstance(progress, Progress):
-            percent = int(100 * (len(self.written) + progress.fraction) / self.runs)
+            percent = int(100 * (self._finished_runs + progress.fraction) / self.runs)
             self._percent = max(self._percent, min(percent, 99))
 
     def _keep_sending(self) -> None:
         while not self._done.wait(SEND_SECONDS):
             try:
+                if self.cancel.is_set():
+                    self._while_stopping()
                 self._send_log()
                 self._send_progress()
-            except Exception as error:  # A passing fault of the app's storage must not end a run of hours.
+            except Exception as error:  # A brief fault of the app's storage must not end a run of hours.
                 show(f"Warning: Cannot reach the job's record ({explain(error)}). Trying again.")
 
     def _send_log(self) -> None:
@@ -61,7 +64,7 @@ class Monitor:
             self._job.log("\n".join(lines))
 
     def _send_progress(self) -> None:
-        # Each write could undo a Stop that the app saves at the same moment, so there are at most a hundred.
+        # A write can undo a Stop that the app saves at the same moment, so only a changed percentage is sent.
         if (percent := self._percent) != self._percent_sent and not self.cancel.is_set():
             self._job.set_progress(percent)
             self._percent_sent = percent

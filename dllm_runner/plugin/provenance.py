@@ -1,4 +1,4 @@
-"""The record of an evaluation that the classic app shows under Foundation > Provenance."""
+"""The record of an evaluation that 0.30 shows under Foundation > Provenance."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -14,20 +14,22 @@ from dllm_runner.atomic import replacing
 from dllm_runner.errors import explain
 from dllm_runner.plugin.bundle import PLUGIN_ID
 from dllm_runner.plugin.jobs import TIME_FORMAT
-from dllm_runner.plugin.scores import headlines, label, row_scores
+from dllm_runner.plugin.labels import score_label
+from dllm_runner.plugin.scores import row_scores
 from dllm_runner.plugin.workspace import AppModel, Workspace, read_record
 from dllm_runner.results import Results
+from dllm_runner.wording import short_name
 
 PROVENANCE = "_tlab_provenance.json"
 
-# The app mishandles the next model in its list after a folder without index.json. It skips one that has no model_id.
+# A folder without index.json corrupts the next entry in the app's list of models. One without a model_id is skipped.
 _NOT_A_MODEL = {"json_data": {"description": "An adaptor's scores, for its Provenance view. This is not a model."}}
 
 
 def record_evaluation(
     runs: Sequence[Results], job_id: str, model: AppModel | None, workspace: Workspace, *, adaptor_view: bool
 ) -> Iterator[str]:
-    """Records a complete job, whose runs are its own and perhaps its base's. Yields lines for the log."""
+    """Records the scores of a complete job, and of its base if that was run. Yields lines for the log."""
     name, adaptor = runs[0].weights
     places = {model.home: model.names[0]} if model and model.home else {}
     # An adaptor that came from the Hub is in a cache, which is no place for our records.
@@ -37,7 +39,8 @@ def record_evaluation(
         # The view asks for a model of this name, and looks for it in a folder named after the last part.
         view = f"{model.names[0]}_{Path(adaptor).name}"
         folder = workspace.root / "models" / secure_filename(view.rpartition("/")[2])
-        if read_record(folder / PROVENANCE).get("model_name", view) in (view, folder.name):  # Or it is another base's.
+        # Another base with the same last part may have taken that folder.
+        if read_record(folder / PROVENANCE).get("model_name", view) in (view, folder.name):
             places[folder] = view
     if not places:
         yield f"No provenance is written, as {name} is not among the app's models. This job holds the scores."
@@ -47,7 +50,7 @@ def record_evaluation(
             with FileLock(workspace.root / ".provenance.lock"):  # Two jobs may end at once.
                 _prepend(file, known_as, _evaluation(runs, job_id))
         except (OSError, ValueError) as error:
-            yield f"Warning: The scores were not added to {file} ({explain(error)}). That file is as it was."
+            yield f"Warning: The scores were not added to {file} ({explain(error)}). The file is unchanged."
         else:
             yield f"Added the scores to the provenance of {known_as}, in {file}."
 
@@ -58,9 +61,9 @@ def _evaluation(runs: Sequence[Results], job_id: str) -> dict[str, Any]:
     summary: dict[str, Any] = {}
     for run in runs:
         adaptor = run.weights[1]
-        suffix = f" with {Path(adaptor).name}" if adaptor else " of the base" if run.name else ""
-        scores = (score for _, score in headlines([run]) if score.value is not None)
-        summary |= {label(replace(run, name=""), score) + suffix: score.value for score in scores}
+        suffix = f" with {short_name(adaptor)}" if adaptor else " of the base" if run.name else ""
+        scores = (task.headline for task in run.headline_tasks if task.headline.value is not None)
+        summary |= {score_label(replace(run, name=""), score) + suffix: score.value for score in scores}
     settings = {task.name: task.settings for task in results.tasks_run}
     started = datetime.fromisoformat(str(results.started))
     return {

@@ -1,128 +1,95 @@
-"""What a job's row says: a line of scores and verdicts, and the classic app's chips."""
+"""The sentences on a job's row: what ran, its scores, and how they compare."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dllm_runner.errors import redact
-from dllm_runner.plugin.labels import (
-    CHART_LENGTH,
-    CHIP_LENGTH,
-    SHORTEST_WORD,
-    fit_under_chart,
-    short_metric,
-    shorten,
-    symbols,
-    whose,
-)
+from dllm_runner.plugin.charts import Points
+from dllm_runner.plugin.labels import with_short_paths
 from dllm_runner.plugin.saved_form import as_pairs
-from dllm_runner.plugin.scores import RunScore, by_task, headlines, other_metrics
+from dllm_runner.plugin.series import SeriesPoint
+from dllm_runner.report.ranking import is_undecided
 from dllm_runner.results import Results, Scale, Score
 from dllm_runner.results.scores import metric_label
 
-_MOST_CHIPS_WITH_OTHER_METRICS = 4
-_MOST_IN_SUMMARY = 8
+_MOST_TASKS = 8
 _LONGEST_SETTINGS = 200  # In characters. The log has all the settings.
 
 Pair = dict[str, Any]  # One of a comparison's `comparisons`.
 
 
-def whose_runs(runs: Sequence[Results]) -> str:
-    """Names the runs' weights. If the runs have different adaptors, it names only the model."""
-    weights = list(dict.fromkeys(run.weights for run in runs))
-    return whose(*weights[0]) if len(weights) == 1 else PurePath(weights[0][0]).name
-
-
-def settings_line(given: Mapping[str, Any], runs: Sequence[Results]) -> str:
-    """The options that the form set. One that every task resolved to the same value is given with that value."""
+def settings_line(given: Mapping[str, Any], runs: Sequence[Results] = ()) -> str:
+    """The options that the form set. If every task adjusted one to the same value, that value is shown instead."""
     resolved = [task.settings for run in runs for task in run.tasks_run]
     values = dict(given)
     for name in given:
         ran = [settings[name] for settings in resolved if name in settings]
         if ran and type(ran[0]) is type(given[name]) and ran.count(ran[0]) == len(ran):
             values[name] = ran[0]
-    return textwrap.shorten(redact(as_pairs(values)), _LONGEST_SETTINGS, placeholder=" …")
+    return textwrap.shorten(with_short_paths(redact(as_pairs(values))), _LONGEST_SETTINGS, placeholder=" …")
 
 
-def summary_line(runs: Sequence[Results], pairs: Sequence[Pair] = ()) -> str:
-    """Each score in words, with its verdict against each baseline. Unlike a chip, this line wraps."""
+def scores_line(run: Results, pairs: Sequence[Pair] = ()) -> str:
+    """Each task's headline score, and its verdict against each baseline."""
+    scores = [task.headline for task in run.headline_tasks]
+    has_same_marks = len(scores) > 1 and len({score.marks for score in scores}) == 1
     parts = []
-    shown = _shown(runs, _MOST_IN_SUMMARY)
-    common = {score.marks for _, score in shown}
-    marks = common.pop() if len(common) == 1 and len(shown) > 1 else ()  # Marks on every score are said once.
-    for run, score in shown:
-        words = [score.task]
-        if len(siblings := {other.metric for _, other in shown if other.task == score.task}) > 1:
-            one_name = len({metric.partition(",")[0] for metric in siblings}) == 1
-            words.append(metric_label(score.metric).rpartition(", ")[2] if one_name else metric_label(score.metric))
-        if setting := _setting(run):
-            words += ["at", *(f"{name}={value}" for name, value in setting.items())]
-        words.append(score.scale.score(score.value))
-        if score.marks and not marks:
-            words.append(f"({', '.join(score.marks)})")
-        parts.append(" ".join(words) + "".join(_verdict(pair, score) for pair in pairs))
-    if (rest := len(parts) - _MOST_IN_SUMMARY) > 0:
-        parts[_MOST_IN_SUMMARY:] = [f"and {rest} more"]
-    return f"{whose_runs(runs)}: {'; '.join(parts)}." + (f" All: {', '.join(marks)}." if marks else "")
+    for score in scores:
+        metric = "" if score.scale is Scale.SHARE else f" {metric_label(score.metric)}"
+        marks = f" ({', '.join(score.marks)})" if score.marks and not has_same_marks else ""
+        verdicts = "".join(_verdict(pair, score) for pair in pairs)
+        parts.append(f"{score.task}{metric} {score.scale.score(score.value)}{marks}{verdicts}")
+    shared_marks = f" All scores are {', '.join(scores[0].marks)}." if has_same_marks and scores[0].marks else ""
+    return f"{_first_few(parts)}.{shared_marks}"
 
 
-def chips(runs: Sequence[Results]) -> dict[str, float]:
-    """Rounded scores, under labels that fit on a chip and, if they stay legible, under the chart."""
-    shown = [(run, score) for run, score in _shown(runs, _MOST_CHIPS_WITH_OTHER_METRICS) if score.value is not None]
-    several_adaptors = len({run.weights for run in runs}) > 1
-    needs_task = len(runs) == 1 or len({score.task for _, score in shown}) > 1
-
-    def label(number: int, run: Results, score: Score, *, charted: bool, numbered: bool) -> str:
-        """Says what tells this score from the others. The first label also names the weights, as the chart does not."""
-        model, adaptor = run.weights
-        weights = PurePath(adaptor or ("base" if several_adaptors else model)).name
-        words = [weights] if several_adaptors or number == 1 else []
-        words += [score.task if needs_task else "", _short_setting(run, with_name=not words), _short_metric(run, score)]
-        room = CHIP_LENGTH - len(f": {score.value:.5f}")
-        return shorten(
-            words,
-            min(room, CHART_LENGTH / len(shown)) if charted else room,
-            shortest=SHORTEST_WORD if charted and CHART_LENGTH / len(shown) < room else 1,
-            prefix=f"{number} " if numbered else "",
-            suffix=symbols(score.marks),
-        )
-
-    # Labels that come out alike get numbers.
-    for charted, numbered in ((True, False), (True, True), (False, False), (False, True)):
-        labels = [label(number, *item, charted=charted, numbered=numbered) for number, item in enumerate(shown, 1)]
-        if fit_under_chart(labels) if charted else len(set(labels)) == len(labels):
-            break
-    return {text: round(score.value or 0.0, 4) for text, (_, score) in zip(labels, shown, strict=True)}
+def series_line(points: Points) -> str:
+    """For each task, the best setting or checkpoint. The job's table has the others."""
+    return _first_few([f"{task}: {', '.join(_conclusions(own))}" for task, own in points.items()]) + "."
 
 
-def _shown(runs: Sequence[Results], room: int) -> list[RunScore]:
-    """Every headline, and the other metrics too if there is room for all."""
-    shown, others = headlines(runs), other_metrics(runs)
-    return by_task(shown + others if len(shown + others) <= room else shown)
+def _first_few(parts: list[str]) -> str:
+    rest = len(parts) - _MOST_TASKS
+    return "; ".join(parts if rest <= 0 else [*parts[:_MOST_TASKS], f"and {rest} more"])
 
 
 def _verdict(pair: Pair, score: Score) -> str:
-    for compared in pair["scores"]:
-        if (compared["task"], compared["metric"]) == (score.task, score.metric):
-            scale = Scale(compared["scale"])
-            change = scale.change(compared["difference"]) + (" points" if scale is Scale.SHARE else "")
-            baseline = f"{scale.score(compared['baseline'])} for {pair['baseline']}"
-            return f" against {baseline} ({change}, {compared['verdict']})"
-    return ""
+    """A verdict is about the documents that both runs have, so it comes with both scores on those documents."""
+    candidates = [compared for compared in pair["scores"] if compared["task"] == score.task]
+    if not candidates:
+        return f", which {pair['baseline']} lacks"
+    compared = next((one for one in candidates if one["metric"] == score.metric), candidates[0])
+    scale, count = Scale(compared["scale"]), compared["documents"]
+    ours, theirs = scale.score(compared["other"]), scale.score(compared["baseline"])
+    verdict = f"({scale.change(compared['difference'])}{' points' * (scale is Scale.SHARE)}, {compared['verdict']})"
+    documents = f"{count:,} shared document{'s' * (count != 1)}" if count else "documents that cannot be paired"
+    if compared["metric"] == score.metric and count in (None, score.documents):
+        return f", against {theirs} for {pair['baseline']} on {documents} {verdict}"
+    metric = "" if compared["metric"] == score.metric else f" by {metric_label(compared['metric'])}"
+    return f", and on {documents}{metric} {ours} against {theirs} for {pair['baseline']} {verdict}"
 
 
-def _setting(run: Results) -> dict[str, str]:
-    """The varied options of a sweep's run. Its name is its folder's, such as adaptor=mine-1f2e3d4c+cache=dual."""
-    values = dict(part.partition("=")[::2] for part in run.name.split("+") if part)
-    return values | {"adaptor": PurePath(run.weights[1] or "none").name} if "adaptor" in values else values
+def _conclusions(points: Sequence[SeriesPoint]) -> Iterator[str]:
+    roles = {point.role: point for point in points}
+    if not (best := roles.get("best")):  # Only the seed was varied.
+        [mean] = points
+        yield f"{mean.scale.score(mean.figures['score'])} as a mean over {len(mean.figures['seeds'])} seeds"
+        return
+    is_open = is_undecided([point.figures["verdict"] for point in points])
+    yield f"{'highest' if is_open else 'best'} at {best}"
+    if base := roles.get("base"):
+        yield f"against {base.scale.score(base.figures['score'])} for the base"
+    if is_open:
+        yield "but the documents are too few to tell which is best"
+    elif fastest := roles.get("fastest"):
+        yield f"and fastest within its noise at {fastest}{_speed_up(fastest, best, 'the best')}"
+    elif best.figures.get("seconds") and len(points) > 1:
+        slowest = max(points, key=lambda point: point.figures["seconds"])
+        yield "which is also the fastest within its noise" + _speed_up(best, slowest, slowest.name)
 
 
-def _short_setting(run: Results, *, with_name: bool) -> str:
-    values = {name: value for name, value in _setting(run).items() if name != "adaptor"}
-    return ",".join(f"{name}={value}" if with_name and len(values) == 1 else value for name, value in values.items())
-
-
-def _short_metric(run: Results, score: Score) -> str:
-    headline = run.tasks[score.task].keys[0]
-    return "" if score.metric == headline else short_metric(score.metric, [headline])
+def _speed_up(point: SeriesPoint, slower: SeriesPoint, name: str) -> str:
+    if point is slower or not point.figures["seconds"]:
+        return ""
+    return f", {slower.figures['seconds'] / point.figures['seconds']:.1f}x as fast as {name}"

@@ -2,14 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from dllm_runner.errors import UserError, did_you_mean
 from dllm_runner.options import SPECS
 from dllm_runner.options.declaring import OFF, split_pairs
-from dllm_runner.plugin.fields import AUTO, FIELDS, NO_RECIPE, SHOWN, SPEEDS, TYPED_TASKS, field_name, is_tristate
+from dllm_runner.plugin.fields import (
+    AUTO,
+    FIELDS,
+    IGNORE_DATASET,
+    NO_RECIPE,
+    SHOWN,
+    SPEEDS,
+    TYPED_TASKS,
+    field_name,
+    is_tristate,
+)
 from dllm_runner.results import upgrade
 
 _QUOTES = {'"': '"', "'": "'", "“": "”"}
@@ -25,6 +35,8 @@ def read_form(saved: dict[str, Any]) -> dict[str, Any]:
     values = upgrade.experiments(values)
     if further := (*values.pop("other_tasks", ()), *values.pop(TYPED_TASKS, ())):
         values["tasks"] = (*values.get("tasks", ()), *further)
+    if values.pop(IGNORE_DATASET, False):
+        values.pop("dataset_name", None)
     if recipe_file := values.pop("recipe_file", None):
         if "recipe" in values:
             raise UserError(
@@ -35,6 +47,25 @@ def read_form(saved: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def without_declarations(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A job that is launched through 0.40's API gets a field's whole declaration where it has no value."""
+    return {name: value.get("default") if isinstance(value, dict) else value for name, value in parameters.items()}
+
+
+def resumed_form(saved: dict[str, Any], form_of_job: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    """With resume=JOB in More options, that job's form. Further pairs in More options override it."""
+    text = saved.get("more_options") or ""
+    if not (job_id := (more := read_more_options(text)).get("resume")):
+        return saved
+    earlier = resumed_form(without_declarations(form_of_job(job_id.removeprefix("#"))), form_of_job)
+
+    def pairs(text: str, *left_out: str) -> list[str]:
+        return [f"{name}={value}" for name, value in split_pairs(text, ";") if name.replace("-", "_") not in left_out]
+
+    kept = pairs(earlier.get("more_options") or "", *more, "overwrite")  # Overwriting again would lose the answers.
+    return earlier | {"overwrite": False, "more_options": "\n".join([*kept, *pairs(text, "resume")])}
+
+
 def hidden_values(saved: dict[str, Any]) -> dict[str, Any]:
     """The saved values that still apply, though the form has no field for them."""
     overridden = read_more_options(saved.get("more_options") or "")
@@ -43,7 +74,7 @@ def hidden_values(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_more_options(text: str) -> dict[str, Any]:
-    """Each value means what it would after a flag. An empty value gives None, which drops a saved value."""
+    """Reads each value as the command line would. An empty value gives None, which drops a saved value."""
     texts: dict[str, str] = {}
     for name, value in _pairs(text):
         if name not in FIELDS or name == "more_options":
@@ -88,7 +119,7 @@ def _read_flag(name: str, text: str) -> Any:
 
 
 def _read_fields(saved: dict[str, Any], skip: tuple[str, ...]) -> dict[str, Any]:
-    """A form saves defaults too, which must not override a recipe."""
+    """Leaves out the fields that have their default value, since those must not override a recipe."""
     values = {name: _read_field(name, saved.get(name)) for name in FIELDS if name not in skip}
     return upgrade.saved_form(
         {name: value for name, value in values.items() if value not in (FIELDS[name].default, None)}

@@ -1,6 +1,6 @@
 """Runs a job in a child process, and watches for Stop and for the child's sudden death.
 
-The classic app sends no signal, and calls any job COMPLETE whose process has ended, also for lack of memory.
+0.30 sends no signal on Stop. It also marks a job COMPLETE whenever its process ends, even if that ran out of memory.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ def main() -> int:
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "dllm_runner.plugin.job_run", *sys.argv[1:]],
         env=_child_environment(),
-        stderr=subprocess.STDOUT,  # The classic app drops stderr.
+        stderr=subprocess.STDOUT,  # 0.30 drops stderr.
     )
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     while child.poll() is None and not job.stop_requested():
@@ -46,14 +46,14 @@ def main() -> int:
     if job.stop_requested() or status == -signal.SIGTERM:
         job.mark_stopped()
         return 0
-    job.fail(f"{_cause_of_death(status)} Finished answers are kept: queue the same task again to go on.")
+    job.fail(f"{_cause_of_death(status)} Finished answers are kept. To go on, {job.how_to_resume}.")
     return 1
 
 
 def _child_environment() -> dict[str, str]:
     search_path = filter(None, (str(PACKAGE.parent), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), FORM_FIELDS: json.dumps(field_titles())}
-    # The classic app names the team's workspace in a context variable, which no child or thread inherits.
+    # 0.30 names the team's workspace in a context variable, which no child or thread inherits.
     if not storage.is_remote_path(workspace := asyncio.run(dirs.get_workspace_dir())):
         environment["TFL_WORKSPACE_DIR"] = workspace
     return environment
@@ -61,7 +61,7 @@ def _child_environment() -> dict[str, str]:
 
 def _cause_of_death(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "The evaluator was killed, most likely for lack of memory. Lower batch_size, or use a smaller dtype."
+        return "The evaluator was killed, most likely for lack of memory. Lower batch_size in More options."
     if status < 0:
         return f"The evaluator crashed: {signal.strsignal(-status)}."
-    return f"The evaluator ended with status {status}. If the output above names a missing package, install it anew."
+    return f"The evaluator ended with status {status}. If the log names a missing package, reinstall the plugin."

@@ -17,7 +17,7 @@ Training = dict[str, Any]  # The trainer's form.
 
 
 def with_training(workspace: Workspace, options: Options) -> Options:
-    """Adds how the adaptor was trained, which only the app's job records say. A whole model has its own record."""
+    """Adds how the adaptor was trained, which only the app's job records say. A fused model's folder says it."""
     if not options.adaptor:
         return options
     from dllm_runner.models.training import tuning_of_lab_trainer  # Imports torch.
@@ -32,7 +32,7 @@ def check_training(workspace: Workspace, options: Options, started: Started) -> 
 
 
 def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Training | None:
-    """The latest training that shaped the weights: the adaptor's if there is one, else the model's."""
+    """The trainer's form from the adaptor's latest training or, without an adaptor, from the model's."""
     if adaptor:
         # The trainer leaves no record beside an adaptor, and overwrites one of the same name.
         return _job_that_trained(workspace, Path(adaptor)).get("config")

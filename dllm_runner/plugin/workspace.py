@@ -3,11 +3,12 @@
 import asyncio
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lab import dirs, storage
 from werkzeug.utils import secure_filename
@@ -19,6 +20,7 @@ from dllm_runner.plugin.fields import FIELDS
 from dllm_runner.results.journal import JOURNAL
 
 Record = dict[str, Any]
+Kind = Literal["model", "dataset"]
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,13 @@ class Workspace:
         self.root = Path.cwd() / "workspace-mirror" if self.is_remote else Path(self._location)
 
     def find_model(self, name: str) -> AppModel:
-        """`name` is a folder, the id of one of the app's models, or a Hub id."""
+        """`name` is a folder, the name or the id of one of the app's models, or a Hub id."""
         if (folder := Path(name).expanduser()).is_absolute():
             home = self._home_of(folder)
             known_as = read_record(home / "index.json").get("model_id") if home else None
             return AppModel(str(folder), (known_as or folder.name, name, folder.name), home)
-        # The classic app flattens an id, the current one nests it, and both give their own models a prefix.
+        name = self._registry_id("model", name)
+        # The folder of org/name is org_name in 0.30 and org/name in 0.40. Both give their own models' ids a prefix.
         flat, nested = [name.removeprefix("TransformerLab/")], name.split("/")
         record = None
         for home in (self._folder("models", *map(secure_filename, parts)) for parts in (flat, nested)):
@@ -61,25 +64,33 @@ class Workspace:
             return str(Path(name).expanduser())
         parents = list(dict.fromkeys(map(secure_filename, model.names if model else ())))
         for parent in parents:
-            for entry in (name, secure_filename(name)):  # The app files a download under its secure name.
+            for entry in (name, secure_filename(name)):  # A download's folder is named like org_name.
                 if (folder := self._folder("adaptors", parent, entry)).is_dir():
                     return str(folder)
         source = self.find_model(name).source
         if "/" in source:
             return source
         present = [path.name for parent in parents for path in (self.root / "adaptors" / parent).glob("*/")]
+        present += self.names("model")
         raise UserError(
             f"The adaptor {name!r} is not in the app{' for this model' if model else ''}.{did_you_mean(name, present)} "
             'Pick it again, or give the path of its folder in "Adaptor".'
         )
 
     def dataset_folder(self, name: str) -> Path:
-        return self._folder("datasets", secure_filename(name))
+        name = self._registry_id("dataset", name)
+        # A name without ASCII letters has an empty secure form, which must not stand for the folder of all data sets.
+        *parts, flat = (secure_filename(part) or "_" for part in (*name.split("/"), name))
+        return nested if (nested := self._folder("datasets", *parts)).is_dir() else self._folder("datasets", flat)
+
+    def names(self, kind: Kind) -> list[str]:
+        """The names of the app's models or data sets."""
+        return sorted({*self._registry(kind), *(folder.name for folder in self.root.glob(f"{kind}s/*/"))})
 
     def job_records(self) -> Iterator[Record]:
         """The record of every job, from both generations of the app, the newest first."""
         files = [*self.root.glob("jobs/*/index.json"), *self.root.glob("experiments/*/jobs/*/index.json")]
-        # The classic app numbers its jobs, and deleting one touches its file.
+        # 0.30's jobs are sorted by number, since deleting a job updates the time of its file.
         files.sort(key=lambda file: int(file.parent.name) if file.parent.name.isdigit() else file.stat().st_mtime)
         return map(read_record, reversed(files))
 
@@ -89,12 +100,8 @@ class Workspace:
         return [file for folder in folders for file in self.root.glob(f"{folder}/**/{JOURNAL}")]
 
     def job_results(self, job_id: str, experiment: str) -> Path:
-        """The run folder among an earlier job's artifacts. The current app shows only the start of an id."""
-        name = secure_filename(job_id)
-        if self.is_remote:
-            self._folder("experiments", experiment, "jobs", name, "artifacts")
-        patterns = (f"jobs/{name}", f"experiments/*/jobs/{name}{'*' if len(name) >= 8 else ''}")
-        files = [file for pattern in patterns for file in self.root.glob(f"{pattern}/artifacts/results.json")]
+        """The run folder among an earlier job's artifacts."""
+        files = self._job_files(job_id, experiment, "artifacts/results.json")
         if len(files) != 1:
             raise UserError(
                 f"compare_with names job {job_id}, which left no results of this evaluator. "
@@ -102,10 +109,20 @@ class Workspace:
             )
         return files[0].parent
 
+    def job_form(self, job_id: str, experiment: str) -> Record:
+        """The form with which an earlier job of 0.40 was queued."""
+        files = [file for file in self._job_files(job_id, experiment, "index.json") if experiment in file.parts[-4:-3]]
+        if len(files) != 1 or not (form := read_record(files[0]).get("job_data", {}).get("parameters")):
+            raise UserError(
+                f"resume names job {job_id}, and this experiment has no such job with a form. "
+                "Give the id on the job's row. In Transformer Lab 0.30, queue its task again instead."
+            )
+        return dict(form)
+
     def run_folder(self, experiment: str, form: dict[str, Any]) -> Path:
-        """The same folder for the same form, so that a job which is queued again finds the answers of the last."""
+        """The same folder for the same form, so that a job which is queued again finds the last job's answers."""
         fixed = {name: value for name, value in form.items() if Trait.NEUTRAL not in FIELDS[name].traits}
-        # A mirror is in another place for each job.
+        # The workspace's path is left out, since each job mirrors a remote workspace in another place.
         text = json.dumps([experiment, fixed], sort_keys=True, ensure_ascii=False).replace(str(self.root), "")
         return self._folder(PLUGIN_ID, hashlib.sha256(text.encode()).hexdigest()[:16])
 
@@ -117,6 +134,37 @@ class Workspace:
         shutil.rmtree(folder)
         if self.is_remote:
             asyncio.run(storage.rm_tree(self._remote(folder)))
+
+    def _job_files(self, job_id: str, experiment: str, path: str) -> list[Path]:
+        """A file of each job with this id. 0.40 shows only the first eight characters of an id, so those are enough."""
+        name = secure_filename(job_id)
+        if self.is_remote:
+            self._folder("experiments", experiment, "jobs", name)
+        patterns = (f"jobs/{name}", f"experiments/*/jobs/{name}{'*' if len(name) >= 8 else ''}")
+        return [file for pattern in patterns for file in self.root.glob(f"{pattern}/{path}")]
+
+    def _registry(self, kind: Kind) -> dict[str, list[Record]]:
+        """0.40's registry: by name, the versions from the oldest to the newest."""
+        return {
+            read_record(group / "index.json").get("name", group.name): versions
+            for group in self._folder("asset_groups", f"{kind}s").glob("*/")
+            if (versions := read_record(group / f"{kind}_list.json").get("versions"))
+        }
+
+    def _registry_id(self, kind: Kind, name: str) -> str:
+        """The id, such as NAME/v2, of "NAME v2", "NAME/v2", or "NAME" for the newest. Other names stay as they are."""
+        registry = self._registry(kind)
+        match = None if name in registry else re.fullmatch(r"(.+)[ /](v\d+)", name)
+        group, label = match.groups() if match else (name, None)
+        versions = {version["version_label"]: version["asset_id"] for version in registry.get(group, ())}
+        # A deleted version keeps its folder. So the folders count only for a name that the registry does not list.
+        folders = self.root.glob(f"{kind}s/{secure_filename(group)}/v*/") if group == secure_filename(group) else ()
+        numbers = sorted(int(folder.name[1:]) for folder in folders if folder.name[1:].isdecimal())
+        if not versions and not (self.root / f"{kind}s" / group / "index.json").exists():
+            versions = {f"v{number}": f"{group}/v{number}" for number in numbers}
+        if versions and label and label not in versions:
+            raise UserError(f"{group} has no version {label}. The registry has {', '.join(versions)}.")
+        return str(versions[label or list(versions)[-1]]) if versions else name
 
     def _home_of(self, folder: Path) -> Path | None:
         models = self.root / "models"

@@ -1,6 +1,7 @@
 """Compares runs document by document. docs/comparing.md describes the result."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,7 +66,7 @@ def _compare_two(baseline: Results, other: Results, saved: tuple[Results, Result
         "scores": scores,
         "flips": [flip for score in shares for flip in _flips(pairs, score["task"], score["metric"])],
         "settings": _changed_settings(baseline, other),
-        "warnings": list(filter(None, warnings)),
+        "warnings": list(filter(None, dict.fromkeys(warnings))),
     }
 
 
@@ -172,6 +173,7 @@ def _run_warnings(baseline: Results, other: Results) -> Iterator[str]:
     for run, compared in ((baseline, other), (other, baseline)):
         if run.status != "complete":
             yield f"{run.name} did not complete: its status is {run.status}."
+        yield from (warning for warning in run.warnings if re.match("The adaptor .+ was trained on ", warning))
         if not run.documents:
             yield (
                 f"{run.name} has no samples, so nothing is paired and intervals are wider. lm-eval needs --log_samples."

@@ -12,9 +12,12 @@ LINE = 200  # The most characters of a text that a list shows.
 def question_of(sample: Sample) -> str:
     """The document's own part of the prompt, without the examples and markup around it."""
     prompt, doc = as_text(sample["prompt"]), sample.get("doc")
-    fields = [text.strip() for text in doc.values() if isinstance(text, str)] if isinstance(doc, dict) else []
+    named = doc if isinstance(doc, dict) else {}
+    fields = [text.strip() for text in named.values() if isinstance(text, str)]
     asked = max((text for text in fields if text in prompt), key=len, default="")
-    return asked if len(asked) > 12 else prompt[-LINE:]
+    # A short field may be in the prompt by chance, as an answer's letter is.
+    is_named = any(name.lower() == "question" and str(text).strip() == asked for name, text in named.items())
+    return asked if len(asked) > 12 or (asked and is_named) else prompt[-LINE:]
 
 
 def answer_of(sample: Sample, metric: str) -> str:

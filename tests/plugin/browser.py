@@ -19,7 +19,7 @@ from tests import tiny
 ADDRESS = "http://localhost:8338"
 FIRST_USER = {"username": "admin@example.com", "password": "admin123"}  # The app creates it.
 PATIENCE = 900_000  # Milliseconds. Installing and queuing build an environment with torch.
-VERDICT = "tiny-llada + swap: toy_colour 0.0% against 100.0% for the base (-100.0 points, worse)."
+VERDICT = "toy_colour 0.0%, against 100.0% for the base on 12 shared documents (-100.0 points, worse)."
 COMPARISON = "comparison-with-the-base.html"
 
 
@@ -61,11 +61,11 @@ def classic(page, home, source, name):
     page.goto("/#/experiment/eval")
     click(page, "button", "Add Task")
     click(page, "menuitem", "Diffusion LLM Evaluator")
-    click(page, "tab", "Name")
-    page.get_by_label("Evaluation Task Name").fill(name)
     click(page, "tab", "Plugin Config")
     page.locator("#plugin_parameters [name=predefined_tasks]").fill(str(task))
     page.locator("#compare_with_base").check()
+    click(page, "tab", "Name")  # Last, since the app would reset the fields here but for our index.json.
+    page.get_by_label("Evaluation Task Name").fill(name)
     click(page, "button", "Save Evaluation Task")
     saved = page.get_by_role("row").filter(has_text=name).filter(has_text="Metrics/Tasks")
     expect(saved).to_contain_text(task.name)
@@ -73,7 +73,7 @@ def classic(page, home, source, name):
 
     row = finished_row(page, name)
     chips = row.locator(".MuiChip-label").filter(has_text=":")
-    expect(chips).to_have_text([re.compile("swap.*: 0.00000"), re.compile("base.*: 1.00000")])
+    expect(chips).to_have_text(["adaptor: 0.00000", "base: 1.00000"])
     assert chips.evaluate_all("all => all.every(chip => chip.scrollWidth <= chip.clientWidth)"), "a number is cut off"
     job = row.locator("td").nth(1).inner_text()
     row.get_by_text("Detailed Report").click()
@@ -95,15 +95,14 @@ def current(page, home, _, name):
     assert page.request.post("/experiment/alpha/task/create", multipart={"directory_zip": upload}).ok
 
     def field(title):
-        return page.locator(".MuiFormControl-root").filter(has_text=re.compile(f"^{title}:"))
+        return page.locator(".MuiFormControl-root").filter(has_text=re.compile(rf"^{title}( \(.*\))?:"))
 
     page.goto("/#/experiment/alpha/tasks")
     click(page.get_by_role("row").filter(has_text=name), "button", "Queue")
-    field("Model").get_by_role("combobox").click()
-    click(page, "option", "tiny-llada")
+    field("Model").locator("input").fill("tiny-llada")
     field("Adaptor").locator("input").fill("swap")
     field("Compare with the base").locator("input").check()
-    field("Tasks, separated by commas").locator("input").fill(str(task))
+    field("Tasks").locator("input").fill(str(task))
     click(page, "button", "Queue task")
 
     click(finished_row(page, name), "button", "Artifacts")

@@ -9,9 +9,9 @@ from dllm_runner.errors import UserError
 from dllm_runner.options import SPECS
 from dllm_runner.options.recipes.suites import SUITES
 from dllm_runner.plugin.builtin_template import is_builtin_template, keep_builtin_meaning, lost_builtin_meaning
-from dllm_runner.plugin.fields import BUILTIN_FIELDS, TYPED_TASKS
+from dllm_runner.plugin.fields import BUILTIN_FIELDS, IGNORE_DATASET, TYPED_TASKS
 from dllm_runner.plugin.forms import REGENERATE, render_forms
-from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options
+from dllm_runner.plugin.saved_form import as_pairs, hidden_values, read_form, read_more_options, resumed_form
 from dllm_runner.tasks.catalog.selection import list_tasks
 from tests.plugin.apps import ROOT
 from tests.plugin.test_jobs import BUILTIN_TEMPLATE
@@ -34,8 +34,9 @@ def test_the_classic_form_replaces_the_builtin_one():
     fields = {name: field for name, field in MANIFEST["parameters"].items() if "ui:style" not in hints[name]}
 
     assert (MANIFEST["uniqueId"], MANIFEST["name"]) == ("dllm_evaluator", "Diffusion LLM Evaluator")
-    assert set(list(fields)[: len(BUILTIN_TEMPLATE) + 1]) == {*BUILTIN_TEMPLATE, TYPED_TASKS}
-    assert (len(fields), len(TASK["parameters"])) == (19, 20)
+    assert set(list(fields)[: len(BUILTIN_TEMPLATE) + 2]) == {*BUILTIN_TEMPLATE, TYPED_TASKS, IGNORE_DATASET}
+    assert (len(fields), len(TASK["parameters"])) == (20, 20)
+    assert all("default" in field for field in fields.values()), "a reset would leave its text on the screen"
     assert all(hints[name]["ui:help"] for name in fields)
     assert all("ui:widget" in hints[name] for name, field in fields.items() if "enum" in field), "the broken dropdown"
     assert [fields[name][end] for name in ("limit", "steps") for end in ("minimum", "maximum")] == [0.05, 1, 1, 2048]
@@ -53,6 +54,7 @@ def test_the_current_app_accepts_the_task():
     assert set(TASK) == {"name", "setup", "run", "parameters"}
     # The app copies parameters over these keys of the job.
     assert not set(TASK["parameters"]) & {"stop", "score", "status", "run", "setup", "description", "cpus", "memory"}
+    assert not [name for name, field in TASK["parameters"].items() if "ui_widget" in field], "each has a fault"
     # Its dialog reads an empty box as 0, and checks that against the minimum.
     assert all(field["min"] <= field.get("default", 0) for field in TASK["parameters"].values() if "min" in field)
 
@@ -111,6 +113,16 @@ def test_a_mistake_in_more_options_is_named(text, message):
         read_form({"more_options": text})
 
 
+def test_resume_takes_the_earlier_jobs_form_without_its_overwrite():
+    first = {"steps": 8, "more_options": 'overwrite=on batch-size=9 system_instruction="Say x=1" vary=seed=1,2'}
+    jobs = {"1": TASK["parameters"] | first, "2": {"more_options": "resume=#1 batch_size=2 device=cpu"}}
+
+    form = resumed_form({"steps": 4, "more_options": "batch_size=1; resume=2"}, jobs.get)
+
+    expected = {"steps": 8, "system_instruction": "Say x=1", "vary": "seed=1,2", "device": "cpu", "batch_size": 1}
+    assert read_form(form) == expected
+
+
 def test_values_without_a_field_apply_until_they_are_overridden():
     saved = untouched(MANIFEST) | {"threshold": "0.5", "seed": 3, "top_k": 5, "dtype": "auto", "sandbox": "bubblewrap"}
 
@@ -125,6 +137,7 @@ def test_values_without_a_field_apply_until_they_are_overridden():
     [
         ({"limit": 1}, {}),
         ({"limit": "1"}, {}),
+        ({"dataset_name": "quiz", IGNORE_DATASET: True}, {}),
         ({"limit": 0.15000000000000002}, {"limit": 0.15}),
         ({"num_fewshot": 0, "steps": "64", "top_k": " "}, {"num_fewshot": 0, "steps": 64}),
         ({"apply_chat_template": "False", "allow_code_execution": "False"}, {"apply_chat_template": False}),

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -11,7 +14,7 @@ import pytest
 import yaml
 
 from tests import tiny
-from tests.plugin.apps import ROOT, Classic
+from tests.plugin.apps import PATIENCE, ROOT, Classic
 
 # As the built-in plugin's form saved it, with only the task picked.
 BUILTIN_TEMPLATE = {
@@ -53,7 +56,8 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     chart, details, scores = job.tables
     names = [Path(path).name for path in job.data["eval_results"]]
     assert names == ["scores of tiny-llada, no adaptor.csv", "details.csv", "metrics.csv"]
-    assert chart == scores == [{"metric": "toy_colour/acc", "score": "1.0", "stderr": "0.0"}]
+    assert chart == [{"metric": "toy_colour/acc", "score": "1.0", "stderr": "0.0"}]
+    assert scores == [chart[0] | {"marks": ""}]
     assert list(details[0].values())[:3] == ["toy_colour/0", "toy_colour/acc", "1.0"]
     assert len({row["test_case_id"] for row in details}) == documents
     assert job.data["additional_output_path"] == job.data["eval_results"][1]
@@ -61,11 +65,12 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     if isinstance(app, Classic):
         assert Path(job.data["plot_data_path"]).is_file()
         assert job.data["evaluator"] == "Mink: tiny-llada, no adaptor"
+        assert job.data["plugin"] == "toy_colour, with apply_chat_template=off"
         assert f"/experiment/alpha/jobs/{job.id}/artifact/report.html" in job.log
         # The SDK rebuilds it in a thread that may outlive the interpreter.
         assert (app.workspace / "experiments" / "alpha" / "jobs.json").read_text() == app.JOBS_INDEX
     else:
-        assert job.data["task_name"] == "Mink: tiny-llada, no adaptor"
+        assert job.data["task_name"] == "Mink: tiny-llada, no adaptor on toy_colour, with apply_chat_template=off"
     artifacts = {Path(path).name for path in job.data["artifacts"]}
     assert artifacts >= {"results.json", "samples.jsonl", "journal.jsonl", "scores.csv", "samples.csv"}
 
@@ -128,7 +133,11 @@ def test_stop_keeps_the_adaptors_answers_and_the_next_job_resumes(app, tmp_path)
     assert not (model / "_tlab_provenance.json").exists()
 
     write_task(tmp_path, "sums", quick)
-    resumed = app.run(model=model, adaptor="swap", tasks=tasks, batch_size=4)
+    if isinstance(app, Classic):
+        resumed = app.run(model=model, adaptor="swap", tasks=tasks, batch_size=4)
+    else:
+        assert stopped.data["task_name"] == "Mink: tiny-llada + swap on toy_colour, sums"
+        resumed = app.run(more_options=f"{re.search('resume=[^ ]+', stopped.data['description'])[0]} batch_size=4")
 
     assert resumed.status == "COMPLETE", resumed.log
     assert "Resuming: " in resumed.log
@@ -169,6 +178,51 @@ def test_a_missing_adaptor_fails_the_job(app):
     assert "Did you mean 'swap'?" in job.data["plugin" if isinstance(app, Classic) else "error_msg"]
     assert "score" not in job.data
     assert "Traceback" not in job.log
+
+
+def test_a_failed_row_has_its_cause_first_and_no_long_path(current, tmp_path):
+    missing = tmp_path / "a" / "deep" / "folder" / "tasks" / "lost.yaml"
+
+    job = current.run_here(model=current.add_model("llada"), tasks=missing)
+
+    cause, title = job.data["error_msg"].splitlines()
+    assert ("…/tasks/lost.yaml" in cause, str(tmp_path) in cause) == (True, False)
+    assert title == "tiny-llada, no adaptor on lost"
+    assert str(missing) in job.log
+
+
+def test_a_stopped_job_has_its_tables_and_files_before_the_slow_page_is_made(current, monkeypatch):
+    """0.40 kills a job three seconds after Stop."""
+    from dllm_runner.run import finish
+
+    def write_report_after_stop(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        [folder] = current.workspace.glob("experiments/alpha/jobs/*/")
+        deadline = time.monotonic() + PATIENCE
+        while not (folder / "artifacts" / "scores.csv").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        seen.extend(path.name for path in folder.glob("*/*"))
+
+    seen = []
+    monkeypatch.setattr(finish, "write_report", write_report_after_stop)
+
+    job = current.run_here(model=current.add_model("llada"), tasks=tiny.task("toy_colour"), limit=0.2)
+
+    assert {"details.csv", "metrics.csv", "results.json", "journal.jsonl", "samples.jsonl"} <= set(seen)
+    assert len(job.data["eval_results"]) == 3
+
+
+def test_a_dry_run_shows_the_prompt_and_the_cost_and_scores_nothing(current, monkeypatch):
+    from dllm_runner.run import dry_run
+
+    monkeypatch.setattr(dry_run, "_estimate_lines", lambda *_: ["Time: about 1 hour."])  # Timing takes seconds.
+
+    job = current.run_here(model=current.add_model("llada"), tasks=tiny.task("toy_add"), more_options="dry_run=on")
+
+    assert (job.status, job.scores) == ("COMPLETE", {}), job.log
+    assert job.data["completion_details"].endswith("a dry run of toy_add, with no score. Time: about 1 hour.")
+    assert "Q: What is 2 + 3?" in job.log
+    assert "Loading the weights" not in job.log
 
 
 def start_and_find_evaluator(app):

@@ -11,10 +11,12 @@ import pytest
 import yaml
 
 from dllm_runner import evaluate
-from dllm_runner.plugin.labels import CHIP_LENGTH, fit_under_chart
+from dllm_runner.plugin.charts import CHART_LENGTH, CHIP_LENGTH, chips, fit_side_by_side, wide_chart
+from dllm_runner.plugin.labels import score_label
 from dllm_runner.plugin.provenance import record_evaluation
-from dllm_runner.plugin.row import chips, summary_line
-from dllm_runner.plugin.scores import CELL_LENGTH, chart_table, details_table, row_scores, scores_table
+from dllm_runner.plugin.row import scores_line, series_line
+from dllm_runner.plugin.scores import CELL_LENGTH, details_table, row_scores, scores_table, series_table
+from dllm_runner.plugin.series import series_points
 from dllm_runner.results import Results
 from tests import tiny
 
@@ -52,10 +54,6 @@ def score_rows(run):
     return scores_table([run]).rows
 
 
-def chart_rows(runs):
-    return chart_table(runs).rows
-
-
 def detail_rows(run):
     return [row[:-1] for row in details_table([run]).rows]
 
@@ -65,7 +63,10 @@ def test_the_row_has_headlines_first_and_only_a_groups_total(run):
 
     assert set(headlines) == {"prose/bits_per_byte (upper bound)", "toys/acc"}
     assert last == "prose/byte_perplexity (upper bound)"
-    assert {label for label, *_ in score_rows(run)} == {*headlines, last, "toy_colour/acc", "toy_colour_word/acc"}
+    marks = {label: marks for label, *_, marks in score_rows(run)}
+    assert marks == dict.fromkeys(("toys/acc", "toy_colour/acc", "toy_colour_word/acc"), "") | dict.fromkeys(
+        ("prose/bits_per_byte", "prose/byte_perplexity"), "upper bound"
+    )
 
 
 def test_a_score_that_is_no_number_never_reaches_the_app(run):
@@ -73,7 +74,7 @@ def test_a_score_that_is_no_number_never_reaches_the_app(run):
     results["results"]["prose"]["byte_perplexity,none"] = None
 
     assert len(row_scores([changed(run, results)])) == 2
-    assert None not in [score for _, score, _ in score_rows(changed(run, results))]
+    assert None not in [score for _, score, *_ in score_rows(changed(run, results))]
 
 
 def test_a_partial_or_approximate_score_says_so(run):
@@ -82,7 +83,7 @@ def test_a_partial_or_approximate_score_says_so(run):
     results["settings"]["toy_colour_word"]["exact"] = False
 
     assert "toys/acc (partial, approximate)" in row_scores([changed(run, results)])
-    assert "toys at steps=4 58.3% (partial, approximate)" in summary_line([changed(run, results, name="steps=4")])
+    assert "toys 58.3% (partial, approximate)" in scores_line(changed(run, results))
 
 
 def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(run):
@@ -91,9 +92,9 @@ def test_averaging_the_details_as_the_apps_compare_does_gives_the_true_scores(ru
     for _, metric, score, *_ in rows:
         by_metric[metric].append(score)
 
-    expected = {label: score for label, score, _ in score_rows(run) if label != "toys/acc"}
+    expected = {score_label(run, task.headline): task.headline.value for task in run.tasks_run}
     assert {metric: fmean(scores) for metric, scores in by_metric.items()} == pytest.approx(expected)
-    assert len({row[:2] for row in rows}) == len(rows)
+    assert len({row[0] for row in rows}) == len(rows)
     assert ("Q: What colour is the cat? ↵ A:", "It is red.", "It is red.") in [row[3:] for row in rows]
 
 
@@ -122,64 +123,108 @@ def scored(run, tasks, metrics=("acc,none",), name="", adaptor="/adaptors/my-mat
     return changed(run, results, name=name)
 
 
-def test_chips_say_whose_they_are_and_what_differs(run):
-    sweep = [scored(run, ["piqa"], name=f"steps={steps}", adaptor=None) for steps in (4, 8)]
-    compared = [scored(run, ["piqa"], adaptor="mine"), scored(run, ["piqa"], name="adaptor=none", adaptor=None)]
-
-    assert chips([scored(run, ["gsm8k"], GSM8K, adaptor="mine")]) == {
-        "mine gsm8k*~": 0.3333, "gsm8k flexible*~": 0.3333, "gsm8k tolerant*~": 0.3333,
-    }  # fmt: skip
-    assert [(label[:3], label[-4:]) for label in chips(sweep)] == [("LLa", " 4*~"), ("ste", "=8*~")]
-    assert list(chips(compared)) == ["mine*~", "base*~"]
+def with_base(run, tasks):
+    return [scored(run, tasks), scored(run, tasks, name="adaptor=none", adaptor=None)]
 
 
-@pytest.mark.parametrize("count", [1, 2, 4, 10])
-@pytest.mark.parametrize("with_base", [False, True])
-def test_every_chip_fits_and_keeps_its_marks(run, count, with_base):
+def sweep(run, names, *, best, fastest, verdict="within noise"):
+    """The runs of a sweep on piqa, and its points. Each setting takes half the time of the one before."""
+    runs = [replace(scored(run, ["piqa"], name=name), folder=run.folder / name) for name in names]
+    entries = [
+        {"setting": name, "score": 1 / 3, "marks": [], "seconds": 64 / 2**number, "passes_per_request": 8.0}
+        | {"verdict": "best" if name == best else verdict}
+        for number, name in enumerate(names)
+    ]
+    found = {"scale": "share", "points": entries, "best": best, "fastest_within_noise": fastest}
+    summary = {"runs": [{"setting": name, "folder": name} for name in names], "tasks": {"piqa": found}}
+    return runs, series_points(summary, runs)
+
+
+def test_a_chip_names_only_what_the_row_does_not(run):
+    assert list(chips([scored(run, ["gsm8k"], GSM8K)], {})) == ["gsm8k*~"]
+    assert list(chips(with_base(run, ["piqa"]), {})) == ["adaptor*~", "base*~"]
+    assert list(chips(with_base(run, ["piqa", "sciq"]), {})) == ["piqa*~", "piqa base*~", "sciq*~", "sciq base*~"]
+
+
+@pytest.mark.parametrize(("count", "first"), [(1, "score*~"), (2, "task 1*~"), (30, "task 1*~")])
+def test_no_label_is_cut_however_long_and_many_the_tasks_are(run, count, first):
     tasks = [f"mmlu_high_school_{number}_government_and_politics" for number in range(count)]
-    runs = [scored(run, tasks), *[scored(run, tasks, name="adaptor=none", adaptor=None)] * with_base]
+    assert next(iter(chips([scored(run, tasks)], {}))) == first
 
-    labels = list(chips(runs))
+    labels = list(chips(with_base(run, tasks), {}))
 
-    assert len(labels) == count * len(runs)
+    assert len(labels) == min(2 * count, 4)
     assert all(label.endswith("*~") and len(f"{label}: 0.33330") <= CHIP_LENGTH for label in labels)
-    assert fit_under_chart(labels) == (len(labels) <= 4)
+    assert fit_side_by_side(labels, CHART_LENGTH)
 
 
-def chart_labels(*runs):
-    return [label for label, *_ in chart_rows(runs)]
+def test_a_crowded_sweep_charts_its_best_and_its_fastest(run):
+    few = sweep(run, ["steps=8", "steps=4"], best="steps=8", fastest="steps=4")
+    names = [f"cache=prefix+threshold=0.{number}" for number in range(10, 30)]
+    many = sweep(run, names, best=names[3], fastest=names[5])
+
+    assert list(chips(*few)) == ["steps=8*~", "steps=4*~"]
+    assert list(chips(*many)) == ["prefix,0.13*~", "prefix,0.15*~"]
+    assert list(wide_chart(*many)) == [f"piqa/acc at {names[3]}", f"piqa/acc at {names[5]}"]
+    assert series_table(*many).rows[3] == (names[3], "piqa/acc", 1 / 3, 8.0, 8.0, "best")
+    assert len(series_table(*many).rows) == 20
 
 
-def test_the_wide_chart_keeps_its_labels_apart(run):
-    sweep = [scored(run, ["gsm8k"], GSM8K[:1], name=f"threshold={value}") for value in (0.5, 0.7, 0.9)]
-    tasks, metrics = ["piqa", "sciq", "race", "swag"], ("acc,none", "acc_norm,none")
-    compared = scored(run, tasks, metrics), scored(run, tasks, metrics, name="adaptor=none", adaptor=None)
+@pytest.mark.parametrize(
+    ("best", "fastest", "verdict", "words"),
+    [
+        ("a=1", "a=3", "within noise", "and fastest within its noise at a=3, 33.3%, 4.0x as fast as the best."),
+        ("a=2", "a=2", "worse", "which is also the fastest within its noise, 2.0x as fast as a=1."),
+        ("a=1", None, "too few to tell", "but the documents are too few to tell which is best."),
+    ],
+)
+def test_a_sweeps_row_names_the_best_and_the_fastest(run, best, fastest, verdict, words):
+    _, points = sweep(run, ["a=1", "a=2", "a=3"], best=best, fastest=fastest, verdict=verdict)
 
-    assert chart_labels(*sweep) == [f"gsm8k threshold={value}*~" for value in (0.5, 0.7, 0.9)]
-    assert chart_labels(*compared) == [f"{task} acc{base}*~" for task in tasks for base in ("", " base")]
-    assert chart_labels(scored(run, ["gsm8k", "mgsm"], GSM8K))[:2] == ["gsm8k strict*~", "gsm8k flexible*~"]
-    assert {score for _, score, _ in chart_rows(compared)} == {1 / 3}
+    assert series_line(points) == f"piqa: {'best' if fastest else 'highest'} at {best}, 33.3%, {words}"
 
 
-def test_the_wide_chart_has_the_whole_labels_where_they_fit_or_nothing_helps(run):
-    fitting = scored(run, ["gsm8k"], GSM8K[:2])
-    stopped = replace(scored(run, list("abcdef")), status="stopped")
-    crowded = scored(run, [f"mmlu_subject_{number}" for number in range(57)])
+def test_a_perplexity_shares_no_chart_with_an_accuracy(run):
+    assert list(chips([run], {})) == ["toys"]
+    assert list(wide_chart([run], {})) == ["toys/acc"]
+    assert "prose bits_per_byte " in scores_line(run)
 
-    assert all(chart_rows([one]) == list(score_rows(one)) for one in (fitting, stopped, crowded))
+
+def test_two_jobs_bars_pair_whatever_their_speed_and_with_or_without_the_base(run):
+    tasks = ["arc_challenge", "hellaswag", "winogrande", "piqa"]
+    exact = scored(run, tasks)
+    for task in exact.tasks.values():
+        task.settings["exact"] = True
+
+    labels = [f"{task}/acc" for task in tasks]
+    assert list(wide_chart([exact], {})) == list(wide_chart(with_base(run, tasks), {})) == labels
+    assert [row[0] for row in score_rows(exact)] == [row[0] for row in score_rows(scored(run, tasks))] == labels
+    assert list(wide_chart(with_base(run, ["piqa"]), {})) == ["piqa/acc", "piqa/acc base"]
+    assert next(iter(wide_chart([replace(exact, status="stopped")], {}))) == "arc_challenge/acc (stopped run)"
 
 
 def test_long_text_is_shortened_for_the_viewers(run, tmp_path):
     sample = next(sample for sample in run.samples() if sample["task"] == "toy_colour")
-    sample |= {"prompt": "x" * 200_000 + "the question", "choices": None, "replies": ["y" * 200_000]}
+    sample |= {"prompt": "x" * 200_000, "doc": {"question": "x" * 200_000}, "replies": ["y" * 200_000]}
+    del sample["choices"]
     results = deepcopy(run.to_json())
     results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
     (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
 
     [(*_, prompt, reply, _)] = detail_rows(changed(run, results, folder=tmp_path))
 
-    assert prompt.endswith("the question")
     assert len(prompt) == len(reply) == CELL_LENGTH + 1
+
+
+@pytest.mark.parametrize(("doc", "shown"), [({"question": "2+2?"}, "2+2?"), ({"terms": [2, 2]}, "Q: 2+2?")])
+def test_the_details_show_the_question_without_the_chat_template(run, tmp_path, doc, shown):
+    sample = next(sample for sample in run.samples() if sample["task"] == "toy_colour")
+    sample |= {"prompt": "<|startoftext|>Q: 2+2?<|eot_id|>", "doc": doc}
+    results = deepcopy(run.to_json())
+    results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
+    (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
+
+    assert [row[3] for row in detail_rows(changed(run, results, folder=tmp_path))] == [shown]
 
 
 def record(run, workspace, model, job_id="1", adaptor=None):

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
+from tests.plugin.test_jobs import write_task
 from tests.run.test_curve import save_adaptor
 
 
@@ -25,9 +27,30 @@ def test_a_job_is_compared_with_earlier_ones(current):
     )
 
     assert job.scores == {"toy_colour/acc": 0.0}
-    assert f"for job {base.id[:8]} (-100.0 points, worse)" in job.data["completion_details"]
+    assert f"for job {base.id[:8]} on 12 shared documents (-100.0 points, worse)" in job.data["completion_details"]
+    assert f"It could not be compared with job {unrelated.id}." in job.data["completion_details"]
     assert f"Warning: Cannot compare with job {unrelated.id}" in job.log
     assert {name for name in artifacts(job) if "comparison" in name} == {f"comparison-with-job-{base.id[:8]}.html"}
+
+
+def test_a_verdict_comes_with_both_scores_on_the_shared_documents(current, tmp_path):
+    model, right = current.add_model("llada"), {"question": "What is 2 + 3?", "answer": "5"}
+    form = {"model": model, "tasks": write_task(tmp_path, "sums", [right, right | {"answer": "?"}])}
+    earlier = current.run_here(**form, more_options="limit=1")
+    name = f"job {earlier.id[:8]}"
+
+    row = current.run_here(**form, compare_with=earlier.id[:8]).data["completion_details"]
+
+    assert f"sums 50.0%, and on 1 shared document 100.0% against 100.0% for {name} (+0.0 points, identical)." in row
+    assert row.endswith("The log has 1 warning.")
+
+    file = earlier.folder / "artifacts" / "results.json"
+    file.write_text(json.dumps(earlier.results | {"status": "stopped"}))
+    write_task(tmp_path, "sums", [right | {"question": "What is 1 + 4?"}, right])
+
+    row = current.run_here(**form, compare_with=earlier.id[:8]).data["completion_details"]
+
+    assert f"{name.capitalize()} was stopped and had other data" in row
 
 
 def test_one_job_compares_an_adaptor_with_its_base(current):
@@ -38,9 +61,10 @@ def test_one_job_compares_an_adaptor_with_its_base(current):
     first = current.run_here(**form, more_options=f"history_csv={current.home / 'history.csv'}")
 
     assert first.scores == {"toy_colour/acc": 0.0, "toy_colour/acc at adaptor=none": 1.0}, first.log
-    row = "tiny-llada + swap: toy_colour 0.0% against 100.0% for the base (-100.0 points, worse)."
-    assert first.data["completion_details"] == row
+    row = "tiny-llada + swap: toy_colour 0.0%, against 100.0% for the base on 12 shared documents"
+    assert first.data["completion_details"] == f"{row} (-100.0 points, worse)."
     assert artifacts(first) >= {"report.html", "comparison-with-the-base.html", "base"}
+    assert "base/results.json" in zipfile.ZipFile(first.folder / "artifacts" / "subfolders.zip").namelist()
     assert {row["model"] for row in first.tables[1]} == {"tiny-llada + swap", "tiny-llada, no adaptor"}
     assert first.log.count("Loading the weights") == 2
     assert len((current.home / "history.csv").read_text().splitlines()) == 2
@@ -80,7 +104,7 @@ def test_a_recipe_sets_what_the_form_leaves_empty(current):
     assert (settings["steps"], settings["max_new_tokens"]) == (8, 16)
 
 
-def test_a_sweep_puts_each_settings_headline_on_the_row(current):
+def test_a_sweeps_row_names_the_best_and_its_table_has_every_setting(current):
     model = current.add_model("llada")
     current.add_adaptor("llada", "tiny-llada", "swap")
 
@@ -88,7 +112,13 @@ def test_a_sweep_puts_each_settings_headline_on_the_row(current):
 
     assert job.status == "COMPLETE", job.log
     assert {"swap" in label: score for label, score in job.scores.items()} == {False: 1.0, True: 0.0}
-    assert artifacts(job) >= {"sweep.json", "sweep.html", "adaptor=none+mc_num=15"}
+    best = "adaptor=none+mc_num=15"
+    assert job.data["completion_details"].startswith(f"tiny-llada: toy_colour: best at {best}, 100.0%, which is also")
+    assert job.data["task_name"] == 'Mink: tiny-llada on toy_colour, with vary="adaptor=none, swap; mc_num=15"'
+    verdicts = {row["test_case_id"]: row["against_the_best"] for row in job.tables[3]}
+    assert verdicts == {best: "best", "adaptor=swap+mc_num=15": "worse"}
+    assert all(float(row["passes_per_request"]) > 0 for row in job.tables[3])
+    assert artifacts(job) >= {"subfolders.zip", "sweep.json", "sweep.html", "adaptor=none+mc_num=15"}
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])
 
 
@@ -115,7 +145,9 @@ def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current
     job = current.run_here(**curve_form)
 
     assert job.status == "COMPLETE", job.log
-    assert "at step=0 100.0%; toy_colour at step=5 0.0%" in job.data["completion_details"]
+    assert job.data["completion_details"].startswith("tiny-llada + swap: toy_colour: highest at step=0, 100.0%")
+    steps = {row["test_case_id"]: row["score"] for row in job.tables[3]}
+    assert steps == {"step=0": "1.0", "step=5": "0.0", "step=10": "0.0"}
     assert artifacts(job) >= {"curve.html", "table.md", "table.tex", "base", "checkpoint-10"}
     assert "checkpoint-10" in next(Path(path) for path in job.data["artifacts"] if "table.md" in path).read_text()
 
@@ -132,7 +164,7 @@ def test_a_curve_job_starts_afresh_after_retraining_and_keeps_the_bases_answers(
     job = current.run_here(**curve_form)
 
     assert job.status == "COMPLETE", job.log
-    assert "tiny-llada: toy_colour at step=0 100.0%; toy_colour at step=10 100.0%." in job.data["completion_details"]
+    assert {row["test_case_id"]: row["score"] for row in job.tables[3]} == {"step=0": "1.0", "step=10": "1.0"}
     assert (job.log.count("starts afresh"), job.log.count("Loading the weights")) == (1, 1)
 
 
@@ -145,6 +177,7 @@ def test_a_curve_job_starts_afresh_after_retraining_and_keeps_the_bases_answers(
         ({"vary": "treshold=0.5"}, "Did you mean 'threshold'"),
         ({"vary": "adaptor=none,lost"}, "'lost' is not in"),
         ({"more_options": "checkpoints=on"}, "Pick the adaptor"),
+        ({"more_options": "resume=12345678"}, "no such job"),
         ({"tasks": ""}, "nothing to score"),
         ({"model": ""}, "no model"),
     ],

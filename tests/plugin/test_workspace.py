@@ -1,6 +1,9 @@
 """Finding what a form names among the app's models, adaptors and data sets."""
 
 import json
+import re
+import shutil
+import uuid
 
 import pytest
 from werkzeug.utils import secure_filename
@@ -74,17 +77,77 @@ def test_a_run_folder_keeps_its_name_wherever_the_workspace_is_mirrored(workspac
     ("files", "scored"),
     [
         (["quiz.csv"], ["quiz.csv"]),
+        (["test.csv", "train.csv"], ["quiz.csv"]),
+        (["data/test/part.jsonl.gz", "data/train/part.jsonl.gz", ".cache/test.json"], ["quiz.jsonl.gz"]),
         (["quiz_train.jsonl", "quiz_eval.jsonl", "quiz_test.jsonl"], ["quiz_test.jsonl"]),
-        (["validation.csv", "test.csv"], ["test.csv"]),
-        (["contest.csv", "medieval.csv", "notes.txt"], ["contest.csv", "medieval.csv"]),
+        (["validation.csv", "test.csv", "dataset_info.json"], ["quiz.csv"]),
+        (["contest.csv", "medieval.csv", "notes.txt"], ["quiz_contest.csv", "quiz_medieval.csv"]),
     ],
 )
 def test_a_data_sets_held_out_files_are_scored(current, workspace, tmp_path, files, scored):
     folder = write_record(current.workspace / "datasets" / "quiz", location="local")
     for name in files:
-        (folder / name).touch()
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
 
-    assert dataset_tasks(workspace, "quiz", tmp_path) == [folder / name for name in scored]
+    _, tasks = dataset_tasks(workspace, "quiz", tmp_path / "run")
+
+    assert [task.name for task in tasks] == scored
+    assert not [task for task in tasks if re.search("train|eval\\.jsonl|validation|cache", task.read_text())]
+
+
+def test_a_run_that_an_earlier_release_began_keeps_its_tasks_name(current, workspace, tmp_path):
+    (file := write_record(current.workspace / "datasets" / "quiz") / "test.csv").touch()
+    (tmp_path / "journal.jsonl").touch()
+
+    assert dataset_tasks(workspace, "quiz", tmp_path) == ("quiz", [file])
+
+
+def register(app, kind, name, sources, listed=None):
+    """Saves versions as 0.40's Save to Registry does. A version that is not `listed` was deleted there."""
+    for number, source in enumerate(sources, start=1):
+        shutil.copytree(source, app.workspace / f"{kind}s" / name / f"v{number}")
+    labels = listed or [f"v{number}" for number in range(1, len(sources) + 1)]
+    group = write_record(app.workspace / "asset_groups" / f"{kind}s" / str(uuid.uuid4()), name=name)
+    versions = [{"version_label": label, "asset_id": f"{name}/{label}"} for label in labels]
+    (group / f"{kind}_list.json").write_text(json.dumps({"versions": versions}))
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_a_registry_name_means_its_newest_version(current, workspace, has_records):
+    register(current, "model", "mine", [tiny.adaptor("bert")] * 11, listed=["v2", "v9", "v10"])
+    if not has_records:
+        shutil.rmtree(current.workspace / "asset_groups")
+    folder = current.workspace / "models" / "mine"
+
+    assert workspace.find_adaptor("mine", None) == str(folder / ("v10" if has_records else "v11"))
+    assert workspace.find_model("mine/v2").source == workspace.find_model("mine v2").source == str(folder / "v2")
+    with pytest.raises(UserError, match="mine has no version v12"):
+        workspace.find_model("mine/v12")
+
+
+def test_a_job_on_the_registrys_model_adaptor_and_data_set_names_them(current, tmp_path):
+    (rows := tmp_path / "rows" / "data").mkdir(parents=True)
+    (rows / "test.csv").write_text("question,answer\nWhat is 2 + 3?,5\n")
+    register(current, "dataset", "sums", [rows.parent])
+    register(current, "model", "llada-instruct", [tiny.model("llada")] * 2)
+    register(current, "model", "swap", [tiny.adaptor("llada")])
+    config = current.workspace / "models" / "swap" / "v1" / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/models/other/v2"}))
+
+    job = current.run_here(
+        model="llada-instruct", adaptor="swap", dataset_name="sums", max_new_tokens=4, compare_with_base=True
+    )
+
+    assert job.data["task_name"] == "Mink: llada-instruct v2 + swap v1 on sums v1, with max_new_tokens=4", job.log
+    assert job.results["settings"]["sums_v1"]["apply_chat_template"], "the registry's name marks a chat model"
+    assert "was trained on /models/other/v2" in (job.folder / "artifacts/comparison-with-the-base.html").read_text()
+
+
+def test_a_name_without_ascii_letters_is_not_every_data_set(current, workspace):
+    write_record(current.workspace / "datasets" / "quiz")
+
+    assert not workspace.dataset_folder("颜色").exists()
 
 
 def test_an_empty_data_set_is_refused(current, workspace, tmp_path):
@@ -108,7 +171,11 @@ def test_the_jobs_data_set_is_a_task(current):
     )
 
     row = job.data["completion_details"]
-    assert "sums tolerant 50.0%; sums exact_match 0.0%" in row, job.log
+    assert "no adaptor: sums 50.0%." in row, job.log
+    assert [(line["input"], line["expected_output"]) for line in job.tables[1]] == [
+        ("What is 2 + 3?", "5"),
+        ("What is 1 + 1?", "Three"),
+    ]
     assert "steps=32" in row, "each of the 8 blocks gets 4 steps"
     assert job.results["settings"]["sums"]["steps"] == 32
 

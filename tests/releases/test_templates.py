@@ -36,6 +36,11 @@ def test_each_value_takes_effect(stored, monkeypatch, name, version):
 
     job = read_input(form, Workspace(), "alpha", print)
 
+    if form["dataset_name"]:  # Its test.csv is now scored as a copy that has the data set's name.
+        *others, original = template["meaning"]["options"]["tasks"]
+        copy = job.folder / "data" / f"{form['dataset_name']}.csv"
+        assert copy.read_bytes() == Path(original).read_bytes()
+        template["meaning"]["options"]["tasks"] = [*others, str(copy)]
     # Among the options is the run folder, where a job that is queued again finds the answers of the last.
     assert template["meaning"] == {
         "options": json.loads(json.dumps(job.options.given())),

@@ -41,10 +41,10 @@ parameters:
     default: auto
   tasks:
     title: Tasks (names or absolute paths, with commas)
-    description: Tasks, groups, suites, globs or files, separated by commas.
+    description: Tasks, groups, suites, globs or files, separated by commas. FILE:loss scores a table's loss.
     type: string
   dataset_name:
-    title: Data set (name; has question and answer)
+    title: Data set (its name in the app)
     description: 'One of the app''s data sets, to score as a task. It needs the columns question and answer. Empty: none.'
     type: string
   limit:
@@ -98,7 +98,7 @@ parameters:
     max: 1
   mc_num:
     title: 'Monte Carlo samples (empty: 128)'
-    description: 'For choices and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128.'
+    description: 'For choices, loss and perplexity: the most Monte Carlo samples per answer. More is slower and more precise. Empty: 128; 16 for a loss.'
     type: int
     min: 0
     max: 65536
@@ -113,7 +113,7 @@ parameters:
     default: auto
   recipe:
     title: Recipe (a paper's settings)
-    description: A paper's settings, for the fields that you leave empty. With no tasks picked, it runs all its own.
+    description: A paper's settings, for the fields that you leave empty. If you pick no tasks, the paper's are run.
     type: enum
     options:
     - none

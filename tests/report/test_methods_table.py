@@ -32,7 +32,7 @@ def timed(make_run):
             model={"name": f"org/{model}", "family": "llada", "backend": backend},
             settings=dict.fromkeys(tasks, {"steps": 32} | settings),
             cost=dict.fromkeys(tasks, cost),
-            timings=dict.fromkeys(tasks, list(timings)),
+            timings={task: list(timings) for task in tasks},
         )
 
     return make

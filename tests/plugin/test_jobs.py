@@ -81,8 +81,8 @@ def test_a_job_leaves_its_log_scores_tables_and_provenance(app):
     assert not any((app.workspace / "dllm_evaluator").iterdir())
 
 
-# Rank 0's own replica would finish the task before another process had started.
-# The job's own replica waits until the run is over, so that the spawned one must answer everything.
+# The job's own replica would finish the task before another process had started.
+# Here it waits until the run is over, so that the spawned replica must answer everything.
 IDLE_FIRST_RANK = """
 import pathlib
 from concurrent.futures import ThreadPoolExecutor

@@ -18,6 +18,7 @@ from dllm_runner.plugin.row import scores_line, series_line
 from dllm_runner.plugin.scores import CELL_LENGTH, details_table, row_scores, scores_table, series_table
 from dllm_runner.plugin.series import series_points
 from dllm_runner.results import Results
+from dllm_runner.results.results import RESULTS
 from tests import tiny
 
 
@@ -47,7 +48,7 @@ def run(tmp_path_factory):
 
 def changed(run, results, **more):
     """The run with other contents of results.json."""
-    return Results.from_json(results, **{"folder": run.folder} | more)
+    return Results.from_json(results, **{"file": run.file} | more)
 
 
 def score_rows(run):
@@ -129,7 +130,7 @@ def with_base(run, tasks):
 
 def sweep(run, names, *, best, fastest, verdict="within noise"):
     """The runs of a sweep on piqa, and its points. Each setting takes half the time of the one before."""
-    runs = [replace(scored(run, ["piqa"], name=name), folder=run.folder / name) for name in names]
+    runs = [replace(scored(run, ["piqa"], name=name), file=run.folder / name / RESULTS) for name in names]
     entries = [
         {"setting": name, "score": 1 / 3, "marks": [], "seconds": 64 / 2**number, "passes_per_request": 8.0}
         | {"verdict": "best" if name == best else verdict}
@@ -211,7 +212,7 @@ def test_long_text_is_shortened_for_the_viewers(run, tmp_path):
     results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
     (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
 
-    [(*_, prompt, reply, _)] = detail_rows(changed(run, results, folder=tmp_path))
+    [(*_, prompt, reply, _)] = detail_rows(changed(run, results, file=tmp_path / RESULTS))
 
     assert len(prompt) == len(reply) == CELL_LENGTH + 1
 
@@ -224,7 +225,7 @@ def test_the_details_show_the_question_without_the_chat_template(run, tmp_path, 
     results["results"]["toy_colour"]["acc,none"] = sample["metrics"]["acc,none"]
     (tmp_path / "samples.jsonl").write_text(json.dumps(sample))
 
-    assert [row[3] for row in detail_rows(changed(run, results, folder=tmp_path))] == [shown]
+    assert [row[3] for row in detail_rows(changed(run, results, file=tmp_path / RESULTS))] == [shown]
 
 
 def record(run, workspace, model, job_id="1", adaptor=None):

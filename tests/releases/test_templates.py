@@ -36,7 +36,7 @@ def test_each_value_takes_effect(stored, monkeypatch, name, version):
 
     job = read_input(form, Workspace(), "alpha", print)
 
-    if form["dataset_name"]:  # Its test.csv is now scored as a copy that has the data set's name.
+    if form.get("dataset_name"):  # Its test.csv is now scored as a copy that has the data set's name.
         *others, original = template["meaning"]["options"]["tasks"]
         copy = job.folder / "data" / f"{form['dataset_name']}.csv"
         assert copy.read_bytes() == Path(original).read_bytes()

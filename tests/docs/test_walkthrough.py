@@ -10,7 +10,8 @@ import pytest
 from dllm_runner.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-TIME = re.compile(r"\d+:\d\d:\d\d|[\d.,]+ tokens per second")
+# A duration, a rate, or the last three cells of a table's row: its rate, latency and speed-up.
+TIME = re.compile(r"\d+:\d\d:\d\d|[\d.,]+ tokens per second|[\d.]+ +[\d.]+ +[\d.]+×")
 
 
 def steps(page):

@@ -40,7 +40,7 @@ from dllm_runner.results import upgrade
 
 __all__ = ["Entry", "HarnessCLI", "Kind", "TaskFactory", "TaskIndex", "load_yaml"]
 
-BUILTIN_TASKS = Path(lm_eval.__file__).parent / "tasks"
+BUILTIN_TASKS = Path(lm_eval.__file__).resolve().parent / "tasks"  # Resolved, as lm-eval resolves a task's modules.
 
 # Warnings of lm-eval that we drop. They advise task authors or users of its own flags, and do not concern the scores.
 _NOISE = ("Custom kwargs can be passed", "is defined, but", "using preconfigured rule", "using test_docs as fewshot")

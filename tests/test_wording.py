@@ -35,10 +35,12 @@ def test_a_job_names_fields_where_a_command_names_flags(monkeypatch, words, comm
 # No job of Transformer Lab shows a message from these modules, or with these words.
 COMMAND_LINE_MODULES = (
     "cli/", "integrations/", "run/generate", "run/score.py", "run/replies_file.py", "run/run_recipe.py",
+    "run/sweep_recipe.py",  # It writes a command into a recipe's comment.
     "report/run_sets.py", "tasks/catalog/copying.py", "scoring/code/isolation.py", "options/__init__.py",
 )  # fmt: skip
 COMMAND_LINE_WORDS = (
     "--curve", "needs a folder for its runs", "holds the checkpoints", "Outside the app", "This runs one replica",
+    "--tasks TASK:METRIC",
 )  # fmt: skip
 
 

@@ -184,4 +184,6 @@ def _flag_options(call: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]
 
 def _index(folder: Path) -> dict[str, Entry]:
     """Indexes a folder of tasks. lm-eval's own take half a minute to parse, so they come from our saved index."""
-    return builtin_index() | TaskIndex.build(_PLAIN_OWN_TASKS) if folder == BUILTIN_TASKS else TaskIndex.build([folder])
+    if folder.resolve() == BUILTIN_TASKS:
+        return builtin_index() | TaskIndex.build(_PLAIN_OWN_TASKS)
+    return TaskIndex.build([folder])

@@ -17,6 +17,7 @@ from dllm_runner.run.plan import resuming
 from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json
 from dllm_runner.run.sweep_grid import Grid, folder_name, options_of, with_short_paths
 from dllm_runner.run.sweep_recipe import with_options_of_varied, write_sweep_recipe
+from dllm_runner.wording import advice
 
 SUMMARY, PAGE = "sweep.json", "sweep.html"
 
@@ -51,7 +52,8 @@ def sweep(
     try:
         series.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot write to {series.folder}: {error.strerror}. Choose another --output.") from None
+        remedy = advice("Choose another --output.", app="Check the workspace's disk.")
+        raise UserError(f"Cannot write to {series.folder}: {error.strerror}. {remedy}") from None
     if reason := write_sweep_recipe(series.folder, series.options, recipe, grid, y_max):
         series.emit(events.Note(reason))
     return series.run(series.points)

@@ -18,6 +18,7 @@ from dllm_runner.models.trainer_folder import (
 )
 from dllm_runner.options import Options
 from dllm_runner.options.declaring import OFF
+from dllm_runner.wording import advice
 
 LOSS = "loss at step"  # How the name of a logged loss begins, among the `training_facts`.
 # These keys of an adaptor's config can change when one training is resumed.
@@ -35,16 +36,17 @@ def find_checkpoints(folder: Path, emit: events.Listener) -> dict[int, Path]:
     elif final and (step := final_step(final)) and step not in checkpoints:
         emit(events.Note(f"{final.name} is at step {step:,}, going by the trainer's {TRAINER_STATE}"))
         checkpoints[step] = final
+    score_it = advice("`dllm-eval run` scores it.", app="A job without checkpoints=on scores it.")
     if not checkpoints:
         if final:
-            raise UserError(f"{folder} holds only {final.name}, and a curve needs steps. `dllm-eval run` scores it.")
+            raise UserError(f"{folder} holds only {final.name}, and a curve needs steps. {score_it}")
         nearby = (path for path in (folder.resolve().parent, *folder.glob("*/")) if numbered_folders(path))
         example = f", such as {found}" if (found := next(nearby, None)) else ""
         raise UserError(f"{folder} holds no checkpoint-N or global_step_N. Name the trainer's output folder{example}.")
     for other in sorted({*folder.glob("checkpoint-*/"), *filter(holds_a_model, folder.glob("*/"))}):
         if other not in checkpoints.values() and not (twin and other == final):
             warning = f"{other.name} is left out, since it has no step of its own in this training."
-            emit(events.Warned(f"{warning} `dllm-eval run` scores it."))
+            emit(events.Warned(f"{warning} {score_it}"))
     return checkpoints
 
 

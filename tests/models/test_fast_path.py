@@ -63,7 +63,7 @@ def test_the_host_reads_a_pass_only_while_another_is_on_the_device(overlapping, 
     monkeypatch.setattr(
         engine_module._Loop,
         "_finish_pass",
-        lambda loop, done: others.append(len(loop._on_device)) or finish(loop, done),
+        lambda loop, *arguments: others.append(len(loop._on_device)) or finish(loop, *arguments),
     )
     request = tiny.generation(tiny.cases("generation", "llada", False)[0], cache="dual", logits_eos_inf=True)
     tiny.answers(overlapping("llada"), [replace(request, seed=seed) for seed in range(8)])

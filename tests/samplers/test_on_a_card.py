@@ -34,7 +34,9 @@ def test_a_shipped_sampler_waits_at_most_twice_for_each_request_in_a_pass(name, 
     if name in ("dkv_cache", "streaming"):  # They read no logits.
         assert waits.total() == max(passes)
         return
-    assert max(passes) < waits.total() <= max(passes) + 2 * sum(passes), waits  # The engine itself waits once a pass.
+    # The engine itself waits once a pass. The first request with hooks has a pass alone, to measure what they return.
+    engine_passes = max(passes[0], 1 + max(passes[1:])) if name == "dawn" else max(passes)
+    assert engine_passes < waits.total() <= engine_passes + 2 * sum(passes), waits
 
 
 def test_with_proposals_gives_tokens_on_the_card_and_keeps_the_samplers_changes(gpu):

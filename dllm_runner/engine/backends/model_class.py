@@ -161,7 +161,7 @@ class ModelClass(Backend):
         try:
             responses = list(method(list(map(self._instance, calls.values())), **quietly))
         except Exception as error:
-            raise UserError(f"{where} failed ({explain(error)}). Mend that, and {run_again()}.") from error
+            raise UserError(f"{where} failed ({explain(error)}). Mend that, and {run_again()} to resume.") from error
         if len(responses) != len(calls) or not all(_is_response(kind, response) for response in responses):
             raise UserError(
                 f"{where} returned {responses!r:.80} from {kind}. "

@@ -38,7 +38,7 @@ GRADERS = {
 _RUNNERS = {"subprocess", "runpy", "parse_expr", "sympify", "CodeEval"}
 _SYMPIFYING = {"simplify", "nsimplify", "N", "S"}  # sympy evaluates a string that is given to these.
 _PROLOG_METRIC = "VerifiableRewardsForScalableLogicalReasoning"  # slr_bench's, which is fetched from the Hub.
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 @dataclass
@@ -256,10 +256,11 @@ def _is_grader(value: Any) -> bool:
 
 
 def _file(function: FunctionType) -> Path:
-    return Path(function.__code__.co_filename)
+    file = Path(function.__code__.co_filename)
+    return file.resolve() if file.is_absolute() else file  # Code that has no file has a name such as "<string>".
 
 
 def _is_task_code(file: Path) -> bool:
     is_library = {"site-packages", "dist-packages"} & set(file.parts) or not file.is_absolute()
-    is_python_or_ours = {Path(sysconfig.get_path("stdlib")), _PACKAGE} & set(file.parents)
+    is_python_or_ours = {Path(sysconfig.get_path("stdlib")).resolve(), _PACKAGE} & set(file.parents)
     return BUILTIN_TASKS in file.parents or not (is_library or is_python_or_ours)

@@ -68,7 +68,7 @@ def _needed_files(path: Path) -> Iterator[Path]:
 
 def _neighbours(module: Path) -> Iterator[Path]:
     """The files that a module may open relative to `__file__`: the prompts, tables and modules of its benchmark."""
-    folder = next((parent for parent in module.parents if parent.parent == BUILTIN_TASKS.resolve()), module.parent)
+    folder = next((parent for parent in module.parents if parent.parent == BUILTIN_TASKS), module.parent)
     for file in sorted(folder.rglob("*")):
         if file.is_file() and file.suffix not in (".yaml", ".pyc"):
             yield file

@@ -19,7 +19,7 @@ from dllm_runner.lm_eval_internals import BUILTIN_TASKS, Entry, Kind, TaskIndex,
 from dllm_runner.tasks.catalog.checks import check_readable
 from dllm_runner.user_files import check_yaml_size, read_yaml_bytes
 
-OWN_TASKS = Path(__file__).parents[1] / "shipped"
+OWN_TASKS = Path(__file__).resolve().parents[1] / "shipped"
 _NAME = re.compile(rb"""^(?:\xef\xbb\xbf)?(?:task|group):[ \t]*["']?([\w.+-]+)""", re.MULTILINE)
 
 

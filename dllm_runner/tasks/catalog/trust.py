@@ -14,7 +14,7 @@ from dllm_runner.tasks.catalog.index import OWN_TASKS
 from dllm_runner.tasks.catalog.yaml_keys import Key, read_keys, walk
 from dllm_runner.wording import flag
 
-_SHIPPED = (BUILTIN_TASKS.resolve(), OWN_TASKS.resolve())
+_SHIPPED = (BUILTIN_TASKS, OWN_TASKS)
 _LOADS_CODE = ("trust_remote_code", "hf_evaluate", "use_prompt")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -158,3 +160,16 @@ def test_lm_evals_command_line_asks_for_consent_and_confines(tmp_path, make_file
     results = json.loads(file.read_text())
     assert results["results"]["humaneval"]["pass@1,create_test"] == pytest.approx(1 / 3)
     assert results["configs"]["humaneval"]["metadata"]["sandbox"] == "bubblewrap"
+
+
+@pytest.mark.slow
+def test_lm_evals_graders_are_known_where_python_reaches_its_packages_through_a_link(tmp_path):
+    (tmp_path / "packages").symlink_to(BUILTIN_TASKS.parents[1])
+    program = """
+from dllm_runner.lm_eval_internals import BUILTIN_TASKS, load_yaml
+from dllm_runner.scoring.code.graders import confined
+config = load_yaml(BUILTIN_TASKS / "longproc/path_traversal_2k.yaml", resolve_func=True)
+print(confined(config, "auto", consent=True)[0]["unsafe_code"])
+"""
+    linked = f"import sys; sys.path.insert(1, {str(tmp_path / 'packages')!r})"
+    assert subprocess.check_output([sys.executable, "-c", linked + program], text=True) == "False\n"

@@ -116,7 +116,7 @@ _OWN = {
     ),
     "vary": Spec(section="Run", kind="text", help="Makes the job a sweep: threshold=0.5,0.9; cache=none,dual"),
     "checkpoints": Spec(
-        section="Run", kind="switch", help="Scores the base and each checkpoint of the adaptor.", default=False
+        section="Run", kind="switch", help="Scores the base and each checkpoint of the training.", default=False
     ),
     "y_max": Spec(
         traits=Trait.NEUTRAL,

@@ -31,14 +31,15 @@ class JobInput:
     baselines: dict[str, Path]  # By job id, the run folders to compare with.
     vary: list[str]  # For a sweep, each like "threshold=0.5,0.9".
     y_max: float | None
-    is_curve: bool  # Whether to score each of the adaptor's checkpoints.
+    is_curve: bool  # Whether to score each checkpoint of the training that made the weights.
     is_dry_run: bool
     tasks: str  # What the row calls the job's tasks and its data set.
     settings: dict[str, Any]  # What the form sets that can change a score, besides the weights and the tasks.
 
     @property
-    def varies_adaptor(self) -> bool:
-        return any(text.startswith("adaptor=") for text in self.vary)
+    def varied(self) -> set[str]:
+        """The names of the options that a sweep varies."""
+        return {text.partition("=")[0] for text in self.vary}
 
     @property
     def is_series(self) -> bool:
@@ -53,9 +54,13 @@ class JobInput:
         """What the row calls the job's weights. Only `runs` know the base of an adaptor that was given alone."""
         named = storable_options(self.options.given()).get("model"), self.options.adaptor
         model, adaptor = runs[0].weights if runs else named
-        if self.varies_adaptor:
+        if "model" in self.varied:
+            return "several models"
+        if "adaptor" in self.varied:
             return short_name(model or "")
-        return weights_label(model, self.options.adaptor if self.is_curve else adaptor)
+        if self.is_curve:  # Its runs have the base and the checkpoints, and not the weights that the form names.
+            return weights_label(model, self.options.adaptor) if self.options.adaptor else short_name(named[0] or "")
+        return weights_label(model, adaptor)
 
 
 def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, log: Callable[[str], object]) -> JobInput:
@@ -94,8 +99,6 @@ def read_input(saved: dict[str, Any], workspace: Workspace, experiment: str, log
     if is_curve := form.pop("checkpoints", False):
         if vary or job_ids:
             raise UserError("With checkpoints=on, the steps are compared with each other. Empty vary and compare_with.")
-        if weights["adaptor"] in (None, OFF):
-            raise UserError("checkpoints=on scores an adaptor's checkpoints. Pick the adaptor.")
         with_base = False  # The base is the curve's first point anyway.
     if vary and job_ids:
         raise UserError("A sweep compares its own runs with each other. Empty either vary or compare_with.")

@@ -40,7 +40,7 @@ def _run(job: LabJob) -> None:
     given = read_input(job.saved_form(), workspace, job.experiment, job.log)
     job.describe(given.weights(), given.tasks, settings_line(given.settings))
     job.log("Starting the evaluator")
-    if not given.varies_adaptor:
+    if not given.varied & {"model", "adaptor"}:
         given = replace(given, options=with_training(workspace, given.options))
     if given.is_dry_run:
         _dry_run(given, job)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from dllm_runner.errors import UserError
@@ -14,7 +13,7 @@ from dllm_runner.plugin.base_run import BASE_FOLDER, reuse_answers
 from dllm_runner.plugin.job_input import JobInput
 from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.plugin.monitor import Monitor
-from dllm_runner.plugin.training import check_training, checkpoint_folder
+from dllm_runner.plugin.training import check_training, find_checkpoints
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.curve_views import curve_lines
 from dllm_runner.report.paper_table import build_table
@@ -73,10 +72,10 @@ def _base_of(adapted: Results, options: Options) -> Point:
 
 def _curve(given: JobInput, workspace: Workspace, monitor: Monitor, caller: Caller) -> dict[str, Any]:
     """Scores the base and each checkpoint, and writes the table of scores as Markdown, LaTeX and CSV."""
-    training = checkpoint_folder(workspace, Path(str(given.options.adaptor)))
+    training, base = find_checkpoints(workspace, given.options)
     monitor(Note(f"Scoring the checkpoints in {training}"))
     monitor.runs = 1 + len(numbered_folders(training) | numbered_folders(given.folder))
-    summary = curve(training, replace(given.options, adaptor=None), caller=caller)
+    summary = curve(training, replace(given.options, model=base, adaptor=None), caller=caller)
     _log(curve_lines(summary), monitor)
     if summary["tasks"]:
         table = build_table([given.folder / run["folder"] for run in summary["runs"]])

@@ -7,6 +7,7 @@ from typing import Any
 
 from werkzeug.utils import secure_filename
 
+from dllm_runner.errors import UserError
 from dllm_runner.events import Started
 from dllm_runner.options import Options
 from dllm_runner.plugin.provenance import PROVENANCE
@@ -17,12 +18,12 @@ Training = dict[str, Any]  # The trainer's form.
 
 
 def with_training(workspace: Workspace, options: Options) -> Options:
-    """Adds how the adaptor was trained, which only the app's job records say. A fused model's folder says it."""
-    if not options.adaptor:
+    """Adds how the adaptor or the fused model was trained, which may be only in the app's job records."""
+    if not (training := find_training(workspace, options.model or "", options.adaptor)):
         return options
     from dllm_runner.models.training import tuning_of_lab_trainer  # Imports torch.
 
-    return replace(options, tuning=tuning_of_lab_trainer(find_training(workspace, "", options.adaptor)))
+    return replace(options, tuning=tuning_of_lab_trainer(training))
 
 
 def check_training(workspace: Workspace, options: Options, started: Started) -> Iterator[str]:
@@ -33,11 +34,10 @@ def check_training(workspace: Workspace, options: Options, started: Started) -> 
 
 def find_training(workspace: Workspace, model: str, adaptor: str | None) -> Training | None:
     """The trainer's form from the adaptor's latest training or, without an adaptor, from the model's."""
-    if adaptor:
-        # The trainer leaves no record beside an adaptor, and overwrites one of the same name.
-        return _job_that_trained(workspace, Path(adaptor)).get("config")
-    form = read_record(Path(model, PROVENANCE)).get("parameters")
-    return form if _is_the_trainers(form) else None
+    if not adaptor and _is_the_trainers(form := read_record(Path(model, PROVENANCE)).get("parameters")):
+        return form
+    # The trainer leaves no record beside an adaptor. In 0.30.3 it also fails to write the one beside a fused model.
+    return _job_that_trained(workspace, Path(adaptor or model)).get("config")
 
 
 def training_mismatches(training: Training, started: Started, chat_template: str | None) -> Iterator[str]:
@@ -73,13 +73,24 @@ def training_mismatches(training: Training, started: Started, chat_template: str
         yield f"{trained} with the {method} method, and is scored as a {family} model. {effect}"
 
 
-def checkpoint_folder(workspace: Workspace, adaptor: Path) -> Path:
-    """The trainer saves checkpoints beside its TensorBoard logs, and only the last weights as the adaptor."""
-    return Path(_job_that_trained(workspace, adaptor).get("tensorboard_output_dir") or adaptor)
+def find_checkpoints(workspace: Workspace, options: Options) -> tuple[Path, str | None]:
+    """The folder with the checkpoints of the adaptor or the fused model, and the model from which that training began.
+
+    The trainer saves checkpoints beside its TensorBoard logs, and only the last weights as the adaptor or the model.
+    """
+    job = _job_that_trained(workspace, Path(options.adaptor or options.model or ""))
+    folder = job.get("tensorboard_output_dir") or options.adaptor
+    if not folder:
+        raise UserError(
+            "checkpoints=on scores the checkpoints of a training, and no job in the app trained this model. "
+            "Pick an adaptor, or a model from the Diffusion LLM Trainer."
+        )
+    return Path(folder), options.model if options.adaptor else job["config"]["model_name"]
 
 
-def _job_that_trained(workspace: Workspace, adaptor: Path) -> dict[str, Any]:
-    return next((job for job in _finished_jobs(workspace) if _saved_adaptor_in(job["config"], adaptor)), {})
+def _job_that_trained(workspace: Workspace, weights: Path) -> dict[str, Any]:
+    """The latest such job, since the trainer overwrites weights of the same name."""
+    return next((job for job in _finished_jobs(workspace) if _saved_place(job["config"]) == weights.parts[-2:]), {})
 
 
 def _finished_jobs(workspace: Workspace) -> Iterator[dict[str, Any]]:
@@ -94,9 +105,10 @@ def _is_the_trainers(form: Any) -> bool:
     return isinstance(form, dict) and str(form.get("plugin_name")).startswith("dllm_trainer")
 
 
-def _saved_adaptor_in(form: Training, folder: Path) -> bool:
-    place = (secure_filename(form.get("model_name", "")), form.get("adaptor_name", "adaptor"))
-    return _is_on(form.get("lora")) and place == (folder.parent.name, folder.name)
+def _saved_place(form: Training) -> tuple[str, str]:
+    """The last two parts of the path at which the trainer saves its adaptor or its fused model."""
+    base, name = form.get("model_name", ""), form.get("adaptor_name", "adaptor")
+    return (secure_filename(base), name) if _is_on(form.get("lora")) else ("models", f"{Path(base).name}_{name}")
 
 
 def _is_on(value: Any) -> bool:

@@ -122,6 +122,15 @@ def test_a_sweeps_row_names_the_best_and_its_table_has_every_setting(current):
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])
 
 
+def test_a_sweep_over_models_is_not_named_after_one_of_them(current):
+    models = f"{tiny.model('llada')},{tiny.model('dream')}"
+
+    job = current.run_here(model=tiny.model("llada"), tasks=tiny.task("toy_colour"), limit=0.1, vary=f"model={models}")
+
+    assert job.data["completion_details"].startswith("several models: toy_colour: "), job.log
+    assert {row["test_case_id"] for row in job.tables[3]} == {"model=tiny-llada", "model=tiny-dream"}
+
+
 @pytest.fixture
 def curve_form(current, tmp_path):
     """The form of a curve job, for an adaptor whose training left two checkpoints in `tmp_path / "sft"`."""
@@ -176,7 +185,7 @@ def test_a_curve_job_starts_afresh_after_retraining_and_keeps_the_bases_answers(
         ({"compare_with_base": True, "more_options": "vary=steps=1,2"}, 'Turn off "Compare with the base"'),
         ({"vary": "treshold=0.5"}, "Did you mean 'threshold'"),
         ({"vary": "adaptor=none,lost"}, "'lost' is not in"),
-        ({"more_options": "checkpoints=on"}, "Pick the adaptor"),
+        ({"more_options": "checkpoints=on"}, "no job in the app trained this model"),
         ({"more_options": "resume=12345678"}, "no such job"),
         ({"tasks": ""}, "nothing to score"),
         ({"model": ""}, "no model"),

@@ -29,6 +29,12 @@ def flag(name: str, value: object = None, *, verb: str = "") -> str:
     return f"{_FORM_VERBS[verb]} {words}".strip()
 
 
+def option(name: str) -> str:
+    """An option as the subject of a sentence: its own name, or the title of its field if the form has one."""
+    title = json.loads(os.environ.get(FORM_FIELDS, "{}")).get(name)
+    return f'"{title}"' if title else name
+
+
 def advice(command_line: str, *, app: str) -> str:
     """Chooses between two wordings of a remedy, since a user of the app has no commands and no --output."""
     return app if FORM_FIELDS in os.environ else command_line

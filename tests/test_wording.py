@@ -7,7 +7,7 @@ import pytest
 from dllm_runner.options import SPECS
 from dllm_runner.plugin.bundle import PACKAGE
 from dllm_runner.plugin.fields import field_titles
-from dllm_runner.wording import FORM_FIELDS, flag, run_again
+from dllm_runner.wording import FORM_FIELDS, flag, option, run_again
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,8 @@ from dllm_runner.wording import FORM_FIELDS, flag, run_again
             "pass --no-apply-chat-template",
             'set "Apply chat template" to off',
         ),
+        (lambda: option("model_type"), "model_type", '"Model type"'),
+        (lambda: option("top_k"), "top_k", "top_k"),
         (run_again, "run the same command", "queue the task again"),
     ],
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from dllm_runner.errors import UserError
-from dllm_runner.wording import flag
+from dllm_runner.wording import flag, option
 
 Special = Literal["bos", "eos", "cls", "sep", "pad"]
 # The rule for how many masks a step fills. samplers/plain.py has each.
@@ -181,6 +181,6 @@ class Family:
         if block_length % self.block_multiple:
             raise UserError(
                 f"This {self.name} model chooses its experts for {self.block_multiple} tokens at a time, so "
-                f"block_length must be a multiple of {self.block_multiple}, and not {block_length}."
+                f"{option('block_length')} must be a multiple of {self.block_multiple}, and not {block_length}."
             )
         return block_length

@@ -16,7 +16,7 @@ from dllm_runner.families.family import Family
 from dllm_runner.models.sources import TRAINING_ARGUMENTS, Source
 from dllm_runner.models.training import ancestors, is_from_dllm, read_training_arguments
 from dllm_runner.options import Options
-from dllm_runner.wording import advice, flag
+from dllm_runner.wording import advice, flag, option
 
 
 def choose_family(
@@ -48,7 +48,8 @@ def choose_family(
     choices = " or ".join(family.name for family in fitting)
     if wanted != "auto":
         if (family := FAMILIES[wanted]) not in fitting:
-            raise UserError(f"model_type is {wanted}, but {name} is a {choices} model. Leave model_type at auto.")
+            subject = option("model_type")
+            raise UserError(f"{subject} is {wanted}, but {name} is a {choices} model. Leave {subject} at auto.")
     elif len(fitting) == 1:
         (family,) = fitting
     else:
@@ -99,7 +100,7 @@ def _trust_it() -> str:
 
 def _custom(options: Options, name: str, notes: list[str]) -> Family:
     if not options.trust_remote_code:
-        raise UserError(f"model_type custom runs the Python in {name}. If you trust it, {_trust_it()}.")
+        raise UserError(f"{option('model_type')} custom runs the Python in {name}. If you trust it, {_trust_it()}.")
     shift, attention = options.logit_shift or 0, options.attention or "full"
     notes.append(f"{name} runs as its own class, with {flag('logit_shift', shift)} and {flag('attention', attention)}")
     return replace(CUSTOM, shift=shift, block_causal="sequence" if attention == "block_causal" else None)

@@ -31,7 +31,7 @@ from dllm_runner.tasks.prompts.examples import build_requests
 from dllm_runner.tasks.prompts.loss_requests import count_scored_tokens, loss_encoding
 from dllm_runner.tasks.prompts.needs import with_needs
 from dllm_runner.tasks.prompts.prompt import Render, Style
-from dllm_runner.wording import flag
+from dllm_runner.wording import flag, option
 
 Encode = Callable[[Instance, RequestOrigin], Encoded]
 
@@ -189,7 +189,7 @@ def _check_settings(prepared: PreparedTask, *, varies: bool) -> Iterator[str]:
             raise UserError(f"{same} {remedy}, or leave {flag('repeats')} out.")
         yield f"{same} {remedy}."
     if asked.num_fewshot not in (None, prepared.task.config.num_fewshot):
-        yield f"it is fixed at 0 shots, so num_fewshot {asked.num_fewshot} does not apply."
+        yield f"it is fixed at 0 shots, so {option('num_fewshot')} {asked.num_fewshot} does not apply."
     if truncated := sum(document.truncated for document in prepared.documents):
         yield (
             f"{truncated} of {len(prepared.documents)} prompts were cut to fit {prepared.settings['max_length']} "

@@ -25,7 +25,7 @@ from dllm_runner.tasks.tables.in_memory import in_users_terms
 from dllm_runner.tasks.tables.rows import SUFFIXES, MissingColumnError, Warn, read_table, require_columns, table_format
 from dllm_runner.tasks.tables.shapes import TURNS, plain_row
 from dllm_runner.tasks.tables.texts import TEXT, read_text_file, text_documents
-from dllm_runner.wording import flag
+from dllm_runner.wording import flag, option
 
 _TEXT_FILE = ".txt"
 _OTHER_WORKBOOKS = (".xls", ".ods", ".numbers")
@@ -68,7 +68,7 @@ def _table_config(path: Path, options: Options, warn: Warn, *, as_loss: bool) ->
         return _text_config(_read_text_column(path, options, warn, missing, as_loss=as_loss))
     if (options.num_fewshot or 0) >= len(documents):
         raise UserError(
-            f"num_fewshot is {options.num_fewshot}, but examples come from the other rows of {path}, "
+            f"{option('num_fewshot')} is {options.num_fewshot}, but examples come from the other rows of {path}, "
             f"and there are {len(documents) - 1}. Lower it, or add rows."
         )
     config: dict[str, Any]

@@ -90,5 +90,6 @@ class Attachments:
         if not self._given.vary:
             return BASE_NAME if name == BASE_FOLDER else ""
         # A sweep's folder is named like adaptor=mine-1f2e3d4c+cache=dual.
-        adaptor = f"adaptor={short_name(run.weights[1] or 'none')}"
-        return "+".join(adaptor if part.startswith("adaptor=") else part for part in name.split("+"))
+        model, adaptor = (short_name(path or "none") for path in run.weights)
+        readable = {"model": f"model={model}", "adaptor": f"adaptor={adaptor}"}
+        return "+".join(readable.get(part.partition("=")[0], part) for part in name.split("+"))

@@ -14,7 +14,6 @@ from dllm_runner.plugin.fields import (
     AUTO,
     FIELDS,
     IGNORE_DATASET,
-    NO_RECIPE,
     SHOWN,
     TYPED_TASKS,
     field_name,
@@ -135,8 +134,8 @@ def _classic_field(name: str, spec: Spec) -> tuple[dict[str, Any], dict[str, Any
     elif name == "limit":
         schema |= {"type": "number", "minimum": LIMIT_STEP, "maximum": 1, "multipleOf": LIMIT_STEP}
         hints["ui:widget"] = "RangeWidget"
-    elif name == "recipe":
-        schema |= {"enum": list(spec.choices), "default": NO_RECIPE}
+    elif name in ("model_type", "recipe"):  # Their radio buttons would not fit on one line.
+        schema |= {"enum": list(spec.choices), "default": spec.choices[0]}
         hints |= {"ui:widget": "AutoCompleteWidget", "ui:options": {"multiple": False}}
     elif choices := _choices(spec):
         # Never the plain dropdown, which saves its default whatever is picked.

@@ -98,7 +98,7 @@ def _evaluate(given: JobInput, job: LabJob, workspace: Workspace) -> None:
     job.log_pages([path for path in paths if path.endswith(".html")])
     # 0.40's row shows only the first score, which for a series should be the best.
     best = {point.name for own in list(points.values())[:1] for point in own if point.role == "best"}
-    shown = {label: round(bar.score.value or 0.0, 4) for label, bar in chips(runs, points).items()}
+    shown = {label: round(bar.score.value or 0.0, 5) for label, bar in chips(runs, points).items()}
     job.complete(message, row_scores(sorted(runs, key=lambda run: run.name not in best)), shown)
 
 

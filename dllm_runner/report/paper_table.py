@@ -20,6 +20,7 @@ from dllm_runner.report.run_sets import Runs, by_seed, natural_order, open_runs
 from dllm_runner.report.statistics import FEWEST_CHANGES, grouped, mean_interval
 from dllm_runner.report.subsets import NO_VALUE, find_column, split
 from dllm_runner.report.tables import BEST, WITHIN_NOISE, ScoreCell
+from dllm_runner.report.tradeoff import short_label
 from dllm_runner.results import Results, Scale
 from dllm_runner.results.scores import metric_label, metric_name
 from dllm_runner.wording import some_of
@@ -89,7 +90,7 @@ def _name_rows(runs: Sequence[Results], names: Sequence[str]) -> NamedRuns:
     """
     rows = list(by_seed(runs).items())
     if not names:
-        return rows
+        return [(short_label(name) if members[0].varied else name, members) for name, members in rows]
     if len(names) == 1 < len(rows):
         names = [name.strip() for name in names[0].split(",")]
     models = _by_model(rows)

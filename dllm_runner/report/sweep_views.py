@@ -1,6 +1,5 @@
 """A sweep's summary as sentences, tables and plots."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from dllm_runner.report.run_list import run_list
 from dllm_runner.report.run_sets import open_runs
 from dllm_runner.report.statistics import grouped
 from dllm_runner.report.tables import Columns, Table
-from dllm_runner.report.tradeoff import AUP_ALPHA, AUP_CUT_OFF
+from dllm_runner.report.tradeoff import AUP_ALPHA, AUP_CUT_OFF, short_label
 from dllm_runner.results.scores import Scale, metric_label
 
 _AXES = {
@@ -34,7 +33,7 @@ def write_sweep_page(
     points = (point for found in summary["tasks"].values() for point in found["points"])
     varied = dict.fromkeys(name.partition("_args.")[0] for point in points for name in point["values"])
     elements = [*sweep_elements(summary, plot=True), Heading("Runs"), *run_list(open_runs(folder or path.parent), path)]
-    write_page(path, f"Sweep of {' and '.join(varied) or 'settings'}", elements, scripts=("sorting.js",))
+    write_page(path, f"Sweep of {', '.join(varied) or 'settings'}", elements, scripts=("sorting.js",))
     if plot_format:
         plots.save_plots(elements, path.parent, plot_format)
 
@@ -76,8 +75,8 @@ def _ranked_points(found: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _aup_sentence(curve: str, area: dict[str, Any], y_max: float) -> Paragraph:
-    sentence = f"AUP of {_short(curve)}: {area['value']:.1f}, with y_max {y_max:.4g} and alpha {AUP_ALPHA:g}."
-    if left_out := "; ".join(map(_short, area["left_out"])):
+    sentence = f"AUP of {short_label(curve)}: {area['value']:.1f}, with y_max {y_max:.4g} and alpha {AUP_ALPHA:g}."
+    if left_out := "; ".join(map(short_label, area["left_out"])):
         sentence += f" Left out, as over {AUP_CUT_OFF:g} points below the least parallel setting: {left_out}."
     return Paragraph(sentence)
 
@@ -88,7 +87,7 @@ def _settings_table(points: list[dict[str, Any]], scale: Scale, of_model: str) -
 
     are_means = "seeds" in points[0]
     columns: Columns = {
-        "Setting": lambda point: _short(point["setting"]),
+        "Setting": lambda point: short_label(point["setting"]),
         "Score": lambda point: scale.score(point["score"]),
         "Deviation" if are_means else "95% interval": lambda point: _spread(point, scale),
         "Passes": lambda point: figure(point["passes_per_request"], ",.1f"),
@@ -96,7 +95,7 @@ def _settings_table(points: list[dict[str, Any]], scale: Scale, of_model: str) -
         "Seconds": lambda point: figure(point["seconds"], ",.2f"),
         "Against the best": lambda point: ", ".join([verdict_cell(point), *_further_marks(point)]),
     }
-    lines = [f"{_short(point['setting'])}: {_score(point, scale)}" for point in points if are_means]
+    lines = [f"{short_label(point['setting'])}: {_score(point, scale)}" for point in points if are_means]
     title = f"Each setting{of_model}{' as a mean over seeds' if are_means else ''}, with its forward passes per request"
     return Table.of(points, columns, title=title, numeric=range(1, 6), log_lines=lines)
 
@@ -115,7 +114,7 @@ def _spread(point: dict[str, Any], scale: Scale) -> str:
 
 def _seed_table(points: list[dict[str, Any]], scale: Scale, of_model: str, *, folded: bool) -> Table:
     columns: Columns = {
-        "Run": lambda point: _short(point["setting"]),
+        "Run": lambda point: short_label(point["setting"]),
         "Score": lambda point: scale.score(point["score"]),
         "95% interval": lambda point: scale.scores(point["interval"]),
         "Notes": lambda point: ", ".join(_further_marks(point)),
@@ -170,12 +169,7 @@ def _legend(point: dict[str, Any]) -> str:
     named = {word.partition("=")[0] for word in point["curve"].split()}
     if axis := [name for name in point["values"] if name not in named]:
         words.append(f"by {', '.join(axis)}")
-    return _short(" ".join(words))
-
-
-def _short(setting: str) -> str:
-    """Shortens `sampler=klass sampler_args.conf_threshold=0.6` to `klass conf_threshold=0.6`."""
-    return re.sub(r"(?<!\S)(sampler_args\.|sampler=(?!off\b|none\b))", "", setting)
+    return short_label(" ".join(words))
 
 
 def _further_marks(point: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """What a sweep's runs say about accuracy against speed. docs/comparing.md describes the result."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -41,6 +42,11 @@ class PlotPlace(NamedTuple):
 
 def label(values: Varied) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items()) or PLAIN
+
+
+def short_label(setting: str) -> str:
+    """Shortens `sampler=klass sampler_args.conf_threshold=0.6` to `klass conf_threshold=0.6`."""
+    return re.sub(r"(?<!\S)(sampler_args\.|sampler=(?!off\b|none\b))", "", setting)
 
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from dllm_runner import DiffusionLM, UserError, evaluate, generate
 from dllm_runner.cli.main import main
 from dllm_runner.models import loading
 from dllm_runner.options import Options
+from dllm_runner.report.paper_table import build_table
 from dllm_runner.samplers.loading import load_sampler
 from tests import tiny
 
@@ -165,6 +166,7 @@ def test_one_sweep_draws_the_curves_on_a_model_that_loads_once(mine, tmp_path, m
     ]
     assert points[3]["tokens_per_forward"] == pytest.approx(4 * points[2]["tokens_per_forward"])
     assert len(loads) == 1 and "image/svg+xml" in (tmp_path / "sweep" / "sweep.html").read_text()
+    assert "entropy_bounded gamma=0.1" in [row.name for row in build_table(tmp_path / "sweep").rows]
 
 
 @pytest.mark.slow

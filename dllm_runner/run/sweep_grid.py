@@ -158,8 +158,9 @@ def with_short_paths(settings: list[Varied]) -> list[Varied]:
 
 
 def _distinct_ends(paths: set[str]) -> dict[str, str]:
+    fewest = {path: 2 if re.fullmatch(r"v\d+", Path(path).name) else 1 for path in paths}  # A registry's NAME/v1.
     for depth in range(1, max((len(Path(path).parts) for path in paths), default=0) + 1):
-        ends = {path: "/".join(Path(path).parts[-depth:]) or path for path in paths}
+        ends = {path: "/".join(Path(path).parts[-max(depth, fewest[path]) :]) or path for path in paths}
         if len(set(ends.values())) == len(paths):
             return ends
     return {path: path for path in paths}

@@ -16,7 +16,7 @@ from dllm_runner.options.recipes.reading import Recipe, load_recipe
 from dllm_runner.report.paper_table import build_table
 from dllm_runner.results import Results
 from dllm_runner.run.sweep import sweep
-from dllm_runner.run.sweep_grid import Grid
+from dllm_runner.run.sweep_grid import Grid, with_short_paths
 from tests import tiny
 
 SMALL = {"tasks": tiny.task("toy_add"), "limit": 2, "max_new_tokens": 8, "show_progress": False}
@@ -119,3 +119,9 @@ def test_a_servers_address_is_neither_varied_nor_repeated_in_the_message():
     with pytest.raises(UserError, match="cannot vary a server") as refusal:
         Grid.of(["model=a,http://127.0.0.1/v1?key=secret"], [], Recipe(), Options()).settings()
     assert "secret" not in str(refusal.value)
+
+
+def test_a_version_in_a_registry_is_labelled_with_its_name():
+    settings = [{"adaptor": path} for path in ("none", "/models/swap/v1", "/adaptors/mine")]
+
+    assert [values["adaptor"] for values in with_short_paths(settings)] == ["none", "swap/v1", "mine"]

@@ -44,7 +44,12 @@ def scores_table(runs: Sequence[Results]) -> Table:
 
 
 def series_table(runs: Sequence[Results], points: Points) -> Table:
-    """A row for each task and each setting of a sweep, or each checkpoint of a curve."""
+    """A row for each task and each setting of a sweep, or each checkpoint of a curve.
+
+    0.40's viewer cuts off the name of a setting that has several options, so then each option also gets a column.
+    """
+    varied = list({name: None for own in points.values() for point in own for name in point.figures.get("values", ())})
+    varied = varied if len(varied) > 1 else []
     rows = []
     for task, own in points.items():
         metric = next(run.task(task).headline.metric for run in runs if run.task(task).keys)
@@ -53,8 +58,9 @@ def series_table(runs: Sequence[Results], points: Points) -> Table:
             name = f"{task} at {point.name}" if len(points) > 1 else point.name  # The viewer merges rows of one id.
             costs = (figures.get(key) and round(figures[key], 2) for key in ("passes_per_request", "seconds"))
             notes = ", ".join([figures["verdict"], *figures["marks"]])
-            rows.append((name, f"{task}/{metric_label(metric)}", figures["score"], *costs, notes))
-    return Table((*_FIRST_COLUMNS, "passes_per_request", "seconds", "against_the_best"), rows)
+            values = (_cell(figures["values"].get(option, "")) for option in varied)
+            rows.append((name, f"{task}/{metric_label(metric)}", figures["score"], *values, *costs, notes))
+    return Table((*_FIRST_COLUMNS, *varied, "passes_per_request", "seconds", "against_the_best"), rows)
 
 
 def details_table(runs: Sequence[Results]) -> Table:

@@ -117,6 +117,7 @@ def test_a_sweeps_row_names_the_best_and_its_table_has_every_setting(current):
     assert job.data["task_name"] == 'Mink: tiny-llada on toy_colour, with vary="adaptor=none, swap; mc_num=15"'
     verdicts = {row["test_case_id"]: row["against_the_best"] for row in job.tables[3]}
     assert verdicts == {best: "best", "adaptor=swap+mc_num=15": "worse"}
+    assert [(row["adaptor"], row["mc_num"]) for row in job.tables[3]] == [("none", "15"), ("swap", "15")]
     assert all(float(row["passes_per_request"]) > 0 for row in job.tables[3])
     assert artifacts(job) >= {"subfolders.zip", "sweep.json", "sweep.html", "adaptor=none+mc_num=15"}
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])

@@ -13,7 +13,7 @@ from dllm_runner.plugin.base_run import BASE_FOLDER, reuse_answers
 from dllm_runner.plugin.job_input import JobInput
 from dllm_runner.plugin.jobs import LabJob
 from dllm_runner.plugin.monitor import Monitor
-from dllm_runner.plugin.training import check_training, find_checkpoints
+from dllm_runner.plugin.training import check_training, find_checkpoints, with_training
 from dllm_runner.plugin.workspace import Workspace
 from dllm_runner.report.curve_views import curve_lines
 from dllm_runner.report.paper_table import build_table
@@ -35,6 +35,7 @@ def evaluate_job(given: JobInput, job: LabJob, workspace: Workspace, monitor: Mo
         cancel=monitor.cancel,
         checks=[lambda _: job.warnings(), partial(check_training, workspace, options)],
         restarts_changed_runs=True,  # The app's users train again under the same name, and cannot choose a folder.
+        add_training=partial(with_training, workspace),
     )
     if given.is_curve:
         return _curve(given, workspace, monitor, caller)

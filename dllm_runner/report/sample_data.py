@@ -41,7 +41,7 @@ def packed_samples(run: Results, replies: SavedReplies) -> Iterator[tuple[str, s
     """Yields each part as its element's id and its text. The last part is an index of all the samples."""
 
     def traces(sample: Sample) -> list[dict[str, Any] | None]:
-        return [reply and shown_trace(reply.trace) for reply in map(replies.whole, sample.get("keys", ()))]
+        return [shown_trace(reply.trace) if reply else None for reply in map(replies.whole, sample.get("keys", ()))]
 
     samples, index = run.samples(), []
     headlines = {task.name: task.headline for task in run.scored_tasks}

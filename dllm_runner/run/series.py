@@ -7,7 +7,7 @@ keeps no other record of what is done.
 import gc
 import json
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,8 @@ class Caller:
     checks: Sequence[Check] = ()
     # Whether a folder that holds answers of other weights or settings is started afresh. If not, its point is left out.
     restarts_changed_runs: bool = False
+    # For a sweep: adds to one run's options what only the caller knows of that run's weights.
+    add_training: Callable[[Options], Options] = lambda options: options
 
 
 class Series:

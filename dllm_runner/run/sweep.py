@@ -69,7 +69,7 @@ class _Sweep(Series):
         earlier = _earlier_folders(self.folder)
         folders = [earlier.get(key) or folder_name(values) for key, values in zip(self._keys, settings, strict=True)]
         points = [
-            Point(label(shown), options_of(values, self.options, self.folder / folder))
+            Point(label(shown), caller.add_training(options_of(values, self.options, self.folder / folder)))
             for shown, values, folder in zip(self._shown, settings, folders, strict=True)
         ]
         by_model = grouped((point.options.model, point) for point in points)

@@ -31,7 +31,8 @@ def mismatch_warning(samples: Sequence[Sample], key: str) -> str | None:
     if key.startswith("exact_match,") and len(labels) <= min(_MOST_LABELS, len(samples) / 2):
         unmatched = [sample for sample in failed if _bare(_extracted(sample, key)) not in {*labels, "", "invalid"}]
         if len(unmatched) > len(samples) / 2:
-            problem = f"{len(unmatched)} of its {len(samples)} replies match none of its {len(labels)} answers"
+            miss = f"match none of its {len(labels)} answers" if len(labels) > 1 else "miss its only answer"
+            problem = f"{len(unmatched)} of its {len(samples)} replies {miss}"
             return _with_example(problem, unmatched[0], key)
     return None
 

@@ -102,6 +102,18 @@ def test_a_trainings_checkpoints_and_its_base_get_the_prompts_of_training(curren
     assert "<system>\nBe brief.\n<user>" in prompts.pop()
 
 
+@pytest.mark.slow
+def test_a_sweep_of_adaptors_gives_each_the_prompts_of_its_training(current):
+    model = train_as_the_app_does(current, lora=True)["model"]
+
+    job = current.run_here(
+        model=model, tasks=tiny.task("toy_add"), limit=0.01, max_new_tokens=2, more_options="vary=adaptor=none,mine"
+    )
+
+    prompts = [tiny.read_lines(file)[0]["prompt"] for file in job.folder.glob("artifacts/*/samples.jsonl")]
+    assert ["<system>\nBe brief.\n<user>" in prompt for prompt in prompts] == [True, True], job.log
+
+
 def test_the_latest_training_of_that_very_adaptor_counts(current, workspace):
     adaptor = str(current.add_adaptor("bert", "org_base", "mine"))
     record_training(current, 2, model_name="org/base", batch_size="overwritten")

@@ -36,8 +36,8 @@ class UsersClass(ModelClass):
         if not file.endswith(".py"):
             raise UserError(f"Name the class in that file too: {flag('backend', f'{backend}:CLASS', verb='pass')}.")
         self._code = load_from_file(Path(file).expanduser().resolve(), name, role="backend", kind="class")
-        model_class = self._code.function
-        if not (isinstance(model_class, type) and issubclass(model_class, LM)):
+        model_class: Any = self._code.function
+        if LM not in getattr(model_class, "__mro__", ()):
             raise UserError(f"{self._code.name} is no lm-eval model class. Derive it from lm_eval.api.model.LM.")
         if missing := sorted(model_class.__abstractmethods__):
             raise UserError(

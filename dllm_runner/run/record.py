@@ -3,6 +3,7 @@
 import platform
 import re
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,11 @@ def _processor() -> str:
     return f"{named[1].strip() if named else platform.processor() or 'a CPU'} ({threads} thread{'s' * (threads > 1)})"
 
 
+@cache  # Looking one up reads the library's whole description, and a loaded library keeps its version.
+def _version_of(library: str) -> str:
+    return metadata.version(library)
+
+
 def describe_environment(placements: list[Placement], *, alone: bool = False) -> dict[str, Any]:
     devices = [device for placement in placements for device in placement.devices]
     libraries = (*_LIBRARIES, "bitsandbytes") if any(place.load_in_4bit for place in placements) else _LIBRARIES
@@ -61,5 +67,5 @@ def describe_environment(placements: list[Placement], *, alone: bool = False) ->
         "platform": platform.platform(),
         "python": platform.python_version(),
         "dllm_eval": dllm_runner.__version__,
-        **{name: metadata.version(name) for name in libraries},
+        **{name: _version_of(name) for name in libraries},
     }

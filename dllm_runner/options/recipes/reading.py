@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,12 @@ def recipes_for(model: str) -> list[str]:
     stem = model.lower().partition("/snapshots/")[0].rstrip("/")
     # A recipe of the model's own authors starts with the model's name. Later papers' recipes do not.
     own = (name for name in recipe_names() if name.partition("-")[0] in stem.rpartition("/")[2])
-    return [name for name in own if stem.endswith(load_recipe(name).options["model"].lower().split("/")[-1])]
+    return [name for name in own if stem.endswith(_checkpoint_of(name))]
+
+
+@cache  # Every run of a sweep asks, and a shipped recipe does not change.
+def _checkpoint_of(shipped: str) -> str:
+    return load_recipe(shipped).options["model"].lower().split("/")[-1]
 
 
 def _load(path: Path, including: tuple[Path, ...]) -> Recipe:

@@ -17,8 +17,7 @@ test-slow: .venv/ready
 # The models and the plugin again, on the libraries that Transformer Lab installs.
 test-hosts: .venv-hosts/ready
 	.venv-hosts/bin/python $(PYTEST) tests/models tests/plugin tests/engine/test_published_outputs.py \
-		tests/tasks/prompts/test_against_lm_eval.py tests/run/test_live.py -m 'not slow'
-	.venv-hosts/bin/python $(PYTEST) tests/models/test_default_path.py -m slow
+		tests/tasks/prompts/test_against_lm_eval.py tests/run/test_live.py -k 'not (test_published_outputs and slow)'
 
 test-wheel: .venv/ready
 	PYTHON=$(PYTHON) tests/check-install.sh wheel

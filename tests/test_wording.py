@@ -64,6 +64,7 @@ def test_a_literal_flag_is_found_outside_advice():
     assert not command_line_wording('warn(advice("Lower --top-k.", app="Lower it."))')
 
 
+@pytest.mark.slow
 def test_no_message_that_a_job_can_meet_names_a_flag_or_a_command():
     files = {file.relative_to(PACKAGE).as_posix(): file for file in PACKAGE.rglob("*.py")}
     found = [

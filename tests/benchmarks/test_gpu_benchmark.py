@@ -25,17 +25,20 @@ def bench(monkeypatch):
     return gpu.Bench(CPU, few=2, many=1, canvas=32, short_canvas=8, prompts=(10, 30))
 
 
+@pytest.mark.slow
 def test_every_row_that_can_run_on_a_cpu_is_printed(bench, capsys):
     rows = [name for name in gpu.ROWS if name != "memory"]
     assert gpu.report(bench, rows) == []
     assert list(dict.fromkeys(line.split(":")[0] for line in capsys.readouterr().out.splitlines()))[1:] == rows
 
 
+@pytest.mark.slow
 def test_a_row_that_fails_leaves_the_others(bench, capsys):
     assert gpu.report(bench, ["memory", "peer"]) == ["memory"]  # It asks CUDA.
     assert "peer: " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_both_sides_decode_the_same_canvases(bench):
     engine, shape = random_llada.random_engine("8B", CPU, torch.float64)
     requests = bench.requests(2, canvas=64)
@@ -46,6 +49,7 @@ def test_both_sides_decode_the_same_canvases(bench):
 
 
 @pytest.mark.parametrize("cache", ["none", "prefix", "dual"])
+@pytest.mark.slow
 def test_no_operation_is_claimed_that_torch_does_not_count(bench, cache):
     engine, shape = random_llada.random_engine("8B", CPU, torch.float32)
     (request,) = bench.requests(1, cache, 64)

@@ -52,6 +52,7 @@ def test_runs_that_start_in_one_second_get_a_folder_each(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("runs/2030-01-01-120000*/results.json"))) == 2
 
 
+@pytest.mark.slow
 def test_demo(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path), "--limit", "4", "--no-show-progress"]) == 0
 

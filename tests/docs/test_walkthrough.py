@@ -37,6 +37,7 @@ def checkout(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", ["docs/walkthrough.md", "README.md", "docs/prompts.md"])
+@pytest.mark.slow
 def test_each_command_prints_what_is_shown(page, checkout, monkeypatch, capsys):
     monkeypatch.chdir(checkout)
     variables, checked = {}, 0

@@ -52,6 +52,7 @@ def test_batch_size_order_and_neighbours_change_no_answer(family):
         assert_same(found, [alone[index] for index in order])
 
 
+@pytest.mark.slow
 def test_requests_wait_for_cache_memory_and_reuse_it(monkeypatch):
     requests = [tiny.generation(case, cache="dual") for case in tiny.cases("generation", "llada", False)[:12]]
     expected = tiny.answers(tiny.engine("llada"), requests)
@@ -145,11 +146,13 @@ def passes_under_shortage(monkeypatch, is_short):
     return outcomes.count(False), outcomes.count(True)
 
 
+@pytest.mark.slow
 def test_the_pass_grows_back_after_a_passing_shortage(monkeypatch):
     good, failed = passes_under_shortage(monkeypatch, lambda number, size: number < 7 and size > 1)
     assert failed >= 6 and good < 20  # Of 700 inputs.
 
 
+@pytest.mark.slow
 def test_a_lasting_shortage_is_seldom_tried_again(monkeypatch):
     good, failed = passes_under_shortage(monkeypatch, lambda _, size: size > 4)
     assert good <= math.ceil(700 / 3) and failed < 15

@@ -118,6 +118,7 @@ def test_the_first_token_score_masks_that_token_alone():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_batches_a_full_cache_and_failed_passes_change_no_answer(family, monkeypatch):
     engine, requests = tiny.engine(family), list(mixed_requests(family))
     alone = tiny.answers(tiny.engine(family, batch_size=1), requests)
@@ -204,6 +205,7 @@ def test_prompts_that_part_anywhere_share_only_what_they_have_in_common(seed, mo
 
 
 @pytest.mark.parametrize(("work", "count"), [("five-shot", 30), ("choices", 12)])
+@pytest.mark.slow
 def test_a_small_card_admits_only_what_it_can_finish(work, count):
     found = simulate("sdar", 18, work, count)
     assert found.tokens == found.useful_tokens

@@ -54,6 +54,7 @@ READER, TOKENIZER = reader_for(tiny.model("bert"), "b", "abé", "\n\n", "\ufffd"
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(st.sampled_from(["a", "b", "é", "床", "\n", "[/Ans", "wer]", "[SEP]"]), max_size=8))
+@pytest.mark.slow
 def test_a_settled_start_has_the_reply_of_the_whole_canvas(parts):
     canvas = [token for part in parts for token in TOKENIZER.encode(part)]
 

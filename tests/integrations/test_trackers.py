@@ -38,6 +38,7 @@ def test_tensorboard_gets_scores_settings_and_samples(tmp_path):
     assert any("answer is 5" in line and "Q: What is 2 + 3?<br>A:" in line for line in table)
 
 
+@pytest.mark.slow
 def test_wandb_gets_them_in_a_run_of_ours_or_in_the_open_one(wandb, tmp_path):
     evaluate(**RUN, wandb_project="toys")
     assert wandb.run is None

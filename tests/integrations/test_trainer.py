@@ -76,6 +76,7 @@ def test_a_loss_is_named_so_that_the_trainer_prefers_a_lower_one(tmp_path):
     assert trainer.evaluate().keys() >= {"eval_heldout_loss", "eval_asked_loss"}
 
 
+@pytest.mark.slow
 def test_a_failure_during_training_stops_it_only_when_asked(tmp_path, caplog):
     class LosingTheTask(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -114,6 +115,7 @@ def test_a_set_up_that_cannot_work_is_refused_before_the_first_step(tmp_path, op
     ("trained", "family", "blocks"),
     [({"right_shift_logits": False}, "mdlm", None), ({"right_shift_logits": True, "block_size": 4}, "bd3lm", 4)],
 )
+@pytest.mark.slow
 def test_under_dllms_trainers_the_live_model_is_scored_as_its_checkpoint_is(tmp_path, trained, family, blocks):
     trainer = dllm_output.trainer(tmp_path / "out", **trained)
     trainer.add_callback(EvaluationCallback(**COLOUR, output=tmp_path / "runs"))

@@ -83,6 +83,7 @@ def test_diffusion_gemma_refuses_4_bits():
 
 
 @needs_gemma
+@pytest.mark.slow
 def test_diffusion_gemma_spreads_over_cards_that_are_too_small_alone_and_is_never_offloaded():
     weights = tiny.load(tiny.model("diffusion-gemma"))[1].network.parameters()
     size, prefixes = 2 * sum(weight.numel() for weight in weights), [(2, 350, 270), (2,)]
@@ -146,6 +147,7 @@ print(asked)
 
 
 @pytest.mark.parametrize("load_in_4bit", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_bitsandbytes_looks_up_no_kernel_on_the_hub(load_in_4bit):
     """It would on its first import, on a CPU that computes in bfloat16."""
     pytest.importorskip("kernels")

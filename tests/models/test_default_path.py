@@ -47,8 +47,8 @@ def slow(value):
     return pytest.param(value, marks=pytest.mark.slow)
 
 
-def mostly_quick(families):
-    return [slow(family) if family in NEWEST[2:] else family for family in families]
+def slow_but_llada(families):
+    return [family if family == "llada" else slow(family) for family in families]
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def check_family(family, files, count, capability, **placement):
     return machine, results
 
 
-@pytest.mark.parametrize("family", mostly_quick(FAMILIES))
+@pytest.mark.parametrize("family", slow_but_llada(FAMILIES))
 @pytest.mark.parametrize("capability", [H100, slow(A100), slow(T4)], ids=["H100", "A100", "T4"])
 def test_one_card(family, capability, files):
     machine, _ = check_family(family, files, 1, capability)
@@ -195,7 +195,7 @@ def test_the_bare_command(tmp_path):
     assert machine.calls["_flash_attention_forward"]
 
 
-@pytest.mark.parametrize("family", mostly_quick(LAYERED))
+@pytest.mark.parametrize("family", slow_but_llada(LAYERED))
 def test_with_tritons_kernels(family, files, caplog, monkeypatch):
     """The interpreter is slow, so the runs above go without the kernels, and this one has one short answer."""
     pytest.importorskip("triton")

@@ -121,6 +121,7 @@ def test_routed_experts_are_never_called_one_by_one():
     assert (len(hooks), called) == (48, [])
 
 
+@pytest.mark.slow
 def test_the_real_llada2_config_builds_exactly_the_weights_of_its_index_and_spreads_by_layer(shared):
     folder = shared / "hub-files" / "LLaDA2.1-mini"
     config, index = (
@@ -148,6 +149,7 @@ def test_the_real_diffusion_gemma_config_has_its_parameters(shared):
 
 
 @pytest.mark.parametrize("family", ["llada-moe", "llada2", "llada2.2"])
+@pytest.mark.slow
 def test_lora_on_every_linear_layer_equals_the_merged_weights_and_leaves_the_base(family, tmp_path):
     weights = {
         name: tensor.float()

@@ -98,6 +98,7 @@ def test_prompts_of_many_lengths_take_few_calls_and_little_padding():
 
 
 @pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "google-bert/bert-base-cased", "roberta"])
+@pytest.mark.slow
 def test_hub_models_give_the_logits_of_transformers(name):
     from transformers import AutoModelForMaskedLM, AutoTokenizer
 

@@ -10,6 +10,7 @@ from tests.scoring.small_sets import read_run
 NEMOTRON, MODES = tiny.model("nemotron"), ("diffusion", "autoregressive", "self_speculation")
 
 
+@pytest.mark.slow
 def test_a_sweep_compares_the_modes_and_says_which_likelihoods_are_exact(tmp_path):
     metrics = [{"metric": "byte_perplexity"}]
     changes = {"output_type": "loglikelihood_rolling", "doc_to_target": "{{question}}", "metric_list": metrics}

@@ -43,6 +43,7 @@ def test_the_kernels_that_a_card_gets_compile_for_it(card, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.slow
 def test_each_kernel_computes_what_its_portable_form_does(dtype, gpu):
     """At widths that are no powers of two, with three query heads to a key head, and a part of each head unturned."""
     shape = load("llada2")[0].architecture
@@ -74,6 +75,7 @@ def test_a_kernel_that_is_wrong_on_this_card_is_not_used(monkeypatch, caplog):
 
 @pytest.mark.parametrize("family", ["dream", "sdar"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_padded_replay_gives_the_cpus_states_and_writes_nothing_else(family, monkeypatch):
     monkeypatch.setattr(fast_steps, "trials", lambda *_: ())
     monkeypatch.setattr(stand_in_card.Recorder, "count", 0)
@@ -97,6 +99,7 @@ def test_a_padded_replay_gives_the_cpus_states_and_writes_nothing_else(family, m
 
 @pytest.mark.parametrize("family", ["nemotron", pytest.param("llada2.2", marks=pytest.mark.slow)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_replay_follows_each_passs_own_drafts_and_runs_of_experts(family, monkeypatch):
     monkeypatch.setattr(fast_steps, "trials", lambda *_: ())
     monkeypatch.setattr(stand_in_card.Recorder, "count", 0)

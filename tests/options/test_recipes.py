@@ -54,6 +54,7 @@ def test_a_recipe_runs_its_whole_table_and_weighs_each_gap(recipe, capsys):
     assert "toy_colour acc: 100.0% against the published 20.0% (+80.0, beyond noise)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_user_beats_the_recipe_and_every_deviation_is_listed(recipe):
     changes = {"steps": 8, "seed": 0, "threshold": 0.9, "num_fewshot": 1, "limit": 2, "dtype": "bfloat16"}
     results = run(recipe=recipe, model=tiny.model("dream"), tasks="toy_add,toy_place", **changes)
@@ -75,6 +76,7 @@ def test_changing_an_included_recipes_options_is_a_deviation_from_its_scores(rec
     assert "max_new_tokens is 32, not 16." in deviations(run(recipe=mine, tasks="toy_add"))["toy_add"]
 
 
+@pytest.mark.slow
 def test_every_run_writes_the_recipe_that_repeats_it(recipe, tmp_path, monkeypatch):
     shutil.copytree(tiny.model("dream"), tmp_path / "model")
     (tmp_path / "both.yaml").write_text(

@@ -25,6 +25,7 @@ def test_ifeval_avg_is_the_mean_of_the_prompt_level_scores():
     assert "arc_avg" not in results.tasks  # Half of it is missing.
 
 
+@pytest.mark.slow
 def test_a_summary_is_in_the_results_and_can_be_compared(tmp_path, capsys):
     # Toy tasks under the suite's names. On the adaptor, toy_colour drops from 1 to 0 and toy_place does not.
     stand_ins = dict.fromkeys(("ifeval", "hellaswag", "piqa", "arc_easy"), "toy_colour") | {

@@ -167,6 +167,7 @@ def test_a_builtin_template_keeps_its_meaning(tmp_path):
     assert "Foundation now has other + newer, which this task does NOT score" in job.data["completion_details"]
 
 
+@pytest.mark.slow
 def test_a_missing_adaptor_fails_the_job(app):
     model = app.add_model("llada")
     app.add_adaptor("llada", "tiny-llada", "swap")
@@ -191,6 +192,7 @@ def test_a_failed_row_has_its_cause_first_and_no_long_path(current, tmp_path):
     assert str(missing) in job.log
 
 
+@pytest.mark.slow
 def test_a_stopped_job_has_its_tables_and_files_before_the_slow_page_is_made(current, monkeypatch):
     """0.40 kills a job three seconds after Stop."""
     from dllm_runner.run import finish
@@ -233,6 +235,7 @@ def start_and_find_evaluator(app):
     return job, evaluator
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_whole_process_fails_the_job(app):
     job, evaluator = start_and_find_evaluator(app)
     evaluator.kill()
@@ -242,6 +245,7 @@ def test_a_crash_of_the_whole_process_fails_the_job(app):
     assert "score" not in job.data
 
 
+@pytest.mark.slow
 def test_stop_works_while_the_libraries_load(app):
     job, evaluator = start_and_find_evaluator(app)
 
@@ -250,6 +254,7 @@ def test_stop_works_while_the_libraries_load(app):
     assert "Loading the weights" not in job.log
 
 
+@pytest.mark.slow
 def test_a_broken_installation_fails_the_job(app, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libtorch is missing')")
     app.environment["PYTHONPATH"] += f":{tmp_path}"
@@ -262,6 +267,7 @@ def test_a_broken_installation_fails_the_job(app, tmp_path):
 
 
 @pytest.mark.parametrize("fail_on_error", [False, True])
+@pytest.mark.slow
 def test_a_failed_task_leaves_no_score_and_keeps_the_rest(current, tmp_path, fail_on_error):
     rows = [{"question": "What is 2 + 3?", "answer": "5"}]
     task = Path(write_task(tmp_path, "sums", rows))
@@ -277,6 +283,7 @@ def test_a_failed_task_leaves_no_score_and_keeps_the_rest(current, tmp_path, fai
     assert fail_on_error or [row["metric"] for row in job.tables[0]] == ["toy_colour/acc (failed run)"]
 
 
+@pytest.mark.slow
 def test_a_retrained_adaptor_never_gets_the_old_answers(current, tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -16,6 +16,7 @@ def artifacts(job):
     return {Path(path).name for path in job.data["artifacts"]}
 
 
+@pytest.mark.slow
 def test_a_job_is_compared_with_earlier_ones(current):
     model = current.add_model("llada")
     current.add_adaptor("llada", "tiny-llada", "swap")
@@ -33,6 +34,7 @@ def test_a_job_is_compared_with_earlier_ones(current):
     assert {name for name in artifacts(job) if "comparison" in name} == {f"comparison-with-job-{base.id[:8]}.html"}
 
 
+@pytest.mark.slow
 def test_a_verdict_comes_with_both_scores_on_the_shared_documents(current, tmp_path):
     model, right = current.add_model("llada"), {"question": "What is 2 + 3?", "answer": "5"}
     form = {"model": model, "tasks": write_task(tmp_path, "sums", [right, right | {"answer": "?"}])}
@@ -53,6 +55,7 @@ def test_a_verdict_comes_with_both_scores_on_the_shared_documents(current, tmp_p
     assert f"{name.capitalize()} was stopped and had other data" in row
 
 
+@pytest.mark.slow
 def test_one_job_compares_an_adaptor_with_its_base(current):
     model = current.add_model("llada")
     current.add_adaptor("llada", "tiny-llada", "swap")
@@ -75,6 +78,7 @@ def test_one_job_compares_an_adaptor_with_its_base(current):
     assert other_draws.log.count("Loading the weights") == 2
 
 
+@pytest.mark.slow
 def test_only_the_same_bases_answers_are_reused(current):
     from safetensors.torch import load_file, save_file
 
@@ -93,6 +97,7 @@ def test_only_the_same_bases_answers_are_reused(current):
     assert "Resuming: " not in retrained.log
 
 
+@pytest.mark.slow
 def test_a_recipe_sets_what_the_form_leaves_empty(current):
     model = current.add_model("llada")
     first = current.run_here(model=model, tasks=tiny.task("toy_add"), limit=0.05, steps=4, max_new_tokens=16)
@@ -104,6 +109,7 @@ def test_a_recipe_sets_what_the_form_leaves_empty(current):
     assert (settings["steps"], settings["max_new_tokens"]) == (8, 16)
 
 
+@pytest.mark.slow
 def test_a_sweeps_row_names_the_best_and_its_table_has_every_setting(current):
     model = current.add_model("llada")
     current.add_adaptor("llada", "tiny-llada", "swap")
@@ -123,6 +129,7 @@ def test_a_sweeps_row_names_the_best_and_its_table_has_every_setting(current):
     assert len({row["test_case_id"] for row in job.tables[1]}) == len(job.tables[1])
 
 
+@pytest.mark.slow
 def test_a_sweep_over_models_is_not_named_after_one_of_them(current):
     models = f"{tiny.model('llada')},{tiny.model('dream')}"
 
@@ -151,6 +158,7 @@ def curve_form(current, tmp_path):
     return form | {"tasks": tiny.task("toy_colour"), "more_options": "checkpoints=on apply_chat_template=off"}
 
 
+@pytest.mark.slow
 def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current, curve_form):
     job = current.run_here(**curve_form)
 
@@ -162,6 +170,7 @@ def test_a_job_scores_each_checkpoint_and_leaves_the_curve_and_the_table(current
     assert "checkpoint-10" in next(Path(path) for path in job.data["artifacts"] if "table.md" in path).read_text()
 
 
+@pytest.mark.slow
 def test_a_curve_job_starts_afresh_after_retraining_and_keeps_the_bases_answers(current, curve_form, tmp_path):
     diverged = save_adaptor(tmp_path / "sft", 15, strength=float("nan"))
     failed = current.run_here(**curve_form)  # A job that fails keeps its answers for the next.

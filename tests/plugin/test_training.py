@@ -87,6 +87,7 @@ def test_a_chat_prompt_has_the_tokens_of_training(current, monkeypatch, weights)
 
 
 @pytest.mark.parametrize(("lora", "name"), [(True, "tiny-bert + mine"), (False, "tiny-bert_mine")])
+@pytest.mark.slow
 def test_a_trainings_checkpoints_and_its_base_get_the_prompts_of_training(current, lora, name):
     form = train_as_the_app_does(current, lora=lora) | {"tasks": tiny.task("toy_add"), "limit": 0.01}
 

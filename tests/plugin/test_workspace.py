@@ -126,6 +126,7 @@ def test_a_registry_name_means_its_newest_version(current, workspace, has_record
         workspace.find_model("mine/v12")
 
 
+@pytest.mark.slow
 def test_a_job_on_the_registrys_model_adaptor_and_data_set_names_them(current, tmp_path):
     (rows := tmp_path / "rows" / "data").mkdir(parents=True)
     (rows / "test.csv").write_text("question,answer\nWhat is 2 + 3?,5\n")
@@ -180,6 +181,7 @@ def test_the_jobs_data_set_is_a_task(current):
     assert job.results["settings"]["sums"]["steps"] == 32
 
 
+@pytest.mark.slow
 def test_a_hub_data_sets_test_split_is_a_task(current, shared):
     job = current.run_here(
         model=current.add_model("llada"),

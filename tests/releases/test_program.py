@@ -236,6 +236,7 @@ def test_a_live_model_and_the_callback(tmp_path):
 
 
 @pytest.mark.parametrize("argument", ["model", "pretrained"])
+@pytest.mark.slow
 def test_diffusion_lm(argument, monkeypatch):
     monkeypatch.chdir(TINY / "tasks")
     manager = TaskManager(include_path=".", include_defaults=False)
@@ -320,6 +321,7 @@ def test_compare_and_report(command, run):
     assert all("toy_colour_word" in Path(page).read_text(encoding="utf-8") for page in ("compared.html", "report.html"))
 
 
+@pytest.mark.slow
 def test_sweep(command):
     grid = ["--vary", "threshold=off,0.9", "--y-max", 100]
     command("sweep", "--model", LLADA, "--tasks", ADD, "--limit", 1, *grid, "--output", "sweep")
@@ -338,6 +340,7 @@ def test_sweep(command):
     [("dllm", f"model={LLADA},max_new_tokens=16"), ("llada_dist", f"model_path={LLADA},gen_length=16,steps=16")],
     ids=["ours", "the authors'"],
 )
+@pytest.mark.slow
 def test_harness(command, tmp_path, monkeypatch, name, arguments):
     monkeypatch.chdir(TINY / "tasks")
     task = ["--include_path", ".", "--tasks", "toy_add", "--limit", 1]

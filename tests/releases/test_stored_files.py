@@ -52,6 +52,7 @@ def test_a_finished_run_grows():
     assert len(read_lines(FINISHED / "samples.jsonl")) == 8
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_with_every_answer(no_weights):
     shutil.copytree("sweep", NEW)
     repeat("sweep", NEW)

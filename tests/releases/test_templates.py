@@ -51,6 +51,7 @@ def test_each_value_takes_effect(stored, monkeypatch, name, version):
 
 
 @pytest.mark.parametrize("version", [pytest.param("0.30", marks=pytest.mark.slow), "0.40"])
+@pytest.mark.slow
 def test_a_stopped_job_resumes_when_its_template_is_queued_again(stored, version):
     form = read_json("templates/job.json")[version]
     [before] = (path.read_bytes() for path in stored.glob("workspace/*/*/journal.jsonl"))

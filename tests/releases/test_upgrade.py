@@ -63,6 +63,7 @@ def test_a_hand_written_recipe_gets_todays_defaults_unless_it_asks(line, expecte
     assert results["settings"]["toy_add"]["apply_chat_template"] is expected
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_sweep_gets_the_defaults_of_its_start():
     before = kept("sweep/threshold=0.9")
     shutil.rmtree("sweep/threshold=0.9")
@@ -70,6 +71,7 @@ def test_the_rest_of_a_sweep_gets_the_defaults_of_its_start():
     assert kept("sweep/threshold=0.9") == before
 
 
+@pytest.mark.slow
 def test_a_curve_keeps_the_step_whose_weights_are_gone():
     for step in (2, 3):
         shutil.copytree(tiny.adaptor("dream"), f"training/checkpoint-{step}")

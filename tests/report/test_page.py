@@ -168,6 +168,7 @@ def test_the_replay_shows_runners_up_and_tokens_that_were_taken_back(visit, tmp_
     assert canvases == ["Given", *(f"Given one {rest}" for rest in ("1st", "2nd", "gone", "two gone", "two"))]
 
 
+@pytest.mark.slow
 def test_a_folder_of_runs_is_listed_sorted_by_score_and_linked(make_run, visit, tmp_path):
     for name, right in {"a <b>#1": 9, "deep/er": 100, "low": 2}.items():
         make_run(name, {"t": [1] * right + [0] * (100 - right)})

@@ -104,6 +104,7 @@ def test_settings_are_ranked_by_their_mean_over_seeds_and_not_by_a_lucky_one(set
     assert [figure.data[0][key] for key in ("low", "value", "high")] == pytest.approx([0.6, 0.61, 0.62])
 
 
+@pytest.mark.slow
 def test_report_draws_a_stored_sweep_again_for_print(setting, tmp_path):
     settings = [setting({"threshold": "0.9"}, 56, 3), setting({"threshold": "0.5"}, 30, 12)]
     runs = [{"setting": label(own.values), "folder": own.folder.name, "status": "complete"} for own in settings]

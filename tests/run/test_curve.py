@@ -66,6 +66,7 @@ def test_adaptors_share_one_base_and_a_second_call_does_only_the_new_one(tmp_pat
         assert [row["training_step"] for row in csv.DictReader(file)] == ["0", "20", "100", "1000"]
 
 
+@pytest.mark.slow
 def test_whole_checkpoints_get_a_base_when_it_is_named(tmp_path):
     shutil.copytree(tiny.model("dream"), tmp_path / "sft/checkpoint-5")
     (tmp_path / "sft/checkpoint-final").mkdir()
@@ -88,6 +89,7 @@ def test_a_base_without_a_chat_template_borrows_the_adaptors(tmp_path):
     assert (summary["status"], [*scores(summary)]) == ("complete", [0, 1])
 
 
+@pytest.mark.slow
 def test_a_broken_or_diverged_checkpoint_fails_alone(tmp_path):
     (save_adaptor(tmp_path / "sft", 1) / "adapter_model.safetensors").unlink()
     save_adaptor(tmp_path / "sft", 2, strength=float("nan"))
@@ -133,6 +135,7 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, folder, more,
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_finished_steps_are_not_kept_once_a_file_that_the_sampler_read_has_changed(tmp_path):
     save_adaptor(tmp_path / "sft", 20)
     (tmp_path / "mine.py").write_text("def same(step, file): return step.tokens * 0 + int(open(file).read())")
@@ -145,6 +148,7 @@ def test_finished_steps_are_not_kept_once_a_file_that_the_sampler_read_has_chang
         curve(tmp_path / "sft", given)
 
 
+@pytest.mark.slow
 def test_a_deleted_checkpoint_keeps_its_point_through_calls_with_other_settings(tmp_path):
     deleted = save_adaptor(tmp_path / "sft", 10, losses={5: float("nan"), 10: 2.0})
     save_adaptor(tmp_path / "sft", 20, strength=0.01, losses={5: float("nan"), 10: 2.0, 20: 1.0})
@@ -164,6 +168,7 @@ def test_a_deleted_checkpoint_keeps_its_point_through_calls_with_other_settings(
     assert [*scores(curve(moved, options(tmp_path, limit=2)))] == [0, 10, 20]
 
 
+@pytest.mark.slow
 def test_a_deleted_checkpoint_is_scored_by_the_task_as_it_is_now(tmp_path):
     deleted = save_adaptor(tmp_path / "sft", 1, strength=0.01)
     save_adaptor(tmp_path / "sft", 2, strength=0.01)
@@ -186,6 +191,7 @@ def test_a_deleted_checkpoint_is_scored_by_the_task_as_it_is_now(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_deleted_checkpoint_of_another_training_is_left_out(tmp_path, new_checkpoint, reason):
     old = save_adaptor(tmp_path / "sft", 300, losses={300: 0.5})
     curve(tmp_path / "sft", options(tmp_path, limit=1))

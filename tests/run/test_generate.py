@@ -35,6 +35,7 @@ def test_an_option_that_would_be_ignored_is_refused(options, message, monkeypatc
         generate(tiny.model("llada"), "Hello", **options)
 
 
+@pytest.mark.slow
 def test_an_autoregressive_model_replies_as_in_a_run(autoregressive, tmp_path, capsys):  # noqa: F811
     options = {"max_new_tokens": 4, "device": "cpu", "until": "nothing"}
     evaluate(autoregressive, tiny.task("toy_add"), tmp_path, limit=1, show_progress=False, **options)

@@ -21,6 +21,7 @@ def test_the_printed_passes_account_for_the_printed_rate(tmp_path, capsys):
     assert "Shared passes" in (tmp_path / "run" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_rate_is_marked_as_that_of_one_replica(tmp_path, capsys):
     evaluate(tiny.model("llada"), tiny.task("toy_add"), tmp_path, limit=2, device="cpu,cpu")
 

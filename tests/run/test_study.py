@@ -37,6 +37,7 @@ def runs_of(folder):
 
 
 @pytest.mark.usefixtures("no_pages")
+@pytest.mark.slow
 def test_models_by_methods_load_once_each_and_repeat_from_one_file(tmp_path, monkeypatch):
     loaded, load = [], loading._load_base
 

@@ -24,6 +24,7 @@ def options(folder, task="toy_add", **more):
     return Options(output=folder, **values | more)
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     vary, cancel = ["threshold=off,0.9", "cache=none,dual"], threading.Event()
     stopping = Caller(cancel=cancel, listeners=[lambda event: isinstance(event, events.Finished) and cancel.set()])
@@ -49,6 +50,7 @@ def test_a_stopped_sweep_resumes_and_loads_the_model_once(tmp_path, capsys):
     assert (tmp_path / "sweep.html").read_text().count('class="plot"') == 3
 
 
+@pytest.mark.slow
 def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
     summary = sweep(options(tmp_path, "toy_colour"), [f"adaptor={tiny.adaptor('llada')},none"])
     found = summary["tasks"]["toy_colour"]
@@ -59,6 +61,7 @@ def test_each_adaptor_is_applied_to_a_clean_base(tmp_path):
     assert named in (tmp_path / "sweep.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_retrained_adaptor_costs_only_its_own_setting(tmp_path):
     adaptor, folder = save_adaptor(tmp_path, 1), tmp_path / "sweep"
     given, vary = options(folder, "toy_colour", history_csv=tmp_path / "history.csv"), [f"adaptor={adaptor},none"]
@@ -98,6 +101,7 @@ def test_a_mistake_in_any_setting_is_refused_before_the_first_runs(tmp_path, var
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_off_beats_the_recipe_and_the_task(tmp_path):
     task = tiny.changed_task(tmp_path, "toy_add", generation_kwargs={"max_gen_toks": 8, "threshold": 0.9})
     (tmp_path / "recipe.yaml").write_text("options: {threshold: 0.8}")
@@ -116,6 +120,7 @@ def test_a_task_that_only_one_setting_breaks_is_refused_too(tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_the_weights_are_hashed_once_and_again_when_they_change(tmp_path):
     model = shutil.copytree(tiny.model("llada"), tmp_path / "model")
     shards = sorted(model.glob("*.safetensors"))

@@ -50,6 +50,7 @@ def test_the_final_weights_are_one_point_with_the_checkpoint_that_equals_them(tm
     assert (steps, warnings, last) == ({10: "checkpoint-10", 20: "checkpoint-20"}, "", "checkpoint-final")
 
 
+@pytest.mark.slow
 def test_final_weights_after_the_last_checkpoint_are_at_the_trainings_last_step(tmp_path):
     training = dllm_output.save(tmp_path / "out", steps=[10], max_steps=25)
     assert found_in(training) == ({10: "checkpoint-10", 25: "checkpoint-final"}, "", "checkpoint-final")
@@ -79,6 +80,7 @@ def test_final_weights_alone_make_a_run_but_no_curve(tmp_path):
 @pytest.mark.parametrize(
     "layout", ["checkpoints/global_step_{}/hf_ckpt", "global_step_{}/actor/huggingface", "step_{}"]
 )
+@pytest.mark.slow
 def test_other_trainers_layouts(tmp_path, layout):
     training, options = tmp_path / "LLaDA-Instruct", Options(output=tmp_path / "runs", **COLOUR)
     early, late = (shutil.copytree(tiny.model("llada"), training / layout.format(step)) for step in (30, 200))

@@ -108,6 +108,7 @@ def test_a_grader_that_waits_for_a_server_runs_beside_the_model(run, monkeypatch
 
 
 @pytest.mark.usefixtures("busy")
+@pytest.mark.slow
 def test_resumed_documents_are_graded_at_once(run, tmp_path):
     run(output=tmp_path / "run", limit=DOCUMENTS - 4)
     run.grading = lambda: time.sleep(SLOW)

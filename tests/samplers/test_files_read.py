@@ -18,6 +18,7 @@ def fill(step):
 """
 
 
+@pytest.mark.slow
 def test_two_samplers_in_one_sweep_each_import_their_own_module(tmp_path):
     for name, count in (("slow", 1), ("fast", 8)):
         (tmp_path / name).mkdir()

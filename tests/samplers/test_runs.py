@@ -151,6 +151,7 @@ def test_mistakes_are_refused_before_the_weights_load(mine, monkeypatch, options
         evaluate(**RUN, **{name: value.format(mine) for name, value in options.items()})
 
 
+@pytest.mark.slow
 def test_one_sweep_draws_the_curves_on_a_model_that_loads_once(mine, tmp_path, monkeypatch):
     loads, load = [], loading._load_base
     monkeypatch.setattr(loading, "_load_base", lambda *arguments: loads.append(1) or load(*arguments))
@@ -186,6 +187,7 @@ def test_the_guides_samplers_with_a_cache_and_a_group(mine):
     assert len(set(generate(**MODEL, prompts=[STORY] * 3, sampler=f"{mine}:different_openings"))) == 3
 
 
+@pytest.mark.slow
 def test_vary_takes_a_samplers_argument(mine, tmp_path):
     words = ["--sampler", f"{mine}:two_at_a_time", "--vary", "sampler_args.count=2,4", "--output", str(tmp_path / "s")]
     assert main(["sweep", *flags(RUN | {"limit": 1}), *words]) == 0

@@ -45,6 +45,7 @@ def test_every_case_matches(batch_size, device):
         assert passes(answer) <= reference_sequences(case), case
 
 
+@pytest.mark.slow
 def test_without_early_stopping_the_passes_are_the_authors(monkeypatch):
     monkeypatch.setattr(ReplyReader, "is_settled", lambda *_: False)
     cases = [case for case in CASES if 502 not in case["canvas"]]  # ReMDM's authors stop early too.
@@ -121,6 +122,7 @@ def test_remdm_revises_the_least_confident_tokens_and_no_others(monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_replies_follow_the_seed_and_not_the_batch_under_guidance_and_caches(family):
     samplers = {"entropy_bounded": {}, "klass": {}, "remdm": {}, "early_commit": {"constraints_text": "5:the"}}
     caches = ["none"] * 4 if family == "bert" else ["dual", "prefix", "dual", "dual"]

@@ -123,6 +123,7 @@ def test_a_reply_has_its_own_value_and_no_other(reply, right, wrong):
     assert (is_equivalent(answer, right), is_equivalent(answer, wrong)) == (True, False), answer
 
 
+@pytest.mark.slow
 def test_real_replies_to_gsm8k_are_judged_as_they_were_labelled(shared):
     docs = datasets.load_dataset(str(shared / "datasets/openai/gsm8k"), "main", split="test")
     right_answers = [answer.rpartition("####")[2] for answer in docs["answer"]]

@@ -85,6 +85,7 @@ def test_the_loss_on_an_answer_covers_the_tokens_that_dllm_labels(tmp_path, bloc
     assert loss == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_bert_keeps_its_special_tokens_until_dllm_trains_it_and_a_curves_base_follows(tmp_path):
     (file := tmp_path / "heldout.txt").write_text("blue")
     network = transformers.AutoModelForMaskedLM.from_pretrained(tiny.model("bert"), dtype=torch.float32)

@@ -102,6 +102,7 @@ def test_an_adaptor_is_refused_until_the_user_says_how_it_was_trained(autoregres
         evaluate(autoregressive, COLOUR, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_the_same_samples_and_only_the_same_backend(autoregressive, tmp_path, monkeypatch):
     task = tiny.changed_task(tmp_path, "toy_add", repeats=2)
     options = {"temperature": 2, "max_new_tokens": 4, "until": "nothing"}
@@ -138,6 +139,7 @@ def test_cut_prompts_and_replies_are_counted(autoregressive):
     assert results["cost"]["toy_add"]["forward_passes"] == 0
 
 
+@pytest.mark.slow
 def test_a_recipe_gives_its_prompts_and_never_a_backend(autoregressive, tmp_path):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(yaml.safe_dump({"options": {"steps": 4, "max_new_tokens": 2}}))
@@ -192,6 +194,7 @@ def test_bad_input_is_refused_before_anything_is_written(autoregressive, tmp_pat
 
 
 @pytest.mark.parametrize("temperature", [0, 3])
+@pytest.mark.slow
 def test_a_checkpoints_generation_config_changes_no_reply(autoregressive, tmp_path, temperature):
     tuned = shutil.copytree(autoregressive, tmp_path / "tuned")
     hidden = {"repetition_penalty": 5.0, "no_repeat_ngram_size": 1, "do_sample": True, "top_k": 1, "num_beams": 2}

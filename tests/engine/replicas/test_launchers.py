@@ -105,6 +105,7 @@ def test_a_rank_that_never_starts_ends_the_wait(be_rank, monkeypatch):
         channel.await_heartbeats(range(1, 4))
 
 
+@pytest.mark.slow
 def test_the_first_rank_waits_for_a_late_one_which_then_serves_every_run(start_rank, be_rank):
     be_rank(0)
     second, verb = start_rank(1), coordinator.coordinated(lambda: {"led": True})
@@ -114,6 +115,7 @@ def test_the_first_rank_waits_for_a_late_one_which_then_serves_every_run(start_r
     assert (second.stdout.read(), second.wait(120)) == ("done\n", 0)
 
 
+@pytest.mark.slow
 def test_a_rank_gives_up_on_a_first_rank_that_dies(start_rank, be_rank):
     first = start_rank(0)
 
@@ -126,6 +128,7 @@ def test_a_rank_gives_up_on_a_first_rank_that_dies(start_rank, be_rank):
         launcher.serve(be_rank(1), "dllm/0/0")
 
 
+@pytest.mark.slow
 def test_a_silent_rank_is_left_behind_and_is_not_waited_for(start_rank, be_rank, monkeypatch):
     be_rank(0)
     second = start_rank(1)

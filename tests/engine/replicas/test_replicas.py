@@ -44,6 +44,7 @@ def hold_back_first_rank(monkeypatch, until=lambda: False):
     monkeypatch.setattr(Replica, "begin", late)
 
 
+@pytest.mark.slow
 def test_a_spawned_replica_gives_the_same_answers_and_opens_no_port(alone, tmp_path, monkeypatch):
     def ports():
         family = (psutil.Process(), *psutil.Process().children())
@@ -61,6 +62,7 @@ def test_a_spawned_replica_gives_the_same_answers_and_opens_no_port(alone, tmp_p
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_a_dead_replicas_requests_go_to_the_others(tmp_path, monkeypatch):
     """The sampler also reads a file beside itself, which a spawned replica must find."""
     (tmp_path / "home.txt").write_text(str(os.getpid()))

@@ -191,6 +191,7 @@ PIECES = [*WHOLE.split("\n"), *BODY.split("\n"), "```", "```python", '"""', "(",
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=25), st.sampled_from(["", HEADER]))
+@pytest.mark.slow
 def test_no_word_is_ever_added(lines, header):
     reply = "\n".join(lines)
     source = f"{header}\n{reply}".replace("\0", "")

@@ -64,6 +64,7 @@ def ours(folder, output, tasks, family="dream", **options):
 
 
 @pytest.mark.parametrize(("family", "chat"), [("dream", False), ("bert", True)])
+@pytest.mark.slow
 def test_prompts_replies_and_scores_are_lm_evals_own(folder, tmp_path, monkeypatch, family, chat):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     tasks = ["shots", "sampled", "both", "cloze", "rolling"]
@@ -90,6 +91,7 @@ def test_prompts_replies_and_scores_are_lm_evals_own(folder, tmp_path, monkeypat
     assert results["bounds"]["rolling"]["word_perplexity"] == results["bounds"]["cloze"]["perplexity"] == "upper bound"
 
 
+@pytest.mark.slow
 def test_a_prompt_does_not_depend_on_what_else_runs(folder, tmp_path):
     options = {"max_new_tokens": 1}
     _, full = ours(folder, tmp_path / "full", ["shots", "shuffled_too", "shuffled"], **options)
@@ -120,6 +122,7 @@ def test_cut_prompts_are_counted(folder, tmp_path):
     assert any("were cut to fit" in warning for warning in results["warnings"])
 
 
+@pytest.mark.slow
 def test_builtin_tasks_on_real_data(shared, tmp_path):
     tasks = ["arc_easy", "mmlu_anatomy", "lambada_openai", "gsm8k", "winogrande"]
     options = {"data_dir": shared / "datasets", "limit": 2, "max_new_tokens": 4, "primary_metric": "acc_norm"}

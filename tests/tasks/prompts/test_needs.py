@@ -254,6 +254,7 @@ def test_a_runs_recipe_holds_what_was_chosen_and_repeats_it_under_any_name(named
     assert again["recipe"]["scores"]["mine"]["deviations"] == []
 
 
+@pytest.mark.slow
 def test_a_base_gets_its_adaptors_prompts_in_a_sweep_and_a_curve(named, tmp_path):
     adaptor = shutil.copytree(tiny.adaptor("llada"), tmp_path / "training/checkpoint-1")
     (adaptor / "chat_template.jinja").write_text("Mine: {{ messages[0].content }}")

@@ -1,1 +1,1 @@
-"""Speed, as ratios within one run. docs/performance.md has the figures."""
+"""Speed, as ratios within one run. README.md in this folder has the figures."""

@@ -10,8 +10,16 @@ from dllm_runner.models import eight_bit
 from tests import tiny
 from tests.models.test_experts import needs_gemma
 
+needs_row_scales = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="torch 2.9 multiplies float8 on a CPU with only one scale for a whole tensor"
+)
 each_kind = pytest.mark.parametrize(
-    ("dtype", "device"), [("int8", "cpu"), ("float8", "cpu"), pytest.param("float8", "cuda", marks=pytest.mark.cuda)]
+    ("dtype", "device"),
+    [
+        ("int8", "cpu"),
+        pytest.param("float8", "cpu", marks=needs_row_scales),
+        pytest.param("float8", "cuda", marks=pytest.mark.cuda),
+    ],
 )
 
 

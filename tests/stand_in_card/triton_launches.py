@@ -1,6 +1,6 @@
 """Launching a Triton kernel without a card. Outside these two blocks a launch fails, for want of a driver."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -14,31 +14,56 @@ def interpreting():
     """Within `cards`, kernels run in Triton's interpreter. Yields the list of their names, with an entry a launch.
 
     A program takes about a millisecond. The interpreter rounds to bfloat16 towards zero, and cannot compute in it.
+    Triton 3.5's interpreter, which comes with torch 2.9, needs a NumPy before 2.4.
     """
     from triton.runtime import JITFunction, interpreter
 
-    launched, patches, patched_modules = [], ExitStack(), set()
+    launched, patched_modules = [], set()
 
     def launch(kernel, *arguments, **named):
         current = torch.device("cuda", torch.cuda.current_device())
         assert all(card_of(tensor) == current for tensor in tensors_in([arguments, list(named.values())]))
         launched.append(kernel.fn.__name__)
-        with without_python_checks(), patch.object(interpreter, "_patch_lang", patch_language), patches:
+        with without_python_checks(), patch.object(interpreter, "_patch_lang", patch_language), _language_restored():
             patched_modules.clear()
             interpreter.InterpretedFunction(kernel.fn).run(*arguments, **named)
 
     def patch_language(function, real=interpreter._patch_lang):
-        """Triton's own leaves the language patched after a nested call, so that nothing compiles afterwards."""
+        """Patching is slow, and Triton would do it again at each nested call."""
         if function.__module__ not in patched_modules:
             patched_modules.add(function.__module__)
-            patches.callback(real(function).restore)
+            real(function)
         return SimpleNamespace(restore=lambda: None)
 
     def call_inside_a_kernel(helper, *arguments, **named):
         return interpreter.InterpretedFunction(helper.fn)(*arguments, **named)
 
-    with patch.multiple(JITFunction, run=launch, __call__=call_inside_a_kernel):
+    # The tensors are on the CPU already. On torch 2.9, the interpreter's copying would also lose their claim to a card.
+    without_copies = patch.multiple(
+        interpreter.GridExecutor,
+        _init_args_hst=lambda _, arguments, named: (arguments, named),
+        _restore_args_dev=lambda *_: None,
+    )
+    with without_copies, patch.multiple(JITFunction, run=launch, __call__=call_inside_a_kernel):
         yield launched
+
+
+@contextmanager
+def _language_restored():
+    """The interpreter leaves Triton's language patched, so that nothing would compile afterwards."""
+    import triton.language as tl
+
+    owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    originals = {owner: dict(vars(owner)) for owner in owners}
+    try:
+        yield
+    finally:
+        for owner, original in originals.items():
+            for name, value in list(vars(owner).items()):
+                if name not in original:
+                    delattr(owner, name)
+                elif value is not original[name]:
+                    setattr(owner, name, original[name])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from dllm_runner.plugin.labels import BASE_NAME, MARK_SYMBOLS
 from dllm_runner.plugin.scores import chart_table, details_table, scores_table, series_table
 from dllm_runner.report.tables import write_csv
 from dllm_runner.results import Results
-from dllm_runner.results.results import RESULTS
+from dllm_runner.results.files import RESULTS
 from dllm_runner.wording import short_name
 
 ARCHIVE = "subfolders.zip"  # The apps cannot download a folder, such as the base's run or a sweep's runs.

@@ -11,9 +11,9 @@ from typing import Any
 from dllm_runner.errors import UserError
 from dllm_runner.report.likeness import differ_only_in_seed
 from dllm_runner.results import Results, TaskResults, lm_eval_format, upgrade
+from dllm_runner.results.files import RESULTS, parse_object
 from dllm_runner.results.headline import FIRST, TOLERANT, sound_metric
 from dllm_runner.results.journal import JOURNAL
-from dllm_runner.results.results import RESULTS, parse_object
 
 Location = str | os.PathLike[str]
 Runs = Location | Iterable[Location] | Mapping[str, Location]

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from dllm_runner.atomic import TEMPORARY_SUFFIX
 from dllm_runner.errors import UserError
 from dllm_runner.results import upgrade
+from dllm_runner.results.files import RESULTS, SAMPLES
 from dllm_runner.results.journal import JOURNAL, START_AFRESH, is_journal
-from dllm_runner.results.results import RESULTS, SAMPLES
 from dllm_runner.wording import advice
 
 SCORES_CSV, SAMPLES_CSV, REPORT, RECIPE = "scores.csv", "samples.csv", "report.html", "recipe.yaml"

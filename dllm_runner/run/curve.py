@@ -19,9 +19,9 @@ from dllm_runner.report.checkpoints import checkpoint_curve
 from dllm_runner.report.curve_views import write_curve_page
 from dllm_runner.results import Results
 from dllm_runner.results.answers import Answer
+from dllm_runner.results.files import RESULTS
 from dllm_runner.results.folder import claim_folder
 from dllm_runner.results.journal import JOURNAL, SavedJournal
-from dllm_runner.results.results import RESULTS
 from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.plan import Plan, make_plan, resuming
 from dllm_runner.run.series import Caller, Point, Series, with_prompts_of, write_json

@@ -15,9 +15,9 @@ from dllm_runner.options.declaring import SetBy, Trait
 from dllm_runner.options.recipes.reading import PER_TASK, RUN_WIDE, Publication, Recipe, load_recipe
 from dllm_runner.options.settings import Layer, resolve
 from dllm_runner.results import Results, Sample, TaskResults, upgrade
+from dllm_runner.results.files import RESULTS
 from dllm_runner.results.folder import RECIPE, SAVED_VERDICTS, claim_folder
 from dllm_runner.results.journal import JOURNAL, START_AFRESH, SavedJournal
-from dllm_runner.results.results import RESULTS
 from dllm_runner.run import record
 from dllm_runner.run.finish import open_log, run_and_finish
 from dllm_runner.run.log import RunLog

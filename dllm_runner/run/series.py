@@ -25,7 +25,7 @@ from dllm_runner.options import SPECS, Options
 from dllm_runner.options.declaring import SetBy
 from dllm_runner.options.settings import Layer, resolve
 from dllm_runner.results import Results, upgrade
-from dllm_runner.results.results import RESULTS
+from dllm_runner.results.files import RESULTS
 from dllm_runner.run.evaluate import Check, run_evaluation
 from dllm_runner.run.finish import open_log
 from dllm_runner.run.log import RunLog

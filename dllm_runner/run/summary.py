@@ -19,8 +19,8 @@ from dllm_runner.report.statistics import grouped
 from dllm_runner.results import Results, Scale, TaskResults
 from dllm_runner.results.answers import Timing
 from dllm_runner.results.headline import TOLERANT, choose_headline
-from dllm_runner.results.results import BY_SIZE, PLAIN
 from dllm_runner.results.scores import metric_name, stderr_key
+from dllm_runner.results.task_results import BY_SIZE, PLAIN
 from dllm_runner.scoring.documents import PreparedTask
 from dllm_runner.scoring.scorer import as_json
 from dllm_runner.scoring.tally import Tally

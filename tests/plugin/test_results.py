@@ -18,7 +18,7 @@ from dllm_runner.plugin.row import scores_line, series_line
 from dllm_runner.plugin.scores import CELL_LENGTH, details_table, row_scores, scores_table, series_table
 from dllm_runner.plugin.series import series_points
 from dllm_runner.results import Results
-from dllm_runner.results.results import RESULTS
+from dllm_runner.results.files import RESULTS
 from tests import tiny
 
 

@@ -7,7 +7,7 @@ from lm_eval.config.group import AggMetricConfig
 
 from dllm_runner import evaluate
 from dllm_runner.options import Options
-from dllm_runner.results.results import BY_SIZE, PLAIN, total_of
+from dllm_runner.results.task_results import BY_SIZE, PLAIN, total_of
 from dllm_runner.run.summary import group_warnings
 from dllm_runner.tasks.catalog.selection import SelectedTask, select
 from dllm_runner.tasks.prompts.preparation import build_documents

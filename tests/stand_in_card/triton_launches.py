@@ -29,7 +29,7 @@ def interpreting():
             interpreter.InterpretedFunction(kernel.fn).run(*arguments, **named)
 
     def patch_language(function, real=interpreter._patch_lang):
-        """Patching is slow, and Triton would do it again at each nested call."""
+        """Patches once a launch, and not again at each nested call. `_language_restored` undoes the patches."""
         if function.__module__ not in patched_modules:
             patched_modules.add(function.__module__)
             real(function)
@@ -38,7 +38,7 @@ def interpreting():
     def call_inside_a_kernel(helper, *arguments, **named):
         return interpreter.InterpretedFunction(helper.fn)(*arguments, **named)
 
-    # The tensors are on the CPU already. On torch 2.9, the interpreter's copying would also lose their claim to a card.
+    # The tensors are on the CPU already. On torch 2.9, copying a tensor here would also drop its storage's `card` tag.
     without_copies = patch.multiple(
         interpreter.GridExecutor,
         _init_args_hst=lambda _, arguments, named: (arguments, named),
@@ -50,7 +50,7 @@ def interpreting():
 
 @contextmanager
 def _language_restored():
-    """The interpreter leaves Triton's language patched, so that nothing would compile afterwards."""
+    """Undoes the interpreter's patches to `triton.language`. With the patches left in, no kernel would compile."""
     import triton.language as tl
 
     owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
